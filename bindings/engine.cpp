@@ -1,0 +1,136 @@
+#include "common.h"
+
+namespace onefit::bindings {
+namespace {
+
+void bind_options(nb::module_& module) {
+  {
+    using Bound = LoraOptions;
+    nb::class_<Bound>(module, "LoraOptions")
+        .def(nb::init<>())
+        .def_rw(FIELD(r))
+        .def_rw(FIELD(lora_alpha))
+        .def_rw(FIELD(lora_dropout))
+        .def_rw(FIELD(use_rslora))
+        .def_rw(FIELD(target_modules))
+        .def_rw(FIELD(target_pattern))
+        .def_rw(FIELD(exclude_modules))
+        .def_rw(FIELD(exclude_pattern))
+        .def_rw(FIELD(layers_to_transform));
+  }
+  {
+    using Bound = ModelOptions;
+    nb::class_<Bound>(module, "ModelOptions")
+        .def(nb::init<>())
+        .def_rw(FIELD(folder))
+        .def_rw(FIELD(name))
+        .def_rw(FIELD(dtype))
+        .def_rw(FIELD(dummy))
+        .def_rw(FIELD(lora))
+        .def_rw(FIELD(adapter))
+        .def_rw(FIELD(end_tokens))
+        .def_rw(FIELD(tokenizer_size));
+  }
+  {
+    using Bound = EngineOptions;
+    nb::class_<Bound>(module, "EngineOptions")
+        .def(nb::init<>())
+        .def_rw(FIELD(device))
+        .def_rw(FIELD(target))
+        .def_rw(FIELD(memory_budget))
+        .def_rw(FIELD(gpu_memory_utilization))
+        .def_rw(FIELD(max_model_len))
+        .def_rw(FIELD(max_num_seqs))
+        .def_rw(FIELD(max_num_batched_tokens))
+        .def_rw(FIELD(max_logprobs))
+        .def_rw(FIELD(enable_prefix_caching))
+        .def_rw(FIELD(seed));
+  }
+}
+
+void bind_generation(nb::module_& module) {
+  {
+    using Bound = SamplingParams;
+    nb::class_<Bound>(module, "SamplingParams")
+        .def(nb::init<>())
+        .def_rw(FIELD(n))
+        .def_rw(FIELD(seed))
+        .def_rw(FIELD(temperature))
+        .def_rw(FIELD(top_k))
+        .def_rw(FIELD(top_p))
+        .def_rw(FIELD(min_p))
+        .def_rw(FIELD(presence_penalty))
+        .def_rw(FIELD(frequency_penalty))
+        .def_rw(FIELD(repetition_penalty))
+        .def_rw(FIELD(logit_bias))
+        .def_rw(FIELD(stop))
+        .def_rw(FIELD(stop_token_ids))
+        .def_rw(FIELD(ignore_eos))
+        .def_rw(FIELD(min_tokens))
+        .def_rw(FIELD(max_tokens))
+        .def_rw(FIELD(logprobs))
+        .def_rw(FIELD(prompt_logprobs))
+        .def("check", &Bound::check);
+  }
+  nb::class_<Request>(module, "Request").def(nb::init<Tokens, SamplingParams>());
+  {
+    using Bound = LogProb;
+    nb::class_<Bound>(module, "LogProb")
+        .def_ro(FIELD(token), nb::rv_policy::copy)
+        .def_ro(FIELD(logprob), nb::rv_policy::copy)
+        .def_ro(FIELD(rank), nb::rv_policy::copy);
+  }
+  {
+    using Bound = Completion;
+    nb::class_<Bound>(module, "Completion")
+        .def_ro(FIELD(tokens), nb::rv_policy::copy)
+        .def_ro(FIELD(finish_reason), nb::rv_policy::copy)
+        .def_ro(FIELD(stop_token), nb::rv_policy::copy)
+        .def_ro(FIELD(stop_string), nb::rv_policy::copy)
+        .def_ro(FIELD(logprobs), nb::rv_policy::copy);
+  }
+  {
+    using Bound = Result;
+    nb::class_<Bound>(module, "Result")
+        .def_ro(FIELD(completions), nb::rv_policy::copy)
+        .def_ro(FIELD(prompt_logprobs), nb::rv_policy::copy)
+        .def_ro(FIELD(cached_tokens), nb::rv_policy::copy);
+  }
+  {
+    using Bound = NewToken;
+    nb::class_<Bound>(module, "NewToken")
+        .def_ro(FIELD(request), nb::rv_policy::copy)
+        .def_ro(FIELD(completion), nb::rv_policy::copy)
+        .def_ro(FIELD(token), nb::rv_policy::copy)
+        .def_ro(FIELD(last), nb::rv_policy::copy);
+  }
+}
+
+void set_token_bytes(Engine& engine, const std::vector<nb::bytes>& table) {
+  std::vector<std::string> strings;
+  strings.reserve(table.size());
+  for (const nb::bytes& token : table) strings.emplace_back(token.c_str(), token.size());
+  const nb::gil_scoped_release released;
+  engine.set_token_bytes(std::move(strings));
+}
+
+}  // namespace
+
+void bind_engine(nb::module_& module) {
+  bind_options(module);
+  bind_generation(module);
+  nb::class_<Engine>(module, "Engine")
+      .def(nb::init<const ModelOptions&, const EngineOptions&>())
+      .def("plan", &Engine::plan, nb::rv_policy::copy)
+      .def("notes", &Engine::notes)
+      .def("adapted_modules", &Engine::adapted_modules)
+      .def("load", &Engine::load, WithoutGil())
+      .def("memory", &Engine::memory, WithoutGil())
+      .def("set_token_bytes", &set_token_bytes)
+      .def("generate", &Engine::generate, nb::arg("requests"), nb::arg("listener").none(), WithoutGil())
+      .def("save", &Engine::save, WithoutGil())
+      .def("save_merged", &Engine::save_merged, WithoutGil())
+      .def("close", &Engine::close, WithoutGil());
+}
+
+}  // namespace onefit::bindings

@@ -1,0 +1,141 @@
+#include "common.h"
+
+namespace onefit::bindings {
+namespace {
+
+/// Python cannot change a map in place, so its listener returns the metrics.
+using Listener = std::function<Metrics(Event, const Metrics&, TrainerControl*)>;
+
+void make_hooks(Hooks* self, const Listener& listener, const decltype(Hooks::on_checkpoint)& on_checkpoint,
+                const decltype(Hooks::reward)& reward) {
+  const auto on_event = [listener](Event event, Metrics& metrics, TrainerControl& control) {
+    metrics = listener(event, metrics, &control);
+  };
+  new (self) Hooks{on_event, on_checkpoint, reward};
+}
+
+void bind_options(nb::module_& module) {
+  {
+    using Bound = TrainOptions;
+    nb::class_<Bound>(module, "TrainOptions")
+        .def(nb::init<>())
+        .def_rw(FIELD(output_dir))
+        .def_rw(FIELD(per_device_train_batch_size))
+        .def_rw(FIELD(gradient_accumulation_steps))
+        .def_rw(FIELD(num_train_epochs))
+        .def_rw(FIELD(max_steps))
+        .def_rw(FIELD(shuffle))
+        .def_rw(FIELD(dataloader_drop_last))
+        .def_rw(FIELD(seed))
+        .def_rw(FIELD(data_seed))
+        .def_rw(FIELD(learning_rate))
+        .def_rw(FIELD(lr_scheduler_type))
+        .def_rw(FIELD(lr_scheduler_kwargs))
+        .def_rw(FIELD(warmup_steps))
+        .def_rw(FIELD(weight_decay))
+        .def_rw(FIELD(adam_beta1))
+        .def_rw(FIELD(adam_beta2))
+        .def_rw(FIELD(adam_epsilon))
+        .def_rw(FIELD(max_grad_norm))
+        .def_rw(FIELD(logging_strategy))
+        .def_rw(FIELD(logging_steps))
+        .def_rw(FIELD(logging_first_step))
+        .def_rw(FIELD(eval_strategy))
+        .def_rw(FIELD(eval_steps))
+        .def_rw(FIELD(eval_on_start))
+        .def_rw(FIELD(save_strategy))
+        .def_rw(FIELD(save_steps))
+        .def_rw(FIELD(save_total_limit))
+        .def_rw(FIELD(save_only_model))
+        .def_rw(FIELD(load_best_model_at_end))
+        .def_rw(FIELD(metric_for_best_model))
+        .def_rw(FIELD(greater_is_better));
+  }
+  {
+    using Bound = SftOptions;
+    nb::class_<Bound>(module, "SftOptions")
+        .def(nb::init<>())
+        .def_rw(FIELD(max_length))
+        .def_rw(FIELD(truncation_mode))
+        .def_rw(FIELD(packing))
+        .def_rw(FIELD(packing_strategy))
+        .def_rw(FIELD(eval_packing));
+  }
+  {
+    using Bound = GrpoOptions;
+    nb::class_<Bound>(module, "GrpoOptions")
+        .def(nb::init<>())
+        .def_rw(FIELD(num_generations))
+        .def_rw(FIELD(max_completion_length))
+        .def_rw(FIELD(sampling))
+        .def_rw(FIELD(reward_names))
+        .def_rw(FIELD(reward_weights))
+        .def_rw(FIELD(scale_rewards))
+        .def_rw(FIELD(mask_truncated_completions));
+  }
+}
+
+void bind_hooks(nb::module_& module) {
+  {
+    using Bound = Rollout;
+    nb::class_<Bound>(module, "Rollout")
+        .def_ro(FIELD(row), nb::rv_policy::copy)
+        .def_ro(FIELD(tokens), nb::rv_policy::copy);
+  }
+  {
+    using Bound = TrainerState;
+    nb::class_<Bound>(module, "TrainerState")
+        .def_ro(FIELD(global_step), nb::rv_policy::copy)
+        .def_ro(FIELD(max_steps), nb::rv_policy::copy)
+        .def_ro(FIELD(epoch), nb::rv_policy::copy)
+        .def_ro(FIELD(num_train_epochs), nb::rv_policy::copy)
+        .def_ro(FIELD(num_input_tokens_seen), nb::rv_policy::copy)
+        .def_ro(FIELD(logging_steps), nb::rv_policy::copy)
+        .def_ro(FIELD(eval_steps), nb::rv_policy::copy)
+        .def_ro(FIELD(save_steps), nb::rv_policy::copy)
+        .def_ro(FIELD(best_metric), nb::rv_policy::copy)
+        .def_ro(FIELD(best_global_step), nb::rv_policy::copy)
+        .def_ro(FIELD(best_model_checkpoint), nb::rv_policy::copy)
+        .def_ro(FIELD(log_history), nb::rv_policy::copy);
+  }
+  {
+    using Bound = TrainerControl;
+    nb::class_<Bound>(module, "TrainerControl")
+        .def(nb::init<>())
+        .def_rw(FIELD(should_training_stop))
+        .def_rw(FIELD(should_epoch_stop))
+        .def_rw(FIELD(should_log))
+        .def_rw(FIELD(should_evaluate))
+        .def_rw(FIELD(should_save));
+  }
+  nb::enum_<Event>(module, "Event")
+      .value("train_begin", Event::train_begin)
+      .value("epoch_begin", Event::epoch_begin)
+      .value("step_begin", Event::step_begin)
+      .value("step_end", Event::step_end)
+      .value("log", Event::log)
+      .value("evaluate", Event::evaluate)
+      .value("save", Event::save)
+      .value("epoch_end", Event::epoch_end)
+      .value("train_end", Event::train_end);
+  nb::class_<Hooks>(module, "Hooks")
+      .def("__init__", &make_hooks, nb::arg("on_event"), nb::arg("on_checkpoint"), nb::arg("reward").none());
+}
+
+}  // namespace
+
+void bind_trainer(nb::module_& module) {
+  bind_options(module);
+  bind_hooks(module);
+  nb::class_<Row>(module, "Row").def(nb::init<Tokens, Tokens>(), nb::arg("input_ids"), nb::arg("labels"));
+  nb::class_<Trainer>(module, "Trainer")
+      .def_static("sft", &Trainer::sft)
+      .def_static("grpo", &Trainer::grpo)
+      .def("engine", &Trainer::engine)
+      .def("state", &Trainer::state, nb::rv_policy::reference_internal)
+      .def("train", &Trainer::train, nb::arg("hooks"), nb::arg("resume_from"), WithoutGil())
+      .def("evaluate", &Trainer::evaluate, nb::arg("hooks"), nb::arg("rows").none(), nb::arg("prefix"), WithoutGil());
+  module.def("last_checkpoint", &last_checkpoint);
+}
+
+}  // namespace onefit::bindings

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "onefit/error.h"
+#include "onefit/generation.h"
+#include "onefit/options.h"
+#include "onefit/plan.h"
+
+namespace onefit {
+
+class Runtime;
+
+/// One copy of a model's weights on one device, under a memory plan. Calls from several threads take turns.
+class Engine {
+ public:
+  /// Plans generation, or throws DoesNotFit. Reads no weight and takes no device memory.
+  Engine(const ModelOptions& model, const EngineOptions& options);
+
+  const Plan& plan() const;
+
+  /// What the user should hear once, such as rows that were dropped.
+  const std::vector<std::string>& notes() const;
+
+  /// The modules that the adapter changes. Empty if there is no adapter.
+  std::vector<std::string> adapted_modules() const;
+
+  /// Takes the planned memory and reads the weights. The first call that needs them does this itself.
+  void load();
+
+  MemoryReport memory() const;
+
+  /// The bytes that each token id adds to a text, for matching stop strings.
+  void set_token_bytes(std::vector<std::string> table);
+
+  /// One result a request, in order. A bad request is refused before any of them starts.
+  std::vector<Result> generate(const std::vector<Request>& requests, const TokenListener& listener = {});
+
+  /// Writes the adapter as PEFT does or, with no adapter, the whole model.
+  void save(const std::filesystem::path& folder);
+
+  /// Writes a whole model with the adapter folded in. The live weights do not change.
+  void save_merged(const std::filesystem::path& folder);
+
+  /// Gives all memory back. After it only `plan`, `notes` and `memory` answer.
+  void close();
+
+ private:
+  friend class Trainer;
+  explicit Engine(std::shared_ptr<Runtime> runtime);
+
+  std::shared_ptr<Runtime> runtime_;
+};
+
+}  // namespace onefit

@@ -1,0 +1,78 @@
+// Requests and their results.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace onefit {
+
+using Tokens = std::vector<int32_t>;
+
+/// vLLM's sampling parameters.
+struct SamplingParams {
+  int n = 1;
+  std::optional<int64_t> seed;
+  double temperature = 1;  ///< Zero is greedy.
+  int top_k = 0;           ///< Zero or -1 keeps all.
+  double top_p = 1;
+  double min_p = 0;
+  double presence_penalty = 0;
+  double frequency_penalty = 0;
+  double repetition_penalty = 1;
+  std::map<int32_t, double> logit_bias;
+  std::vector<std::string> stop;  ///< Needs `Engine::set_token_bytes`.
+  Tokens stop_token_ids;
+  bool ignore_eos = false;
+  int64_t min_tokens = 0;
+  std::optional<int64_t> max_tokens = 16;  ///< None runs to `max_model_len`.
+  std::optional<int> logprobs;             ///< Report each sampled token and this many of the likeliest.
+  std::optional<int> prompt_logprobs;      ///< The same for each prompt token after the first.
+
+  /// Throws an Error that names the first field out of range.
+  void check() const;
+};
+
+struct Request {
+  Tokens prompt;
+  SamplingParams params;
+};
+
+/// Under the model's own distribution: before penalties, temperature and truncation.
+struct LogProb {
+  int32_t token = 0;
+  float logprob = 0;
+  int32_t rank = 0;  ///< One is the likeliest.
+};
+
+/// One position: the token that stands there, then the likeliest ones in order.
+using LogProbs = std::vector<LogProb>;
+
+struct Completion {
+  Tokens tokens;                           ///< With the token that ended it.
+  std::string finish_reason;               ///< "stop" or "length".
+  std::optional<int32_t> stop_token;       ///< Set if one of `stop_token_ids` ended it.
+  std::optional<std::string> stop_string;  ///< Set if one of `stop` ended it.
+  std::vector<LogProbs> logprobs;
+};
+
+struct Result {
+  std::vector<Completion> completions;
+  std::vector<LogProbs> prompt_logprobs;  ///< From the second token on.
+  int64_t cached_tokens = 0;              ///< Of the prompt, found in the prefix cache.
+};
+
+struct NewToken {
+  int64_t request = 0;
+  int completion = 0;
+  int32_t token = 0;
+  bool last = false;
+};
+
+/// Called after each step with the tokens that it made. An exception from it abandons the requests.
+using TokenListener = std::function<void(const std::vector<NewToken>&)>;
+
+}  // namespace onefit

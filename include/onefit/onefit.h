@@ -1,0 +1,5 @@
+// The whole public interface.
+#pragma once
+
+#include "onefit/engine.h"
+#include "onefit/trainer.h"

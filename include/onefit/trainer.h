@@ -1,0 +1,47 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "onefit/engine.h"
+#include "onefit/training.h"
+
+namespace onefit {
+
+class Loop;
+
+/// Trains the adapter if the model has one, else every weight. The factories check the data and plan the run, or throw
+/// DoesNotFit; they read no weight.
+class Trainer {
+ public:
+  static Trainer sft(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
+                     const SftOptions& sft, Rows rows, Rows eval_rows = {});
+
+  static Trainer grpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
+                      const GrpoOptions& grpo, std::vector<Tokens> prompts);
+
+  /// The engine that holds the weights being trained.
+  Engine engine() const;
+
+  const TrainerState& state() const;
+
+  /// Runs to the end, from the start or from a checkpoint folder. Returns `train_loss` and the run's timings.
+  Metrics train(const Hooks& hooks = {}, const std::filesystem::path& resume_from = {});
+
+  /// Loss, entropy and token accuracy over `rows`, or over the factory's evaluation rows. Supervised training only.
+  Metrics evaluate(const Hooks& hooks = {}, std::optional<Rows> rows = {}, const std::string& prefix = "eval");
+
+ private:
+  Trainer(std::shared_ptr<Runtime> runtime, std::shared_ptr<Loop> loop);
+
+  std::shared_ptr<Runtime> runtime_;
+  std::shared_ptr<Loop> loop_;
+};
+
+/// The `checkpoint-N` folder with the highest N, if there is one.
+std::optional<std::filesystem::path> last_checkpoint(const std::filesystem::path& output_dir);
+
+}  // namespace onefit
