@@ -1,0 +1,59 @@
+// The CPU's ops. Each output element has one writer and a fixed order of summation, so results repeat bit for bit.
+#pragma once
+
+#include <span>
+
+#include "backends/cpu/pool.h"
+#include "ops/ops.h"
+
+namespace onefit::cpu {
+
+struct Context {
+  Pool& pool;
+  std::span<std::byte> workspace;
+
+  /// A thread's equal share of the workspace.
+  float* scratch(int thread) const {
+    return reinterpret_cast<float*>(workspace.data() + workspace.size() / pool.size() * thread);
+  }
+
+  /// Calls `body(row)` for each row, in parallel.
+  template <class Body>
+  void for_rows(const Tensor& tensor, const Body& body) const {
+    pool.split(tensor.rows, tensor.cols, [&body](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) body(row);
+    });
+  }
+};
+
+/// Keeps BLAS on the calling thread: the pool is the only source of parallelism.
+void make_blas_serial();
+
+/// out = scale * a · b + keep * out in fp32, on the calling thread.
+void multiply(const Tensor& out, const Tensor& a, const Tensor& b, Form form, float scale, float keep);
+
+void run(const Context& context, const Fill& op);
+void run(const Context& context, const FillRandom& op);
+void run(const Context& context, const Copy& op);
+void run(const Context& context, const GatherRows& op);
+void run(const Context& context, const ScatterRows& op);
+void run(const Context& context, const SumRows& op);
+void run(const Context& context, const Dropout& op);
+void run(const Context& context, const MatMul& op);
+void run(const Context& context, const Norm& op);
+void run(const Context& context, const NormBackward& op);
+void run(const Context& context, const Activate& op);
+void run(const Context& context, const ActivateBackward& op);
+void run(const Context& context, const Rope& op);
+void run(const Context& context, const GatherCache& op);
+void run(const Context& context, const Attention& op);
+void run(const Context& context, const AttentionBackward& op);
+void run(const Context& context, const PagedAttention& op);
+void run(const Context& context, const ScoreLogits& op);
+void run(const Context& context, const TopLogits& op);
+void run(const Context& context, const EditLogits& op);
+void run(const Context& context, const Sample& op);
+void run(const Context& context, const SumSquares& op);
+void run(const Context& context, const AdamW& op);
+
+}  // namespace onefit::cpu

@@ -1,0 +1,147 @@
+// Scoring and sampling rows of logits.
+#include <limits>
+#include <numeric>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/vector.h"
+
+namespace onefit::cpu {
+namespace {
+
+constexpr float kLowest = -std::numeric_limits<float>::infinity();
+
+struct Softmax {
+  float top;
+  float log_sum;  // of e^((logit - top) / temperature)
+  float entropy;
+};
+
+VECTORISED Softmax summarise(const float* logits, int64_t count, float temperature) {
+  const float top = largest(logits, count);
+  const float inverse = 1 / temperature;
+  double sum = 0;
+  double weighted = 0;
+  constexpr int64_t kRun = 1024;  // short enough for fp32 sums to stay accurate
+  for (int64_t begin = 0; begin < count; begin += kRun) {
+    const int64_t end = std::min(count, begin + kRun);
+    float run_sum = 0;
+    float run_weighted = 0;
+#pragma omp simd reduction(+ : run_sum, run_weighted)
+    for (int64_t i = begin; i < end; ++i) {
+      const float z = (logits[i] - top) * inverse;
+      const float mass = exponential(z);
+      run_sum += mass;
+      run_weighted += mass * z;
+    }
+    sum += run_sum;
+    weighted += run_weighted;
+  }
+  return {top, static_cast<float>(std::log(sum)), static_cast<float>(std::log(sum) - weighted / sum)};
+}
+
+VECTORISED void score_row(const ScoreLogits& op, int64_t row) {
+  float* logits = op.logits.row<float>(row);
+  const auto count = static_cast<int>(op.vocabulary);
+  const int32_t target = *op.targets.row<int32_t>(row);
+  const float own = logits[target];
+  const float inverse = 1 / op.temperature;
+  const Softmax softmax = summarise(logits, count, op.temperature);
+  int ahead = 0;
+#pragma omp simd reduction(+ : ahead)
+  for (int i = 0; i < count; ++i) ahead += static_cast<int>(i < target ? logits[i] >= own : logits[i] > own);
+  *op.scores.row<TokenScore>(row) = {(own - softmax.top) * inverse - softmax.log_sum, softmax.entropy, ahead + 1};
+  if (!op.weights) return;
+  const float weight = *op.weights.row<float>(row) * inverse;
+#pragma omp simd
+  for (int i = 0; i < count; ++i)
+    logits[i] = weight * exponential((logits[i] - softmax.top) * inverse - softmax.log_sum);
+  logits[target] -= weight;
+  std::fill(logits + count, logits + op.logits.cols, 0.F);
+}
+
+/// The lowest logit that top-k, top-p and min-p all keep. Reorders `values`.
+float cutoff(std::span<float> values, const Sampler& sampler) {
+  const float top = largest(values.data(), std::ssize(values));
+  const auto mass = [&](auto begin, auto end) {
+    return std::transform_reduce(begin, end, 0.0, std::plus(),
+                                 [&](float x) { return exponential((x - top) / sampler.temperature); });
+  };
+  const auto keep_from = [&values](float bound) {
+    values = {values.begin(), std::partition(values.begin(), values.end(), [bound](float x) { return x >= bound; })};
+    return bound;
+  };
+  float bound = sampler.min_p > 0 ? keep_from(top + sampler.temperature * std::log(sampler.min_p)) : kLowest;
+  if (sampler.top_k > 0 && sampler.top_k < std::ssize(values)) {
+    std::nth_element(values.begin(), values.begin() + sampler.top_k - 1, values.end(), std::greater());
+    bound = keep_from(values[sampler.top_k - 1]);
+  }
+  if (sampler.top_p >= 1 || values.empty()) return bound;
+  // Halve the candidates until one is left: the token with which the mass from the top reaches top_p.
+  double wanted = sampler.top_p * mass(values.begin(), values.end());
+  while (values.size() > 1) {
+    const auto middle = values.begin() + std::ssize(values) / 2;
+    std::nth_element(values.begin(), middle, values.end(), std::greater());
+    const double upper = mass(values.begin(), middle);
+    values = upper >= wanted ? std::span(values.begin(), middle) : std::span(middle, values.end());
+    if (upper < wanted) wanted -= upper;
+  }
+  return values[0];
+}
+
+int32_t draw(std::span<const float> logits, const Sampler& sampler, float bound) {
+  // Noise adds at most 22.2 to a score and takes at most 2.9 from it, so tokens further below the top cannot win.
+  bound = std::max(bound, largest(logits.data(), std::ssize(logits)) - 26 * sampler.temperature);
+  int32_t best = 0;
+  float best_score = kLowest;
+  for (int32_t token = 0; token < std::ssize(logits); ++token) {
+    if (logits[token] < bound) continue;
+    if (const float score = sampler.score(logits[token], token); score > best_score) {
+      best = token;
+      best_score = score;
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+void run(const Context& context, const ScoreLogits& op) {
+  context.for_rows(op.logits, [&op](int64_t row) { score_row(op, row); });
+}
+
+void run(const Context& context, const TopLogits& op) {
+  context.for_rows(op.logits, [&op](int64_t row) {
+    const float* logits = op.logits.row<float>(row);
+    const Softmax softmax = summarise(logits, op.logits.cols, 1);
+    const std::span top(op.out.row<TopToken>(row), op.count());
+    const auto before = [logits](const TopToken& a, const TopToken& b) {
+      return logits[a.token] > logits[b.token] || (logits[a.token] == logits[b.token] && a.token < b.token);
+    };
+    for (int32_t token = 0; token < op.logits.cols; ++token) {
+      const TopToken entry{token, logits[token] - softmax.top - softmax.log_sum};
+      const auto end = top.begin() + std::min<int64_t>(token + 1, op.count());
+      if (token >= op.count() && !before(entry, end[-1])) continue;
+      end[-1] = entry;
+      std::rotate(std::upper_bound(top.begin(), end - 1, entry, before), end - 1, end);
+    }
+  });
+}
+
+void run(const Context& /*context*/, const EditLogits& op) {
+  for (const LogitEdit& edit : std::span(op.edits.row<LogitEdit>(), op.edits.rows)) {
+    float& logit = op.logits.row<float>(edit.row)[edit.token];
+    logit = edit.apply(logit);
+  }
+}
+
+void run(const Context& context, const Sample& op) {
+  context.pool.run(op.logits.rows, [&](int64_t row, int thread) {
+    const std::span<const float> logits(op.logits.row<float>(row), op.logits.cols);
+    const Sampler& sampler = *op.samplers.row<Sampler>(row);
+    const std::span values(context.scratch(thread), logits.size());
+    if (sampler.truncates()) std::ranges::copy(logits, values.begin());
+    *op.tokens.row<int32_t>(row) = draw(logits, sampler, sampler.truncates() ? cutoff(values, sampler) : kLowest);
+  });
+}
+
+}  // namespace onefit::cpu

@@ -1,0 +1,146 @@
+// Matrix products: OpenBLAS on tiles, and a direct kernel for the few rows of decoding, where BLAS would spend its time
+// repacking the weights.
+#include <cblas.h>
+
+#include <array>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/vector.h"
+#include "ops/workspace.h"
+
+namespace onefit::cpu {
+namespace {
+
+constexpr int64_t kFewRows = 16;
+constexpr int kLanes = 16;
+using Lanes = float __attribute__((vector_size(kLanes * sizeof(float))));
+
+template <class T>
+ONEFIT_SHARED void load(Lanes& to, const T* from) {
+#pragma omp simd
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = widen(from[lane]);
+}
+
+/// Adds to a kRows x kCols corner of the output its share of a · bᵀ.
+template <int kRows, int kCols, class T>
+ONEFIT_SHARED void add_dots(const MatMul& op, int64_t row, int64_t col) {
+  const int64_t depth = op.a.cols;
+  const float* a = op.a.row<float>(row);
+  const T* b = op.b.row<T>(col);
+  const int64_t a_stride = op.a.stride;
+  const int64_t b_stride = op.b.stride;
+  std::array<std::array<Lanes, kCols>, kRows> sums{};
+  int64_t k = 0;
+  for (; k + kLanes <= depth; k += kLanes) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kCols; ++j) {
+      __builtin_prefetch(b + (j + kCols) * b_stride + k);
+      Lanes weights;
+      load(weights, b + j * b_stride + k);
+#pragma GCC unroll 4
+      for (int i = 0; i < kRows; ++i) {
+        Lanes inputs;
+        memcpy(&inputs, a + i * a_stride + k, sizeof(Lanes));
+        sums[i][j] += weights * inputs;
+      }
+    }
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kCols; ++j) {
+      const Lanes lanes = sums[i][j];
+      float sum = 0;
+#pragma omp simd reduction(+ : sum)
+      for (int lane = 0; lane < kLanes; ++lane) sum += lanes[lane];
+      for (int64_t rest = k; rest < depth; ++rest) sum += a[i * a_stride + rest] * widen(b[j * b_stride + rest]);
+      op.out.row<float>(row + i)[col + j] += op.scale * sum;
+    }
+  }
+}
+
+template <int kCols, class T>
+ONEFIT_SHARED void add_columns(const MatMul& op, int64_t col) {
+  int64_t row = 0;
+  for (; row + 4 <= op.out.rows; row += 4) add_dots<4, kCols, T>(op, row, col);
+  for (; row < op.out.rows; ++row) add_dots<1, kCols, T>(op, row, col);
+}
+
+template <class T>
+VECTORISED void add_directly(const MatMul& op) {
+  int64_t col = 0;
+  for (; col + 4 <= op.out.cols; col += 4) add_columns<4, T>(op, col);
+  for (; col < op.out.cols; ++col) add_columns<1, T>(op, col);
+}
+
+/// Widens `b` a slab at a time.
+template <class T>
+void multiply_widened(const MatMul& op, float keep, float* scratch) {
+  const int64_t step = ceil_div(op.depth(), ceil_div(op.depth(), kCpuPanelDepth));
+  for (int64_t k = 0; k < op.depth(); k += step) {
+    const int64_t size = std::min(step, op.depth() - k);
+    const Tensor slab = op.form == Form::nt ? op.b.col_range(k, size) : op.b.row_range(k, size);
+    const Tensor wide{reinterpret_cast<std::byte*>(scratch), DType::f32, slab.rows, slab.cols, slab.cols};
+    for (int64_t row = 0; row < slab.rows; ++row) convert(wide.row<float>(row), slab.row<T>(row), slab.cols);
+    const Tensor a = op.form == Form::tn ? op.a.row_range(k, size) : op.a.col_range(k, size);
+    multiply(op.out, a, wide, op.form, op.scale, k == 0 ? keep : 1);
+  }
+}
+
+/// Sets the output to the addend plus the bias.
+void start_output(const MatMul& op) {
+  for (int64_t row = 0; row < op.out.rows; ++row) {
+    float* out = op.out.row<float>(row);
+    if (!op.addend) std::fill_n(out, op.out.cols, 0.F);
+    if (op.addend && op.addend.data != op.out.data) std::copy_n(op.addend.row<float>(row), op.out.cols, out);
+    if (op.bias) convert(out, op.bias.row<float>(), op.out.cols, 1, true);
+  }
+}
+
+/// The product that gives one tile of the output.
+MatMul tile_of(MatMul op, int64_t row, int64_t rows, int64_t col, int64_t cols) {
+  op.out = op.out.row_range(row, rows).col_range(col, cols);
+  op.a = op.form == Form::tn ? op.a.col_range(row, rows) : op.a.row_range(row, rows);
+  op.b = op.form == Form::nt ? op.b.row_range(col, cols) : op.b.col_range(col, cols);
+  if (op.addend) op.addend = op.addend.row_range(row, rows).col_range(col, cols);
+  if (op.bias) op.bias = op.bias.col_range(col, cols);
+  return op;
+}
+
+}  // namespace
+
+void make_blas_serial() { scipy_openblas_set_num_threads(1); }
+
+void multiply(const Tensor& out, const Tensor& a, const Tensor& b, Form form, float scale, float keep) {
+  const auto size = [](int64_t value) { return static_cast<blasint>(value); };
+  scipy_cblas_sgemm(CblasRowMajor, form == Form::tn ? CblasTrans : CblasNoTrans,
+                    form == Form::nt ? CblasTrans : CblasNoTrans, size(out.rows), size(out.cols),
+                    size(form == Form::tn ? a.rows : a.cols), scale, a.row<float>(), size(a.stride), b.row<float>(),
+                    size(b.stride), keep, out.row<float>(), size(out.stride));
+}
+
+void run(const Context& context, const MatMul& op) {
+  const bool direct = op.form == Form::nt && op.out.rows <= kFewRows;
+  const int64_t threads = std::clamp<int64_t>(op.out.count() * op.depth() / 65536, 1, context.pool.size());
+  // Columns are shared out first, since then each thread reads weights of its own. Narrow outputs split by rows too.
+  const int64_t col_tiles =
+      std::min(round_up(ceil_div(op.out.cols, kCpuPanelCols), threads), ceil_div(op.out.cols, 64));
+  const int64_t cols = round_up(ceil_div(op.out.cols, col_tiles), kLanes);
+  const int64_t across = ceil_div(op.out.cols, cols);
+  const int64_t rows = direct ? op.out.rows : ceil_div(op.out.rows, ceil_div(threads, across));
+
+  context.pool.run(across * ceil_div(op.out.rows, rows), [&](int64_t index, int thread) {
+    const int64_t row = index / across * rows;
+    const int64_t col = index % across * cols;
+    const MatMul tile = tile_of(op, row, std::min(rows, op.out.rows - row), col, std::min(cols, op.out.cols - col));
+    const bool started = direct || op.addend || op.bias;
+    if (started) start_output(tile);
+    with_element(op.b.dtype, [&]<class T>(T) {
+      if (direct) return add_directly<T>(tile);
+      if (op.b.dtype == DType::f32) return multiply(tile.out, tile.a, tile.b, op.form, op.scale, started ? 1 : 0);
+      multiply_widened<T>(tile, started ? 1 : 0, context.scratch(thread));
+    });
+  });
+}
+
+}  // namespace onefit::cpu

@@ -1,0 +1,86 @@
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/vector.h"
+
+namespace onefit::cpu {
+namespace {
+
+VECTORISED void normalise(const Norm& op, int64_t row, int64_t run) {
+  const int64_t width = op.weight.cols;
+  const float* in = op.in.row<float>(row) + run * width;
+  const float* weight = op.weight.row<float>();
+  float* out = op.out.row<float>(row) + run * width;
+  float sum = 0;
+  if (op.centred) {
+#pragma omp simd reduction(+ : sum)
+    for (int64_t i = 0; i < width; ++i) sum += in[i];
+  }
+  const float mean = sum / static_cast<float>(width);
+  float squares = 0;
+#pragma omp simd reduction(+ : squares)
+  for (int64_t i = 0; i < width; ++i) squares += (in[i] - mean) * (in[i] - mean);
+  const float inverse = 1 / std::sqrt(squares / static_cast<float>(width) + op.epsilon);
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) out[i] = (in[i] - mean) * inverse * weight[i];
+  if (op.bias) convert(out, op.bias.row<float>(), width, 1, true);
+  if (op.stats) op.stats.row<NormStats>(row)[run] = {mean, inverse};
+}
+
+VECTORISED void add_parameter_gradients(const NormBackward& op, int64_t begin, int64_t end) {
+  const int64_t width = op.weight.cols;
+  float* d_weight = op.d_weight.row<float>();
+  for (int64_t row = 0; row < op.in.rows; ++row) {
+    for (int64_t run = 0; run < op.in.cols / width; ++run) {
+      const NormStats stats = op.stats.row<NormStats>(row)[run];
+      const float* in = op.in.row<float>(row) + run * width;
+      const float* d_out = op.d_out.row<float>(row) + run * width;
+#pragma omp simd
+      for (int64_t i = begin; i < end; ++i) d_weight[i] += d_out[i] * (in[i] - stats.mean) * stats.inverse_deviation;
+      if (op.d_bias) convert(op.d_bias.row<float>() + begin, d_out + begin, end - begin, 1, true);
+    }
+  }
+}
+
+VECTORISED void input_gradient(const NormBackward& op, int64_t row, int64_t run) {
+  const int64_t width = op.weight.cols;
+  const float mean = op.stats.row<NormStats>(row)[run].mean;
+  const float inverse = op.stats.row<NormStats>(row)[run].inverse_deviation;
+  const float* in = op.in.row<float>(row) + run * width;
+  const float* d_out = op.d_out.row<float>(row) + run * width;
+  const float* weight = op.weight.row<float>();
+  float* d_in = op.d_in.row<float>(row) + run * width;
+  float sum = 0;
+  float along = 0;
+#pragma omp simd reduction(+ : sum, along)
+  for (int64_t i = 0; i < width; ++i) {
+    sum += d_out[i] * weight[i];
+    along += d_out[i] * weight[i] * (in[i] - mean) * inverse;
+  }
+  const float shift = op.centred ? sum / static_cast<float>(width) : 0;
+  const float slope = along / static_cast<float>(width) * inverse;
+  const bool add = op.add;
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) {
+    const float before = d_in[i];
+    d_in[i] = (add ? before : 0) + inverse * (d_out[i] * weight[i] - shift - (in[i] - mean) * slope);
+  }
+}
+
+}  // namespace
+
+void run(const Context& context, const Norm& op) {
+  context.for_rows(op.in, [&op](int64_t row) {
+    for (int64_t run = 0; run < op.in.cols / op.weight.cols; ++run) normalise(op, row, run);
+  });
+}
+
+void run(const Context& context, const NormBackward& op) {
+  if (op.d_weight) {
+    context.pool.split(op.weight.cols, op.in.rows,
+                       [&op](int64_t begin, int64_t end) { add_parameter_gradients(op, begin, end); });
+  }
+  context.for_rows(op.in, [&op](int64_t row) {
+    for (int64_t run = 0; run < op.in.cols / op.weight.cols; ++run) input_gradient(op, row, run);
+  });
+}
+
+}  // namespace onefit::cpu

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <thread>
+#include <vector>
+
+namespace onefit::cpu {
+
+/// Threads that share a list of tasks with their caller. They spin briefly before they sleep, because a decoding step
+/// is hundreds of ops of a few microseconds each.
+class Pool {
+ public:
+  using Task = std::function<void(int64_t index, int thread)>;
+
+  explicit Pool(int threads);
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+  ~Pool();
+
+  int size() const { return static_cast<int>(workers_.size()) + 1; }
+
+  /// Calls `task` for each index below `count` and waits for all. It must not throw.
+  void run(int64_t count, const Task& task);
+
+  /// Calls `body(begin, end)` on ranges that cover `count` items of about `cost` elements each.
+  void split(int64_t count, int64_t cost, const std::function<void(int64_t, int64_t)>& body);
+
+ private:
+  void serve(int thread);
+  void work(int thread);
+
+  std::vector<std::thread> workers_;
+  const Task* task_ = nullptr;  // null tells the workers to end
+  int64_t count_ = 0;
+  std::atomic<int64_t> next_ = 0;
+  std::atomic<int> round_ = 0;
+  std::atomic<int> finished_ = 0;  // workers that are through with this round
+};
+
+}  // namespace onefit::cpu

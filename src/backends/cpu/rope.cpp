@@ -1,0 +1,62 @@
+// Rotary positions, and the way into and out of the KV cache.
+#include <array>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/vector.h"
+
+namespace onefit::cpu {
+namespace {
+
+float* cached(const Tensor& cache, const Heads& heads, int head, int32_t slot) {
+  return cache.row<float>(slot / kPageTokens) + heads.page_offset(head, slot);
+}
+
+VECTORISED void rotate_row(const Rope& op, int64_t row) {
+  const int half = op.heads.dim / 2;
+  std::array<float, kMaxHeadDim / 2> cos;
+  std::array<float, kMaxHeadDim / 2> sin;
+  const auto position = static_cast<float>(*op.positions.row<int32_t>(row) * (op.inverse ? -1 : 1));
+  for (int i = 0; i < half; ++i) {
+    const float angle = op.frequencies ? position * op.frequencies.row<float>()[i] : 0;
+    cos[i] = std::cos(angle);
+    sin[i] = std::sin(angle);
+  }
+  float* out = op.out.row<float>(row);
+  for (const Tensor* part : {&op.q, &op.k}) {
+    for (int64_t col = 0; col < part->cols; col += op.heads.dim, out += op.heads.dim) {
+      const float* in = part->row<float>(row) + col;
+#pragma omp simd
+      for (int i = 0; i < half; ++i) {
+        const float x = in[i];
+        const float y = in[half + i];
+        out[i] = x * cos[i] - y * sin[i];
+        out[half + i] = y * cos[i] + x * sin[i];
+      }
+    }
+  }
+  if (out != op.v.row<float>(row)) std::copy_n(op.v.row<float>(row), op.v.cols, out);
+}
+
+}  // namespace
+
+void run(const Context& context, const Rope& op) {
+  context.for_rows(op.out, [&op](int64_t row) {
+    rotate_row(op, row);
+    const int32_t slot = op.cache ? *op.slots.row<int32_t>(row) : -1;
+    const float* from = op.out.row<float>(row) + op.q.cols;
+    for (int head = 0; slot >= 0 && head < 2 * op.heads.kv; ++head, from += op.heads.dim) {
+      std::copy_n(from, op.heads.dim, cached(op.cache, op.heads, head, slot));
+    }
+  });
+}
+
+void run(const Context& context, const GatherCache& op) {
+  context.for_rows(op.out, [&op](int64_t row) {
+    float* to = op.out.row<float>(row);
+    for (int head = 0; head < 2 * op.heads.kv; ++head, to += op.heads.dim) {
+      std::copy_n(cached(op.cache, op.heads, head, *op.slots.row<int32_t>(row)), op.heads.dim, to);
+    }
+  });
+}
+
+}  // namespace onefit::cpu

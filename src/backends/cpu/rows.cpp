@@ -1,0 +1,86 @@
+// Ops that fill, copy, gather and scatter rows.
+#include <cstring>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/vector.h"
+
+namespace onefit::cpu {
+namespace {
+
+template <class T>
+VECTORISED void fill_row(const FillRandom& op, int64_t row) {
+  T* out = op.out.row<T>(row);
+  const uint64_t key = derive_key(op.key, row);
+  const auto cols = static_cast<int>(op.out.cols);
+  const float centre = op.centre;
+  const float radius = op.radius;
+#pragma omp simd
+  for (int i = 0; i < cols; ++i) store(out[i], uniform_element(key, i, centre, radius));
+}
+
+VECTORISED void drop_row(const Dropout& op, int64_t row) {
+  float* out = op.out.row<float>(row);
+  const float* in = op.in.row<float>(row);
+  const uint64_t key = derive_key(op.key, *op.row_keys.row<uint32_t>(row));
+  const auto cols = static_cast<int>(op.in.cols);
+  const float rate = op.rate;
+  const bool add = op.add;
+#pragma omp simd
+  for (int i = 0; i < cols; ++i) {
+    const float before = out[i];
+    out[i] = (add ? before : 0) + in[i] * dropout_factor(key, i, rate);
+  }
+}
+
+}  // namespace
+
+void run(const Context& context, const Fill& op) {
+  context.pool.split(op.out.bytes(), 1,
+                     [&op](int64_t begin, int64_t end) { std::memset(op.out.data + begin, op.byte, end - begin); });
+}
+
+void run(const Context& context, const FillRandom& op) {
+  with_element(op.out.dtype,
+               [&]<class T>(T) { context.for_rows(op.out, [&op](int64_t row) { fill_row<T>(op, row); }); });
+}
+
+void run(const Context& context, const Copy& op) {
+  with_element(op.out.dtype, [&]<class To>(To) {
+    with_element(op.in.dtype, [&]<class From>(From) {
+      context.for_rows(
+          op.out, [&op](int64_t row) { convert(op.out.row<To>(row), op.in.row<From>(row), op.in.cols, op.scale); });
+    });
+  });
+}
+
+void run(const Context& context, const GatherRows& op) {
+  with_element(op.table.dtype, [&]<class T>(T) {
+    context.for_rows(op.out, [&op](int64_t row) {
+      const int32_t index = *op.indices.row<int32_t>(row);
+      if (index < 0) return;
+      if (op.out.dtype == DType::i32) {
+        std::copy_n(op.table.row<int32_t>(index), op.out.cols, op.out.row<int32_t>(row));
+      } else {
+        convert(op.out.row<float>(row), op.table.row<T>(index), op.out.cols, 1, op.add);
+      }
+    });
+  });
+}
+
+void run(const Context& /*context*/, const ScatterRows& op) {
+  for (int64_t row = 0; row < op.in.rows; ++row) {
+    const int32_t index = *op.indices.row<int32_t>(row);
+    if (index != op.skip) convert(op.table.row<float>(index), op.in.row<float>(row), op.in.cols, 1, true);
+  }
+}
+
+void run(const Context& /*context*/, const SumRows& op) {
+  for (int64_t row = 0; row < op.in.rows; ++row)
+    convert(op.out.row<float>(), op.in.row<float>(row), op.in.cols, 1, true);
+}
+
+void run(const Context& context, const Dropout& op) {
+  context.for_rows(op.in, [&op](int64_t row) { drop_row(op, row); });
+}
+
+}  // namespace onefit::cpu

@@ -1,0 +1,77 @@
+#include "backends/dry/dry.h"
+
+#include <algorithm>
+
+namespace onefit {
+namespace {
+
+struct Work {
+  int64_t bytes = 0;
+  double flops = 0;
+  DType dtype = DType::f32;
+};
+
+/// Ops that are not listed cost a launch: their time is small, or the same under every setting.
+template <class Other>
+Work work_of(const Other& /*op*/) {
+  return {};
+}
+
+Work work_of(const MatMul& op) {
+  return {op.out.bytes() + op.a.bytes() + op.b.bytes() + op.addend.bytes(),
+          2 * static_cast<double>(op.out.count()) * static_cast<double>(op.depth()), op.a.dtype};
+}
+
+Work work_of(const Attention& op) {
+  const auto length = static_cast<double>(op.sequences.limits.length);
+  return {4 * op.q.bytes(), 3 * static_cast<double>(op.q.count()) * length, op.q.dtype};
+}
+
+Work work_of(const AttentionBackward& op) {
+  const Work forward = work_of(op.forward);
+  return {3 * forward.bytes, 3 * forward.flops, forward.dtype};
+}
+
+Work work_of(const Copy& op) { return {op.out.bytes() + op.in.bytes()}; }
+Work work_of(const Dropout& op) { return {2 * op.in.bytes()}; }
+Work work_of(const Norm& op) { return {2 * op.in.bytes()}; }
+Work work_of(const NormBackward& op) { return {4 * op.in.bytes()}; }
+Work work_of(const Activate& op) { return {op.out.bytes() + op.in.bytes()}; }
+Work work_of(const ActivateBackward& op) { return {op.d_out.bytes() + 2 * op.in.bytes()}; }
+Work work_of(const Rope& op) { return {2 * op.out.bytes()}; }
+Work work_of(const ScoreLogits& op) { return {3 * op.logits.bytes()}; }
+Work work_of(const AdamW& op) { return {8 * op.grad.bytes()}; }
+
+}  // namespace
+
+// Round figures for one processor of each generation. They are fixed so that a plan does not depend on the day.
+DryBackend::DryBackend(const Target& target)
+    : gpu_(target.is_gpu()),
+      bf16_flops_(target.processors * (target.sm >= 90   ? 5.3e12
+                                       : target.sm == 80 ? 2.4e12
+                                                         : 1.1e12)),
+      f32_flops_(target.processors * (gpu_ ? 2e11 : 5e10)),
+      bytes_per_second_(target.processors * (target.sm >= 90   ? 2.2e10
+                                             : target.sm == 80 ? 1.3e10
+                                             : gpu_            ? 7e9
+                                                               : 4e9)),
+      launch_seconds_(6e-6) {}
+
+std::byte* DryBackend::reserve(int64_t /*bytes*/) {
+  return reinterpret_cast<std::byte*>(kMiB);  // NOLINT(performance-no-int-to-ptr): never read, only not null
+}
+
+void DryBackend::run(const Op& op, std::span<std::byte> /*workspace*/) {
+  const Work work = std::visit([](const auto& arguments) { return work_of(arguments); }, op);
+  const double computing = work.flops / (work.dtype == DType::bf16 ? bf16_flops_ : f32_flops_);
+  const double moving = static_cast<double>(work.bytes) / bytes_per_second_;
+  // A GPU moves data while it computes; BLAS packs its operands first.
+  seconds_ += launch_seconds_ + (gpu_ ? std::max(computing, moving) : computing + moving);
+}
+
+std::future<Bytes> DryBackend::download(const std::byte* /*from*/, int64_t bytes) {
+  seconds_ += launch_seconds_;
+  return std::async(std::launch::deferred, [bytes] { return Bytes(bytes); });
+}
+
+}  // namespace onefit

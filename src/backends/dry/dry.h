@@ -1,0 +1,30 @@
+#pragma once
+
+#include "ops/backend.h"
+
+namespace onefit {
+
+/// Computes nothing. A step run on it leaves its memory needs in the arena and an estimate of its time here.
+class DryBackend final : public Backend {
+ public:
+  /// An arena size that no plan reaches.
+  static constexpr int64_t kUnbounded = int64_t{1} << 60;
+
+  explicit DryBackend(const Target& target);
+
+  /// The estimated time of all that ran so far. Only ratios of it mean anything.
+  double seconds() const { return seconds_; }
+
+  std::byte* reserve(int64_t bytes) override;
+  bool commit(int64_t /*bytes*/) override { return true; }
+  void run(const Op& op, std::span<std::byte> workspace) override;
+  void upload(std::byte* /*to*/, std::span<const std::byte> /*from*/) override { seconds_ += launch_seconds_; }
+  std::future<Bytes> download(const std::byte* from, int64_t bytes) override;
+
+ private:
+  bool gpu_;
+  double bf16_flops_, f32_flops_, bytes_per_second_, launch_seconds_;
+  double seconds_ = 0;
+};
+
+}  // namespace onefit

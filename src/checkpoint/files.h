@@ -1,0 +1,53 @@
+// Files that are either whole or not there.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+
+#include "base/json.h"
+
+namespace onefit {
+
+namespace fs = std::filesystem;
+
+/// An open file whose errors name it.
+class File {
+ public:
+  File(fs::path path, int flags);
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  void read(int64_t offset, std::span<std::byte> into) const;
+  void write(std::span<const std::byte> bytes) const;
+  void sync() const;
+
+ private:
+  fs::path path_;
+  int descriptor_;
+};
+
+/// A file or folder that is built under a hidden name and takes its own only in `publish`. Otherwise it is removed.
+class Draft {
+ public:
+  explicit Draft(fs::path destination);
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft();
+
+  const fs::path& path() const { return path_; }
+
+  /// Flushes it to the disk and replaces, in one step, what had the name.
+  void publish();
+
+ private:
+  fs::path destination_, path_;
+};
+
+/// Creates the folder and checks that files can be made in it.
+void prepare_folder(const fs::path& folder);
+
+void write_json(const fs::path& path, const Json& value);
+
+}  // namespace onefit

@@ -1,0 +1,38 @@
+// Moving tensors between files and a device, a few rows at a time, through buffers of a fixed size.
+#pragma once
+
+#include <vector>
+
+#include "checkpoint/safetensors.h"
+#include "model/model.h"
+
+namespace onefit {
+
+/// The size of the host's buffer, and the most that a device's staging buffers take.
+constexpr int64_t kStreamBytes = 4 * kMiB;
+
+/// Throws, naming the tensor, unless the files hold each of these with its shape.
+void check_tensors(const TensorIndex& index, const std::vector<NamedTensor>& tensors);
+
+/// Checks them all, then reads and converts each.
+void load_tensors(Device& device, const TensorIndex& index, const std::vector<NamedTensor>& tensors);
+
+struct SavedTensor {
+  NamedTensor source;
+  DType dtype;                      ///< In the file.
+  const LoraSlice* fold = nullptr;  ///< An adapter to add on the way, times `scale`.
+  float scale = 1;
+};
+
+/// Each in the dtype that it has.
+std::vector<SavedTensor> as_they_are(const std::vector<NamedTensor>& tensors);
+
+/// One of the module's `named_slices`, with its adapter if it has one.
+SavedTensor merged(const Module& module, const NamedTensor& slice, DType dtype);
+
+void save_tensors(Device& device, const fs::path& path, const std::vector<SavedTensor>& tensors);
+
+/// Takes the memory that loading or saving this model does, and runs the ops of one merge.
+void rehearse_streaming(Device& device, const Model& model);
+
+}  // namespace onefit

@@ -1,0 +1,59 @@
+// What one forward pass reads: packed tokens, with no padding between sequences.
+#pragma once
+
+#include <cstring>
+#include <optional>
+#include <vector>
+
+#include "ops/device.h"
+
+namespace onefit {
+
+/// How a generation step reaches the KV cache. The batch's first rows are one new token each of sequences that decode;
+/// the rest are pieces of prompts.
+struct CacheAccess {
+  Tensor cache;               ///< One row a page, with every layer's part of it side by side.
+  Tensor slots;               ///< Where each row's key and value go.
+  Tensor page_starts, pages;  ///< The page lists of the decoding rows.
+  Tensor context_slots;       ///< Every key that the prompt pieces see, in order.
+  int64_t max_length = 0;
+};
+
+struct Batch {
+  /// The most rows that a batch of this run has. Every activation is given room for that many, so that addresses and
+  /// the peak do not depend on the batch.
+  int64_t capacity = 0;
+  Tensor tokens, positions;
+  Tensor wanted;        ///< The rows whose output is needed. Absent means all.
+  Sequences sequences;  ///< All but the decoding rows.
+  std::optional<CacheAccess> cache;
+  Tensor dropout_keys, wanted_dropout_keys;  ///< One a row. Absent turns dropout off.
+};
+
+/// Gathers a batch's small arrays on the host, so that one copy takes them all to the device.
+class Parcel {
+ public:
+  /// Room to allow for each array's alignment.
+  static constexpr int64_t kSlack = 4;
+
+  explicit Parcel(const Tensor& buffer) : buffer_(buffer) {}
+
+  /// Returns where the records will be after `send`.
+  template <class Record>
+  Tensor add(const std::vector<Record>& records) {
+    const int64_t offset = round_up(std::ssize(words_), kSlack);
+    Tensor place = buffer_.view(offset, std::ssize(records), kWords<Record>);
+    if (std::is_same_v<Record, float>) place.dtype = DType::f32;
+    words_.resize(offset + place.count());
+    if (!records.empty()) std::memcpy(&words_[offset], records.data(), place.bytes());
+    return place;
+  }
+
+  void send(Device& device) const { device.upload(buffer_, words_); }
+
+ private:
+  Tensor buffer_;
+  std::vector<int32_t> words_;
+};
+
+}  // namespace onefit

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "model/spec.h"
+
+namespace onefit {
+
+/// Fills in the layers, the table and what else the config's `model_type` decides.
+void describe_family(const JsonFile& config, ModelSpec& spec);
+
+}  // namespace onefit

@@ -1,0 +1,32 @@
+// A linear module with its adapter, forward and backward.
+//
+// `x` and `dy` must have the model's spare columns: LoRA's ranks are computed into them. Backward reads the ones that
+// forward left beside `x`.
+#pragma once
+
+#include "model/model.h"
+
+namespace onefit {
+
+/// The dropout on LoRA's input. Off when `row_keys` is absent.
+struct InputDropout {
+  Tensor row_keys;
+  float rate = 0;
+  int64_t capacity = 0;  ///< The rows of its scratch matrix.
+};
+
+/// Only the ranks beside `x`, which is all that backward needs of `project`.
+void project_ranks(Device& device, const Module& module, const Tensor& x, const InputDropout& dropout);
+
+/// out = module(x) + addend, which may be absent or be `out`.
+void project(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend = {},
+             const InputDropout& dropout = {});
+
+/// Adds to the gradients of what the module trains, then sets `dx`, or adds to it. `dx` may be absent or be `x`.
+void project_backward(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& dy,
+                      const Tensor& x, const InputDropout& dropout);
+
+/// Whether anything in the module gets a gradient.
+bool is_trained(const Module& module);
+
+}  // namespace onefit

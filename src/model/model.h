@@ -1,0 +1,125 @@
+// The parameter table, laid out in a device's arena.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "model/lora.h"
+#include "model/spec.h"
+#include "ops/device.h"
+
+namespace onefit {
+
+/// All that decides a model's bytes. It is known before any weight is read.
+struct Blueprint {
+  ModelSpec spec;
+  std::optional<AdapterSpec> adapter;
+  DType arithmetic = DType::f32;  ///< Of activations, norms and biases.
+  DType storage = DType::f32;     ///< Of matrices.
+  bool trainable = false;         ///< The adapter if there is one, else everything.
+};
+
+struct Parameter {
+  Tensor value;
+  Tensor grad;  ///< fp32; absent if it is frozen.
+};
+
+/// LoRA on one slice of a module. These are the fp32 masters, with the padded rank.
+struct LoraSlice {
+  std::string name;
+  int64_t first_row = 0;   ///< In the module's matrix.
+  int64_t first_rank = 0;  ///< Among the module's ranks.
+  Parameter a, b;
+};
+
+/// LoRA on a module, as products read it: every slice's A stacked in `down`, and their scaled Bs on the diagonal of
+/// `up`.
+///
+/// Where the dtypes allow, the two lie in the margins of the base matrix, so that the adapter rides in its product:
+///
+///   | W     up |      forward:  [x, x · downᵀ] · [W, up]ᵀ
+///   | down     |      backward: [dy, dy · up] · [W; down]
+struct Lora {
+  std::vector<LoraSlice> slices;
+  Parameter stacked_a;
+  Tensor down, up;
+  Tensor wide, tall;  ///< [W, up] and [W; down]; absent if they lie apart.
+  float scale = 1;
+  uint64_t key = 0;  ///< Tells modules apart when drawing random numbers.
+
+  int64_t ranks() const { return down.rows; }
+};
+
+struct Module {
+  const ModuleSpec* spec = nullptr;
+  Parameter weight, bias;
+  std::optional<Lora> lora;
+};
+
+/// A tensor as files name it.
+struct NamedTensor {
+  std::string name;
+  Tensor tensor;
+  bool is_vector = false;
+};
+
+/// A contiguous run of trained values, which the optimiser treats as one.
+struct Trainable {
+  Parameter parameter;
+  bool decays = true;
+  std::vector<NamedTensor> parts;
+};
+
+class Model {
+ public:
+  /// Takes the memory, which must be zeroed before use, and runs no op. The blueprint must outlive the model.
+  Model(Device& device, const Blueprint& blueprint);
+
+  const Blueprint& blueprint() const { return blueprint_; }
+  const ModelSpec& spec() const { return blueprint_.spec; }
+  const std::vector<Module>& modules() const { return modules_; }
+
+  /// Null if the family has none.
+  const Module* find(Role role, int layer = kNoLayer) const;
+
+  const Tensor& frequencies() const { return frequencies_; }
+
+  /// The columns that every activation keeps free on its right for LoRA's ranks.
+  int64_t spare_cols() const { return spare_cols_; }
+
+  /// What a checkpoint holds, of the base and of the adapter. A tied head is left out.
+  std::vector<NamedTensor> base_tensors() const;
+  std::vector<NamedTensor> adapter_tensors() const;
+  std::vector<Trainable> trainables() const;
+
+  /// Uploads what the config alone decides.
+  void set_constants();
+  void randomise_base(uint64_t seed);
+
+  /// PEFT's start: A uniform, B zero.
+  void start_adapter(uint64_t seed);
+
+  /// Brings what products read up to date with the adapter's masters.
+  void refresh_adapter();
+
+ private:
+  int64_t ranks_of(const ModuleSpec& spec) const;
+  void take_weights(Module& module);
+  void take_adapter();
+  void take_gradients();
+
+  Device& device_;
+  const Blueprint& blueprint_;
+  std::vector<Module> modules_;
+  std::map<std::pair<Role, int>, size_t> index_;
+  Parameter adapter_;  // every master, end to end
+  Tensor frequencies_;
+  int64_t spare_cols_ = 0;
+};
+
+/// The module's weights or biases, one for each slice.
+std::vector<NamedTensor> named_slices(const Module& module, bool bias);
+
+}  // namespace onefit

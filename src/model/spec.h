@@ -1,0 +1,85 @@
+// A model as data: what each layer does, and the one table of its parameters.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "ops/ops.h"
+
+namespace onefit {
+
+/// The places in the forward pass that a module can fill. A family fills those that it has.
+enum class Role : uint8_t {
+  embedding,
+  positions,
+  project_in,
+  attention_norm,
+  qkv,
+  query_norm,
+  key_norm,
+  attention_out,
+  mlp_norm,
+  mlp_in,
+  mlp_out,
+  final_norm,
+  project_out,
+  head,
+};
+
+enum class Kind : uint8_t { embedding, norm, linear };
+
+/// A module of the checkpoint. Linear ones that read the same input are stacked into one matrix.
+struct Slice {
+  std::string name;  ///< Without ".weight" or ".bias".
+  int64_t rows = 1;
+};
+
+constexpr int kNoLayer = -1;
+
+/// A row of the parameter table, which drives planning, loading, saving and LoRA.
+struct ModuleSpec {
+  Role role;
+  Kind kind;
+  std::vector<Slice> slices;
+  int64_t cols = 0;
+  bool bias = false;
+  int layer = kNoLayer;
+
+  int64_t rows() const;
+};
+
+struct LayerSpec {
+  Heads heads;
+  Activation activation = Activation::silu;
+  bool gated = true;
+  bool norm_first = true;  ///< Otherwise the norm follows the residual sum.
+};
+
+struct ModelSpec {
+  Json config;  ///< As it was read, for saving.
+  Json generation_config;
+  std::vector<LayerSpec> layers;
+  std::vector<ModuleSpec> table;
+  int64_t vocabulary = 0;
+  int64_t max_positions = 0;
+  int64_t position_offset = 0;     ///< The row of the position table that position 0 reads.
+  std::vector<float> frequencies;  ///< Of RoPE; empty without it.
+  float norm_epsilon = 0;
+  bool centred_norms = false;
+  bool tied = false;           ///< The head is the embedding.
+  int32_t padding_token = -1;  ///< Its embedding gets no gradient.
+  DType declared_dtype = DType::f32;
+  std::vector<int32_t> end_tokens;
+  std::vector<std::string> notes;
+
+  /// The head's rows in memory. Products with an odd vocabulary run several times slower.
+  int64_t padded_vocabulary() const { return round_up(vocabulary, 64); }
+};
+
+/// Reads config.json and generation_config.json. Refuses by name what would change the arithmetic and is not built.
+ModelSpec read_model_spec(const std::filesystem::path& folder);
+
+}  // namespace onefit

@@ -1,0 +1,269 @@
+#include "model/tape.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ops/workspace.h"
+
+namespace onefit {
+namespace {
+
+void unwind(const std::vector<std::function<void()>>& steps) {
+  std::for_each(steps.rbegin(), steps.rend(), [](const auto& step) { step(); });
+}
+
+}  // namespace
+
+Tensor Tape::take(int64_t rows, int64_t cols) {
+  const DType dtype = model_.blueprint().arithmetic;
+  return device_.arena().take(Purpose::activations, dtype, batch_.capacity, cols, model_.spare_cols()).head(rows);
+}
+
+Value& Tape::derive(const Value& from, const Tensor& data, bool trained) {
+  return values_.emplace_back(Value{data, {}, from.dropout_keys, recording_ && (from.wants_grad || trained)});
+}
+
+void Tape::record(const Value& out, std::function<void()> step) {
+  if (out.wants_grad) steps_.push_back(std::move(step));
+}
+
+InputDropout Tape::dropout_of(const Value& x) const {
+  const std::optional<AdapterSpec>& adapter = model_.blueprint().adapter;
+  return {x.dropout_keys, adapter ? static_cast<float>(adapter->options.lora_dropout) : 0, batch_.capacity};
+}
+
+Value& Tape::embed_tokens(const Module& table) {
+  const Value ids{batch_.tokens, {}, batch_.dropout_keys};
+  Value& out = derive(ids, take(ids.data.rows, table.spec->cols), is_trained(table));
+  device_.run(GatherRows{out.data, table.weight.value, batch_.tokens});
+  record(out, [this, &table, &out] {
+    device_.run(ScatterRows{table.weight.grad, out.grad, batch_.tokens, model_.spec().padding_token});
+  });
+  return out;
+}
+
+void Tape::add_positions(const Module& table, Value& x) {
+  const auto from_zero = [offset = model_.spec().position_offset](const Tensor& t) {
+    return t.row_range(offset, t.rows - offset);
+  };
+  device_.run(GatherRows{x.data, from_zero(table.weight.value), batch_.positions, true});
+  if (!is_trained(table)) return;
+  record(x, [=, this, &table, &x] {
+    device_.run(ScatterRows{from_zero(table.weight.grad), x.grad, batch_.positions});
+  });
+}
+
+void Tape::record_linear(const Module& module, Value& x, Value& out, Value* residual) {
+  record(out, [this, &module, &x, &out, residual] {
+    if (residual != nullptr) residual->grad = out.grad;
+    const bool add = static_cast<bool>(x.grad);
+    if (x.wants_grad && !add) x.grad = x.needed_again ? take(x.data.rows, x.data.cols) : x.data;
+    project_backward(device_, module, x.wants_grad ? x.grad : Tensor{}, add, out.grad, x.data, dropout_of(x));
+  });
+}
+
+Value& Tape::linear(const Module& module, Value& x) {
+  Value& out = derive(x, take(x.data.rows, module.spec->rows()), is_trained(module));
+  project(device_, module, out.data, x.data, {}, dropout_of(x));
+  record_linear(module, x, out, nullptr);
+  return out;
+}
+
+Value& Tape::add_linear(Value& residual, const Module& module, Value& x, bool ends_block) {
+  const Tensor data = recording_ ? take(x.data.rows, residual.data.cols) : residual.data;
+  Value& out = derive(x, data, is_trained(module) || residual.wants_grad);
+  if (recomputing_ && ends_block) {
+    project_ranks(device_, module, x.data, dropout_of(x));
+  } else {
+    project(device_, module, out.data, x.data, residual.data, dropout_of(x));
+  }
+  record_linear(module, x, out, &residual);
+  return out;
+}
+
+/// Returns the way back: a function of d_in, d_out and whether to add.
+std::function<void(const Tensor&, const Tensor&, bool)> Tape::normalise(const Module& module, const Tensor& out,
+                                                                        const Tensor& in) {
+  const ModelSpec& spec = model_.spec();
+  const int64_t stats_cols = 2 * in.cols / module.spec->cols;
+  const Tensor stats =
+      recording_ ? device_.arena().take(Purpose::activations, DType::f32, batch_.capacity, stats_cols).head(in.rows)
+                 : Tensor{};
+  device_.run(Norm{out, in, module.weight.value, module.bias.value, stats, spec.norm_epsilon, spec.centred_norms});
+  return [=, this, &module, &spec](const Tensor& d_in, const Tensor& d_out, bool add) {
+    device_.run(NormBackward{d_in, module.weight.grad, module.bias.grad, d_out, in, module.weight.value, stats,
+                             spec.centred_norms, add});
+  };
+}
+
+Value& Tape::norm(const Module& module, Value& x, bool replace) {
+  Value& out = derive(x, replace && !recording_ ? x.data : take(x.data.rows, x.data.cols), is_trained(module));
+  record(out, [&x, &out, back = normalise(module, out.data, x.data)] {
+    const bool add = static_cast<bool>(x.grad);
+    if (!add) x.grad = out.grad;
+    back(x.grad, out.grad, add);
+  });
+  return out;
+}
+
+Value& Tape::norm_heads(const Module& query, const Module& key, Value& qkv, const Heads& heads) {
+  const auto q_of = [heads](const Tensor& t) { return t.col_range(0, heads.query_cols()); };
+  const auto k_of = [heads](const Tensor& t) { return t.col_range(heads.query_cols(), heads.kv_cols()); };
+  const auto v_of = [heads](const Tensor& t) { return t.col_range(t.cols - heads.kv_cols(), heads.kv_cols()); };
+  Value& out = derive(qkv, recording_ ? take(qkv.data.rows, qkv.data.cols) : qkv.data, is_trained(query));
+  const auto q_back = normalise(query, q_of(out.data), q_of(qkv.data));
+  const auto k_back = normalise(key, k_of(out.data), k_of(qkv.data));
+  if (recording_) device_.run(Copy{v_of(out.data), v_of(qkv.data)});
+  record(out, [=, &qkv, &out] {
+    qkv.grad = out.grad;
+    q_back(q_of(out.grad), q_of(out.grad), false);
+    k_back(k_of(out.grad), k_of(out.grad), false);
+  });
+  return out;
+}
+
+Value& Tape::activate(Value& x, const LayerSpec& layer) {
+  Value& out = derive(x, take(x.data.rows, x.data.cols / (layer.gated ? 2 : 1)), false);
+  device_.run(Activate{out.data, x.data, layer.activation});
+  record(out, [this, &x, &out, &layer] {
+    device_.run(ActivateBackward{x.data, out.grad, layer.activation});
+    x.grad = x.data;
+  });
+  return out;
+}
+
+Value& Tape::attend(Value& qkv, int layer) {
+  const Heads heads = model_.spec().layers[layer].heads;
+  const Tensor q = qkv.data.col_range(0, heads.query_cols());
+  const Tensor k = qkv.data.col_range(q.cols, heads.kv_cols());
+  const Tensor v = qkv.data.col_range(q.cols + k.cols, k.cols);
+  const Rope rope{qkv.data, q, k, v, batch_.positions, model_.frequencies(), heads};
+  Value& out = derive(qkv, take(q.rows, q.cols), false);
+  out.needed_again = true;
+  if (batch_.cache) {
+    attend_through_cache(out.data, rope, layer);
+    return out;
+  }
+
+  const int64_t stats_size = attention_stats_size(device_.target(), q.dtype, heads, batch_.sequences.limits);
+  const Tensor stats = device_.arena().take(Purpose::activations, DType::f32, 1, stats_size);
+  const Attention attention{out.data, stats, q, k, v, batch_.sequences, heads};
+  if (rope.frequencies) device_.run(rope);
+  device_.run(attention);
+  record(out, [=, this, &qkv, &out] {
+    const auto like = [this](const Tensor& t) {
+      return device_.arena().take(Purpose::activations, t.dtype, batch_.capacity, t.cols).head(t.rows);
+    };
+    const Rope back{qkv.data, like(q), like(k), like(v), rope.positions, rope.frequencies, heads, true};
+    device_.run(AttentionBackward{back.q, back.k, back.v, out.grad, attention});
+    device_.run(back);
+    qkv.grad = qkv.data;
+  });
+  return out;
+}
+
+void Tape::attend_through_cache(const Tensor& out, Rope rope, int layer) {
+  const CacheAccess& access = *batch_.cache;
+  const Heads& heads = rope.heads;
+  rope.cache = access.cache.col_range(layer * heads.page_size(), heads.page_size());
+  rope.slots = access.slots;
+  device_.run(rope);
+
+  const int64_t decoding = access.page_starts.rows;
+  if (decoding > 0) {
+    device_.run(PagedAttention{out.head(decoding), rope.q.head(decoding), rope.cache, batch_.positions.head(decoding),
+                               access.page_starts, access.pages, heads, access.max_length});
+  }
+  if (const int64_t rest = out.rows - decoding; rest > 0) {
+    const int64_t cols = heads.kv_cols();
+    const Tensor context = device_.arena()
+                               .take(Purpose::activations, out.dtype, batch_.sequences.limits.key_rows, 2 * cols)
+                               .head(access.context_slots.rows);
+    device_.run(GatherCache{context, rope.cache, access.context_slots, heads});
+    device_.run(Attention{out.row_range(decoding, rest),
+                          {},
+                          rope.q.row_range(decoding, rest),
+                          context.col_range(0, cols),
+                          context.col_range(cols, cols),
+                          batch_.sequences,
+                          heads});
+  }
+}
+
+Value& Tape::select_wanted(Value& x) {
+  if (!batch_.wanted) return x;
+  Value& out = derive(x, take(batch_.wanted.rows, x.data.cols), false);
+  out.dropout_keys = batch_.wanted_dropout_keys;
+  device_.run(GatherRows{out.data, x.data, batch_.wanted});
+  record(out, [this, &x, &out] {
+    x.grad = x.data;
+    device_.run(Fill{x.grad.col_range(0, x.grad.stride)});
+    device_.run(ScatterRows{x.grad, out.grad, batch_.wanted});
+  });
+  return out;
+}
+
+/// Records `body` on a list of its own.
+Value& Tape::record_apart(Steps& steps, Value& x, const Block& body) {
+  steps.swap(steps_);
+  Value& out = body(x);
+  steps.swap(steps_);
+  return out;
+}
+
+Value& Tape::block(Value& x, bool recompute, const Block& body) {
+  if (!recording_) {
+    const Arena::Scope scope(device_.arena());
+    return body(x);
+  }
+  if (!recompute) {
+    Steps steps;
+    Value& out = record_apart(steps, x, body);
+    record(out, [this, steps = std::move(steps)] {
+      const Arena::Scope scope(device_.arena());
+      unwind(steps);
+    });
+    return out;
+  }
+
+  Value& out = derive(x, take(x.data.rows, x.data.cols), true);
+  device_.run(Copy{out.data, x.data});
+  recording_ = false;
+  block(out, false, body);
+  recording_ = true;
+  record(out, [this, &x, &out, body] {
+    const Arena::Scope scope(device_.arena());
+    Steps steps;
+    recomputing_ = true;
+    record_apart(steps, x, body).grad = out.grad;
+    recomputing_ = false;
+    unwind(steps);
+  });
+  return out;
+}
+
+void Tape::score(Value& hidden, const Tensor& scores, const Tensor& targets, const Tensor& weights,
+                 Distribution distribution, int64_t chunk) {
+  const Module& head = *model_.find(Role::head);
+  const Arena::Scope scope(device_.arena());
+  const Tensor buffer = device_.arena().take(Purpose::logits, hidden.data.dtype, chunk, head.weight.value.rows,
+                                             head.lora ? model_.spare_cols() : 0);
+  if (hidden.wants_grad) hidden.grad = hidden.data;
+  for (int64_t first = 0; first < hidden.data.rows; first += chunk) {
+    const int64_t rows = std::min(chunk, hidden.data.rows - first);
+    const auto part = [=](const Tensor& t) { return t.row_range(first, rows); };
+    const Tensor logits = buffer.head(rows);
+    const InputDropout dropout{part(hidden.dropout_keys), dropout_of(hidden).rate, chunk};
+    project(device_, head, logits, part(hidden.data), {}, dropout);
+    device_.run(ScoreLogits{part(scores), logits, part(targets), recording_ ? part(weights) : Tensor{},
+                            distribution.vocabulary, distribution.temperature});
+    if (recording_) project_backward(device_, head, part(hidden.grad), false, logits, part(hidden.data), dropout);
+  }
+}
+
+void Tape::backward() {
+  const Steps steps = std::exchange(steps_, {});
+  unwind(steps);
+}
+
+}  // namespace onefit

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <vector>
+
+#include "model/batch.h"
+#include "model/linear.h"
+#include "model/model.h"
+
+namespace onefit {
+
+/// An activation on the tape.
+struct Value {
+  Tensor data;
+  Tensor grad;
+  Tensor dropout_keys;
+  bool wants_grad = false;
+  bool needed_again = false;  ///< The backward of the op that made it reads `data`.
+};
+
+/// A softmax over the head's first `vocabulary` logits.
+struct Distribution {
+  int64_t vocabulary = 0;
+  float temperature = 1;
+};
+
+/// The coarse ops that every family is made of, each with its backward.
+///
+/// While recording, ops keep their inputs and note how to go back. A gradient then takes the place of the activation
+/// that it belongs to, so the way back needs almost no memory of its own. When not recording, the residual stream is
+/// updated in place and a block gives back all that it took.
+class Tape {
+ public:
+  using Block = std::function<Value&(Value&)>;
+
+  Tape(Device& device, const Model& model, const Batch& batch, bool recording)
+      : device_(device), model_(model), batch_(batch), recording_(recording) {}
+
+  const Model& model() const { return model_; }
+
+  Value& embed_tokens(const Module& table);
+  void add_positions(const Module& table, Value& x);
+  Value& linear(const Module& module, Value& x);
+
+  /// residual + module(x). If it `ends_block`, a recomputation skips the product, whose result it has no use for.
+  Value& add_linear(Value& residual, const Module& module, Value& x, bool ends_block);
+
+  /// With `replace`, `x` is not read again.
+  Value& norm(const Module& module, Value& x, bool replace);
+  Value& norm_heads(const Module& query, const Module& key, Value& qkv, const Heads& heads);
+  Value& activate(Value& x, const LayerSpec& layer);
+
+  /// RoPE and attention. This alone tells training from prefill from decoding.
+  Value& attend(Value& qkv, int layer);
+
+  Value& select_wanted(Value& x);
+
+  /// Runs `body` on the residual stream. With `recompute` only its input is kept, and backward runs it again.
+  Value& block(Value& x, bool recompute, const Block& body);
+
+  /// Writes a `TokenScore` for each row's target, holding the logits of only `chunk` rows at a time. While recording it
+  /// also starts the gradient of -sum(weights * logprob), chunk by chunk.
+  void score(Value& hidden, const Tensor& scores, const Tensor& targets, const Tensor& weights,
+             Distribution distribution, int64_t chunk);
+
+  /// Adds the gradient that `score` started to all that is trained.
+  void backward();
+
+ private:
+  using Steps = std::vector<std::function<void()>>;
+
+  Tensor take(int64_t rows, int64_t cols);
+  Value& derive(const Value& from, const Tensor& data, bool trained);
+  void record(const Value& out, std::function<void()> step);
+  Value& record_apart(Steps& steps, Value& x, const Block& body);
+  InputDropout dropout_of(const Value& x) const;
+  void record_linear(const Module& module, Value& x, Value& out, Value* residual);
+  std::function<void(const Tensor&, const Tensor&, bool)> normalise(const Module& module, const Tensor& out,
+                                                                    const Tensor& in);
+  void attend_through_cache(const Tensor& out, Rope rope, int layer);
+
+  Device& device_;
+  const Model& model_;
+  const Batch& batch_;
+  bool recording_;
+  bool recomputing_ = false;
+  std::deque<Value> values_;
+  Steps steps_;
+};
+
+}  // namespace onefit

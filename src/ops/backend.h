@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <future>
+#include <span>
+#include <vector>
+
+#include "onefit/plan.h"
+#include "ops/ops.h"
+#include "ops/target.h"
+
+namespace onefit {
+
+using Bytes = std::vector<std::byte>;
+
+/// One device's memory and ops. Work runs in the order given, and may still be running when a call returns.
+/// Any thread may call, one at a time.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// Reserves the arena's addresses, once. No memory stands behind them yet.
+  virtual std::byte* reserve(int64_t bytes) = 0;
+
+  /// Puts memory behind the arena's first `bytes`. Returns false, with nothing changed, if the device has too little.
+  virtual bool commit(int64_t bytes) = 0;
+
+  virtual void run(const Op& op, std::span<std::byte> workspace) = 0;
+
+  /// Copies host bytes, which may change as soon as the call returns.
+  virtual void upload(std::byte* to, std::span<const std::byte> from) = 0;
+
+  /// The bytes as they are at this point of the work. Only taking the result waits for the device.
+  virtual std::future<Bytes> download(const std::byte* from, int64_t bytes) = 0;
+
+  /// Runs `ops`, or a recording of what it ran for this key before. It must give the same ops every time, and no
+  /// copies.
+  virtual void replay(int64_t /*key*/, const std::function<void()>& ops) { ops(); }
+};
+
+/// A device as the machine has it now.
+struct DeviceState {
+  Target target;
+  DeviceInfo info;
+  int64_t own = 0;  ///< What the driver charges to this process; zero if it does not say.
+};
+
+}  // namespace onefit

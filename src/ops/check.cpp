@@ -1,0 +1,127 @@
+// Shape checks, made once above the back ends.
+#include <typeinfo>
+
+#include "ops/ops.h"
+
+namespace onefit {
+namespace {
+
+bool same_shape(const Tensor& a, const Tensor& b) { return a.rows == b.rows && a.cols == b.cols; }
+bool alike(const Tensor& a, const Tensor& b) { return same_shape(a, b) && a.dtype == b.dtype; }
+bool is(const Tensor& t, DType dtype, int64_t rows, int64_t cols) {
+  return t.dtype == dtype && t.rows == rows && t.cols == cols;
+}
+bool is_dense(const Tensor& t, DType dtype, int64_t rows, int64_t cols) {
+  return is(t, dtype, rows, cols) && t.contiguous();
+}
+bool indexes(const Tensor& t, int64_t rows) { return is_dense(t, DType::i32, rows, 1); }
+bool is_cache(const Tensor& t, DType dtype, const Heads& heads) { return is(t, dtype, t.rows, heads.page_size()); }
+
+bool valid(const Fill& op) { return op.out.contiguous(); }
+bool valid(const FillRandom& op) { return op.out.dtype <= DType::f16; }
+bool valid(const Copy& op) {
+  return same_shape(op.out, op.in) && op.out.dtype <= DType::f16 && op.in.dtype <= DType::f16;
+}
+bool valid(const GatherRows& op) { return op.out.cols == op.table.cols && indexes(op.indices, op.out.rows); }
+bool valid(const ScatterRows& op) { return op.in.cols == op.table.cols && indexes(op.indices, op.in.rows); }
+bool valid(const SumRows& op) { return is(op.out, DType::f32, 1, op.in.cols); }
+bool valid(const Dropout& op) { return alike(op.out, op.in) && indexes(op.row_keys, op.in.rows) && op.rate < 1; }
+
+bool valid(const MatMul& op) {
+  const bool b_transposed = op.form == Form::nt;
+  return op.out.rows == (op.form == Form::tn ? op.a.cols : op.a.rows) &&
+         op.out.cols == (b_transposed ? op.b.rows : op.b.cols) &&
+         op.depth() == (b_transposed ? op.b.cols : op.b.rows) && (!op.addend || alike(op.addend, op.out)) &&
+         (!op.bias || is(op.bias, op.out.dtype, 1, op.out.cols));
+}
+
+bool valid_runs(const Tensor& in, const Tensor& weight, const Tensor& stats) {
+  return weight.dtype == in.dtype && in.cols % weight.cols == 0 &&
+         (!stats || is_dense(stats, DType::f32, in.rows, 2 * in.cols / weight.cols));
+}
+
+bool valid(const Norm& op) {
+  return alike(op.out, op.in) && valid_runs(op.in, op.weight, op.stats) && (!op.bias || alike(op.bias, op.weight));
+}
+
+bool valid(const NormBackward& op) {
+  return alike(op.d_in, op.in) && alike(op.d_out, op.in) && op.stats && valid_runs(op.in, op.weight, op.stats) &&
+         (!op.d_weight || is(op.d_weight, DType::f32, 1, op.weight.cols)) &&
+         (!op.d_bias || alike(op.d_bias, op.d_weight));
+}
+
+bool valid(const Activate& op) { return is(op.in, op.out.dtype, op.out.rows, op.out.cols * (op.gated() ? 2 : 1)); }
+bool valid(const ActivateBackward& op) { return valid(Activate{op.d_out, op.in}); }
+
+bool valid_heads(const Tensor& q, const Tensor& k, const Tensor& v, const Heads& heads) {
+  return q.cols == heads.query_cols() && is(k, q.dtype, k.rows, heads.kv_cols()) && alike(k, v) &&
+         heads.query % heads.kv == 0 && heads.dim <= kMaxHeadDim;
+}
+
+bool valid(const Rope& op) {
+  const int64_t rows = op.q.rows;
+  return valid_heads(op.q, op.k, op.v, op.heads) && op.k.rows == rows && op.heads.dim % 2 == 0 &&
+         is(op.out, op.q.dtype, rows, op.q.cols + 2 * op.k.cols) && indexes(op.positions, rows) &&
+         (!op.frequencies || is(op.frequencies, DType::f32, 1, op.heads.dim / 2)) &&
+         (!op.cache || (is_cache(op.cache, op.q.dtype, op.heads) && indexes(op.slots, rows)));
+}
+
+bool valid(const GatherCache& op) {
+  return op.out.cols == 2 * op.heads.kv_cols() && is_cache(op.cache, op.out.dtype, op.heads) &&
+         indexes(op.slots, op.out.rows);
+}
+
+bool valid(const Attention& op) {
+  const SequenceLimits& limits = op.sequences.limits;
+  return valid_heads(op.q, op.k, op.v, op.heads) && alike(op.out, op.q) && op.k.stride == op.v.stride &&
+         indexes(op.sequences.key_starts, op.sequences.count() + 1) && op.sequences.count() <= limits.sequences &&
+         op.q.rows <= limits.query_rows && op.k.rows <= limits.key_rows;
+}
+
+bool valid(const AttentionBackward& op) {
+  const Attention& forward = op.forward;
+  return valid(forward) && forward.stats && alike(op.d_out, forward.out) && op.d_out.stride == forward.out.stride &&
+         alike(op.d_q, forward.q) && alike(op.d_k, forward.k) && alike(op.d_v, forward.v) && op.d_q.contiguous() &&
+         op.d_k.contiguous() && op.d_v.contiguous();
+}
+
+bool valid(const PagedAttention& op) {
+  return alike(op.out, op.q) && op.q.cols == op.heads.query_cols() && is_cache(op.cache, op.q.dtype, op.heads) &&
+         indexes(op.positions, op.q.rows) && indexes(op.page_starts, op.q.rows);
+}
+
+bool valid(const ScoreLogits& op) {
+  const int64_t rows = op.logits.rows;
+  return is_dense(op.scores, DType::i32, rows, kWords<TokenScore>) && indexes(op.targets, rows) &&
+         (!op.weights || is_dense(op.weights, DType::f32, rows, 1)) && op.vocabulary <= op.logits.cols &&
+         op.temperature > 0;
+}
+
+bool valid(const TopLogits& op) { return op.out.rows == op.logits.rows && op.count() <= op.logits.cols; }
+bool valid(const EditLogits& op) { return is_dense(op.edits, DType::i32, op.edits.rows, kWords<LogitEdit>); }
+
+bool valid(const Sample& op) {
+  return indexes(op.tokens, op.logits.rows) && is_dense(op.samplers, DType::i32, op.logits.rows, kWords<Sampler>);
+}
+
+bool valid(const SumSquares& op) {
+  return is(op.total, DType::f32, 1, 1) && op.in.dtype == DType::f32 && op.in.contiguous();
+}
+
+bool valid(const AdamW& op) {
+  const auto matches = [&op](const Tensor& t, DType dtype) { return is_dense(t, dtype, op.value.rows, op.value.cols); };
+  return matches(op.value, op.low ? DType::bf16 : DType::f32) && (!op.low || matches(op.low, DType::i16)) &&
+         matches(op.grad, DType::f32) && matches(op.mean, DType::f32) && matches(op.variance, DType::f32);
+}
+
+}  // namespace
+
+void check_shapes(const Op& op) {
+  std::visit(
+      [](const auto& arguments) {
+        if (!valid(arguments)) throw std::logic_error(concat("onefit bug: bad shapes for ", typeid(arguments).name()));
+      },
+      op);
+}
+
+}  // namespace onefit

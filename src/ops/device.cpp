@@ -1,0 +1,24 @@
+#include "ops/device.h"
+
+#include "ops/workspace.h"
+
+namespace onefit {
+
+Device::Device(std::unique_ptr<Backend> backend, Target target, int64_t capacity)
+    : backend_(std::move(backend)), target_(std::move(target)), arena_(backend_->reserve(capacity), capacity) {}
+
+bool Device::commit(int64_t bytes) {
+  if (bytes <= committed_) return true;
+  if (!backend_->commit(bytes)) return false;
+  committed_ = bytes;
+  return true;
+}
+
+void Device::run(const Op& op) {
+  check_shapes(op);
+  const Arena::Scope scope(arena_);
+  const Tensor workspace = arena_.take(Purpose::workspace, DType::u8, 1, workspace_bytes(op, target_));
+  backend_->run(op, {workspace.data, static_cast<size_t>(workspace.cols)});
+}
+
+}  // namespace onefit

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstring>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "memory/arena.h"
+#include "ops/backend.h"
+
+namespace onefit {
+
+/// Values on their way to the host.
+template <class T>
+class Download {
+ public:
+  Download() = default;
+  explicit Download(std::future<Bytes> bytes) : bytes_(std::move(bytes)) {}
+
+  explicit operator bool() const { return bytes_.valid(); }
+
+  /// Waits for them. Once only.
+  std::vector<T> get() {
+    const Bytes bytes = bytes_.get();
+    std::vector<T> values(bytes.size() / sizeof(T));
+    if (!values.empty()) std::memcpy(values.data(), bytes.data(), bytes.size());
+    return values;
+  }
+
+ private:
+  std::future<Bytes> bytes_;
+};
+
+/// A back end and its arena: all that the layers below see of a device.
+class Device {
+ public:
+  Device(std::unique_ptr<Backend> backend, Target target, int64_t capacity);
+
+  const Target& target() const { return target_; }
+  Arena& arena() { return arena_; }
+  const Arena& arena() const { return arena_; }
+  int64_t committed() const { return committed_; }
+
+  /// See `Backend::commit`.
+  bool commit(int64_t bytes);
+
+  /// Checks the shapes and lends the op its workspace. An op with an empty output must not be run.
+  void run(const Op& op);
+
+  /// Fills the start of the contiguous `to`.
+  template <class Range>
+  void upload(const Tensor& to, const Range& values) {
+    const auto bytes = std::as_bytes(std::span(values));
+    expect(to.contiguous() && std::ssize(bytes) <= to.bytes(), "an upload that fits");
+    if (!bytes.empty()) backend_->upload(to.data, bytes);
+  }
+
+  template <class T>
+  Download<T> download(const Tensor& from) {
+    expect(from.contiguous(), "a contiguous download");
+    return Download<T>(backend_->download(from.data, from.bytes()));
+  }
+
+  void replay(int64_t key, const std::function<void()>& ops) { backend_->replay(key, ops); }
+
+ private:
+  std::unique_ptr<Backend> backend_;
+  Target target_;
+  Arena arena_;
+  int64_t committed_ = 0;
+};
+
+}  // namespace onefit

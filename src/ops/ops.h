@@ -1,0 +1,232 @@
+// Every op that a back end runs, as a struct of arguments. Outputs come first. No op allocates.
+//
+// "Activations" are in the arithmetic's dtype: fp32, or bf16 on a GPU. Index tensors are i32 columns.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include "base/tensor.h"
+#include "ops/formulas.h"
+
+namespace onefit {
+
+// Moving data ---------------------------------------------------------------------------------------------------------
+
+/// Sets every byte.
+struct Fill {
+  Tensor out;
+  uint8_t byte = 0;
+};
+
+/// Uniform within `centre` ± `radius`. An element depends only on the key and its row and column.
+struct FillRandom {
+  Tensor out;
+  uint64_t key = 0;
+  float centre = 0;
+  float radius = 1;
+};
+
+/// out = scale * in, between any two floating dtypes.
+struct Copy {
+  Tensor out, in;
+  float scale = 1;
+};
+
+/// out[i] = table[indices[i]], or += with `add`. A negative index leaves its row alone. Also copies i32.
+struct GatherRows {
+  Tensor out, table, indices;
+  bool add = false;
+};
+
+/// table[indices[i]] += in[i], but for index `skip`. Indices may repeat only if the table is fp32.
+struct ScatterRows {
+  Tensor table, in, indices;
+  int32_t skip = -1;
+};
+
+/// The fp32 row `out` += the sum of the rows of `in`.
+struct SumRows {
+  Tensor out, in;
+};
+
+/// out = in / (1 - rate) where kept and 0 elsewhere, or += with `add`. The mask depends on `key` and the row's key.
+struct Dropout {
+  Tensor out, in, row_keys;
+  uint64_t key = 0;
+  float rate = 0;
+  bool add = false;
+};
+
+// Layers --------------------------------------------------------------------------------------------------------------
+
+/// Which operand of a product is transposed.
+enum class Form : uint8_t { nt, nn, tn };
+
+/// out = scale * a · b + addend + bias. `addend` may be `out`. On a GPU `a` and `b` share a dtype and `out` has that
+/// or fp32; on the CPU all is fp32 but `b`.
+struct MatMul {
+  Tensor out, a, b;
+  Form form = Form::nt;
+  Tensor addend{}, bias{};
+  float scale = 1;
+
+  int64_t depth() const { return form == Form::tn ? a.rows : a.cols; }
+};
+
+/// Normalises each run of `weight.cols` columns. `centred` is LayerNorm, otherwise RMSNorm. `out` may be `in`.
+struct Norm {
+  Tensor out, in, weight, bias;
+  Tensor stats;  ///< Optional output: a `NormStats` for each run, as fp32 pairs.
+  float epsilon = 0;
+  bool centred = false;
+};
+
+/// d_in = the gradient, or += with `add`; `d_in` may be `d_out`. The optional fp32 `d_weight` and `d_bias` accumulate.
+struct NormBackward {
+  Tensor d_in, d_weight, d_bias, d_out, in, weight, stats;
+  bool centred = false;
+  bool add = false;
+};
+
+/// out = f(in), where a gated `in` is [gate, up] and gives f(gate) * up.
+struct Activate {
+  Tensor out, in;
+  Activation function = Activation::silu;
+
+  bool gated() const { return in.cols == 2 * out.cols; }
+};
+
+/// Replaces `in` with its gradient.
+struct ActivateBackward {
+  Tensor in, d_out;
+  Activation function = Activation::silu;
+
+  bool gated() const { return in.cols == 2 * d_out.cols; }
+};
+
+// Attention -----------------------------------------------------------------------------------------------------------
+
+/// Tokens in a KV page. A cache tensor has one row a page, laid out [key or value][head][token][dim].
+constexpr int kPageTokens = 16;
+constexpr int kMaxHeadDim = 256;
+
+struct Heads {
+  int query = 0;
+  int kv = 0;
+  int dim = 0;
+  int window = 0;  ///< A token sees this many positions, its own among them. Zero is all.
+
+  int64_t query_cols() const { return int64_t{query} * dim; }
+  int64_t kv_cols() const { return int64_t{kv} * dim; }
+  int64_t page_size() const { return 2 * kv_cols() * kPageTokens; }
+  ONEFIT_SHARED int group() const { return query / kv; }
+  ONEFIT_SHARED float scale() const { return 1 / sqrtf(static_cast<float>(dim)); }
+  ONEFIT_SHARED int first_visible(int position) const {
+    return window > 0 && position >= window ? position - window + 1 : 0;
+  }
+  /// Where in a page a token's vector starts. Heads from `kv` on are the values.
+  ONEFIT_SHARED int page_offset(int head, int token) const { return (head * kPageTokens + token % kPageTokens) * dim; }
+};
+
+/// out = [rotated q, rotated k, v], which may be in place. Without `frequencies` nothing is rotated. With `cache`, k
+/// and v also go to token `slots[i]` of it, unless that is negative.
+struct Rope {
+  Tensor out, q, k, v, positions, frequencies;
+  Heads heads;
+  bool inverse = false;
+  Tensor cache{}, slots{};
+};
+
+/// out[i] = [k, v] of the cache's token `slots[i]`.
+struct GatherCache {
+  Tensor out, cache, slots;
+  Heads heads;
+};
+
+/// The most that any batch of a run will hold. Workspaces and library plans depend on this, not on the batch.
+struct SequenceLimits {
+  int64_t sequences = 0;
+  int64_t query_rows = 0;
+  int64_t key_rows = 0;
+  int64_t length = 0;
+};
+
+/// Packed sequences. Sequence i has the rows from starts[i] to starts[i + 1]; its queries are its last positions.
+struct Sequences {
+  Tensor query_starts, key_starts;
+  SequenceLimits limits;
+
+  int64_t count() const { return query_starts.rows - 1; }
+};
+
+/// Causal attention. `stats` is an optional output, of `attention_stats_size` floats, for the backward op.
+struct Attention {
+  Tensor out, stats, q, k, v;
+  Sequences sequences;
+  Heads heads;
+};
+
+/// `d_out` has the stride of `forward.out`. The three gradients are contiguous.
+struct AttentionBackward {
+  Tensor d_q, d_k, d_v, d_out;
+  Attention forward;
+};
+
+/// One query a row, at `positions[i]`, against the cache pages that start at `pages[page_starts[i]]`.
+struct PagedAttention {
+  Tensor out, q, cache, positions, page_starts, pages;
+  Heads heads;
+  int64_t max_length = 0;
+};
+
+// Logits --------------------------------------------------------------------------------------------------------------
+
+/// A `TokenScore` a row, for its target under softmax(logits / temperature) over the first `vocabulary` columns.
+/// With `weights`, the logits become the gradient of -sum(weight * logprob), which is zero in the other columns.
+struct ScoreLogits {
+  Tensor scores, logits, targets, weights;
+  int64_t vocabulary = 0;
+  float temperature = 1;
+};
+
+/// The likeliest tokens of each row in order, as many `TopToken`s as fill a row of `out`.
+struct TopLogits {
+  Tensor out, logits;
+
+  int64_t count() const { return out.cols / kWords<TopToken>; }
+};
+
+/// Applies `LogitEdit`s, no two to the same logit.
+struct EditLogits {
+  Tensor logits, edits;
+};
+
+/// Draws a token a row as its `Sampler` says. `truncate` is whether any of them uses top-k, top-p or min-p.
+struct Sample {
+  Tensor tokens, logits, samplers;
+  bool truncate = false;
+};
+
+// Optimiser -----------------------------------------------------------------------------------------------------------
+
+/// The fp32 scalar `total` += the sum of squares of the contiguous fp32 `in`.
+struct SumSquares {
+  Tensor total, in;
+};
+
+/// Clips by the norm whose square is in `sum_squares`, updates, and clears `grad`. If that norm is not finite it only
+/// clears. A bf16 `value` comes with the i16 `low` bits of its `SplitFloat`. All are contiguous.
+struct AdamW {
+  Tensor value, low, grad, mean, variance, sum_squares;
+  AdamSettings settings;
+};
+
+using Op = std::variant<Fill, FillRandom, Copy, GatherRows, ScatterRows, SumRows, Dropout, MatMul, Norm, NormBackward,
+                        Activate, ActivateBackward, Rope, GatherCache, Attention, AttentionBackward, PagedAttention,
+                        ScoreLogits, TopLogits, EditLogits, Sample, SumSquares, AdamW>;
+
+/// Throws if the shapes or dtypes disagree, so that back ends need not look.
+void check_shapes(const Op& op);
+
+}  // namespace onefit

@@ -1,0 +1,80 @@
+#include "ops/workspace.h"
+
+#include <algorithm>
+
+namespace onefit {
+namespace {
+
+constexpr int64_t kFloat = sizeof(float);
+
+/// A bound on cuDNN's fixed needs and on the offset tables that we build for it.
+int64_t cudnn_tables(const SequenceLimits& limits) { return kMiB + 2 * kKiB * limits.sequences; }
+
+template <class Other>
+int64_t on_cpu(const Other& /*op*/) {
+  return 0;
+}
+int64_t on_cpu(const MatMul& op) { return op.b.dtype == DType::f32 ? 0 : kCpuPanelCols * kCpuPanelDepth * kFloat; }
+int64_t on_cpu(const Attention& op) { return kCpuQueryBlock * op.sequences.limits.length * kFloat; }
+int64_t on_cpu(const AttentionBackward& op) { return 2 * on_cpu(op.forward); }
+int64_t on_cpu(const PagedAttention& op) { return op.heads.group() * round_up(op.max_length, kPageTokens) * kFloat; }
+int64_t on_cpu(const Sample& op) { return op.logits.cols * kFloat; }
+
+template <class Other>
+int64_t on_gpu(const Other& /*op*/, const Target& /*target*/) {
+  return 0;
+}
+
+int64_t on_gpu(const MatMul& /*op*/, const Target& target) { return target.sm >= 90 ? 32 * kMiB : 4 * kMiB; }
+int64_t on_gpu(const Attention& op, const Target& /*target*/) { return cudnn_tables(op.sequences.limits); }
+
+int64_t on_gpu(const AttentionBackward& op, const Target& target) {
+  const Heads& heads = op.forward.heads;
+  const SequenceLimits& limits = op.forward.sequences.limits;
+  const CudnnLayout layout = cudnn_layout(target, op.d_q.dtype, heads);
+  if (layout == CudnnLayout::none) return limits.query_rows * heads.query * kFloat;
+  // cuDNN keeps a sum for each query and head and dQ in fp32; with grouped heads, also dK and dV for each query head.
+  const int64_t padded_rows = padded_group(limits) * round_up(limits.length, 128);
+  const int64_t queries = layout == CudnnLayout::packed ? limits.query_rows : std::max(padded_rows, limits.query_rows);
+  const int64_t keys = layout == CudnnLayout::packed ? limits.key_rows : padded_rows;
+  return heads.query * (queries * (heads.dim + 1) + (heads.group() > 1 ? 2 * keys * heads.dim : 0)) * kFloat +
+         cudnn_tables(limits);
+}
+
+int64_t on_gpu(const PagedAttention& op, const Target& target) {
+  // Rows times splits never passes this, whatever the batch. Each part is a vector, its maximum and its sum.
+  return 4 * int64_t{target.processors} * op.heads.group() * (op.heads.dim + 2) * kFloat;
+}
+
+int64_t on_gpu(const Sample& op, const Target& /*target*/) { return op.logits.rows * (kSampleSplits + 1) * 8; }
+
+}  // namespace
+
+int64_t workspace_bytes(const Op& op, const Target& target) {
+  return std::visit(
+      [&target](const auto& arguments) {
+        return target.is_gpu() ? on_gpu(arguments, target) : on_cpu(arguments) * target.processors;
+      },
+      op);
+}
+
+CudnnLayout cudnn_layout(const Target& target, DType dtype, const Heads& heads) {
+  const bool packed = target.sm / 10 == 9 || target.sm / 10 == 10;
+  if (!target.has_bf16() || dtype != DType::bf16 || heads.dim % 16 != 0 || heads.dim > 128) return CudnnLayout::none;
+  return packed ? CudnnLayout::packed : CudnnLayout::padded;
+}
+
+int64_t padded_group(const SequenceLimits& limits) {
+  return std::clamp<int64_t>(2 * limits.query_rows / limits.length, 1, limits.sequences);
+}
+
+int64_t attention_stats_size(const Target& target, DType dtype, const Heads& heads, const SequenceLimits& limits) {
+  if (cudnn_layout(target, dtype, heads) != CudnnLayout::padded) return limits.query_rows * heads.query;
+  return std::max(round_up(limits.sequences, padded_group(limits)) * limits.length, limits.query_rows) * heads.query;
+}
+
+int64_t paged_splits(const Target& target, const PagedAttention& op) {
+  return std::clamp<int64_t>(4 * int64_t{target.processors} / (op.q.rows * op.heads.kv), 1, 32);
+}
+
+}  // namespace onefit

@@ -1,0 +1,43 @@
+// How much scratch memory each op needs: a pure function of shapes and a target, so a plan needs no device.
+#pragma once
+
+#include <cstdint>
+
+#include "ops/ops.h"
+#include "ops/target.h"
+
+namespace onefit {
+
+/// For a library's op this is our own bound; a library plan that wants more is not used.
+int64_t workspace_bytes(const Op& op, const Target& target);
+
+/// The floats in `Attention::stats`.
+int64_t attention_stats_size(const Target& target, DType dtype, const Heads& heads, const SequenceLimits& limits);
+
+// The tilings that the sizes above and the back ends agree on.
+
+/// A CPU thread converts this much of a 16-bit operand to fp32 at a time.
+constexpr int64_t kCpuPanelCols = 512;
+constexpr int64_t kCpuPanelDepth = 384;
+
+/// The queries that a CPU thread scores at a time.
+constexpr int64_t kCpuQueryBlock = 64;
+
+/// The most blocks that share a row when a GPU samples.
+constexpr int64_t kSampleSplits = 32;
+
+enum class CudnnLayout : uint8_t {
+  none,    ///< cuDNN does not take this shape or card.
+  packed,  ///< Its statistics and workspace go by tokens.
+  padded,  ///< They go by sequences times the longest length, so sequences are run a few at a time.
+};
+
+CudnnLayout cudnn_layout(const Target& target, DType dtype, const Heads& heads);
+
+/// How many sequences one backward call takes in the padded layout.
+int64_t padded_group(const SequenceLimits& limits);
+
+/// The most blocks that share one sequence and KV head in paged attention on a GPU.
+int64_t paged_splits(const Target& target, const PagedAttention& op);
+
+}  // namespace onefit
