@@ -1,0 +1,5 @@
+import sys
+
+from onefit.cli import main
+
+sys.exit(main())

@@ -1,0 +1,86 @@
+"""The `onefit` command."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from onefit.cli import generate, tools, train
+from onefit.cli.flags import add_flags, build, read_config
+from onefit.cli.generate import ChatFlags, PromptFlags, SamplingFlags
+from onefit.cli.inputs import DataFlags, LoraFlags, ModelFlags, RewardFlags
+from onefit.errors import DoesNotFit, OnefitError
+from onefit.grpo import GRPOConfig
+from onefit.llm import LLMConfig
+from onefit.options import Options
+from onefit.plan import Plan
+from onefit.sft import SFTConfig
+
+
+class Command(NamedTuple):
+    summary: str
+    flags: Sequence[type[Options]]  # `run` and `plan` take one object of each class.
+    run: Callable[..., None]
+    plan: Callable[..., Plan] | None = None
+
+
+_TRAINING = (ModelFlags, LoraFlags, DataFlags)
+COMMANDS = {
+    "sft": Command("fine-tune on examples", (*_TRAINING, SFTConfig), train.sft, train.plan_sft),
+    "grpo": Command("fine-tune on rewards", (*_TRAINING, RewardFlags, GRPOConfig), train.grpo, train.plan_grpo),
+    "generate": Command(
+        "complete prompts", (ModelFlags, PromptFlags, SamplingFlags, LLMConfig), generate.generate, generate.plan
+    ),
+    "chat": Command("talk to a model", (ModelFlags, ChatFlags, SamplingFlags, LLMConfig), generate.chat, generate.plan),
+    "merge": Command("fold an adapter into its base model", (ModelFlags, tools.MergeFlags), tools.merge),
+    "devices": Command("list the devices and who holds their memory", (), tools.devices),
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("onefit", description="Fine-tune and generate from one copy of the weights.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        add_flags(commands.add_parser(name, help=command.summary, allow_abbrev=False), command.flags)
+    plan = commands.add_parser("plan", help="show the memory that a job would take, and run nothing")
+    jobs = plan.add_subparsers(dest="job", required=True)
+    for name, command in COMMANDS.items():
+        if command.plan:
+            job = jobs.add_parser(name, help=command.summary, allow_abbrev=False)
+            job.add_argument("--json", action="store_true", help="print only the plan, as JSON")
+            add_flags(job, command.flags)
+    return parser
+
+
+def _print_plan(make_plan: Callable[[], Plan], as_json: bool) -> None:
+    def show(plan: Plan) -> None:
+        print(json.dumps(plan.to_dict(), indent=2) if as_json else plan, flush=True)
+
+    try:
+        show(make_plan())
+    except DoesNotFit as error:
+        show(error.plan)
+        raise
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status is 1 if the job does not fit, and 2 for any other mistake."""
+    values = vars(_parser().parse_args(argv))
+    name, job, as_json, config = (values.pop(key, None) for key in ("command", "job", "json", "config"))
+    command = COMMANDS[job or name]
+    if RewardFlags not in command.flags:
+        # transformers spends seconds importing torch if it is installed. Only a user's reward function could need it.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    try:
+        options = build((read_config(config) if config else {}) | values, command.flags)
+        if job and (plan := command.plan):
+            _print_plan(lambda: plan(*options), as_json)
+        else:
+            command.run(*options)
+    except OnefitError as error:
+        print(f"onefit: error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, DoesNotFit) else 2
+    except KeyboardInterrupt:
+        return 130
+    return 0

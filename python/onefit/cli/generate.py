@@ -1,0 +1,75 @@
+"""`onefit generate` and `onefit chat`, and their plan."""
+
+import sys
+from dataclasses import dataclass
+
+from onefit.cli.inputs import ModelFlags
+from onefit.errors import OnefitError
+from onefit.llm import LLM, LLMConfig
+from onefit.model import Model
+from onefit.options import Options
+from onefit.plan import Plan
+from onefit.sampling import SamplingParams
+
+_MAX_TOKENS = 256
+
+
+@dataclass(init=False)
+class PromptFlags(Options):
+    prompt: list[str] | str | None = None  # Default: all of standard input.
+
+
+@dataclass(init=False)
+class ChatFlags(Options):
+    system_prompt: str | None = None
+
+
+@dataclass(init=False)
+class SamplingFlags(SamplingParams):
+    max_tokens: int | None = _MAX_TOKENS
+
+    RENAMED = {"max_new_tokens": "max_tokens"}
+    REFUSED = {"logprobs": None, "prompt_logprobs": None, "detokenize": True}  # Only text is printed.
+
+    def over(self, llm: LLM) -> SamplingParams:
+        """The flags that were given, over the model's own defaults."""
+        return SamplingParams(**{"max_tokens": _MAX_TOKENS} | llm.get_default_sampling_params().given() | self.given())
+
+
+def generate(model: ModelFlags, flags: PromptFlags, sampling: SamplingFlags, config: LLMConfig) -> None:
+    if flags.prompt is None and sys.stdin.isatty():
+        raise OnefitError("Give the text with --prompt, or on standard input.")
+    prompts = sys.stdin.read() if flags.prompt is None else flags.prompt
+    with LLM(_open(model, config), **config.given()) as llm:
+        for request in llm.generate(prompts, sampling.over(llm)):
+            for completion in request.outputs:
+                print(completion.text)
+
+
+def chat(model: ModelFlags, flags: ChatFlags, sampling: SamplingFlags, config: LLMConfig) -> None:
+    messages = [] if flags.system_prompt is None else [{"role": "system", "content": flags.system_prompt}]
+    with LLM(_open(model, config), **config.given()) as llm:
+        params = sampling.over(llm)
+        while (line := _ask()) is not None:
+            if line.strip():
+                messages.append({"role": "user", "content": line})
+                [answer] = llm.chat(messages, params, on_text=lambda text: print(text, end="", flush=True))
+                print(flush=True)
+                messages.append({"role": "assistant", "content": answer.outputs[0].text})
+
+
+def plan(model: ModelFlags, flags: Options, sampling: SamplingFlags, config: LLMConfig) -> Plan:
+    return Plan.from_core(config.plan_engine(_open(model, config, plan_only=True)).core.plan())
+
+
+def _open(flags: ModelFlags, config: LLMConfig, *, plan_only: bool = False) -> Model:
+    options = config.hub_options()
+    config.hf_token = config.download_dir = None
+    return flags.open(plan_only=plan_only, **options)
+
+
+def _ask() -> str | None:
+    try:
+        return input("> " if sys.stdin.isatty() else "")
+    except EOFError:
+        return None

@@ -1,0 +1,133 @@
+"""The flags with which `trl` names a model, an adapter, data and reward functions."""
+
+import importlib
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onefit.console import log
+from onefit.data import Data
+from onefit.errors import OnefitError, blame
+from onefit.lora import LoraConfig
+from onefit.model import AutoModelForCausalLM, Model, PeftModel
+from onefit.options import Options, report_unneeded
+from onefit.rewards import RewardFunction
+
+
+@dataclass(init=False)
+class ModelFlags(Options):
+    model_name_or_path: str | None = None
+    model_revision: str | None = None
+    adapter: str | None = None
+
+    RENAMED = {"model": "model_name_or_path", "revision": "model_revision"}
+    UNNEEDED = frozenset({"attn_implementation"})
+    REFUSED = {
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_quant_storage": None,
+        **dict.fromkeys(("load_in_4bit", "load_in_8bit", "use_bnb_nested_quant"), False),
+    }
+
+    def open(self, *, plan_only: bool = False, **hub_options: Any) -> Model:
+        """For a plan, a model whose weights are not at hand gets dummy ones, so that nothing is downloaded."""
+        if self.model_name_or_path is None:
+            raise OnefitError("Name the model with --model_name_or_path.")
+        report_unneeded(self.unneeded())
+        options = hub_options | ({"revision": self.model_revision} if self.model_revision else {})
+        model = AutoModelForCausalLM.from_pretrained(self.model_name_or_path, **options)
+        if plan_only and not model.has_weights():
+            log.info("The weights are not at hand, so the plan rests on config.json alone.")
+            model = AutoModelForCausalLM.from_pretrained(self.model_name_or_path, **options | {"load_format": "dummy"})
+        return model if self.adapter is None else PeftModel.from_pretrained(model, self.adapter, is_trainable=True)
+
+
+@dataclass(init=False)
+class LoraFlags(Options):
+    use_peft: bool = False
+    lora_r: int = 16
+    lora_alpha: float = 32
+    lora_dropout: float = 0.05
+    lora_target_modules: list[str] | str | None = None
+    use_rslora: bool = False
+
+    REFUSED = {
+        "lora_task_type": "CAUSAL_LM",
+        "use_dora": False,
+        **dict.fromkeys(("lora_modules_to_save", "lora_target_parameters")),
+    }
+
+    def config(self) -> LoraConfig | None:
+        if not self.use_peft:
+            if stray := [name for name in self.given() if name != "use_peft"]:
+                raise OnefitError(f"--{stray[0]} has no effect without --use_peft.")
+            return None
+        return LoraConfig(
+            r=self.lora_r,
+            lora_alpha=self.lora_alpha,
+            lora_dropout=self.lora_dropout,
+            target_modules="all-linear" if self.lora_target_modules == ["all-linear"] else self.lora_target_modules,
+            use_rslora=self.use_rslora,
+        )
+
+
+@dataclass(init=False)
+class DataFlags(Options):
+    dataset_name: str | None = None  # A file, or what `datasets.load_dataset` takes.
+    dataset_config: str | None = None
+    dataset_train_split: str = "train"
+    dataset_test_split: str = "test"
+    eval_dataset_name: str | None = None
+
+    UNNEEDED = frozenset({"ignore_bias_buffers"})
+    REFUSED = {"dataset_streaming": False}
+
+    def train_data(self) -> Data:
+        if self.dataset_name is None:
+            raise OnefitError("Name the data with --dataset_name: a file, a folder or a data set on the hub.")
+        report_unneeded(self.unneeded())
+        return self._load(self.dataset_name, "dataset_train_split")
+
+    def eval_data(self) -> Data:
+        name = self.eval_dataset_name or self.dataset_name
+        if name is None or (self.eval_dataset_name is None and _is_file(name)):
+            raise OnefitError("A file has no test split. Name the evaluation rows with --eval_dataset_name.")
+        return self._load(name, "dataset_test_split")
+
+    def _load(self, name: str, split_flag: str) -> Data:
+        if _is_file(name):
+            if split_flag in self.given():
+                raise OnefitError(f"--{split_flag} has no effect on the file {name}. Leave it out.")
+            return name
+
+        import datasets
+
+        # Loaders raise errors of many unrelated classes.
+        with blame(f"Cannot load the data set {name}", Exception):
+            data: Data = datasets.load_dataset(name, self.dataset_config, split=getattr(self, split_flag))
+        return data
+
+
+def _is_file(name: str) -> bool:
+    return Path(name).is_file() or Path(name).suffix.lower() in (".jsonl", ".json", ".parquet", ".csv")
+
+
+@dataclass(init=False)
+class RewardFlags(Options):
+    reward_funcs: list[str] | None = None  # Each is module.function.
+
+    REFUSED = {"reward_model_name_or_path": None}
+
+    def functions(self) -> list[RewardFunction]:
+        if not self.reward_funcs:
+            raise OnefitError("Name the reward functions with --reward_funcs module.function.")
+        sys.path.insert(0, os.getcwd())
+        return [_import(path) for path in self.reward_funcs]
+
+
+def _import(path: str) -> RewardFunction:
+    module, _, name = path.rpartition(".")
+    with blame(f"--reward_funcs {path} must be module.function", ImportError, AttributeError, ValueError, TypeError):
+        function: RewardFunction = getattr(importlib.import_module(module), name)
+    return function

@@ -1,0 +1,36 @@
+"""`onefit merge` and `onefit devices`."""
+
+from dataclasses import dataclass
+
+from onefit import _core
+from onefit.cli.inputs import ModelFlags
+from onefit.console import log
+from onefit.errors import OnefitError
+from onefit.model import PeftModel
+from onefit.options import Options
+
+
+@dataclass(init=False)
+class MergeFlags(Options):
+    output_dir: str | None = None
+    device: str = "cpu"
+    dtype: str = "auto"
+
+
+def merge(flags: ModelFlags, options: MergeFlags) -> None:
+    if options.output_dir is None:
+        raise OnefitError("Name the folder to write with --output_dir.")
+    model = flags.open(dtype=options.dtype, device_map=options.device)
+    if not isinstance(model, PeftModel):
+        raise OnefitError(f"{flags.model_name_or_path} is not an adapter. Name the one to merge with --adapter.")
+    model.merge_and_unload().save_pretrained(options.output_dir)
+    log.info("Saved to %s.", options.output_dir)
+
+
+def devices() -> None:
+    size = _core.format_bytes
+    for device in _core.list_devices():
+        print(f"{device.name:<8}{device.description}: {size(device.free)} free of {size(device.total)}")
+        for process in device.others:
+            print(f"{'':<8}pid {process.pid} ({process.name}) holds {size(process.bytes)}")
+    print(f"\nCards that `onefit plan --target` knows: {', '.join(_core.list_targets())}")

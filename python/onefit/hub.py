@@ -1,0 +1,41 @@
+"""Finds the folder of a model, on disk or on the Hugging Face hub."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onefit.errors import OnefitError, blame
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_WEIGHT_FILES = ["model*.safetensors", "adapter_model.safetensors"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder, or a name on the hub and how to download it."""
+
+    name: str
+    download_options: dict[str, Any] = field(default_factory=dict, repr=False)  # May hold a token.
+
+    def fetch(self, *, weights: bool = False) -> Path:
+        if Path(self.name).expanduser().is_dir():
+            return Path(self.name).expanduser().absolute()
+
+        from httpx import HTTPError
+        from huggingface_hub import snapshot_download
+
+        patterns = _SMALL_FILES + (_WEIGHT_FILES if weights else [])
+        with blame(f"{self.name} is not a folder, and the hub did not give it", OSError, ValueError, HTTPError):
+            folder = snapshot_download(
+                self.name, allow_patterns=patterns, ignore_patterns="*/*", **self.download_options
+            )
+        return Path(folder)
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    with blame(f"Cannot read {path}", OSError, ValueError):
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        if not isinstance(content, dict):
+            raise OnefitError("it must hold a JSON object.")
+    return content

@@ -1,0 +1,244 @@
+"""vLLM's offline interface."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from onefit import _core
+from onefit.chat import Template, is_conversation, read_messages
+from onefit.console import progress_bar
+from onefit.engine import Engine, EngineConfig
+from onefit.errors import OnefitError, blame
+from onefit.hub import read_json_object
+from onefit.model import Model, ModelLike, as_model
+from onefit.options import refuse, report_unneeded, unsupported
+from onefit.outputs import Query, RequestOutput
+from onefit.plan import MemoryReport, Plan, memory_report
+from onefit.sampling import SamplingParams
+from onefit.tokenizer import AutoTokenizer, Tokenizer, check_text, require, special_tokens, token_ids
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
+Sampling = SamplingParams | Sequence[SamplingParams] | None
+
+_GENERATION_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(init=False)
+class LLMConfig(EngineConfig):
+    """What `LLM` takes."""
+
+    tokenizer: Any = None  # A name, a folder or a tokenizer. Default: the model's.
+    skip_tokenizer_init: bool = False
+    generation_config: Literal["auto", "vllm"] = "auto"  # Whether generation_config.json gives sampling defaults.
+    revision: str | None = None
+    hf_token: str | bool | None = None
+    download_dir: str | None = None
+
+    UNNEEDED = frozenset(
+        {"block_size", "compilation_config", "disable_custom_all_reduce", "disable_log_stats", "enforce_eager"}
+        | {"distributed_executor_backend", "enable_chunked_prefill", "enable_sleep_mode", "max_seq_len_to_capture"}
+        | {"max_lora_rank", "max_loras", "model_impl", "swap_space", "use_tqdm_on_load"}
+    )
+    REFUSED = {
+        "cpu_offload_gb": 0,
+        "enable_lora": False,
+        "logprobs_mode": "raw_logprobs",
+        **dict.fromkeys(("data_parallel_size", "pipeline_parallel_size"), 1),
+        **dict.fromkeys(("kv_cache_dtype", "runner", "tokenizer_mode"), "auto"),
+        **dict.fromkeys(("hf_overrides", "kv_cache_memory_bytes", "override_generation_config", "quantization")),
+        **dict.fromkeys(("quantization_config", "speculative_config", "tokenizer_revision")),
+    }
+
+    def hub_options(self) -> dict[str, Any]:
+        """Under the names that `from_pretrained` has for them."""
+        options = {"revision": self.revision, "token": self.hf_token, "cache_dir": self.download_dir}
+        return {name: value for name, value in options.items() if value is not None}
+
+    def plan_engine(self, model: Model) -> Engine:
+        """Reads no weights."""
+        report_unneeded(self.unneeded())
+        tokenizer = self.tokenizer
+        if self.skip_tokenizer_init:
+            tokenizer = None
+        elif tokenizer is None:
+            tokenizer = model.find_tokenizer()
+        elif isinstance(tokenizer, str):
+            tokenizer = AutoTokenizer.from_pretrained(tokenizer, token=self.hf_token, cache_dir=self.download_dir)
+        return Engine(_core.Engine(*model.core_options(self, tokenizer)), tokenizer)
+
+
+class LLM:
+    """Generates from a hub name, a folder or a handle. The options are the fields of `LLMConfig`.
+
+    The handle of a model that a trainer has trained gives that trainer's engine, with no second copy.
+    """
+
+    def __init__(self, model: ModelLike, **options: Any) -> None:
+        config = LLMConfig(**options)
+        handle = as_model(model, **config.hub_options())
+        if handle.engine is not None and handle.engine.trained:
+            if options:
+                raise OnefitError(f"A trainer has placed this model already. Leave out {', '.join(options)}.")
+            self._attach(handle.engine, handle.folder)
+            return
+        self._attach(config.plan_engine(handle), handle.folder if config.generation_config == "auto" else None)
+        if config.target is None:
+            try:
+                self._engine.load()
+            except BaseException:
+                self.close()
+                raise
+
+    @classmethod
+    def on_engine(cls, engine: Engine, folder: Path) -> Self:
+        llm = cls.__new__(cls)
+        llm._attach(engine, folder)
+        return llm
+
+    def _attach(self, engine: Engine, defaults_folder: Path | None) -> None:
+        self._engine = engine
+        self._defaults_folder = defaults_folder
+        self._request_ids = itertools.count()
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.from_core(self._engine.core.plan())
+
+    def memory(self) -> MemoryReport:
+        """What each device in use really holds, in bytes."""
+        return memory_report(self._engine.core.memory())
+
+    def close(self) -> None:
+        """Gives all memory back."""
+        self._engine.core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def get_tokenizer(self) -> Tokenizer:
+        return require(self._engine.tokenizer)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a request with no parameters gets: the defaults, changed by the model's generation_config.json."""
+        path = self._defaults_folder and self._defaults_folder / "generation_config.json"
+        saved = read_json_object(path) if path and path.exists() else {}
+        options = {name: saved.get(name) for name in _GENERATION_DEFAULTS} | {"max_tokens": saved.get("max_new_tokens")}
+        with blame(path):
+            return SamplingParams(**{name: value for name, value in options.items() if value is not None})
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Sampling = None,
+        *,
+        use_tqdm: bool = True,
+        **unsupported_options: object,
+    ) -> list[RequestOutput]:
+        """One output a prompt, in order. A prompt is text, token ids, or {"prompt_token_ids": ids}."""
+        refuse(**unsupported_options)
+        single = not isinstance(prompts, Sequence) or isinstance(prompts, str) or (prompts and type(prompts[0]) is int)
+        listed: Sequence[Any] = [prompts] if single else prompts  # type: ignore[assignment]
+        return self._run(self._queries([self._read_prompt(each) for each in listed], sampling_params), use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Sampling = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        on_text: Callable[[str], None] | None = None,
+        **unsupported_options: object,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or a list of them. `on_text` gets the pieces of a single answer as they come."""
+        refuse(**unsupported_options)
+        tokenizer = self.get_tokenizer()
+        variables = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools or None,
+        }
+        template = Template(tokenizer, **{**variables, **(chat_template_kwargs or {})})
+        conversations = [messages] if is_conversation(messages) else messages
+        texts = [template.render(read_messages("messages", each)) for each in conversations]
+        queries = self._queries([(text, tokenizer.encode(text, add_special_tokens=False)) for text in texts], sampling_params)
+        return self._run(queries, use_tqdm) if on_text is None else self._stream(queries, on_text)
+
+    def _read_prompt(self, prompt: object) -> tuple[str | None, list[int]]:
+        if not isinstance(prompt, Mapping):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
+            raise OnefitError(f"A prompt has the key prompt or prompt_token_ids, not {list(prompt)}. Messages go to chat.")
+        if "prompt_token_ids" in prompt:
+            return prompt.get("prompt"), token_ids("A prompt that is not text", prompt["prompt_token_ids"])
+        return prompt["prompt"], self.get_tokenizer().encode(check_text("prompt", prompt["prompt"]))
+
+    def _queries(self, prompts: list[tuple[str | None, list[int]]], sampling: Sampling) -> list[Query]:
+        if not isinstance(sampling, Sequence):
+            sampling = [sampling or self.get_default_sampling_params()] * len(prompts)
+        if len(sampling) != len(prompts):
+            raise OnefitError(f"{len(prompts)} prompts came with {len(sampling)} SamplingParams. Give one, or one each.")
+        for params in sampling:
+            self._check(params)
+        return [Query(*prompt, params, self._engine.tokenizer) for prompt, params in zip(prompts, sampling, strict=True)]
+
+    def _check(self, params: object) -> None:
+        if not isinstance(params, SamplingParams):
+            raise OnefitError(f"sampling_params must be onefit.SamplingParams, not {params!r}.")
+        if params.stop and not params.skip_special_tokens:
+            specials = special_tokens(self.get_tokenizer()).values()
+            if any(token in stop for stop in params.to_core().stop for token in specials):
+                raise unsupported("stop", params.stop, "Put special tokens in stop_token_ids.")
+
+    def _complete(self, queries: list[Query], listener: Callable[[list[_core.NewToken]], None]) -> list[RequestOutput]:
+        """The listener runs after each step, which is also when Python can see Ctrl-C."""
+        params = [query.params.to_core() for query in queries]
+        self._engine.prepare_stops(params)
+        requests = [_core.Request(query.ids, each) for query, each in zip(queries, params, strict=True)]
+        results = self._engine.core.generate(requests, listener)
+        return [query.output(str(next(self._request_ids)), each) for query, each in zip(queries, results, strict=True)]
+
+    def _run(self, queries: list[Query], use_tqdm: bool) -> list[RequestOutput]:
+        total, done = sum(query.params.n for query in queries), 0
+        with progress_bar("generating", enabled=use_tqdm) as show:
+
+            def count(tokens: list[_core.NewToken]) -> None:
+                nonlocal done
+                done += sum(token.last for token in tokens)
+                show(done, total)
+
+            return self._complete(queries, count)
+
+    def _stream(self, queries: list[Query], on_text: Callable[[str], None]) -> list[RequestOutput]:
+        if [query.params.n for query in queries] != [1]:
+            raise OnefitError("on_text follows one answer. Give one conversation, with n=1.")
+        query = queries[0]
+        held_back = max(map(len, query.params.to_core().stop), default=0)  # It may be the start of a stop string.
+        tokens: list[int] = []
+        sent = 0
+
+        def send(text: str) -> None:
+            nonlocal sent
+            if len(text) > sent:
+                on_text(text[sent:])
+                sent = len(text)
+
+        def follow(new: list[_core.NewToken]) -> None:
+            tokens.extend(each.token for each in new if not each.last)
+            text = query.decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}")
+            send(text[: max(0, len(text) - held_back)])
+
+        outputs = self._complete(queries, follow)
+        send(outputs[0].outputs[0].text)
+        return outputs

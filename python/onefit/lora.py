@@ -1,0 +1,50 @@
+"""PEFT's LoRA settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from onefit import _core
+from onefit.options import Options, unsupported
+
+
+@dataclass(init=False)
+class LoraConfig(Options):
+    """Modules are named by a list of dotted endings, by a regular expression, or by "all-linear"."""
+
+    peft_type: Literal["LORA"] = "LORA"
+    task_type: Literal["CAUSAL_LM"] | None = None
+    r: int = 8
+    lora_alpha: float = 8
+    lora_dropout: float = 0.0
+    use_rslora: bool = False
+    target_modules: list[str] | str | None = None
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
+    layers_pattern: Literal["layers"] | None = None
+
+    UNNEEDED = frozenset({"auto_mapping", "base_model_name_or_path", "peft_version", "revision", "runtime_config"})
+    REFUSED = {  # noqa: RUF012
+        "bias": "none",
+        "init_lora_weights": True,
+        "megatron_core": "megatron.core",
+        "qalora_group_size": 16,
+        **dict.fromkeys(("ensure_weight_tying", "fan_in_fan_out", "inference_mode", "lora_bias"), False),
+        **dict.fromkeys(("use_dora", "use_qalora"), False),
+        **dict.fromkeys(("modules_to_save", "rank_pattern", "alpha_pattern", "target_parameters")),
+        **dict.fromkeys(("trainable_token_indices", "alora_invocation_tokens", "layer_replication", "use_bdlora")),
+        **dict.fromkeys(("arrow_config", "astra_config", "corda_config", "eva_config", "kasa_config")),
+        **dict.fromkeys(("loftq_config", "lora_ga_config", "megatron_config", "monteclora_config", "velora_config")),
+    }
+
+    def to_core(self) -> _core.LoraOptions:
+        if self.target_modules is not None and not self.target_modules:
+            raise unsupported("target_modules", self.target_modules, 'Name some modules, or pass "all-linear".')
+        targets, excluded, layers = self.target_modules, self.exclude_modules, self.layers_to_transform
+        return self.fill(
+            _core.LoraOptions(),
+            target_modules=targets if isinstance(targets, list) else [],
+            target_pattern=targets if isinstance(targets, str) else "",
+            exclude_modules=excluded if isinstance(excluded, list) else [],
+            exclude_pattern=excluded if isinstance(excluded, str) else "",
+            layers_to_transform=[layers] if isinstance(layers, int) else layers or [],
+        )

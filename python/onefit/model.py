@@ -1,0 +1,246 @@
+"""Handles that stand where scripts have a transformers or PEFT model. A handle reads no weights."""
+
+import copy
+import os
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Literal, Self, TypeAlias
+
+from onefit import _core
+from onefit.engine import Engine, EngineConfig, StrPath
+from onefit.errors import OnefitError
+from onefit.hub import Source, read_json_object
+from onefit.lora import LoraConfig
+from onefit.options import Options, report_unneeded, unsupported
+from onefit.tokenizer import Tokenizer, find_tokenizer
+
+ModelLike: TypeAlias = "StrPath | Model"
+
+_DTYPE_SPELLINGS = {"float": "float32", "fp32": "float32", "bf16": "bfloat16"}
+
+
+class BitsAndBytesConfig(SimpleNamespace):
+    """Holds transformers' quantisation settings. Passing one to a model, a trainer or `LLM` is refused."""
+
+
+@dataclass(init=False)
+class HubOptions(Options):
+    revision: str | None = None
+    token: str | bool | None = None
+    cache_dir: str | None = None
+    force_download: bool = False
+    local_files_only: bool = False
+
+    RENAMED = {"use_auth_token": "token"}
+    UNNEEDED = frozenset({"low_cpu_mem_usage"})
+    REFUSED = {"subfolder": ""}
+
+    def source(self, name: StrPath) -> Source:
+        return Source(os.fspath(name), {option: getattr(self, option) for option in HubOptions.types()})
+
+
+@dataclass(init=False)
+class LoadOptions(HubOptions):
+    """What `AutoModelForCausalLM.from_pretrained` and `model_init_kwargs` take."""
+
+    dtype: str | None = None
+    device_map: str | int | dict[Literal[""], str | int] | None = None
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+
+    RENAMED = {"torch_dtype": "dtype"}
+    UNNEEDED = frozenset({"attn_implementation", "trust_remote_code", "use_cache", "use_safetensors"})
+    REFUSED = {"quantization_config": None, "load_in_4bit": False, "load_in_8bit": False, "max_memory": None}
+
+    def device(self) -> str | None:
+        device = self.device_map.get("") if isinstance(self.device_map, dict) else self.device_map
+        if isinstance(device, int):
+            return f"cuda:{device}"
+        return None if device == "auto" else device
+
+
+class ModelConfig(SimpleNamespace):
+    """The fields of config.json. The engine reads the file itself, so a change here would be lost."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in ("use_cache", "pad_token_id") and value != getattr(self, name, None):
+            raise unsupported(f"config.{name}", value, "Change config.json in a copy of the model's folder.")
+        super().__setattr__(name, value)
+
+
+class Model:
+    """Says which weights to use. Once a trainer has it, it stands for the weights being trained."""
+
+    def __init__(self, source: Source, options: LoadOptions) -> None:
+        self.name_or_path = source.name
+        self.folder = source.fetch()
+        self.config = ModelConfig(**read_json_object(self.folder / "config.json"))
+        self.engine: Engine | None = None
+        self._source = source
+        self._options = options
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name_or_path!r})"
+
+    def to(self, device: object) -> Self:
+        """Names the device for an engine whose own options name none."""
+        self._options = LoadOptions.adopt(self._options, device_map=device)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """Changes nothing: dropout is on in training steps, and only there."""
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: object = None) -> None:
+        report_unneeded(["gradient_checkpointing_enable()"])
+
+    def enable_input_require_grads(self) -> None:
+        report_unneeded(["enable_input_require_grads()"])
+
+    def num_parameters(self, only_trainable: bool = False) -> int:
+        counts = _core.count_parameters(self._describe(self.folder))
+        return counts.trained if only_trainable else counts.total
+
+    def print_trainable_parameters(self) -> None:
+        trained, total = self.num_parameters(only_trainable=True), self.num_parameters()
+        print(f"trainable params: {trained:,} || all params: {total:,} || trainable%: {100 * trained / total:.4f}")
+
+    def save_pretrained(self, save_directory: StrPath) -> None:
+        """Writes the adapter or, if there is none, the whole model, with the tokenizer."""
+        self._save(save_directory, merged=False)
+
+    def _save(self, folder: StrPath, *, merged: bool) -> None:
+        if self.engine is not None and self.engine.trained:
+            self.engine.save(folder, merged=merged)
+            return
+        config = EngineConfig(device=self._options.device() or "cpu", max_model_len=2, max_num_seqs=1)
+        with closing(_core.Engine(*self.core_options(config, None))) as core:
+            Engine(core, self.find_tokenizer()).save(folder, merged=merged)
+
+    def find_tokenizer(self) -> "Tokenizer | None":
+        return find_tokenizer(self.folder)
+
+    def check_trainable(self) -> None:
+        if self.engine is not None and self.engine.trained:
+            raise OnefitError(
+                f"{self!r} stands for weights that another trainer holds. "
+                "Save them with save_pretrained and open that folder, or call from_pretrained again to start afresh."
+            )
+
+    def core_options(
+        self, config: EngineConfig, tokenizer: "Tokenizer | None"
+    ) -> tuple[_core.ModelOptions, _core.EngineOptions]:
+        """Downloads the weights, unless the run reads none."""
+        engine = config.engine_options(self._options.device())
+        dummy = "dummy" in (config.load_format, self._options.load_format)
+        model = self._describe(self.folder if dummy or config.target else self._source.fetch(weights=True))
+        dtype = (self._options.dtype or "auto") if config.dtype == "auto" else config.dtype
+        model.dtype = _DTYPE_SPELLINGS.get(dtype, dtype)
+        model.dummy = dummy or (config.target is not None and not self.has_weights())
+        if tokenizer is not None:
+            model.tokenizer_size = len(tokenizer)
+            model.end_tokens = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        return model, engine
+
+    def has_weights(self) -> bool:
+        return any(self.folder.glob("*.safetensors"))
+
+    def _describe(self, folder: Path) -> _core.ModelOptions:
+        model = _core.ModelOptions()
+        model.folder = folder
+        model.name = str(folder) if Path(self.name_or_path).expanduser().is_dir() else self.name_or_path
+        return model
+
+
+class PeftModel(Model):
+    """A model with a LoRA adapter: a new one from its config, or a saved one from its folder."""
+
+    def __init__(self, base: Model, adapter: LoraConfig | Path, *, is_trainable: bool = True) -> None:
+        if isinstance(base, PeftModel):
+            raise OnefitError(
+                f"{base!r} has an adapter already. Train that one, with no peft_config, "
+                "or write merge_and_unload().save_pretrained(folder) and open that folder."
+            )
+        base.check_trainable()
+        vars(self).update(vars(base), engine=None)
+        self._adapter = adapter
+        self._is_trainable = is_trainable
+        self._merged = False
+
+    @classmethod
+    def from_pretrained(cls, model: ModelLike, model_id: StrPath, *, is_trainable: bool = False, **options: Any) -> Self:
+        hub = HubOptions(**options)
+        report_unneeded(hub.unneeded())
+        return cls(as_model(model), hub.source(model_id).fetch(weights=True), is_trainable=is_trainable)
+
+    def merge_and_unload(self) -> Self:
+        """A handle whose `save_pretrained` writes a whole model. The live weights stay as they are."""
+        merged = copy.copy(self)
+        merged._merged = True
+        return merged
+
+    def save_pretrained(self, save_directory: StrPath) -> None:
+        self._save(save_directory, merged=self._merged)
+
+    def find_tokenizer(self) -> "Tokenizer | None":
+        return find_tokenizer(*([self._adapter] if isinstance(self._adapter, Path) else []), self.folder)
+
+    def check_trainable(self) -> None:
+        super().check_trainable()
+        if self._merged:
+            raise OnefitError("To train a merged model, write it with save_pretrained and open that folder.")
+        if not self._is_trainable:
+            raise OnefitError(f"{self._adapter} was opened for inference. Pass is_trainable=True to train it.")
+
+    def _describe(self, folder: Path) -> _core.ModelOptions:
+        model = super()._describe(folder)
+        if isinstance(self._adapter, Path):
+            model.adapter = self._adapter
+        else:
+            model.lora = self._adapter.to_core()
+        return model
+
+
+class AutoModelForCausalLM:
+    @staticmethod
+    def from_pretrained(pretrained_model_name_or_path: StrPath, **options: Any) -> Model:
+        """Opens a hub name or a folder. An adapter's folder gives its base model with that adapter."""
+        load = LoadOptions(**options)
+        report_unneeded(load.unneeded())
+        source = load.source(pretrained_model_name_or_path)
+        folder = source.fetch()
+        adapter_config = folder / "adapter_config.json"
+        if (folder / "config.json").exists() or not adapter_config.exists():
+            return Model(source, load)
+        saved = read_json_object(adapter_config)
+        base = saved.get("base_model_name_or_path")
+        if not base or not isinstance(base, str):
+            raise OnefitError(f"{adapter_config} names no base model. Use PeftModel.from_pretrained(base, adapter).")
+        base_source = LoadOptions.adopt(load, revision=saved.get("revision")).source(base)
+        return PeftModel(Model(base_source, load), source.fetch(weights=True))
+
+
+def get_peft_model(model: ModelLike, peft_config: object) -> PeftModel:
+    """`peft_config` is a LoraConfig, ours or PEFT's."""
+    lora = LoraConfig.adopt(peft_config)
+    return PeftModel(as_model(model), lora)
+
+
+def as_model(model: object, **options: Any) -> Model:
+    """`options` are those of `from_pretrained`, for a model given by name."""
+    if isinstance(model, str | os.PathLike):
+        return AutoModelForCausalLM.from_pretrained(model, **options)
+    if not isinstance(model, Model):
+        name = getattr(model, "name_or_path", None) or "NAME_OR_FOLDER"
+        raise OnefitError(
+            f"onefit reads weights from files, so it cannot use this {type(model).__name__}. "
+            f"Pass onefit.AutoModelForCausalLM.from_pretrained({name!r}), "
+            "or, if you changed the weights, the folder that their save_pretrained writes."
+        )
+    if options:
+        raise OnefitError(f"The model is open already. Pass {', '.join(options)} to its from_pretrained instead.")
+    return model

@@ -1,0 +1,171 @@
+"""The rule for every option: it is honoured, or said to be unneeded, or refused by name."""
+
+import dataclasses
+import difflib
+import enum
+import functools
+import os
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Self, TypeVar
+
+from onefit.console import log
+from onefit.errors import OnefitError
+
+Struct = TypeVar("Struct")
+
+_REMEDIES = {
+    "report_to": "Pass a TrainerCallback whose on_log sends the metrics.",
+    "push_to_hub": "Upload the output folder with `hf upload`.",
+    "enable_lora": "Pass the adapter's folder, or a PeftModel, as the model.",
+    "data_collator": "Choose the labels with completion_only_loss, assistant_only_loss or a `labels` column.",
+    "modules_to_save": "Leave it out, or train every weight.",
+}
+
+
+def unsupported(name: str, value: object, remedy: str = "") -> OnefitError:
+    return OnefitError(f"{name}={value!r} is not supported. {remedy or _REMEDIES.get(name, 'Leave it out.')}")
+
+
+def refuse(**options: object) -> None:
+    """Raises for the first option that is not None."""
+    for name, value in options.items():
+        if value is not None:
+            raise unsupported(name, value)
+
+
+def report_unneeded(names: Iterable[str]) -> None:
+    if listed := ", ".join(names):
+        log.info("Not needed here, and without effect: %s.", listed)
+
+
+@dataclasses.dataclass(init=False)
+class Options:
+    """A dataclass whose fields are the options that it honours. Each value is checked as it is set.
+
+    A subclass lists the other options that scripts carry, and inherits the lists of its bases.
+    """
+
+    RENAMED: ClassVar[Mapping[str, str]] = {}  # An older spelling, and today's.
+    UNNEEDED: ClassVar[frozenset[str]] = frozenset()  # Any value is taken, and a log line says that it has no effect.
+    REFUSED: ClassVar[Mapping[str, object]] = {}  # Taken only at this value, which is the default elsewhere.
+
+    def __init_subclass__(cls) -> None:
+        base = cls.__mro__[1]
+        assert issubclass(base, Options)
+        cls.RENAMED = {**base.RENAMED, **cls.RENAMED}
+        cls.UNNEEDED = base.UNNEEDED | cls.UNNEEDED
+        cls.REFUSED = {**base.REFUSED, **cls.REFUSED}
+        for name, default in {**dict.fromkeys(cls.UNNEEDED), **cls.REFUSED}.items():
+            setattr(cls, name, default)
+
+    def __init__(self, **options: Any) -> None:
+        for name, value in options.items():
+            current = self.RENAMED.get(name, name)
+            if options.get(current, value) != value:
+                raise OnefitError(f"{name} is an older spelling of {current}. Give only one of them.")
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        name, value = self.RENAMED.get(name, name), _plain(value)
+        if "_frozen" in vars(self):
+            raise OnefitError(f"{name} cannot change once the run is planned. Set it before you make the trainer.")
+        if name in self.REFUSED:
+            if not _is_off(value, self.REFUSED[name]):
+                raise unsupported(name, value)
+        elif name in self.types():
+            value = _convert(name, value, self.types()[name])
+        elif name not in self.UNNEEDED:
+            close = difflib.get_close_matches(name, self.names(), n=1)
+            remedy = f"Did you mean {close[0]}?" if close else "Leave it out."
+            raise OnefitError(f"{type(self).__name__} has no option {name}. {remedy}")
+        super().__setattr__(name, value)
+
+    @classmethod
+    @functools.cache
+    def types(cls) -> dict[str, Any]:
+        """The honoured options."""
+        hints = typing.get_type_hints(cls)
+        return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """Every option that has an answer."""
+        return [*cls.types(), *cls.RENAMED, *sorted(cls.UNNEEDED), *cls.REFUSED]
+
+    @classmethod
+    def adopt(cls, config: object, **overrides: Any) -> Self:
+        """A copy of one of ours, or of the dataclass that TRL, transformers or PEFT has in its place."""
+        if config is None:
+            given = {}
+        elif isinstance(config, Options):
+            given = config.given()
+        elif dataclasses.is_dataclass(config):
+            values = ((field, getattr(config, field.name)) for field in dataclasses.fields(config))
+            given = {field.name: value for field, value in values if field.name in cls.types() or _set(field, value)}
+        else:
+            raise OnefitError(f"Expected a {cls.__name__}, not {config!r}.")
+        adopted = type(config)() if isinstance(config, cls) else cls()
+        for name, value in (given | overrides).items():
+            setattr(adopted, name, value)
+        return adopted
+
+    def given(self) -> dict[str, Any]:
+        """The options that were set."""
+        return {name: value for name, value in vars(self).items() if name != "_frozen"}
+
+    def unneeded(self) -> list[str]:
+        return [name for name, value in self.given().items() if name in self.UNNEEDED and value is not None]
+
+    def freeze(self) -> None:
+        vars(self)["_frozen"] = True
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def fill(self, struct: Struct, **overrides: object) -> Struct:
+        """Sets the fields of one of the engine's structs from the options of the same names."""
+        shared = {name: getattr(self, name) for name in self.types() if hasattr(struct, name)}
+        for name, value in (shared | overrides).items():
+            try:
+                setattr(struct, name, value)
+            except TypeError:
+                raise OnefitError(f"{name}={value!r} is out of range.") from None
+        return struct
+
+
+def _set(field: dataclasses.Field[Any], value: object) -> bool:
+    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    return value != default
+
+
+def _is_off(value: object, default: object) -> bool:
+    return value in (default, [default], None, [], {}) or (value is False and default is None)
+
+
+def _plain(value: object) -> object:
+    """Enums, paths and torch's dtypes and devices, as the strings that they stand for."""
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device"):
+        return str(value).removeprefix("torch.")
+    return value
+
+
+@functools.cache
+def _validator(annotation: Any) -> Callable[[object], object]:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(annotation).validate_python
+
+
+def _convert(name: str, value: object, annotation: Any) -> object:
+    from pydantic import ValidationError
+
+    try:
+        return _validator(annotation)(value)
+    except ValidationError as error:
+        expected = dict.fromkeys(each["msg"] for each in error.errors())
+        raise unsupported(name, value, ". Or: ".join(expected) + ".") from None

@@ -1,0 +1,50 @@
+"""vLLM's sampling parameters."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from onefit import _core
+from onefit.options import Options
+
+
+@dataclass(init=False)
+class SamplingParams(Options):
+    n: int = 1
+    seed: int | None = None
+    temperature: float = 1.0  # Zero is greedy.
+    top_k: int = 0  # Zero or -1 keeps all.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    stop: list[str] | str | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    max_tokens: int | None = 16  # None runs to `max_model_len`.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    REFUSED = {
+        "best_of": 1,
+        "spaces_between_special_tokens": True,
+        **dict.fromkeys(("allowed_token_ids", "bad_words", "extra_args", "guided_decoding", "logits_processors")),
+        **dict.fromkeys(("logprob_token_ids", "structured_outputs", "truncate_prompt_tokens")),
+    }
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.to_core().check()
+
+    def to_core(self) -> _core.SamplingParams:
+        return self.fill(
+            _core.SamplingParams(),
+            stop=[self.stop] if isinstance(self.stop, str) else self.stop or [],
+            stop_token_ids=self.stop_token_ids or [],
+            logit_bias=self.logit_bias or {},
+        )

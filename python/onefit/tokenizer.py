@@ -1,0 +1,106 @@
+"""Text to tokens and back, through the tokenizers of transformers."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from onefit.errors import OnefitError, blame
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_CONTEXT_TOKENS = 8
+
+
+class AutoTokenizer:
+    @staticmethod
+    def from_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> Tokenizer:
+        """The tokenizer that transformers' own AutoTokenizer gives."""
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It advises installing PyTorch.
+        import transformers
+
+        # The tokenizers library reports a damaged file as a bare Exception.
+        with blame(f"Cannot load the tokenizer of {name_or_path}", Exception):
+            tokenizer: Tokenizer = transformers.AutoTokenizer.from_pretrained(name_or_path, **options)
+        return tokenizer
+
+
+def find_tokenizer(*folders: Path) -> "Tokenizer | None":
+    """The tokenizer of the first folder that has one."""
+    for folder in folders:
+        if any((folder / name).exists() for name in _VOCABULARY_FILES):
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return None
+
+
+def require(tokenizer: "Tokenizer | None") -> Tokenizer:
+    if tokenizer is None:
+        raise OnefitError("Text needs a tokenizer, and the model's folder has none. Pass one, or give token ids.")
+    return tokenizer
+
+
+def token_ids(name: str, value: Any) -> list[int]:
+    """A list, array or tensor of whole numbers that fit the engine's 32 bits."""
+    from array import array
+
+    try:
+        return array("i", value.tolist() if hasattr(value, "tolist") else value).tolist()
+    except (TypeError, OverflowError) as error:
+        raise OnefitError(f"{name} must be a list of token ids ({error}).") from None
+
+
+def check_text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise OnefitError(f"{name} must be text, not {type(value).__name__}.")
+    with blame(f"{name} is not valid Unicode", UnicodeError):
+        value.encode()
+    return value
+
+
+def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    return {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+
+def shared_prefix(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the longest common prefix, by bisection so that the comparing is done in C."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low
+
+
+def continuation(tokenizer: Tokenizer, prompt: list[int], tokens: list[int], *, skip_special_tokens: bool) -> str:
+    """The text that `tokens` add to a prompt. Decoded alone, they could lose a leading space."""
+    context = prompt[-_CONTEXT_TOKENS:]
+    before, after = tokenizer.batch_decode(
+        [context, context + tokens], skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+    )
+    return after[shared_prefix(before, after) :]
+
+
+def token_bytes(tokenizer: Tokenizer) -> list[bytes]:
+    """The bytes that each id adds to a text; special tokens add none. A token may hold part of a character."""
+    from tokenizers.decoders import ByteLevel
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    byte_of = {symbol: byte for byte, symbol in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
+    byte_level = isinstance(tokenizer.backend_tokenizer.decoder, ByteLevel)
+    added = tokenizer.added_tokens_decoder
+
+    def bytes_of(index: int, piece: str) -> bytes:
+        if index in added:
+            return b"" if added[index].special else piece.encode()
+        if byte_level:
+            return bytes(byte_of[symbol] for symbol in piece)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    table = {index: bytes_of(index, piece) for piece, index in tokenizer.get_vocab().items()}
+    return [table.get(index, b"") for index in range(max(table) + 1)]

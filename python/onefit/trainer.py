@@ -1,0 +1,163 @@
+"""What every trainer shares: opening the model, running the engine's loop, and calling back from it."""
+
+import os
+from collections.abc import Callable, Iterable
+from numbers import Real
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+from onefit import _core
+from onefit.callbacks import TrainerControl, TrainerState, checked_callback
+from onefit.console import log, progress_bar
+from onefit.engine import Engine, StrPath
+from onefit.errors import OnefitError
+from onefit.llm import LLM
+from onefit.model import ModelLike, as_model, get_peft_model
+from onefit.options import refuse, report_unneeded
+from onefit.plan import MemoryReport, Plan
+from onefit.tokenizer import Tokenizer
+from onefit.training_config import TrainingConfig
+
+Config = TypeVar("Config", bound=TrainingConfig)
+Metrics = dict[str, float]
+RewardHook = Callable[[list[_core.Rollout]], list[list[float]]]
+
+_REFUSED_ARGUMENTS = (
+    *("quantization_config", "optimizers", "optimizer_cls_and_kwargs", "compute_loss_func", "compute_metrics"),
+    *("preprocess_logits_for_metrics", "reward_processing_classes", "tools", "rollout_func", "environment_factory"),
+)
+_EVENT_ARGUMENTS = {_core.Event.log: "logs", _core.Event.evaluate: "metrics"}
+
+
+class TrainOutput(NamedTuple):
+    global_step: int
+    training_loss: float
+    metrics: Metrics
+
+
+class Trainer(Generic[Config]):
+    """The constructor checks the data and plans the run. Weights are read at first use."""
+
+    def __init__(
+        self,
+        config_class: type[Config],
+        model: ModelLike,
+        args: object,
+        processing_class: "Tokenizer | None",
+        callbacks: Iterable[object] | None,
+        peft_config: object,
+        options: dict[str, Any],
+    ) -> None:
+        """`options` are the remaining keywords. Older scripts put `tokenizer` and fields of the config there."""
+        if options.get("optimizers") == (None, None):
+            del options["optimizers"]
+        refuse(**{name: options.pop(name, None) for name in _REFUSED_ARGUMENTS})
+        if processing_class is None:
+            processing_class = options.pop("tokenizer", None)
+        self.args = config_class.adopt(args, **options)
+        self.args.settle()
+        if self.args.log_level != "passive":
+            log.setLevel(self.args.log_level.upper())
+        report_unneeded(self.args.unneeded())
+
+        self._callbacks = [checked_callback(callback) for callback in callbacks or ()]
+        self.model = as_model(model, **self.args.model_init_kwargs or {})
+        if peft_config is not None:
+            self.model = get_peft_model(self.model, peft_config)
+        self.model.check_trainable()
+        self.processing_class = self.model.find_tokenizer() if processing_class is None else processing_class
+
+    def _adopt(self, core: _core.Trainer) -> None:
+        """The last step of a subclass's constructor."""
+        self._core = core
+        self._engine = self.model.engine = Engine(core.engine(), self.processing_class)
+        self.llm = LLM.on_engine(self._engine, self.model.folder)
+        self.state = TrainerState(core.state())
+        self._call("on_init_end", TrainerControl())
+
+    @property
+    def tokenizer(self) -> "Tokenizer | None":
+        return self.processing_class
+
+    @property
+    def plan(self) -> Plan:
+        return self.llm.plan
+
+    def memory(self) -> MemoryReport:
+        """What each device in use really holds, in bytes."""
+        return self.llm.memory()
+
+    def close(self) -> None:
+        """Gives all memory back, that of `llm` included."""
+        self.llm.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def add_callback(self, callback: object) -> None:
+        self._callbacks.append(checked_callback(callback))
+
+    def train(self, resume_from_checkpoint: StrPath | bool | None = None) -> TrainOutput:
+        """Resumes from a checkpoint folder or, given True, from the last one in `output_dir`."""
+        resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        if resume is True:
+            resume = _core.last_checkpoint(self.args.output_folder)
+            if resume is None:
+                raise OnefitError(f"{self.args.output_dir} has no checkpoint. Leave out resume_from_checkpoint.")
+        with progress_bar("training", enabled=not self.args.disable_tqdm) as show:
+            metrics = self._core.train(self._hooks(show), os.path.expanduser(resume or ""))
+        return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
+
+    def save_model(self, output_dir: StrPath | None = None) -> None:
+        """Writes the adapter as PEFT does or, with no adapter, the whole model."""
+        self._engine.save(self.args.output_folder if output_dir is None else output_dir, merged=False)
+
+    def save_merged(self, output_dir: StrPath) -> None:
+        """Writes a whole model with the adapter folded in. The live weights do not change."""
+        self._engine.save(output_dir, merged=True)
+
+    def _reward_hook(self) -> RewardHook | None:
+        return None
+
+    def _extra_logs(self) -> Metrics:
+        return {}
+
+    def _hooks(self, show_progress: Callable[[int, int], None] | None = None) -> _core.Hooks:
+        """Made for each call: hooks that the engine kept would be a reference cycle that Python cannot see."""
+
+        def on_event(event: _core.Event, metrics: Metrics, core_control: _core.TrainerControl) -> Metrics:
+            if event == _core.Event.train_begin:
+                self._engine.trained = True
+            if event == _core.Event.log:
+                metrics |= self._extra_logs()
+            # The engine's own control is gone after this call, and a callback may keep what it is given.
+            control = TrainerControl(**{name: getattr(core_control, name) for name in TrainerControl.__annotations__})
+            extras = {_EVENT_ARGUMENTS[event]: metrics} if event in _EVENT_ARGUMENTS else {}
+            control = self._call(f"on_{event.name}", control, **extras)
+            for name in TrainerControl.__annotations__:
+                setattr(core_control, name, bool(getattr(control, name)))
+
+            numbers = {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
+            if event == _core.Event.log:
+                shown = "  ".join(f"{name} {value:.4g}" for name, value in numbers.items() if name != "step")
+                log.info("step %d/%d  %s", self.state.global_step, self.state.max_steps, shown)
+            if show_progress:
+                show_progress(self.state.global_step, self.state.max_steps)
+            self._engine.tell_notes()
+            return numbers
+
+        def on_checkpoint(folder: Path) -> None:
+            self._engine.save_tokenizer(folder)
+
+        return _core.Hooks(on_event, on_checkpoint, self._reward_hook())
+
+    def _call(self, event: str, control: TrainerControl, **extras: object) -> TrainerControl:
+        extras |= {"model": self.model, "processing_class": self.processing_class}
+        extras |= dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
+        for callback in self._callbacks:
+            if method := getattr(callback, event, None):
+                control = method(self.args, self.state, control, **extras) or control
+        return control

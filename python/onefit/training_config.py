@@ -1,0 +1,129 @@
+"""The options that every trainer takes: transformers' TrainingArguments, with TRL's defaults."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from onefit import _core
+from onefit.engine import EngineConfig, StrPath
+from onefit.errors import OnefitError
+
+Strategy = Literal["no", "steps", "epoch"]
+PlainAdamW = Literal["adamw_torch_fused", "adamw_torch", "adamw_hf"]
+CompactAdamW = Literal["adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"]
+
+
+@dataclass(init=False)
+class TrainingConfig(EngineConfig):
+    output_dir: str | None = None
+    model_init_kwargs: dict[str, Any] | None = None
+    resume_from_checkpoint: bool | str | None = None
+    use_cpu: bool = False
+
+    per_device_train_batch_size: int = 8
+    gradient_accumulation_steps: int = 1
+    num_train_epochs: float = 3.0
+    max_steps: int = -1
+    train_sampling_strategy: Literal["random", "sequential"] = "random"
+    dataloader_drop_last: bool = False
+    seed: int = 42
+    data_seed: int | None = None
+
+    optim: Literal[PlainAdamW, CompactAdamW] = "adamw_torch_fused"
+    learning_rate: float = 2e-5
+    lr_scheduler_type: str = "linear"
+    lr_scheduler_kwargs: dict[str, float] | None = None
+    warmup_steps: float = 0  # This and the other `_steps` are a share of the run when below one.
+    warmup_ratio: float | None = None
+    weight_decay: float = 0.0
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = 1e-8
+    max_grad_norm: float | None = 1.0
+
+    logging_strategy: Strategy = "steps"
+    logging_steps: float = 10
+    logging_first_step: bool = False
+    log_level: Literal["passive", "debug", "info", "warning", "error", "critical"] = "passive"
+    disable_tqdm: bool | None = None
+    run_name: str | None = None  # For callbacks to read.
+    eval_strategy: Strategy = "no"
+    eval_steps: float | None = None
+    eval_on_start: bool = False
+    save_strategy: Strategy = "steps"
+    save_steps: float = 500
+    save_total_limit: int | None = None
+    save_only_model: bool = False
+    load_best_model_at_end: bool = False
+    metric_for_best_model: str | None = None
+    greater_is_better: bool | None = None
+
+    RENAMED = {"evaluation_strategy": "eval_strategy", "no_cuda": "use_cpu"}
+    UNNEEDED = frozenset(
+        # Precision follows `dtype`; the planner chooses kernels, recomputation and batches.
+        {"bf16", "fp16", "tf32", "bf16_full_eval", "fp16_full_eval", "use_liger_kernel", "liger_kernel_config"}
+        | {"gradient_checkpointing", "gradient_checkpointing_kwargs", "auto_find_batch_size", "use_cache"}
+        | {"torch_compile", "torch_compile_backend", "torch_compile_mode", "torch_empty_cache_steps"}
+        | {"per_device_eval_batch_size", "eval_accumulation_steps", "eval_do_concat_batches", "batch_eval_metrics"}
+        | {"prediction_loss_only", "pad_to_multiple_of", "skip_memory_metrics", "include_num_input_tokens_seen"}
+        # There is no data loader, and one process.
+        | {"dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers", "dataloader_in_order"}
+        | {"dataloader_prefetch_factor", "dataloader_multiprocessing_context", "accelerator_config", "local_rank"}
+        | {"ddp_backend", "ddp_broadcast_buffers", "ddp_bucket_cap_mb", "ddp_find_unused_parameters", "ddp_timeout"}
+        | {"ddp_static_graph", "average_tokens_across_devices", "eval_use_gather_object", "log_level_replica"}
+        | {"log_on_each_node", "save_on_each_node"}
+        # transformers' own loop does not read these either.
+        | {"do_train", "do_eval", "do_predict", "logging_dir", "overwrite_output_dir"}
+    )
+    REFUSED = {
+        "report_to": "none",
+        "project": "huggingface",
+        "hub_strategy": "every_save",
+        "length_column_name": "length",
+        "debug": "",
+        **dict.fromkeys(("eval_delay", "label_smoothing_factor"), 0),
+        **dict.fromkeys(("logging_nan_inf_filter", "save_safetensors"), True),
+        **dict.fromkeys(("enable_jit_checkpoint", "full_determinism", "group_by_length", "hub_always_push"), False),
+        **dict.fromkeys(("ignore_data_skip", "push_to_hub", "restore_callback_states_from_checkpoint"), False),
+        **dict.fromkeys(("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "router_aux_loss_coef")),
+        **dict.fromkeys(("hub_model_id", "hub_private_repo", "hub_revision", "hub_token")),
+        **dict.fromkeys(("include_for_metrics", "label_names", "neftune_noise_alpha", "optim_args")),
+        **dict.fromkeys(("optim_target_modules", "trackio_bucket_id", "trackio_space_id", "trackio_static_space_id")),
+    }
+
+    def __init__(self, output_dir: StrPath | None = None, **options: Any) -> None:
+        super().__init__(output_dir=output_dir or "trainer_output", **options)
+
+    def unneeded(self) -> list[str]:
+        compact = [f"optim={self.optim} (it runs as plain AdamW)"] if self.optim.endswith("bit") else []
+        return super().unneeded() + compact
+
+    def settle(self) -> None:
+        """Fills in the defaults that depend on other options, since callbacks read them, and allows no more change."""
+        if self.use_cpu:
+            if self.device is not None and not str(self.device).startswith("cpu"):
+                raise OnefitError(f"use_cpu=True and device={self.device!r} disagree. Give only the device.")
+            self.device = self.device or "cpu"
+        if self.load_best_model_at_end and self.metric_for_best_model is None:
+            self.metric_for_best_model = "loss"
+        if self.metric_for_best_model is not None and self.greater_is_better is None:
+            self.greater_is_better = not self.metric_for_best_model.endswith("loss")
+        self.freeze()
+
+    @property
+    def output_folder(self) -> Path:
+        return Path(self.output_dir or "trainer_output").expanduser()
+
+    def train_options(self, *, shuffle: bool = True) -> _core.TrainOptions:
+        ratio = self.warmup_ratio or 0
+        if not 0 <= ratio <= 1:
+            raise OnefitError(f"warmup_ratio must be between 0 and 1, not {ratio}.")
+        return self.fill(
+            _core.TrainOptions(),
+            output_dir=self.output_folder,
+            shuffle=shuffle and self.train_sampling_strategy == "random",
+            lr_scheduler_kwargs=self.lr_scheduler_kwargs or {},
+            warmup_steps=self.warmup_steps or min(ratio, math.nextafter(1, 0)),
+            max_grad_norm=self.max_grad_norm or 0,
+        )
