@@ -1,0 +1,57 @@
+// Opens the CUDA plug-in. This is the one file of the folder that is part of the engine's own library.
+#include <dlfcn.h>
+
+#include <filesystem>
+
+#include "backends/cuda/cuda.h"
+
+namespace onefit::cuda {
+namespace {
+
+/// Asks the driver itself, so that a missing plug-in is not taken for a missing GPU.
+int count_with_driver() {
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  if (driver == nullptr) return 0;
+  const auto initialise = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
+  const auto get_count = reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"));
+  constexpr int kStubLibrary = 34;
+  constexpr int kNoDevice = 100;
+  int count = 0;
+  const int status = initialise(0);
+  if (status == kStubLibrary || status == kNoDevice) return 0;
+  require(status == 0 && get_count(&count) == 0, "The NVIDIA driver does not start (CUDA error ", status,
+          "). See what nvidia-smi says, or set device=\"cpu\".");
+  return count;
+}
+
+const Plugin& open_plugin() {
+  Dl_info self{};
+  dladdr(reinterpret_cast<void*>(&device_count), &self);
+  const auto path = std::filesystem::absolute(self.dli_fname).replace_filename("libonefit_cuda.so");
+  require(exists(path), "This machine has a GPU, but onefit was built without CUDA. Install it again with nvcc on the ",
+          "PATH, or set device=\"cpu\".");
+  void* library = dlopen(path.c_str(), RTLD_NOW);
+  if (library == nullptr) {
+    fail("The CUDA plug-in does not load: ", dlerror(), ". Install onefit[cuda], or set device=\"cpu\".");
+  }
+  return *reinterpret_cast<const Plugin* (*)()>(dlsym(library, Plugin::kEntry))();
+}
+
+const Plugin& plugin() {
+  static const Plugin& opened = open_plugin();
+  return opened;
+}
+
+}  // namespace
+
+int device_count() {
+  static const int count = count_with_driver();
+  if (count > 0) plugin();
+  return count;
+}
+
+DeviceState probe(int index) { return plugin().probe(index); }
+
+std::unique_ptr<Backend> make_backend(int index) { return plugin().make_backend(index); }
+
+}  // namespace onefit::cuda
