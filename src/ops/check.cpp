@@ -35,6 +35,16 @@ bool valid(const MatMul& op) {
          (!op.bias || is(op.bias, op.out.dtype, 1, op.out.cols));
 }
 
+bool valid(const FusedLinear& op) {
+  const auto absent_or = [&op](const Tensor& t, int64_t rows, int64_t cols) {
+    return !t || is(t, op.in.dtype, rows, cols);
+  };
+  return is(op.weight, op.in.dtype, op.out.cols * (op.gated() ? 2 : 1), op.in.cols) &&
+         absent_or(op.out, op.in.rows, op.out.cols) && absent_or(op.bias, 1, op.weight.rows) &&
+         absent_or(op.addend, op.out.rows, op.weight.rows) && absent_or(op.down, op.up.cols, op.in.cols) &&
+         absent_or(op.up, op.weight.rows, op.down.rows) && absent_or(op.norm_weight, 1, op.in.cols);
+}
+
 bool valid_runs(const Tensor& in, const Tensor& weight, const Tensor& stats) {
   return weight.dtype == in.dtype && in.cols % weight.cols == 0 &&
          (!stats || is_dense(stats, DType::f32, in.rows, 2 * in.cols / weight.cols));
@@ -87,7 +97,8 @@ bool valid(const AttentionBackward& op) {
 
 bool valid(const PagedAttention& op) {
   return alike(op.out, op.q) && op.q.cols == op.heads.query_cols() && is_cache(op.cache, op.q.dtype, op.heads) &&
-         indexes(op.positions, op.q.rows) && indexes(op.page_starts, op.q.rows);
+         indexes(op.positions, op.q.rows) && indexes(op.page_starts, op.q.rows) &&
+         (!op.rope || (valid(*op.rope) && op.rope->q.data == op.q.data && op.rope->out.data == op.q.data));
 }
 
 bool valid(const ScoreLogits& op) {

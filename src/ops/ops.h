@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <variant>
 
 #include "base/tensor.h"
@@ -72,6 +73,18 @@ struct MatMul {
   float scale = 1;
 
   int64_t depth() const { return form == Form::tn ? a.rows : a.cols; }
+};
+
+/// A whole linear module in one pass over its weights, for the few rows of decoding, where launches cost as much as
+/// bytes. See `can_fuse`. All are activations, and all but `out`, `in` and `weight` are optional:
+///
+///   x = RMSNorm(in);  y = x · weightᵀ + (x · downᵀ) · upᵀ + bias;  out = y + addend, or silu(gate) * up of y's halves.
+struct FusedLinear {
+  Tensor out, in, weight;
+  Tensor bias{}, addend{}, down{}, up{}, norm_weight{};
+  float epsilon = 0;
+
+  bool gated() const { return weight.rows == 2 * out.cols; }
 };
 
 /// Normalises each run of `weight.cols` columns. `centred` is LayerNorm, otherwise RMSNorm. `out` may be `in`.
@@ -178,6 +191,8 @@ struct PagedAttention {
   Tensor out, q, cache, positions, page_starts, pages;
   Heads heads;
   int64_t max_length = 0;
+  /// To be done first, for the same rows. Its `out` is left undefined, so that a back end may do both at once.
+  std::optional<Rope> rope{};
 };
 
 // Logits --------------------------------------------------------------------------------------------------------------
@@ -222,9 +237,9 @@ struct AdamW {
   AdamSettings settings;
 };
 
-using Op = std::variant<Fill, FillRandom, Copy, GatherRows, ScatterRows, SumRows, Dropout, MatMul, Norm, NormBackward,
-                        Activate, ActivateBackward, Rope, GatherCache, Attention, AttentionBackward, PagedAttention,
-                        ScoreLogits, TopLogits, EditLogits, Sample, SumSquares, AdamW>;
+using Op = std::variant<Fill, FillRandom, Copy, GatherRows, ScatterRows, SumRows, Dropout, MatMul, FusedLinear, Norm,
+                        NormBackward, Activate, ActivateBackward, Rope, GatherCache, Attention, AttentionBackward,
+                        PagedAttention, ScoreLogits, TopLogits, EditLogits, Sample, SumSquares, AdamW>;
 
 /// Throws if the shapes or dtypes disagree, so that back ends need not look.
 void check_shapes(const Op& op);

@@ -15,6 +15,7 @@ int64_t on_cpu(const Other& /*op*/) {
   return 0;
 }
 int64_t on_cpu(const MatMul& op) { return op.b.dtype == DType::f32 ? 0 : kCpuPanelCols * kCpuPanelDepth * kFloat; }
+int64_t on_cpu(const FusedLinear& op) { return op.in.rows * (op.in.cols + op.down.rows + op.weight.rows) * kFloat; }
 int64_t on_cpu(const Attention& op) { return kCpuQueryBlock * op.sequences.limits.length * kFloat; }
 int64_t on_cpu(const AttentionBackward& op) { return 2 * on_cpu(op.forward); }
 int64_t on_cpu(const PagedAttention& op) { return op.heads.group() * round_up(op.max_length, kPageTokens) * kFloat; }
@@ -26,6 +27,7 @@ int64_t on_gpu(const Other& /*op*/, const Target& /*target*/) {
 }
 
 int64_t on_gpu(const MatMul& /*op*/, const Target& target) { return target.sm >= 90 ? 32 * kMiB : 4 * kMiB; }
+int64_t on_gpu(const FusedLinear& op, const Target& /*target*/) { return op.in.rows * op.down.rows * kFloat; }
 int64_t on_gpu(const Attention& op, const Target& /*target*/) { return cudnn_tables(op.sequences.limits); }
 
 int64_t on_gpu(const AttentionBackward& op, const Target& target) {
@@ -56,6 +58,11 @@ int64_t workspace_bytes(const Op& op, const Target& target) {
         return target.is_gpu() ? on_gpu(arguments, target) : on_cpu(arguments) * target.processors;
       },
       op);
+}
+
+bool can_fuse(const Target& target, const FusedLinear& op) {
+  return target.has_bf16() && op.in.dtype == DType::bf16 && op.weight.dtype == DType::bf16 && op.in.rows <= 16 &&
+         op.in.cols % 64 == 0 && op.weight.rows % 16 == 0;
 }
 
 CudnnLayout cudnn_layout(const Target& target, DType dtype, const Heads& heads) {

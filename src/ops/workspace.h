@@ -14,6 +14,9 @@ int64_t workspace_bytes(const Op& op, const Target& target);
 /// The floats in `Attention::stats`.
 int64_t attention_stats_size(const Target& target, DType dtype, const Heads& heads, const SequenceLimits& limits);
 
+/// Whether the op beats its parts on this target. A GPU runs no other `FusedLinear`.
+bool can_fuse(const Target& target, const FusedLinear& op);
+
 // The tilings that the sizes above and the back ends agree on.
 
 /// A CPU thread converts this much of a 16-bit operand to fp32 at a time.

@@ -127,6 +127,7 @@ void run(const Context& context, const AttentionBackward& op) {
 }
 
 void run(const Context& context, const PagedAttention& op) {
+  if (op.rope) run(context, *op.rope);
   context.pool.run(op.q.rows * op.heads.kv, [&](int64_t task, int thread) {
     attend_to_pages(op, task / op.heads.kv, static_cast<int>(task % op.heads.kv), context.scratch(thread));
   });

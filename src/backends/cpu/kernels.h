@@ -40,6 +40,7 @@ void run(const Context& context, const ScatterRows& op);
 void run(const Context& context, const SumRows& op);
 void run(const Context& context, const Dropout& op);
 void run(const Context& context, const MatMul& op);
+void run(const Context& context, const FusedLinear& op);
 void run(const Context& context, const Norm& op);
 void run(const Context& context, const NormBackward& op);
 void run(const Context& context, const Activate& op);

@@ -1,0 +1,32 @@
+# The CUDA plug-in. It holds cudart, and finds NVIDIA's other libraries in their wheels or on the system.
+set(CMAKE_CUDA_ARCHITECTURES ${ONEFIT_CUDA_ARCHS})
+set(CMAKE_CUDA_STANDARD 20)
+enable_language(CUDA)
+find_package(CUDAToolkit 13 REQUIRED)
+
+locate_in_package(frontend_headers nvidia-cudnn-frontend include)
+locate_in_package(nvml_headers nvidia-nvml-dev nvidia/cu13/include/nvml.h)
+file(COPY ${nvml_headers} DESTINATION nvml) # alone, since its folder may hold another CUDA's headers
+find_path(CUDNN_HEADERS cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+find_library(CUDNN_LIBRARY cudnn HINTS ${CUDAToolkit_LIBRARY_DIR})
+if(NOT CUDNN_HEADERS OR NOT CUDNN_LIBRARY)
+  message(FATAL_ERROR "nvcc is here but cuDNN 9 is not. Install it, or build for the CPU with -DONEFIT_CUDA=OFF.")
+endif()
+
+file(GLOB cuda_sources CONFIGURE_DEPENDS src/backends/cuda/*.cu src/backends/cuda/*.cpp)
+list(FILTER cuda_sources EXCLUDE REGEX "loader.cpp")
+add_library(onefit_cuda MODULE ${cuda_sources})
+target_include_directories(onefit_cuda PRIVATE src)
+target_include_directories(onefit_cuda SYSTEM PRIVATE
+  ${frontend_headers} ${CUDNN_HEADERS} ${CMAKE_CURRENT_BINARY_DIR}/nvml)
+target_compile_definitions(onefit_cuda PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
+target_compile_options(onefit_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo>")
+target_link_libraries(onefit_cuda PRIVATE
+  onefit CUDA::cudart_static CUDA::cuda_driver CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY} ${CMAKE_DL_LIBS})
+target_link_options(onefit_cuda PRIVATE LINKER:--no-undefined)
+set_target_properties(onefit_cuda PROPERTIES
+  CXX_VISIBILITY_PRESET hidden
+  CUDA_VISIBILITY_PRESET hidden
+  BUILD_WITH_INSTALL_RPATH ON # never the folder of the driver's stub
+  INSTALL_RPATH "$ORIGIN;$ORIGIN/../../nvidia/cu13/lib;$ORIGIN/../../nvidia/cudnn/lib;${CUDAToolkit_LIBRARY_DIR}")
+install(TARGETS onefit_cuda LIBRARY DESTINATION onefit/lib)

@@ -1,0 +1,21 @@
+# The C++ examples and tests.
+file(GLOB example_sources CONFIGURE_DEPENDS examples/cpp/*.cpp)
+foreach(source ${example_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE onefit)
+endforeach()
+
+include(FetchContent)
+set(INSTALL_GTEST OFF)
+FetchContent_Declare(googletest
+  URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
+  DOWNLOAD_EXTRACT_TIMESTAMP ON
+  FIND_PACKAGE_ARGS NAMES GTest)
+FetchContent_MakeAvailable(googletest)
+
+file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+add_executable(op_tests ${test_sources})
+target_include_directories(op_tests PRIVATE src)
+target_link_libraries(op_tests PRIVATE onefit GTest::gtest_main)
+add_test(NAME ops COMMAND op_tests)

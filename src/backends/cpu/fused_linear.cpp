@@ -1,0 +1,25 @@
+// A CPU has no launches to save, so the parts run one after another.
+#include "backends/cpu/kernels.h"
+
+namespace onefit::cpu {
+
+void run(const Context& context, const FusedLinear& op) {
+  std::byte* next = context.workspace.data();
+  const auto take = [&](int64_t cols) {
+    const Tensor taken{next, DType::f32, op.in.rows, cols, cols};
+    next += taken.bytes();
+    return taken;
+  };
+  const Tensor x = op.norm_weight ? take(op.in.cols) : op.in;
+  const Tensor y = op.gated() ? take(op.weight.rows) : op.out;
+  if (op.norm_weight) run(context, Norm{x, op.in, op.norm_weight, {}, {}, op.epsilon});
+  run(context, MatMul{y, x, op.weight, Form::nt, op.addend, op.bias});
+  if (op.down) {
+    const Tensor ranks = take(op.down.rows);
+    run(context, MatMul{ranks, x, op.down});
+    run(context, MatMul{y, ranks, op.up, Form::nt, y});
+  }
+  if (op.gated()) run(context, Activate{op.out, y});
+}
+
+}  // namespace onefit::cpu
