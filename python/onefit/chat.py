@@ -116,5 +116,7 @@ class Template:
         start = len(opening) if text.startswith(opening) else shared_prefix(before, text)
         end = len(text) - shared_prefix(after[::-1], text[start:][::-1])
         rest = text[end:].lstrip()
-        closing = max((token for token in special_tokens(self._tokenizer).values() if rest.startswith(token)), default="")
+        closing = max(
+            (token for token in special_tokens(self._tokenizer).values() if rest.startswith(token)), default=""
+        )
         return start, (len(text) - len(rest) + len(closing) if closing else end)

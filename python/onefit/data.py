@@ -1,16 +1,19 @@
 """Rows from a list, a `datasets.Dataset` or a file, each with the name that an error gives it."""
 
 import csv
+import itertools
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from onefit.errors import OnefitError, blame
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+_Rows = Iterator[tuple[str, Any]]  # Each row with its place in the data.
 
 _CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion", "tools", "chat_template_kwargs")
 
@@ -20,10 +23,14 @@ class Record(NamedTuple):
     columns: Mapping[str, Any]
 
 
-def read_records(name: str, data: Data | None) -> list[Record]:
-    """`name` is the argument that the data came in."""
+def is_data_file(name: str) -> bool:
+    return Path(name).is_file() or Path(name).suffix.lower() in _READERS
+
+
+def read_records(name: str, data: Data | None, known: Collection[str]) -> list[Record]:
+    """`name` is the argument that the data came in. A file may spell the `known` columns in any letter case."""
     if isinstance(data, str | os.PathLike):
-        name, rows = os.fspath(data), _read_file(Path(data).expanduser())
+        name, rows = os.fspath(data), _respelt(_read_file(Path(data).expanduser()), known)
     elif isinstance(data, Mapping):
         raise OnefitError(f"{name} must be one data set, not a dict of them. Choose one of {list(data)}.")
     elif isinstance(data, Sized):
@@ -43,7 +50,17 @@ def read_records(name: str, data: Data | None) -> list[Record]:
     return records
 
 
-def _numbered(rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+def _respelt(rows: _Rows, known: Collection[str]) -> _Rows:
+    spellings = {name.casefold(): name for name in known}
+    for place, row in rows:
+        if isinstance(row, dict):
+            for given in list(row):
+                if (name := spellings.get(given.strip().casefold(), given)) not in row:
+                    row[name] = row.pop(given)
+        yield place, row
+
+
+def _numbered(rows: Iterable[Any]) -> _Rows:
     features = getattr(rows, "features", None) or {}
     chat_features = {name: features[name] for name in _CHAT_COLUMNS if name in features}
     for index, row in enumerate(rows):
@@ -60,47 +77,56 @@ def _unpadded(value: Any, feature: Any) -> Any:
     return value
 
 
-def _read_file(path: Path) -> Iterator[tuple[str, Any]]:
-    readers = {".jsonl": _read_json_lines, ".json": _read_json, ".parquet": _read_parquet, ".csv": _read_csv}
-    if path.suffix.lower() not in readers:
-        raise OnefitError(f"a data file's name must end in one of {', '.join(readers)}.")
-    yield from readers[path.suffix.lower()](path)
+def _read_file(path: Path) -> _Rows:
+    if path.suffix.lower() not in _READERS:
+        raise OnefitError(f"a data file's name must end in one of {', '.join(_READERS)}.")
+    yield from _READERS[path.suffix.lower()](path)
 
 
-def _read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                with blame(f"line {number} is not valid JSON", ValueError):
-                    row = json.loads(line.rstrip())
-                yield f"line {number}", row
+def _read_json(path: Path) -> _Rows:
+    """One list of rows, or a row on each line. Both are found under either file ending."""
+    text = path.read_text(encoding="utf-8-sig")
+    if text.lstrip().startswith("["):
+        yield from _numbered(json.loads(text))
+        return
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            with blame(f"line {number} is not valid JSON (give a row on each line, or one list of rows)", ValueError):
+                row = json.loads(line)
+            yield f"line {number}", row
 
 
-def _read_json(path: Path) -> Iterator[tuple[str, Any]]:
-    with blame("expected one JSON list of rows (with a row on each line, name the file .jsonl)", ValueError):
-        rows = json.loads(path.read_text(encoding="utf-8-sig"))
-        if not isinstance(rows, list):
-            raise OnefitError(f"found a {type(rows).__name__}.")
-    return _numbered(rows)
-
-
-def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
+def _read_parquet(path: Path) -> _Rows:
     from datasets import Dataset
     from pyarrow import parquet
 
     return _numbered(Dataset(parquet.read_table(path)))
 
 
-def _read_csv(path: Path) -> Iterator[tuple[str, Any]]:
+def _read_table(path: Path) -> _Rows:
+    """The header decides the separator. Every cell stays text."""
     csv.field_size_limit(sys.maxsize)
     with path.open(encoding="utf-8-sig") as file:
-        reader = csv.reader(file, strict=True)
-        lines = (cells for cells in reader if "".join(cells).strip())
-        header = next(lines, [])
-        for cells in lines:
+        ahead, lines = itertools.tee(file)
+        separator = max(",;\t|", key=next(filter(str.strip, ahead), "").count)
+        reader = csv.reader(lines, delimiter="\t" if path.suffix.lower() == ".tsv" else separator, strict=True)
+        filled = (cells for cells in reader if "".join(cells).strip())
+        header = next(filled, [])
+        if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+            raise OnefitError(f"the header has the column {repeated[0]} twice. Rename one.")
+        for cells in filled:
             if len(cells) != len(header):
                 raise OnefitError(
                     f"line {reader.line_num} has {len(cells)} cells, and the header {header} has {len(header)}. "
-                    "Separate cells with commas, and quote those that hold one."
+                    "Put the header first, and quote each cell that holds the separator."
                 )
-            yield f"line {reader.line_num}", dict(zip(header, cells, strict=True))
+            yield f"line {reader.line_num}", {name: cell for name, cell in zip(header, cells, strict=True) if name}
+
+
+_READERS = {
+    ".jsonl": _read_json,
+    ".json": _read_json,
+    ".parquet": _read_parquet,
+    ".csv": _read_table,
+    ".tsv": _read_table,
+}

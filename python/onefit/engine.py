@@ -44,15 +44,20 @@ class EngineConfig(Options):
     UNNEEDED = frozenset({"trust_remote_code"})
     REFUSED = {"tensor_parallel_size": 1, "wait_for_memory": 0}
 
-    def engine_options(self, default_device: str | None) -> _core.EngineOptions:
+    def named_device(self) -> str | None:
         device = ",".join(self.device) if isinstance(self.device, list) else self.device
         if device and "," in device:
             raise unsupported("device", self.device, "Name one device.")
+        return None if device == "auto" else device
+
+    def engine_options(self, default_device: str | None) -> _core.EngineOptions:
         return self.fill(
             _core.EngineOptions(),
-            device=(default_device if device in (None, "auto") else device) or "",
+            device=self.named_device() or default_device or "",
             target=self.target or "",
-            memory_budget=_parse_size(self.memory_budget) if isinstance(self.memory_budget, str) else self.memory_budget,
+            memory_budget=_parse_size(self.memory_budget)
+            if isinstance(self.memory_budget, str)
+            else self.memory_budget,
         )
 
 

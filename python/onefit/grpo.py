@@ -95,15 +95,17 @@ class GRPOConfig(TrainingConfig):
         implied = {"steps_per_generation": steps, "generation_batch_size": steps * self.per_device_train_batch_size}
         for name, value in implied.items():
             if getattr(self, name) not in (None, value):
-                raise unsupported(name, getattr(self, name), f"Each optimiser step makes its own rollouts: use {value}.")
-        if self.generation_device not in (None, "auto", self.device):
+                raise unsupported(
+                    name, getattr(self, name), f"Each optimiser step makes its own rollouts: use {value}."
+                )
+        if self.generation_device not in (None, "auto", self.named_device()):
             raise unsupported("generation_device", self.generation_device, "Rollouts run on `device`; leave it out.")
         return self.fill(
             _core.GrpoOptions(),
             sampling=self._sampling().to_core(),
             reward_names=reward_names,
             reward_weights=self.reward_weights or [],
-            scale_rewards={True: "group", False: "none"}.get(self.scale_rewards, self.scale_rewards),  # type: ignore[arg-type]
+            scale_rewards="group" if self.scale_rewards is True else self.scale_rewards or "none",
         )
 
     def _sampling(self) -> SamplingParams:
@@ -143,7 +145,7 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         config = self.args
         if config.max_prompt_length is not None and config.max_prompt_length < 1:
             raise OnefitError(f"max_prompt_length must be at least 1, not {config.max_prompt_length}.")
-        records = read_records("train_dataset", train_dataset)
+        records = read_records("train_dataset", train_dataset, ["prompt"])
         self._rewards = Rewards(reward_funcs, [record.columns for record in records], self.processing_class)
         grpo = config.grpo_options(self._rewards.names)
         prompts = [self._prompt_ids(record)[-(config.max_prompt_length or 0) :] for record in records]

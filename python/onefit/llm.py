@@ -17,10 +17,11 @@ from onefit.options import refuse, report_unneeded, unsupported
 from onefit.outputs import Query, RequestOutput
 from onefit.plan import MemoryReport, Plan, memory_report
 from onefit.sampling import SamplingParams
-from onefit.tokenizer import AutoTokenizer, Tokenizer, check_text, require, special_tokens, token_ids
+from onefit.tokenizer import AutoTokenizer, Tokenizer, check_text, encode, require, special_tokens, token_ids
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
+_Prompt = tuple[str | None, list[int] | None]  # Text, token ids, or both.
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 _GENERATION_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -144,7 +145,7 @@ class LLM:
         refuse(**unsupported_options)
         single = not isinstance(prompts, Sequence) or isinstance(prompts, str) or (prompts and type(prompts[0]) is int)
         listed: Sequence[Any] = [prompts] if single else prompts  # type: ignore[assignment]
-        return self._run(self._queries([self._read_prompt(each) for each in listed], sampling_params), use_tqdm)
+        return self._run(self._queries([_read_prompt(each) for each in listed], sampling_params), use_tqdm)
 
     def chat(
         self,
@@ -162,36 +163,34 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answers one conversation or a list of them. `on_text` gets the pieces of a single answer as they come."""
         refuse(**unsupported_options)
-        tokenizer = self.get_tokenizer()
         variables = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools or None,
         }
-        template = Template(tokenizer, **{**variables, **(chat_template_kwargs or {})})
+        template = Template(self.get_tokenizer(), **{**variables, **(chat_template_kwargs or {})})
         conversations = [messages] if is_conversation(messages) else messages
         texts = [template.render(read_messages("messages", each)) for each in conversations]
-        queries = self._queries([(text, tokenizer.encode(text, add_special_tokens=False)) for text in texts], sampling_params)
+        queries = self._queries([(text, None) for text in texts], sampling_params, templated=True)
         return self._run(queries, use_tqdm) if on_text is None else self._stream(queries, on_text)
 
-    def _read_prompt(self, prompt: object) -> tuple[str | None, list[int]]:
-        if not isinstance(prompt, Mapping):
-            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
-            raise OnefitError(f"A prompt has the key prompt or prompt_token_ids, not {list(prompt)}. Messages go to chat.")
-        if "prompt_token_ids" in prompt:
-            return prompt.get("prompt"), token_ids("A prompt that is not text", prompt["prompt_token_ids"])
-        return prompt["prompt"], self.get_tokenizer().encode(check_text("prompt", prompt["prompt"]))
-
-    def _queries(self, prompts: list[tuple[str | None, list[int]]], sampling: Sampling) -> list[Query]:
+    def _queries(self, prompts: list[_Prompt], sampling: Sampling, *, templated: bool = False) -> list[Query]:
+        """A chat template writes its own special tokens."""
         if not isinstance(sampling, Sequence):
             sampling = [sampling or self.get_default_sampling_params()] * len(prompts)
         if len(sampling) != len(prompts):
-            raise OnefitError(f"{len(prompts)} prompts came with {len(sampling)} SamplingParams. Give one, or one each.")
+            raise OnefitError(
+                f"{len(prompts)} prompts came with {len(sampling)} SamplingParams. Give one, or one each."
+            )
         for params in sampling:
             self._check(params)
-        return [Query(*prompt, params, self._engine.tokenizer) for prompt, params in zip(prompts, sampling, strict=True)]
+        tokenizer = self._engine.tokenizer
+        encoded = iter(encode(tokenizer, [text or "" for text, ids in prompts if ids is None], templated=templated))
+        return [
+            Query(text, next(encoded) if ids is None else ids, params, tokenizer)
+            for (text, ids), params in zip(prompts, sampling, strict=True)
+        ]
 
     def _check(self, params: object) -> None:
         if not isinstance(params, SamplingParams):
@@ -203,9 +202,10 @@ class LLM:
 
     def _complete(self, queries: list[Query], listener: Callable[[list[_core.NewToken]], None]) -> list[RequestOutput]:
         """The listener runs after each step, which is also when Python can see Ctrl-C."""
-        params = [query.params.to_core() for query in queries]
-        self._engine.prepare_stops(params)
-        requests = [_core.Request(query.ids, each) for query, each in zip(queries, params, strict=True)]
+        distinct = {id(query.params): query.params for query in queries}
+        params = {key: each.to_core() for key, each in distinct.items()}
+        self._engine.prepare_stops(params.values())
+        requests = [_core.Request(query.ids, params[id(query.params)]) for query in queries]
         results = self._engine.core.generate(requests, listener)
         return [query.output(str(next(self._request_ids)), each) for query, each in zip(queries, results, strict=True)]
 
@@ -242,3 +242,13 @@ class LLM:
         outputs = self._complete(queries, follow)
         send(outputs[0].outputs[0].text)
         return outputs
+
+
+def _read_prompt(prompt: object) -> _Prompt:
+    if not isinstance(prompt, Mapping):
+        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
+        raise OnefitError(f"A prompt has the key prompt or prompt_token_ids, not {list(prompt)}. Messages go to chat.")
+    if "prompt_token_ids" in prompt:
+        return prompt.get("prompt"), token_ids("A prompt that is not text", prompt["prompt_token_ids"])
+    return check_text("prompt", prompt["prompt"]), None

@@ -23,7 +23,7 @@ class LoraConfig(Options):
     layers_pattern: Literal["layers"] | None = None
 
     UNNEEDED = frozenset({"auto_mapping", "base_model_name_or_path", "peft_version", "revision", "runtime_config"})
-    REFUSED = {  # noqa: RUF012
+    REFUSED = {
         "bias": "none",
         "init_lora_weights": True,
         "megatron_core": "megatron.core",

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 from onefit import _core
 from onefit.engine import Engine, EngineConfig, StrPath
@@ -101,6 +101,11 @@ class Model:
     def enable_input_require_grads(self) -> None:
         report_unneeded(["enable_input_require_grads()"])
 
+    def generate(self, *arguments: object, **options: object) -> NoReturn:
+        raise OnefitError(
+            "A handle does not generate. Use trainer.llm.generate(prompts) or LLM(model).generate(prompts)."
+        )
+
     def num_parameters(self, only_trainable: bool = False) -> int:
         counts = _core.count_parameters(self._describe(self.folder))
         return counts.trained if only_trainable else counts.total
@@ -172,7 +177,9 @@ class PeftModel(Model):
         self._merged = False
 
     @classmethod
-    def from_pretrained(cls, model: ModelLike, model_id: StrPath, *, is_trainable: bool = False, **options: Any) -> Self:
+    def from_pretrained(
+        cls, model: ModelLike, model_id: StrPath, *, is_trainable: bool = False, **options: Any
+    ) -> Self:
         hub = HubOptions(**options)
         report_unneeded(hub.unneeded())
         return cls(as_model(model), hub.source(model_id).fetch(weights=True), is_trainable=is_trainable)

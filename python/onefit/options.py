@@ -2,15 +2,14 @@
 
 import dataclasses
 import difflib
-import enum
 import functools
-import os
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
 from onefit.console import log
 from onefit.errors import OnefitError
+from onefit.values import convert, describe, plain
 
 Struct = TypeVar("Struct")
 
@@ -67,14 +66,17 @@ class Options:
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: object) -> None:
-        name, value = self.RENAMED.get(name, name), _plain(value)
+        name, value = self.RENAMED.get(name, name), plain(value)
         if "_frozen" in vars(self):
             raise OnefitError(f"{name} cannot change once the run is planned. Set it before you make the trainer.")
         if name in self.REFUSED:
             if not _is_off(value, self.REFUSED[name]):
                 raise unsupported(name, value)
         elif name in self.types():
-            value = _convert(name, value, self.types()[name])
+            try:
+                value = convert(value, self.types()[name])
+            except ValueError:
+                raise unsupported(name, value, f"Give {describe(self.types()[name])}.") from None
         elif name not in self.UNNEEDED:
             close = difflib.get_close_matches(name, self.names(), n=1)
             remedy = f"Did you mean {close[0]}?" if close else "Leave it out."
@@ -102,7 +104,9 @@ class Options:
             given = config.given()
         elif dataclasses.is_dataclass(config):
             values = ((field, getattr(config, field.name)) for field in dataclasses.fields(config))
-            given = {field.name: value for field, value in values if field.name in cls.types() or _set(field, value)}
+            given = {
+                field.name: value for field, value in values if field.name in cls.types() or _changed(field, value)
+            }
         else:
             raise OnefitError(f"Expected a {cls.__name__}, not {config!r}.")
         adopted = type(config)() if isinstance(config, cls) else cls()
@@ -134,38 +138,10 @@ class Options:
         return struct
 
 
-def _set(field: dataclasses.Field[Any], value: object) -> bool:
+def _changed(field: dataclasses.Field[Any], value: object) -> bool:
     default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
     return value != default
 
 
 def _is_off(value: object, default: object) -> bool:
     return value in (default, [default], None, [], {}) or (value is False and default is None)
-
-
-def _plain(value: object) -> object:
-    """Enums, paths and torch's dtypes and devices, as the strings that they stand for."""
-    if isinstance(value, enum.Enum):
-        return value.value
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device"):
-        return str(value).removeprefix("torch.")
-    return value
-
-
-@functools.cache
-def _validator(annotation: Any) -> Callable[[object], object]:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(annotation).validate_python
-
-
-def _convert(name: str, value: object, annotation: Any) -> object:
-    from pydantic import ValidationError
-
-    try:
-        return _validator(annotation)(value)
-    except ValidationError as error:
-        expected = dict.fromkeys(each["msg"] for each in error.errors())
-        raise unsupported(name, value, ". Or: ".join(expected) + ".") from None

@@ -34,30 +34,19 @@ class Rewards:
                 raise unsupported("reward_funcs", function, "Pass Python functions, and call a reward model from one.")
         self.names = [_name(function) for function in self._functions]
         self._rows = rows
-        self._columns = list(dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion")))
+        self._columns = list(
+            dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
+        )
         self._tokenizer = tokenizer
         self._logged: defaultdict[str, list[float]] = defaultdict(list)
         self._runner: asyncio.Runner | None = None
+        for name, function in zip(self.names, self._functions, strict=True):
+            with blame(f"The reward function {name} must take prompts, completions and **kwargs", TypeError):
+                inspect.signature(function).bind(**self._arguments([], None))
 
     def score(self, rollouts: list[_core.Rollout], state: TrainerState) -> list[list[float]]:
         """For each function, one value a rollout. None becomes NaN."""
-        rows = [self._rows[rollout.row] for rollout in rollouts]
-        ids = [rollout.tokens for rollout in rollouts]
-        texts = [""] * len(ids) if self._tokenizer is None else self._tokenizer.batch_decode(ids, skip_special_tokens=True)
-        arguments = {name: [row.get(name) for row in rows] for name in self._columns} | {
-            "prompts": [row["prompt"] for row in rows],
-            "completions": [
-                [{"role": "assistant", "content": text}] if is_conversation(row["prompt"]) else text
-                for row, text in zip(rows, texts, strict=True)
-            ],
-            "completion_ids": ids,
-            "trainer_state": state,
-            "log_metric": lambda name, value: self._logged[name].append(float(value)),
-            "log_extra": lambda column, values: None,  # It feeds only the table that log_completions prints.
-        }
-        for name, function in zip(self.names, self._functions, strict=True):
-            with blame(f"The reward function {name} must take prompts, completions and **kwargs", TypeError):
-                inspect.signature(function).bind(**arguments)
+        arguments = self._arguments(rollouts, state)
         results = [function(**arguments) for function in self._functions]
         if pending := {index: result for index, result in enumerate(results) if inspect.isawaitable(result)}:
             for index, result in zip(pending, self._await(list(pending.values())), strict=True):
@@ -74,6 +63,24 @@ class Rewards:
         if self._runner is not None:
             _in_thread(self._runner.close)
             self._runner = None
+
+    def _arguments(self, rollouts: list[_core.Rollout], state: TrainerState | None) -> dict[str, Any]:
+        rows = [self._rows[rollout.row] for rollout in rollouts]
+        ids = [rollout.tokens for rollout in rollouts]
+        texts = [""] * len(ids)
+        if ids and self._tokenizer is not None:
+            texts = self._tokenizer.batch_decode(ids, skip_special_tokens=True)
+        return {name: [row.get(name) for row in rows] for name in self._columns} | {
+            "prompts": [row["prompt"] for row in rows],
+            "completions": [
+                [{"role": "assistant", "content": text}] if is_conversation(row["prompt"]) else text
+                for row, text in zip(rows, texts, strict=True)
+            ],
+            "completion_ids": ids,
+            "trainer_state": state,
+            "log_metric": lambda name, value: self._logged[name].append(float(value)),
+            "log_extra": lambda column, values: None,  # It feeds only the table that log_completions prints.
+        }
 
     def _await(self, pending: list[Awaitable[Any]]) -> list[Any]:
         """One event loop serves the whole run, since clients stay tied to the loop that first used them."""

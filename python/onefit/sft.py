@@ -33,7 +33,9 @@ class SFTConfig(TrainingConfig):
     eval_packing: bool | None = None
 
     RENAMED = {"max_seq_length": "max_length"}
-    UNNEEDED = frozenset({"activation_offloading", "dataset_num_proc", "pad_token", "padding_free", "remove_unused_columns"})
+    UNNEEDED = frozenset(
+        {"activation_offloading", "dataset_num_proc", "pad_token", "padding_free", "remove_unused_columns"}
+    )
     REFUSED = {"dataset_kwargs": None}
 
 
@@ -79,7 +81,7 @@ class SFTTrainer(Trainer[SFTConfig]):
         return self._core.evaluate(self._hooks(), rows, metric_key_prefix)
 
     def _rows(self, name: str, data: Data | None) -> list[_core.Row]:
-        return [_core.Row(*row) for row in self._encoder.encode(read_records(name, data))]
+        return [_core.Row(*row) for row in self._encoder.encode(read_records(name, data, self._encoder.columns()))]
 
     def _configure_tokenizer(self) -> None:
         if (end := self.args.eos_token) is not None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from onefit.chat import Template, is_conversation, read_json, read_messages
 from onefit.data import Record
 from onefit.errors import OnefitError, blame
-from onefit.tokenizer import Tokenizer, check_text, require, shared_prefix, token_ids
+from onefit.tokenizer import Tokenizer, check_text, encode, require, shared_prefix, token_ids
 
 NO_LABEL = -100
 _BATCH_ROWS = 1024
@@ -36,6 +36,10 @@ class RowEncoder:
     assistant_only: bool = False
     formatting_func: Callable[[dict[str, Any]], str] | None = None
 
+    def columns(self) -> list[str]:
+        """Those that a row's form is told by."""
+        return [self.text_column, "prompt", "completion", "messages", "conversations", "tools", "input_ids", "labels"]
+
     def encode(self, records: list[Record]) -> Iterator[Row]:
         for start in range(0, len(records), _BATCH_ROWS):
             batch = [self._read(record) for record in records[start : start + _BATCH_ROWS]]
@@ -46,10 +50,7 @@ class RowEncoder:
     def _tokenize(self, items: list[_Text], templated: bool) -> dict[str, list[int]]:
         chosen = (item for item in items if item.templated == templated)
         texts = [text for item in chosen for text in (item.text, item.prompt) if text is not None]
-        if not texts:
-            return {}
-        encoded = require(self.tokenizer)(texts, add_special_tokens=not templated, verbose=False)
-        return dict(zip(texts, encoded["input_ids"], strict=True))
+        return dict(zip(texts, encode(self.tokenizer, texts, templated=templated), strict=True))
 
     def _read(self, record: Record) -> Row | _Text:
         row = {name: value for name, value in record.columns.items() if value is not None}
@@ -122,7 +123,10 @@ class RowEncoder:
         if "labels" in row:
             labels = column("labels")
         else:
-            wanted = {"completion_mask": completion_only, "assistant_masks": self.assistant_only or "assistant_masks" in row}
+            wanted = {
+                "completion_mask": completion_only,
+                "assistant_masks": self.assistant_only or "assistant_masks" in row,
+            }
             labels = _masked(ids, [column(name) for name, used in wanted.items() if used])
         if "attention_mask" not in row:
             return Row(ids, labels)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -44,10 +45,17 @@ def require(tokenizer: "Tokenizer | None") -> Tokenizer:
     return tokenizer
 
 
+def encode(tokenizer: "Tokenizer | None", texts: list[str], *, templated: bool) -> list[list[int]]:
+    """In one call, which uses every core. Text from a chat template has its special tokens already."""
+    if not texts:
+        return []
+    encoded = require(tokenizer)(texts, add_special_tokens=not templated, return_attention_mask=False, verbose=False)
+    ids: list[list[int]] = encoded["input_ids"]
+    return ids
+
+
 def token_ids(name: str, value: Any) -> list[int]:
     """A list, array or tensor of whole numbers that fit the engine's 32 bits."""
-    from array import array
-
     try:
         return array("i", value.tolist() if hasattr(value, "tolist") else value).tolist()
     except (TypeError, OverflowError) as error:
@@ -78,19 +86,18 @@ def shared_prefix(first: Sequence[object], second: Sequence[object]) -> int:
 def continuation(tokenizer: Tokenizer, prompt: list[int], tokens: list[int], *, skip_special_tokens: bool) -> str:
     """The text that `tokens` add to a prompt. Decoded alone, they could lose a leading space."""
     context = prompt[-_CONTEXT_TOKENS:]
-    before, after = tokenizer.batch_decode(
-        [context, context + tokens], skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-    )
-    return after[shared_prefix(before, after) :]
+    decode = tokenizer.backend_tokenizer.decode  # As vLLM does: with no clean-up of spaces, and little overhead.
+    before, after = (decode(ids, skip_special_tokens=skip_special_tokens) for ids in (context, context + tokens))
+    text: str = after[shared_prefix(before, after) :]
+    return text
 
 
 def token_bytes(tokenizer: Tokenizer) -> list[bytes]:
     """The bytes that each id adds to a text; special tokens add none. A token may hold part of a character."""
-    from tokenizers.decoders import ByteLevel
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     byte_of = {symbol: byte for byte, symbol in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
-    byte_level = isinstance(tokenizer.backend_tokenizer.decoder, ByteLevel)
+    byte_level = "ByteLevel" in str(tokenizer.backend_tokenizer.decoder)  # Alone, or in a sequence of decoders.
     added = tokenizer.added_tokens_decoder
 
     def bytes_of(index: int, piece: str) -> bytes:

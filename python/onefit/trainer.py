@@ -52,8 +52,8 @@ class Trainer(Generic[Config]):
         if options.get("optimizers") == (None, None):
             del options["optimizers"]
         refuse(**{name: options.pop(name, None) for name in _REFUSED_ARGUMENTS})
-        if processing_class is None:
-            processing_class = options.pop("tokenizer", None)
+        tokenizer = options.pop("tokenizer", None)
+        processing_class = tokenizer if processing_class is None else processing_class
         self.args = config_class.adopt(args, **options)
         self.args.settle()
         if self.args.log_level != "passive":

@@ -102,9 +102,9 @@ class TrainingConfig(EngineConfig):
     def settle(self) -> None:
         """Fills in the defaults that depend on other options, since callbacks read them, and allows no more change."""
         if self.use_cpu:
-            if self.device is not None and not str(self.device).startswith("cpu"):
+            if not (self.named_device() or "cpu").startswith("cpu"):
                 raise OnefitError(f"use_cpu=True and device={self.device!r} disagree. Give only the device.")
-            self.device = self.device or "cpu"
+            self.device = self.named_device() or "cpu"
         if self.load_best_model_at_end and self.metric_for_best_model is None:
             self.metric_for_best_model = "loss"
         if self.metric_for_best_model is not None and self.greater_is_better is None:

@@ -1,15 +1,14 @@
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import tiny
 from huggingface_hub import snapshot_download
 
+import onefit
+
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "long: too slow for every run; set ONEFIT_LONG=1 to include it")
 
 
 def pytest_runtest_setup(item):
@@ -40,3 +39,34 @@ def device():
 def real_model():
     files = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]
     return Path(snapshot_download(REAL_MODEL, allow_patterns=files))
+
+
+@pytest.fixture
+def closing():
+    """Gives back an engine or a trainer, and closes it when the test ends."""
+    with ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def make_llm(closing, tiny_model, device):
+    def make(model=None, **options):
+        defaults = {"device": device, "dtype": "float32", "max_model_len": 256, "max_num_seqs": 8}
+        return closing(onefit.LLM(model or tiny_model(), **defaults | options))
+
+    return make
+
+
+@pytest.fixture
+def training_options(tmp_path, device):
+    return {"output_dir": tmp_path / "out", "device": device, "dtype": "float32", "max_steps": 2, "logging_steps": 1}
+
+
+@pytest.fixture
+def make_sft(closing, tiny_model, training_options):
+    """The keywords are those of the trainer and of its config."""
+
+    def make(rows, model=None, **options):
+        return closing(onefit.SFTTrainer(model or tiny_model(), train_dataset=rows, **training_options | options))
+
+    return make

@@ -42,7 +42,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("onefit", description="Fine-tune and generate from one copy of the weights.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
-        add_flags(commands.add_parser(name, help=command.summary, allow_abbrev=False), command.flags)
+        subparser = commands.add_parser(name, help=command.summary, allow_abbrev=False)
+        if command.flags:
+            add_flags(subparser, command.flags)
     plan = commands.add_parser("plan", help="show the memory that a job would take, and run nothing")
     jobs = plan.add_subparsers(dest="job", required=True)
     for name, command in COMMANDS.items():

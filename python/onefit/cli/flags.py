@@ -10,18 +10,15 @@ import yaml
 
 from onefit.errors import OnefitError, blame
 from onefit.options import Options
+from onefit.values import alternatives
 
 Values = dict[str, Any]
 
 
 def _kinds(annotation: Any) -> set[Any]:
     """The plain types that an annotation allows."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is typing.Literal:
-        return {type(choice) for choice in arguments}
-    if origin in (None, list, dict):
-        return {origin or annotation}
-    return set().union(*map(_kinds, arguments))
+    origins = (typing.get_origin(kind) or kind for kind in alternatives(annotation))
+    return {str if origin is typing.Literal else origin for origin in origins}
 
 
 def _scalar(text: str) -> Any:
@@ -74,5 +71,6 @@ def build(values: Values, classes: Sequence[type[Options]]) -> list[Any]:
     values = {name: "no" if value is False and name.endswith("_strategy") else value for name, value in values.items()}
     rest = dict(values)
     groups = [{name: rest.pop(name) for name in cls.names() if name in rest} for cls in classes]
-    groups[-1] |= rest
+    if rest:
+        groups[-1] |= rest
     return [cls(**group) for cls, group in zip(classes, groups, strict=True)]

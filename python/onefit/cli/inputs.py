@@ -2,13 +2,13 @@
 
 import importlib
 import os
+import re
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from onefit.console import log
-from onefit.data import Data
+from onefit.data import Data, is_data_file
 from onefit.errors import OnefitError, blame
 from onefit.lora import LoraConfig
 from onefit.model import AutoModelForCausalLM, Model, PeftModel
@@ -63,11 +63,14 @@ class LoraFlags(Options):
             if stray := [name for name in self.given() if name != "use_peft"]:
                 raise OnefitError(f"--{stray[0]} has no effect without --use_peft.")
             return None
+        targets = self.lora_target_modules
+        if isinstance(targets, list) and len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]):
+            targets = targets[0]  # "all-linear" or a regular expression.
         return LoraConfig(
             r=self.lora_r,
             lora_alpha=self.lora_alpha,
             lora_dropout=self.lora_dropout,
-            target_modules="all-linear" if self.lora_target_modules == ["all-linear"] else self.lora_target_modules,
+            target_modules=targets,
             use_rslora=self.use_rslora,
         )
 
@@ -91,12 +94,12 @@ class DataFlags(Options):
 
     def eval_data(self) -> Data:
         name = self.eval_dataset_name or self.dataset_name
-        if name is None or (self.eval_dataset_name is None and _is_file(name)):
+        if name is None or (self.eval_dataset_name is None and is_data_file(name)):
             raise OnefitError("A file has no test split. Name the evaluation rows with --eval_dataset_name.")
         return self._load(name, "dataset_test_split")
 
     def _load(self, name: str, split_flag: str) -> Data:
-        if _is_file(name):
+        if is_data_file(name):
             if split_flag in self.given():
                 raise OnefitError(f"--{split_flag} has no effect on the file {name}. Leave it out.")
             return name
@@ -107,10 +110,6 @@ class DataFlags(Options):
         with blame(f"Cannot load the data set {name}", Exception):
             data: Data = datasets.load_dataset(name, self.dataset_config, split=getattr(self, split_flag))
         return data
-
-
-def _is_file(name: str) -> bool:
-    return Path(name).is_file() or Path(name).suffix.lower() in (".jsonl", ".json", ".parquet", ".csv")
 
 
 @dataclass(init=False)

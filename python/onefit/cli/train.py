@@ -40,7 +40,9 @@ def _train(trainer: Trainer[Any]) -> None:
     log.info("Saved to %s.", trainer.args.output_dir)
 
 
-def _sft_trainer(flags: ModelFlags, lora: LoraFlags, data: DataFlags, config: SFTConfig, *, plan_only: bool) -> SFTTrainer:
+def _sft_trainer(
+    flags: ModelFlags, lora: LoraFlags, data: DataFlags, config: SFTConfig, *, plan_only: bool
+) -> SFTTrainer:
     model = _open(flags, config, plan_only)
     evaluates = config.eval_strategy != "no" or config.eval_on_start or data.eval_dataset_name is not None
     if plan_only and data.dataset_name is None:
@@ -67,7 +69,9 @@ def _grpo_trainer(
     if plan_only and data.dataset_name is None:
         longest = _longest_sequence(model, config)
         room = longest and longest - config.max_completion_length
-        rows: Any = [{"prompt": [0] * _assumed_length("prompt", [config.max_prompt_length, room])}] * _rows_a_step(config)
+        rows: Any = [{"prompt": [0] * _assumed_length("prompt", [config.max_prompt_length, room])}] * _rows_a_step(
+            config
+        )
     else:
         rows = data.train_data()
     return GRPOTrainer(model, functions, config, rows, peft_config=lora.config())
