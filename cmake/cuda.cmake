@@ -2,6 +2,9 @@
 set(CMAKE_CUDA_ARCHITECTURES ${ONEFIT_CUDA_ARCHS})
 set(CMAKE_CUDA_STANDARD 20)
 enable_language(CUDA)
+# CMake knows these from 3.25.2 on.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 find_package(CUDAToolkit 13 REQUIRED)
 
 locate_in_package(frontend_headers nvidia-cudnn-frontend include)
@@ -20,7 +23,7 @@ target_include_directories(onefit_cuda PRIVATE src)
 target_include_directories(onefit_cuda SYSTEM PRIVATE
   ${frontend_headers} ${CUDNN_HEADERS} ${CMAKE_CURRENT_BINARY_DIR}/nvml)
 target_compile_definitions(onefit_cuda PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
-target_compile_options(onefit_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo>")
+target_compile_options(onefit_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda;-lineinfo>")
 target_link_libraries(onefit_cuda PRIVATE
   onefit CUDA::cudart_static CUDA::cuda_driver CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY} ${CMAKE_DL_LIBS})
 target_link_options(onefit_cuda PRIVATE LINKER:--no-undefined)

@@ -48,6 +48,7 @@ int64_t on_gpu(const PagedAttention& op, const Target& target) {
   return 4 * int64_t{target.processors} * op.heads.group() * (op.heads.dim + 2) * kFloat;
 }
 
+int64_t on_gpu(const SumSquares& /*op*/, const Target& /*target*/) { return kSumParts * kFloat; }
 int64_t on_gpu(const Sample& op, const Target& /*target*/) { return op.logits.rows * (kSampleSplits + 1) * 8; }
 
 }  // namespace

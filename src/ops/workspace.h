@@ -29,6 +29,9 @@ constexpr int64_t kCpuQueryBlock = 64;
 /// The most blocks that share a row when a GPU samples.
 constexpr int64_t kSampleSplits = 32;
 
+/// The most blocks that share a sum of squares on a GPU.
+constexpr int64_t kSumParts = 1024;
+
 enum class CudnnLayout : uint8_t {
   none,    ///< cuDNN does not take this shape or card.
   packed,  ///< Its statistics and workspace go by tokens.

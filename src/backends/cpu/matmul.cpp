@@ -35,7 +35,7 @@ ONEFIT_SHARED void add_dots(const MatMul& op, int64_t row, int64_t col) {
 #pragma GCC unroll 4
     for (int j = 0; j < kCols; ++j) {
       __builtin_prefetch(b + (j + kCols) * b_stride + k);
-      Lanes weights;
+      Lanes weights{};
       load(weights, b + j * b_stride + k);
 #pragma GCC unroll 4
       for (int i = 0; i < kRows; ++i) {

@@ -1,0 +1,184 @@
+#include <array>
+#include <cmath>
+
+#include "harness.h"
+#include "ops/workspace.h"
+
+namespace onefit::test {
+namespace {
+
+Table product(const Table& a, const Table& b, Form form = Form::nt) {
+  return {form == Form::tn ? a.cols : a.rows, form == Form::nt ? b.rows : b.cols, [&](int64_t i, int64_t j) {
+            double sum = 0;
+            for (int64_t k = 0; k < (form == Form::tn ? a.rows : a.cols); ++k) {
+              sum += (form == Form::tn ? a(k, i) : a(i, k)) * (form == Form::nt ? b(j, k) : b(k, j));
+            }
+            return sum;
+          }};
+}
+
+/// Adds `more`, whose one row may stand for all.
+void add(Table& sum, const Table& more) {
+  for (size_t i = 0; i < sum.values.size(); ++i) sum.values[i] += more.values[i % more.values.size()];
+}
+
+Table normalised(const Table& x, const Table& weight, bool centred) {
+  Table out(x.rows, x.cols);
+  const auto width = static_cast<double>(weight.cols);
+  for (size_t first = 0; first < x.values.size(); first += weight.cols) {
+    const std::span run(&x.values[first], weight.cols);
+    double mean = 0;
+    double variance = 0;
+    for (const double value : run) mean += centred ? value / width : 0;
+    for (const double value : run) variance += (value - mean) * (value - mean) / width;
+    for (int64_t i = 0; i < weight.cols; ++i)
+      out.values[first + i] = (run[i] - mean) / std::sqrt(variance + 1e-3) * weight(0, i);
+  }
+  return out;
+}
+
+Table activated(const Table& x, Activation function, bool gated) {
+  const int64_t cols = gated ? x.cols / 2 : x.cols;
+  return {x.rows, cols, [&](int64_t i, int64_t j) {
+            const double value =
+                function == Activation::relu ? std::max(x(i, j), 0.0) : x(i, j) / (1 + std::exp(-x(i, j)));
+            return gated ? value * x(i, cols + j) : value;
+          }};
+}
+
+/// The gradient of sum(d_out * function(x)), by central differences.
+Table slope(Table x, const Table& d_out, const std::function<Table(const Table&)>& function) {
+  return {x.rows, x.cols, [&](int64_t i, int64_t j) {
+            constexpr double kStep = 1e-6;
+            x(i, j) += kStep;
+            const Table above = function(x);
+            x(i, j) -= 2 * kStep;
+            const Table below = function(x);
+            x(i, j) += kStep;
+            double sum = 0;
+            for (size_t n = 0; n < above.values.size(); ++n)
+              sum += d_out.values[n] * (above.values[n] - below.values[n]);
+            return sum / (2 * kStep);
+          }};
+}
+
+}  // namespace
+
+TEST_P(OpTest, MatMulInEveryForm) {
+  const DType weights = GetParam().gpu ? dtype() : DType::bf16;
+  for (const auto& [m, n, k] : {std::array{1, 70, 50}, {7, 3, 5}, {16, 64, 128}, {40, 1100, 400}}) {
+    for (const Form form : {Form::nt, Form::nn, Form::tn}) {
+      for (const auto& [b_type, out_type] : {std::pair{weights, dtype()}, {dtype(), DType::f32}}) {
+        const Arena::Scope scope(device().arena());
+        const Tensor a = form == Form::tn ? random(k, m) : random(m, k);
+        const Tensor b = form == Form::nt ? random(n, k, 1, b_type) : random(k, n, 1, b_type);
+        const Tensor out = blank(m, n, out_type);
+        Table expected = product(get(a), get(b), form);
+        run(MatMul{out, a, b, form});
+        EXPECT_TRUE(matches(out, expected));
+
+        const Tensor bias = form == Form::nt && out_type == dtype() ? random(1, n, 10) : Tensor{};
+        for (double& value : expected.values) value /= 2;
+        add(expected, get(out));
+        if (bias) add(expected, get(bias));
+        run(MatMul{out, a, b, form, out, bias, 0.5F});
+        EXPECT_TRUE(matches(out, expected));
+      }
+    }
+  }
+}
+
+TEST_P(OpTest, FusedLinearEqualsItsParts) {
+  for (const auto& [rows, outputs, depth, ranks] : {std::array{1, 32, 64, 0},
+                                                    {3, 96, 896, 24},
+                                                    {8, 48, 2560, 16},
+                                                    {9, 4096, 192, 8},
+                                                    {16, 64, 1088, 48},
+                                                    {24, 256, 896, 0},
+                                                    {40, 4096, 256, 16},
+                                                    {64, 384, 2048, 48}}) {
+    for (const bool gated : {false, true}) {
+      const Arena::Scope scope(device().arena());
+      const double small = 1 / std::sqrt(depth);
+      FusedLinear op{random(rows, gated ? outputs / 2 : outputs), random(rows, depth, 3),
+                     random(outputs, depth, small)};
+      if (GetParam().gpu && !can_fuse(device().target(), op)) continue;
+      (gated ? op.norm_weight : op.addend) = gated ? random(1, depth) : op.out;
+      op.epsilon = 1e-3F;
+      const Table x = gated ? normalised(get(op.in), get(op.norm_weight), false) : get(op.in);
+      Table y = product(x, get(op.weight));
+      if (ranks > 0) {
+        op.down = random(ranks, depth, small);
+        op.up = random(outputs, ranks, 0.2);
+        op.bias = random(1, outputs);
+        add(y, product(product(x, get(op.down)), get(op.up)));
+        add(y, get(op.bias));
+      }
+      if (op.addend) add(y, get(op.addend));
+      run(op);
+      EXPECT_TRUE(matches(op.out, gated ? activated(y, Activation::silu, true) : y, gated ? 6 : 2));
+    }
+  }
+}
+
+TEST_P(OpTest, NormAndItsGradient) {
+  for (const auto& [rows, runs, width] : {std::array{3, 1, 6}, {35, 3, 8}, {2, 1, 1032}}) {
+    for (const bool centred : {false, true}) {
+      const int64_t cols = int64_t{runs} * width;
+      const Norm op{blank(rows, cols),
+                    random(rows, cols),
+                    random(1, width),
+                    centred ? random(1, width) : Tensor{},
+                    blank(rows, int64_t{2} * runs, DType::f32, 0),
+                    1e-3F,
+                    centred};
+      const Table x = get(op.in);
+      const Table weight = get(op.weight);
+      Table expected = normalised(x, weight, centred);
+      if (centred) add(expected, get(op.bias));
+      run(op);
+      EXPECT_TRUE(matches(op.out, expected));
+
+      const Tensor d_out = random(rows, cols);
+      const auto zeros = [&] { return put({1, weight.cols}, DType::f32); };
+      const NormBackward back{
+          centred ? d_out : random(rows, cols), zeros(), zeros(), d_out, op.in, op.weight, op.stats, centred, !centred};
+      const Table d = get(d_out);
+      Table d_in = slope(x, d, [&](const Table& t) { return normalised(t, weight, centred); });
+      if (back.add) add(d_in, get(back.d_in));
+      Table d_bias(1, width);
+      for (int64_t i = 0; i < d_out.count(); ++i) d_bias(0, i % width) += d.values[i];
+      run(back);
+      EXPECT_TRUE(matches(back.d_in, d_in));
+      EXPECT_TRUE(matches(back.d_weight, slope(weight, d, [&](const Table& t) { return normalised(x, t, centred); })));
+      EXPECT_TRUE(matches(back.d_bias, d_bias));
+    }
+  }
+}
+
+TEST_P(OpTest, NormOfManyRowsInPlace) {
+  const Tensor x = random(600, 896);
+  const Tensor weight = random(1, 896);
+  const Table expected = normalised(get(x), get(weight), false);
+  run(Norm{x, x, weight, {}, {}, 1e-3F});
+  EXPECT_TRUE(matches(x, expected));
+}
+
+TEST_P(OpTest, ActivationsAndTheirGradients) {
+  for (const int64_t cols : {5, 40}) {
+    for (const Activation function : {Activation::silu, Activation::relu}) {
+      for (const bool gated : {false, true}) {
+        const Tensor in = random(3, gated ? 2 * cols : cols, 3);
+        const Tensor out = blank(3, cols);
+        const Tensor d_out = random(3, cols);
+        const Table x = get(in);
+        run(Activate{out, in, function});
+        EXPECT_TRUE(matches(out, activated(x, function, gated)));
+        run(ActivateBackward{in, d_out, function});
+        EXPECT_TRUE(matches(in, slope(x, get(d_out), [&](const Table& t) { return activated(t, function, gated); })));
+      }
+    }
+  }
+}
+
+}  // namespace onefit::test

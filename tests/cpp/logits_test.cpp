@@ -1,0 +1,124 @@
+#include <cmath>
+#include <numeric>
+
+#include "harness.h"
+
+namespace onefit::test {
+namespace {
+
+std::vector<double> softmax(const Table& logits, int64_t row, int64_t count, double temperature) {
+  std::vector<double> p(count);
+  for (int64_t i = 0; i < count; ++i) p[i] = std::exp(logits(row, i) / temperature);
+  const double total = std::accumulate(p.begin(), p.end(), 0.0);
+  for (double& value : p) value /= total;
+  return p;
+}
+
+std::vector<int> likeliest_first(const std::vector<double>& p) {
+  std::vector<int> order(p.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, [&p](int a, int b) { return p[a] > p[b]; });
+  return order;
+}
+
+/// Sorts, as vLLM does. Tokens as likely as one that is kept are kept too.
+std::vector<double> truncated(std::vector<double> p, const Sampler& sampler) {
+  const std::vector<int> order = likeliest_first(p);
+  const auto keep_from = [&p](double bound) {
+    std::ranges::replace_if(
+        p, [=](double x) { return x < bound; }, 0);
+    const double total = std::accumulate(p.begin(), p.end(), 0.0);
+    for (double& value : p) value /= total;
+  };
+  keep_from(sampler.min_p * p[order[0]]);
+  if (sampler.top_k > 0) keep_from(p[order[sampler.top_k - 1]]);
+  size_t last = 0;
+  for (double mass = p[order[0]]; mass < sampler.top_p && last + 1 < p.size();) mass += p[order[++last]];
+  keep_from(p[order[last]]);
+  return p;
+}
+
+}  // namespace
+
+TEST_P(OpTest, ScoreLogitsAndItsGradient) {
+  for (const auto& [vocabulary, cols] : {std::pair{5, 7}, {259, 320}, {20001, 20032}}) {
+    const std::vector targets{0, vocabulary - 1, vocabulary / 2};
+    const std::vector weights{0.5F, -2.F, 0.F};
+    const Tensor logits = blank(3, cols);
+    run(Copy{logits.col_range(0, vocabulary), random(3, vocabulary, 3)});
+    const Table x = get(logits);
+    const Tensor scores = records(std::vector<TokenScore>(3));
+    run(ScoreLogits{scores, logits, records(targets), records(weights), vocabulary, 0.7F});
+
+    Table gradient(3, cols);
+    for (int row = 0; const TokenScore& score : read<TokenScore>(scores)) {
+      const std::vector<double> p = softmax(x, row, vocabulary, 0.7);
+      const std::vector<int> order = likeliest_first(p);
+      EXPECT_NEAR(score.logprob, std::log(p[targets[row]]), 2e-5);
+      EXPECT_NEAR(score.entropy,
+                  std::accumulate(p.begin(), p.end(), 0.0, [](double sum, double q) { return sum - q * std::log(q); }),
+                  2e-5);
+      EXPECT_EQ(score.rank, std::ranges::find(order, targets[row]) - order.begin() + 1);
+      for (int i = 0; i < vocabulary; ++i) gradient(row, i) = weights[row] / 0.7 * (p[i] - (i == targets[row] ? 1 : 0));
+      ++row;
+    }
+    EXPECT_TRUE(matches(logits, gradient));
+  }
+}
+
+TEST_P(OpTest, TopLogitsInOrder) {
+  const Tensor logits = random(2, 9001, 2, dtype(), 7);
+  const Tensor out = blank(2, 20 * kWords<TopToken>, DType::i32, 0);
+  run(TopLogits{out, logits});
+  const std::vector<TopToken> top = read<TopToken>(out);
+  for (int row = 0; row < 2; ++row) {
+    const std::vector<double> p = softmax(get(logits), row, logits.cols, 1);
+    const std::vector<int> order = likeliest_first(p);
+    for (int i = 0; i < 20; ++i) {
+      EXPECT_EQ(top[row * 20 + i].token, order[i]);
+      EXPECT_NEAR(top[row * 20 + i].logprob, std::log(p[order[i]]), 2e-5);
+    }
+  }
+}
+
+TEST_P(OpTest, EditLogits) {
+  Table x{2, 2, [](int64_t, int64_t j) { return j == 0 ? 4 : -4; }};
+  const Tensor logits = put(x);
+  run(EditLogits{logits, records(std::vector<LogitEdit>{{0, 0, 2, 2, 1}, {1, 1, 0, 2, 0.5F}})});
+  x(0, 0) = 2;
+  x(1, 1) = -8.5;
+  EXPECT_TRUE(matches(logits, x));
+}
+
+TEST_P(OpTest, GreedyTakesTheFirstOfTheLargest) {
+  for (const int64_t cols : {3, 50001}) {
+    const Tensor logits =
+        put({2, cols, [=](int64_t i, int64_t j) { return j >= (i == 0 ? cols - 1 : cols / 2) ? -1 : -2; }}, dtype(), 7);
+    const Tensor tokens = records(std::vector{-1, -1});
+    run(Sample{tokens, logits, records(std::vector<Sampler>(2, {1, 0, 1, 0, 0}))});
+    EXPECT_EQ(read<int32_t>(tokens), (std::vector{static_cast<int>(cols - 1), static_cast<int>(cols / 2)}));
+  }
+}
+
+TEST_P(OpTest, SamplesFollowTheTruncatedDistribution) {
+  constexpr int kDraws = 2000;
+  constexpr int kCols = 43;
+  const Table x = get(random(1, kCols));
+  for (const double shift : {0, -8}) {
+    const Tensor logits = put({kDraws, kCols, [&](int64_t, int64_t j) { return x(0, j) + shift; }}, dtype(), 5);
+    for (const Sampler& sampler : std::vector<Sampler>{
+             {0, 1, 1, 0, 0}, {0, 0.6F, 1, 0, 5}, {0, 1.5F, 0.6F, 0, 0}, {0, 1, 1, 0.3F, 0}, {0, 1, 0.7F, 0.05F, 12}}) {
+      std::vector samplers(kDraws, sampler);
+      for (int i = 0; i < kDraws; ++i) samplers[i].key = derive_key(3, i);
+      const Tensor tokens = records(std::vector<int32_t>(kDraws));
+      run(Sample{tokens, logits, records(samplers), sampler.truncates()});
+      const std::vector<int32_t> drawn = read<int32_t>(tokens);
+      const std::vector<double> p = truncated(softmax(get(logits.head(1)), 0, kCols, sampler.temperature), sampler);
+      for (int token = 0; token < kCols; ++token) {
+        EXPECT_NEAR(std::ranges::count(drawn, token), kDraws * p[token], 4.5 * std::sqrt(kDraws * p[token])) << token;
+      }
+    }
+  }
+}
+
+}  // namespace onefit::test

@@ -1,0 +1,77 @@
+#include <cmath>
+
+#include "harness.h"
+
+namespace onefit::test {
+namespace {
+
+AdamSettings adam_at(int step, double rate, double decay, float max_norm) {
+  const auto narrow = [](double value) { return static_cast<float>(value); };
+  return {narrow(rate / (1 - std::pow(0.9, step))),
+          narrow(1 / std::sqrt(1 - std::pow(0.999, step))),
+          narrow(rate * decay),
+          0.1F,
+          0.001F,
+          1e-8F,
+          max_norm};
+}
+
+}  // namespace
+
+TEST_P(OpTest, AdamWClipsDecaysAndClears) {
+  for (const int64_t count : {7, 100000}) {
+    const auto zeros = [&](int64_t cols) { return put({1, cols}, DType::f32, 0); };
+    AdamW op{random(1, count, 1, DType::f32), {}, {}, zeros(count), zeros(count), {}, {}};
+    Table value = get(op.value);
+    Table mean(1, count);
+    Table variance(1, count);
+    for (int step = 1; step <= 3; ++step) {
+      op.grad = random(1, count, step, DType::f32);
+      op.sum_squares = zeros(1);
+      op.settings = adam_at(step, 0.1, 0.5, 1);
+      const Table grad = get(op.grad);
+      Table squares(1, 1);
+      for (const double g : grad.values) squares(0, 0) += g * g;
+      for (int64_t i = 0; i < count; ++i) {
+        const double g = grad(0, i) * std::min(1.0, 1 / (std::sqrt(squares(0, 0)) + 1e-6));
+        mean(0, i) = 0.9 * mean(0, i) + 0.1 * g;
+        variance(0, i) = 0.999 * variance(0, i) + 0.001 * g * g;
+        value(0, i) = 0.95 * value(0, i) - 0.1 * mean(0, i) / (1 - std::pow(0.9, step)) /
+                                               (std::sqrt(variance(0, i) / (1 - std::pow(0.999, step))) + 1e-8);
+      }
+      run(SumSquares{op.sum_squares, op.grad});
+      run(op);
+      EXPECT_TRUE(matches(op.sum_squares, squares));
+      EXPECT_TRUE(matches(op.value, value));
+      EXPECT_TRUE(matches(op.grad, {1, count}));
+    }
+
+    op.grad = blank(1, count, DType::f32);
+    run(SumSquares{op.sum_squares, op.grad});
+    run(op);
+    EXPECT_TRUE(matches(op.value, value)) << "a gradient of NaN changes nothing";
+    EXPECT_TRUE(matches(op.grad, {1, count}));
+  }
+}
+
+TEST_P(OpTest, SmallUpdatesAddUpInBf16) {
+  const auto filled = [&](double value, DType type) {
+    return put({1, 10000, [=](int64_t, int64_t) { return value; }}, type, 0);
+  };
+  const Tensor ones = filled(1, DType::f32);
+  AdamW op{filled(1, DType::bf16),
+           filled(0, DType::i16),
+           filled(0, DType::f32),
+           filled(0, DType::f32),
+           filled(0, DType::f32),
+           put({1, 1}, DType::f32),
+           {}};
+  for (int step = 1; step <= 1000; ++step) {
+    op.settings = adam_at(step, 1e-5, 0, 0);
+    run(Copy{op.grad, ones});
+    run(op);
+  }
+  EXPECT_TRUE(matches(op.value, {1, 10000, [](int64_t, int64_t) { return 0.99; }}, 0.3));
+}
+
+}  // namespace onefit::test
