@@ -119,6 +119,11 @@ void set_token_bytes(Engine& engine, const std::vector<nb::bytes>& table) {
 void bind_engine(nb::module_& module) {
   bind_options(module);
   bind_generation(module);
+  {
+    using Bound = ParameterCount;
+    nb::class_<Bound>(module, "ParameterCount").def_ro(FIELD(total)).def_ro(FIELD(trained));
+  }
+  module.def("count_parameters", &count_parameters);
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<const ModelOptions&, const EngineOptions&>())
       .def("plan", &Engine::plan, nb::rv_policy::copy)

@@ -14,6 +14,14 @@ namespace onefit {
 
 class Runtime;
 
+struct ParameterCount {
+  int64_t total = 0;    ///< With the adapter's.
+  int64_t trained = 0;  ///< The adapter's if there is one, else all.
+};
+
+/// Reads only the configs.
+ParameterCount count_parameters(const ModelOptions& model);
+
 /// One copy of a model's weights on one device, under a memory plan. Calls from several threads take turns.
 class Engine {
  public:

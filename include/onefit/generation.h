@@ -32,6 +32,9 @@ struct SamplingParams {
   std::optional<int> logprobs;             ///< Report each sampled token and this many of the likeliest.
   std::optional<int> prompt_logprobs;      ///< The same for each prompt token after the first.
 
+  /// As in vLLM, a temperature too small to divide by counts as zero.
+  bool is_greedy() const { return temperature < 1e-5; }
+
   /// Throws an Error that names the first field out of range.
   void check() const;
 };

@@ -1,0 +1,44 @@
+#include "onefit/engine.h"
+
+#include "checkpoint/folders.h"
+#include "engine/runtime.h"
+
+namespace onefit {
+
+Engine::Engine(const ModelOptions& model, const EngineOptions& options)
+    : runtime_(std::make_shared<Runtime>(open_job(model, options, false))) {}
+
+Engine::Engine(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
+
+const Plan& Engine::plan() const { return runtime_->plan(); }
+
+const std::vector<std::string>& Engine::notes() const { return runtime_->job().notes; }
+
+std::vector<std::string> Engine::adapted_modules() const {
+  const std::optional<AdapterSpec>& adapter = runtime_->job().blueprint.adapter;
+  if (!adapter) return {};
+  return {adapter->modules.begin(), adapter->modules.end()};
+}
+
+void Engine::load() { runtime_->load(); }
+
+MemoryReport Engine::memory() const { return runtime_->memory(); }
+
+void Engine::set_token_bytes(std::vector<std::string> table) { runtime_->set_token_bytes(std::move(table)); }
+
+std::vector<Result> Engine::generate(const std::vector<Request>& requests, const TokenListener& listener) {
+  return runtime_->generate(requests, {runtime_->job().vocabulary.size}, listener);
+}
+
+void Engine::save(const std::filesystem::path& folder) {
+  const std::string& base_name = runtime_->job().source.name;
+  runtime_->with_residents([&](Residents& held) { save_trained(held.device, held.model, base_name, folder); });
+}
+
+void Engine::save_merged(const std::filesystem::path& folder) {
+  runtime_->with_residents([&](Residents& held) { save_model(held.device, held.model, folder); });
+}
+
+void Engine::close() { runtime_->close(); }
+
+}  // namespace onefit

@@ -1,0 +1,106 @@
+#include "engine/job.h"
+
+#include <algorithm>
+
+#include "checkpoint/folders.h"
+#include "onefit/engine.h"
+
+namespace onefit {
+namespace {
+
+/// With no `max_model_len`, memory may shorten sequences to this and no further.
+constexpr int64_t kLeastUsefulLength = 256;
+
+/// A full batch gets KV pages for sequences of this length; longer ones run fewer at a time.
+constexpr int64_t kTypicalLength = 4096;
+
+Blueprint read_blueprint(const ModelOptions& model) {
+  Blueprint blueprint{read_model_spec(model.folder), {}};
+  require(!model.lora || model.adapter.empty(), "Give either a new adapter or a saved one, not both.");
+  if (model.lora) blueprint.adapter = select_modules(blueprint.spec, *model.lora);
+  if (!model.adapter.empty()) blueprint.adapter = select_modules(blueprint.spec, read_adapter_config(model.adapter));
+  return blueprint;
+}
+
+Vocabulary make_vocabulary(const ModelSpec& spec, const ModelOptions& model) {
+  require(model.tokenizer_size >= 0, "tokenizer_size cannot be negative.");
+  const int64_t sampled = model.tokenizer_size > 0 ? std::min(model.tokenizer_size, spec.vocabulary) : spec.vocabulary;
+  Tokens ends = spec.end_tokens;
+  ends.insert(ends.end(), model.end_tokens.begin(), model.end_tokens.end());
+  std::erase_if(ends, [sampled](int32_t token) { return token < 0 || token >= sampled; });
+  return {spec.vocabulary, sampled, ends, {}};
+}
+
+void check_limits(const EngineOptions& options, const ModelSpec& spec) {
+  if (const auto& length = options.max_model_len) {
+    require(*length >= 2 && *length <= spec.max_positions, "max_model_len must be from 2 to ", spec.max_positions,
+            ", the model's max_position_embeddings, not ", *length, ".");
+  }
+  constexpr int64_t kMostRows = 1 << 17;  // keeps every index of a step within 32 bits
+  for (const auto& [name, limit] :
+       {std::pair{"max_num_seqs", options.max_num_seqs}, {"max_num_batched_tokens", options.max_num_batched_tokens}}) {
+    if (limit)
+      require(*limit >= 1 && *limit <= kMostRows, name, " must be from 1 to ", kMostRows, ", not ", *limit, ".");
+  }
+  require(options.max_logprobs >= 0, "max_logprobs must be at least 0, not ", options.max_logprobs, ".");
+}
+
+}  // namespace
+
+void choose_dtypes(Job& job) {
+  const ModelOptions& source = job.source;
+  const Target& target = job.placement.target();
+  Blueprint& blueprint = job.blueprint;
+  require_one_of("dtype", source.dtype, {"auto", "bfloat16", "float32"});
+  if (target.is_gpu()) {
+    require(source.dtype != "bfloat16" || target.has_bf16(), job.placement.name(), " (", target.name,
+            ") has no bfloat16. Use dtype=\"auto\", which is float32 there.");
+    blueprint.storage = blueprint.arithmetic =
+        source.dtype != "float32" && target.has_bf16() ? DType::bf16 : DType::f32;
+    return;
+  }
+  blueprint.arithmetic = DType::f32;
+  if (source.dtype != "auto") {
+    blueprint.storage = source.dtype == "float32" ? DType::f32 : DType::bf16;
+    return;
+  }
+  const bool on_disk = !source.dummy && has_weights(source.folder);
+  blueprint.storage =
+      on_disk ? stored_dtype(blueprint.spec, index_weights(source.folder)) : blueprint.spec.declared_dtype;
+  // The optimiser keeps exact masters for bf16 only.
+  if (blueprint.storage == DType::f16 && blueprint.trainable && !blueprint.adapter) blueprint.storage = DType::f32;
+}
+
+Job open_job(const ModelOptions& model, const EngineOptions& options, bool trainable) {
+  Job job{model, options, Placement(options), read_blueprint(model), {}, {}, {}};
+  const ModelSpec& spec = job.blueprint.spec;
+  check_limits(options, spec);
+  if (job.source.name.empty()) job.source.name = model.folder.string();
+  job.blueprint.trainable = trainable;
+  choose_dtypes(job);
+  job.vocabulary = make_vocabulary(spec, model);
+  job.demand.generation = {
+      .least_length = options.max_model_len.value_or(std::min(kLeastUsefulLength, spec.max_positions)),
+      .most_length = options.max_model_len.value_or(spec.max_positions),
+      .typical_length = kTypicalLength};
+  if (trainable) job.notes = spec.notes;
+  return job;
+}
+
+ParameterCount count_parameters(const ModelOptions& model) {
+  const Blueprint blueprint = read_blueprint(model);
+  const ModelSpec& spec = blueprint.spec;
+  const std::optional<AdapterSpec>& adapter = blueprint.adapter;
+  int64_t base = 0;
+  int64_t adapted = 0;
+  for (const ModuleSpec& module : spec.table) {
+    const int64_t biases = !module.bias ? 0 : module.kind == Kind::norm ? module.cols : module.rows();
+    if (!spec.tied || module.role != Role::head) base += module.rows() * module.cols + biases;
+    for (const Slice& slice : module.slices) {
+      if (adapter && adapter->modules.contains(slice.name)) adapted += adapter->options.r * (slice.rows + module.cols);
+    }
+  }
+  return {.total = base + adapted, .trained = adapter ? adapted : base};
+}
+
+}  // namespace onefit

@@ -1,0 +1,60 @@
+// The one device that the user named, and how much of it the run may take.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "onefit/options.h"
+#include "ops/backend.h"
+
+namespace onefit {
+
+class Placement {
+ public:
+  /// Looks at the named device and at no other, and creates no context.
+  explicit Placement(const EngineOptions& options);
+
+  const std::string& name() const { return name_; }
+  const Target& target() const { return target_; }
+
+  /// Whether this is a card that is only planned for.
+  bool is_imagined() const { return imagined_; }
+
+  /// The most that the run may take, overhead included: the user's cap, or less if less was free.
+  int64_t budget() const { return budget_; }
+
+  /// The device as it is now. Its `free` includes the overhead that this process has already paid there.
+  DeviceInfo look() const;
+
+  /// What this process holds outside its arenas, and what others hold. The other fields are zero.
+  DeviceUsage surroundings() const;
+
+  std::unique_ptr<Backend> make_backend() const;
+
+ private:
+  DeviceState probe() const;
+
+  std::string name_;
+  int index_ = 0;
+  bool gpu_ = false;
+  bool imagined_ = false;
+  Target target_;
+  int64_t budget_ = 0;
+};
+
+/// An arena's entry in this process's books, by which the driver's overhead is told from the arenas of all engines.
+class ArenaEntry {
+ public:
+  explicit ArenaEntry(std::string device) : device_(std::move(device)) {}
+  ArenaEntry(const ArenaEntry&) = delete;
+  ArenaEntry& operator=(const ArenaEntry&) = delete;
+  ~ArenaEntry() { set(0); }
+
+  void set(int64_t committed);
+
+ private:
+  std::string device_;
+  int64_t committed_ = 0;
+};
+
+}  // namespace onefit

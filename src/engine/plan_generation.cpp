@@ -1,0 +1,116 @@
+#include <algorithm>
+
+#include "engine/planner.h"
+#include "generate/generator.h"
+
+namespace onefit {
+namespace {
+
+using Candidate = Choice<GenerationSettings>;
+
+struct StepSize {
+  int64_t sequences;
+  int64_t tokens;
+};
+
+// Beyond these, steps get no faster for each token.
+constexpr StepSize kOnGpu{256, 8192};
+constexpr StepSize kOnCpu{32, 512};
+
+/// When memory is short, larger steps get at most this part of what is spare; KV pages get the rest.
+constexpr int64_t kStepShare = 4;
+
+class Search {
+ public:
+  Search(const Job& job, Rehearsal& rehearsal)
+      : job_(job), demand_(job.demand.generation), rehearsal_(rehearsal), page_bytes_(page_bytes(job.blueprint)) {}
+
+  Candidate least() { return with_pages(measure(sizes().back(), demand_.least_length), 0); }
+
+  Candidate best(int64_t room) {
+    const std::vector<StepSize> ladder = sizes();
+    const int64_t length = choose_length(ladder.back(), room);
+    const Candidate smallest = measure(ladder.back(), length);
+    const int64_t least_stack = smallest.footprint.bytes;
+    for (const StepSize& size : ladder) {
+      const Candidate candidate = measure(size, length);
+      const int64_t stack = candidate.footprint.bytes;
+      const int64_t pages = (room - stack) / page_bytes_;
+      const bool affordable = pages >= pages_for(length) && stack - least_stack <= (room - least_stack) / kStepShare;
+      if (affordable || pages >= wanted_pages(candidate.settings)) {
+        return with_pages(candidate, std::min(pages, wanted_pages(candidate.settings)));
+      }
+    }
+    return with_pages(smallest, 0);
+  }
+
+ private:
+  /// From the largest step that is of use down to one sequence and one page of tokens.
+  std::vector<StepSize> sizes() const {
+    const EngineOptions& options = job_.options;
+    const StepSize usual = job_.placement.target().is_gpu() ? kOnGpu : kOnCpu;
+    const int64_t sequences =
+        options.max_num_seqs.value_or(std::min(usual.sequences, demand_.sequences.value_or(usual.sequences)));
+    const int64_t tokens = options.max_num_batched_tokens.value_or(std::max(usual.tokens, sequences));
+    std::vector<StepSize> ladder{{std::min(sequences, tokens), tokens}};
+    for (int64_t scale = tokens / 2; ladder.back().sequences > 1 || ladder.back().tokens > kPageTokens; scale /= 2) {
+      ladder.push_back(
+          {std::clamp<int64_t>(scale / 4, 1, sequences), std::max(scale, std::min<int64_t>(tokens, kPageTokens))});
+    }
+    return ladder;
+  }
+
+  int64_t choose_length(const StepSize& smallest, int64_t room) {
+    const auto longest_within = [&](int64_t bytes) {
+      return last_that_holds(demand_.least_length, demand_.most_length, [&](int64_t length) {
+        return with_pages(measure(smallest, length), 0).footprint.bytes <= bytes;
+      });
+    };
+    if (longest_within(room) == demand_.most_length) return demand_.most_length;
+    return longest_within(room - (room - least().footprint.bytes) / kStepShare);
+  }
+
+  int64_t wanted_pages(const GenerationSettings& settings) const {
+    const int64_t shared = settings.prefix_caching ? std::max<int64_t>(0, demand_.shared_prompt - 1) / kPageTokens : 0;
+    // A shorter prompt may end later in its page, and so leave each sequence one more of its own.
+    const int64_t own = pages_for(std::min(settings.length, demand_.typical_length)) - shared + (shared > 0 ? 1 : 0);
+    return std::max(pages_for(settings.length),
+                    ceil_div(settings.sequences, demand_.group) * shared + settings.sequences * own);
+  }
+
+  /// With no pages yet.
+  Candidate measure(const StepSize& size, int64_t length) {
+    const GenerationSettings settings{.length = length,
+                                      .sequences = size.sequences,
+                                      .tokens = std::min(size.tokens, size.sequences * length),
+                                      .top_tokens = std::min<int64_t>(job_.options.max_logprobs, job_.vocabulary.size),
+                                      .prefix_caching = job_.options.enable_prefix_caching};
+    return {settings, rehearsal_.generation(settings)};
+  }
+
+  /// It gets those of one whole sequence in any case.
+  Candidate with_pages(Candidate candidate, int64_t pages) const {
+    auto& [settings, footprint] = candidate;
+    settings.pages = std::max(pages, pages_for(settings.length));
+    settings.cache_offset = footprint.bytes;
+    footprint.bytes += footprint.parts["kv_cache"] = settings.pages * page_bytes_;
+    return candidate;
+  }
+
+  const Job& job_;
+  const GenerationDemand& demand_;
+  Rehearsal& rehearsal_;
+  int64_t page_bytes_;
+};
+
+}  // namespace
+
+Choice<GenerationSettings> least_generation(const Job& job, Rehearsal& rehearsal) {
+  return Search(job, rehearsal).least();
+}
+
+Choice<GenerationSettings> choose_generation(const Job& job, Rehearsal& rehearsal, int64_t room) {
+  return Search(job, rehearsal).best(room);
+}
+
+}  // namespace onefit

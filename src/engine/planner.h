@@ -1,0 +1,54 @@
+// Chooses the settings that cost memory. None of them changes a result.
+#pragma once
+
+#include <optional>
+
+#include "engine/rehearsal.h"
+
+namespace onefit {
+
+template <class Settings>
+struct Choice {
+  Settings settings;
+  Footprint footprint;
+};
+
+/// The training settings with the smallest footprint.
+Choice<StepSettings> least_training(const Job& job, Rehearsal& rehearsal);
+
+/// The smallest settings that are about as fast as any. If they pass `room`, the same among those that do not.
+Choice<StepSettings> choose_training(const Job& job, Rehearsal& rehearsal, int64_t room);
+
+/// One sequence at a time, of the least length.
+Choice<GenerationSettings> least_generation(const Job& job, Rehearsal& rehearsal);
+
+/// As long, as many and with as many pages as the demand has a use for and `room` allows.
+Choice<GenerationSettings> choose_generation(const Job& job, Rehearsal& rehearsal, int64_t room);
+
+/// A plan, and the settings behind it.
+struct Layout {
+  Plan plan;
+  std::optional<StepSettings> training;
+  GenerationSettings generation;
+  int64_t arena = 0;
+  int64_t first_commit = 0;  ///< What the run takes at its start. Only KV pages can come later.
+};
+
+/// The smallest budget with which the job can run, overhead included.
+int64_t minimum_budget(const Job& job, Rehearsal& rehearsal);
+
+/// The layout for the job's budget or, if that is under the minimum, the smallest one.
+Layout lay_out(const Job& job, Rehearsal& rehearsal);
+
+/// The last of the values from `low` to `high` that `holds` for. It must hold for `low`, and stop holding only once.
+template <class Predicate>
+int64_t last_that_holds(int64_t low, int64_t high, const Predicate& holds) {
+  if (low >= high || holds(high)) return high;
+  while (high - low > 1) {
+    const int64_t middle = low + (high - low) / 2;
+    (holds(middle) ? low : high) = middle;
+  }
+  return low;
+}
+
+}  // namespace onefit

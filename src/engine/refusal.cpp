@@ -1,0 +1,118 @@
+#include "engine/refusal.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "backends/cuda/cuda.h"
+#include "engine/planner.h"
+
+namespace onefit {
+namespace {
+
+std::string describe_others(const DeviceInfo& device) {
+  std::string text;
+  for (const Process& process : device.others) {
+    text += concat("\n  pid ", process.pid, " (", process.name, ") holds ", format_bytes(process.bytes), ".");
+  }
+  return text;
+}
+
+void shorten(Demand& demand, int64_t length) {
+  demand.generation.least_length = demand.generation.most_length = length;
+  if (!demand.training) return;
+  demand.training->length = std::min(demand.training->length, length);
+  for (int64_t& row : demand.training->typical_step) row = std::min(row, length);
+}
+
+class Remedies {
+ public:
+  explicit Remedies(const Job& job) : job_(job) {}
+
+  /// Keeps the change if the job fits after it.
+  bool consider(const std::string& change, const std::function<void(Job&)>& apply) {
+    Job changed = job_;
+    apply(changed);
+    choose_dtypes(changed);
+    Rehearsal rehearsal(changed);
+    const int64_t needed = minimum_budget(changed, rehearsal);
+    if (needed > changed.placement.budget()) return false;
+    found_.push_back(concat(change, " (needs ", format_bytes(needed), ")"));
+    return true;
+  }
+
+  std::string text() const {
+    return found_.empty() ? "No one change of settings would fit; use a smaller model, or a device with more memory."
+                          : concat("These would fit: ", join(found_, " · "));
+  }
+
+ private:
+  const Job& job_;
+  std::vector<std::string> found_;
+};
+
+void consider_placements(Remedies& remedies, const Job& job, int64_t minimum) {
+  const int64_t mebibytes = ceil_div(minimum, kMiB);
+  const char* drop_share = job.options.gpu_memory_utilization ? " with no gpu_memory_utilization" : "";
+  remedies.consider(concat("memory_budget=\"", mebibytes, "MiB\"", drop_share), [mebibytes](Job& changed) {
+    changed.options.memory_budget = mebibytes * kMiB;
+    changed.options.gpu_memory_utilization.reset();
+    changed.placement = Placement(changed.options);
+  });
+  if (!job.placement.target().is_gpu() || job.placement.is_imagined()) return;
+  for (int index = 0; index < cuda::device_count(); ++index) {
+    EngineOptions options = job.options;
+    options.device = concat("cuda:", index);
+    const Placement other(options);
+    if (options.device == job.placement.name() || (job.source.dtype == "bfloat16" && !other.target().has_bf16()))
+      continue;
+    remedies.consider(concat("device=\"", options.device, "\""), [&other](Job& changed) { changed.placement = other; });
+  }
+}
+
+void consider_settings(Remedies& remedies, const Job& job) {
+  const Target& target = job.placement.target();
+  if (job.blueprint.storage == DType::f32 && (!target.is_gpu() || target.has_bf16())) {
+    remedies.consider("dtype=\"bfloat16\"", [](Job& changed) { changed.source.dtype = "bfloat16"; });
+  }
+  if (job.blueprint.trainable && !job.blueprint.adapter) {
+    remedies.consider("peft_config=LoraConfig(target_modules=\"all-linear\")", [](Job& changed) {
+      LoraOptions lora;
+      lora.target_pattern = "all-linear";
+      changed.blueprint.adapter = select_modules(changed.blueprint.spec, lora);
+    });
+  }
+  const int64_t floor = std::max<int64_t>(job.demand.length_floor, kPageTokens);
+  const auto current = static_cast<uint64_t>(job.demand.generation.least_length);
+  for (auto length = static_cast<int64_t>(std::bit_floor(current - 1)); length >= floor; length /= 2) {
+    const auto apply = [length](Job& changed) { shorten(changed.demand, length); };
+    if (remedies.consider(concat(job.demand.length_option, "=", length), apply)) break;
+  }
+}
+
+}  // namespace
+
+void refuse_plan(const Job& job, const Plan& plan) {
+  const DeviceInfo device = job.placement.look();
+  const DevicePlan& own = plan.devices.at(device.name);
+  Remedies remedies(job);
+  const bool capped = job.options.memory_budget || job.options.gpu_memory_utilization;
+  consider_placements(remedies, job, own.minimum);
+  consider_settings(remedies, job);
+  throw DoesNotFit(
+      concat(device.name, " has ", format_bytes(device.free), " free of ", format_bytes(device.total),
+             capped ? concat(", and the budget allows ", format_bytes(own.budget)) : "", "; this run needs at least ",
+             format_bytes(own.minimum), ", which is ", format_bytes(own.minimum - own.budget), " more.",
+             describe_others(device), "\n", remedies.text()),
+      plan);
+}
+
+void refuse_commit(const Job& job, Plan plan, int64_t bytes) {
+  const DeviceInfo device = job.placement.look();
+  plan.fits = false;
+  throw DoesNotFit(concat(device.name, " cannot give the ", format_bytes(bytes), " that were planned: since then its ",
+                          "free memory has fallen to ", format_bytes(device.free), ".", describe_others(device),
+                          "\nStart again, to plan for what is free now."),
+                   std::move(plan));
+}
+
+}  // namespace onefit

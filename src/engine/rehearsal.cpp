@@ -1,0 +1,46 @@
+#include "engine/rehearsal.h"
+
+#include <algorithm>
+
+#include "checkpoint/stream.h"
+#include "generate/generator.h"
+
+namespace onefit {
+
+Rehearsal::Rehearsal(const Job& job, std::unique_ptr<DryBackend> backend)
+    : job_(job),
+      backend_(*backend),
+      residents_(std::move(backend), job.placement.target(), DryBackend::kUnbounded, job.blueprint) {}
+
+Footprint Rehearsal::measure(const std::function<void()>& phase) {
+  Arena& arena = residents_.device.arena();
+  arena.reset_peak();
+  const double before = backend_.seconds();
+  phase();
+  return {arena.peak(), arena.peak_parts(), backend_.seconds() - before};
+}
+
+Footprint Rehearsal::streaming() {
+  return measure([this] { rehearse_streaming(residents_.device, residents_.model); });
+}
+
+Footprint Rehearsal::micro_batch(const StepSettings& settings, int64_t tokens, bool learning) {
+  const double target_share = job_.demand.training.value().target_share;
+  return measure([&] { rehearse_micro_batch(residents_.learner(settings), tokens, target_share, learning); });
+}
+
+Footprint Rehearsal::update() {
+  return measure([this] { residents_.optimizer.value().update({}, 0, 1); });
+}
+
+Footprint Rehearsal::generation(GenerationSettings settings) {
+  settings.pages = 0;
+  settings.cache_offset = DryBackend::kUnbounded;
+  return measure([&] {
+    Generator generator(residents_.device, residents_.model, settings, job_.vocabulary);
+    generator.rehearse(1, std::min<int64_t>(2, settings.tokens));
+    generator.rehearse(settings.sequences, 1);
+  });
+}
+
+}  // namespace onefit

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <vector>
+
+#include "generate/runner.h"
+
+namespace onefit {
+
+/// The bytes of one KV page, for all layers.
+int64_t page_bytes(const Blueprint& blueprint);
+
+/// The generation phase. While it lives it holds the arena above the weights, and with it the prefix cache; so ending
+/// it before the weights change is what keeps that cache from going stale.
+class Generator {
+ public:
+  /// The settings and the vocabulary must outlive it.
+  Generator(Device& device, const Model& model, const GenerationSettings& settings, const Vocabulary& vocabulary);
+  Generator(const Generator&) = delete;
+  Generator& operator=(const Generator&) = delete;
+  ~Generator();
+
+  /// The requests must have been checked. `key` seeds those that bring no seed. The log-probability of a drawn token is
+  /// given under `reported`.
+  std::vector<Result> generate(const std::vector<Request>& requests, uint64_t key, Distribution reported,
+                               const TokenListener& listener);
+
+  /// Runs a step on made-up sequences that ask for all that a request can: `count` of them, of `size` new tokens each.
+  /// It overwrites the first page.
+  void rehearse(int64_t count, int64_t size);
+
+  /// Rehearses prompts of every order of size, and each step that a GPU records.
+  void warm_up();
+
+ private:
+  bool commit(int64_t pages);
+
+  Device& device_;
+  const GenerationSettings& settings_;
+  const Vocabulary& vocabulary_;
+  int64_t page_bytes_;
+  Arena::Scope scope_;
+  Runner runner_;
+  PagePool pool_;
+};
+
+}  // namespace onefit

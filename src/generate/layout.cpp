@@ -1,0 +1,71 @@
+#include "generate/layout.h"
+
+#include <algorithm>
+
+#include "model/batch.h"
+
+namespace onefit {
+namespace {
+
+int32_t slot_of(const Sequence& sequence, int64_t position) {
+  return sequence.held.pages[position / kPageTokens] * kPageTokens + static_cast<int32_t>(position % kPageTokens);
+}
+
+int32_t size32(const std::vector<int32_t>& values) { return static_cast<int32_t>(values.size()); }
+
+}  // namespace
+
+StepLayout::StepLayout(Step step) {
+  std::stable_partition(step.begin(), step.end(), [](const Piece& piece) { return piece.size() == 1; });
+  std::vector<int32_t> scored_rows;
+  for (const Piece& piece : step) {
+    Sequence& sequence = *piece.sequence;
+    add_rows(piece);
+    const auto row_of = [&](int64_t position) { return size32(tokens) - static_cast<int32_t>(piece.end - position); };
+    for (int64_t at = piece.first_new; at < std::min(piece.end, sequence.positions_to_score()); ++at) {
+      scored_rows.push_back(row_of(at));
+      scored.push_back({&sequence, at});
+      targets.push_back(sequence.tokens()[at + 1]);
+    }
+    if (piece.end < sequence.length()) continue;
+    samplers.push_back(sequence.draw(size32(wanted), edits));
+    wanted.push_back(row_of(piece.end - 1));
+    drawn.push_back({&sequence, piece.end - 1});
+  }
+  wanted.insert(wanted.end(), scored_rows.begin(), scored_rows.end());
+  // A step in the middle of a prompt needs no logits, but no op may have an empty output.
+  if (wanted.empty()) wanted.push_back(0);
+}
+
+void StepLayout::add_rows(const Piece& piece) {
+  const Sequence& sequence = *piece.sequence;
+  const bool on_device = piece.end > std::ssize(sequence.tokens());
+  for (int64_t position = piece.begin; position < piece.end; ++position) {
+    tokens.push_back(on_device ? 0 : sequence.tokens()[position]);
+    positions.push_back(static_cast<int32_t>(position));
+    slots.push_back(slot_of(sequence, position));
+  }
+  if (piece.size() == 1) {
+    sources.push_back(on_device ? sequence.drawn_row() : -1);
+    page_starts.push_back(size32(pages));
+    pages.insert(pages.end(), sequence.held.pages.begin(), sequence.held.pages.end());
+    return;
+  }
+  expect(!on_device, "only a decoding row to wait for its token");
+  for (int64_t position = 0; position < piece.end; ++position) context_slots.push_back(slot_of(sequence, position));
+  query_starts.push_back(query_starts.back() + static_cast<int32_t>(piece.size()));
+  key_starts.push_back(size32(context_slots));
+}
+
+int64_t StepLayout::most_words(const GenerationSettings& settings) {
+  constexpr int64_t kArrays = 12;
+  return 5 * settings.tokens + settings.attention().key_rows +
+         settings.sequences * (4 + kWords<Sampler> + pages_for(settings.length)) + kArrays * Parcel::kSlack;
+}
+
+void StepLayout::pad(int64_t rows) {
+  for (std::vector<int32_t>* zeros : {&tokens, &positions, &page_starts}) zeros->resize(rows, 0);
+  for (std::vector<int32_t>* absent : {&slots, &sources}) absent->resize(rows, -1);
+}
+
+}  // namespace onefit

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <vector>
+
+#include "generate/scheduler.h"
+
+namespace onefit {
+
+/// A position of a sequence, whose logits a step computes.
+struct Spot {
+  Sequence* sequence = nullptr;
+  int64_t position = 0;
+};
+
+/// A step as the arrays that the device reads. Pieces of one token come first, and attend through their pages.
+struct StepLayout {
+  /// Starts the draws of the sequences that the step takes to their end.
+  explicit StepLayout(Step step);
+
+  /// An upper bound on the words of all the arrays but `edits`.
+  static int64_t most_words(const GenerationSettings& settings);
+
+  /// Whether every row is a sequence that decodes. Such steps differ in nothing but their size.
+  bool only_decodes() const { return tokens.size() == drawn.size(); }
+
+  /// Adds decoding rows that write nothing, up to `rows`.
+  void pad(int64_t rows);
+
+  // One a row.
+  std::vector<int32_t> tokens, positions, slots;
+  // One a decoding row. A source is the row of the last step's draws that holds its token, or -1.
+  std::vector<int32_t> sources, page_starts;
+  std::vector<int32_t> pages;
+  // For the other pieces.
+  std::vector<int32_t> query_starts{0}, key_starts{0}, context_slots;
+  // The rows whose logits are needed: those that are drawn from, then those that are scored for a prompt's token.
+  std::vector<int32_t> wanted;
+  std::vector<Spot> drawn, scored;
+  std::vector<Sampler> samplers;
+  std::vector<LogitEdit> edits;
+  std::vector<int32_t> targets;
+
+ private:
+  void add_rows(const Piece& piece);
+};
+
+}  // namespace onefit

@@ -1,0 +1,140 @@
+#include "generate/runner.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "model/forward.h"
+
+namespace onefit {
+namespace {
+
+/// The most top tokens that any of the spots asks for; -1 if none asks for log-probabilities at all.
+int64_t most_asked(const std::vector<Spot>& spots, std::optional<int> SamplingParams::*field) {
+  int most = -1;
+  for (const Spot& spot : spots) most = std::max(most, (spot.sequence->params().*field).value_or(-1));
+  return most;
+}
+
+}  // namespace
+
+Runner::Runner(Device& device, const Model& model, const GenerationSettings& settings, const Vocabulary& vocabulary,
+               const Tensor& cache)
+    : device_(device),
+      model_(model),
+      head_(*model.find(Role::head)),
+      settings_(settings),
+      vocabulary_(vocabulary),
+      cache_(cache) {
+  Arena& arena = device.arena();
+  parcel_ = arena.take(Purpose::activations, DType::i32, 1, StepLayout::most_words(settings));
+  edits_ = arena.take(Purpose::logits, DType::i32, settings.tokens, kWords<LogitEdit>);
+  logits_ = arena.take(Purpose::logits, model.blueprint().arithmetic, settings.sequences, head_.weight.value.rows);
+  draws_ = arena.take(Purpose::logits, DType::i32, settings.sequences, 1);
+  scores_ = arena.take(Purpose::logits, DType::i32, settings.tokens, kWords<TokenScore>);
+  top_ = arena.take(Purpose::logits, DType::i32, settings.tokens, settings.top_tokens * kWords<TopToken>);
+}
+
+int64_t Runner::padded_rows(int64_t rows) const {
+  if (!device_.target().is_gpu()) return rows;
+  // 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, ...
+  const auto power = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(rows)));
+  return std::min(settings_.sequences, rows <= 16 ? power : round_up(rows, power / 4));
+}
+
+StepInFlight Runner::launch(Step step, Distribution reported) {
+  StepLayout layout(std::move(step));
+  const int64_t draws = std::ssize(layout.drawn);
+  const bool recorded = layout.only_decodes();
+  if (recorded) layout.pad(padded_rows(draws));
+
+  // What a recording reads comes first, where its place depends on the number of rows alone.
+  Parcel parcel(parcel_);
+  Batch batch;
+  batch.capacity = settings_.tokens;
+  batch.tokens = parcel.add(layout.tokens);
+  batch.positions = parcel.add(layout.positions);
+  const Tensor sources = parcel.add(layout.sources);
+  batch.cache = CacheAccess{cache_,
+                            parcel.add(layout.slots),
+                            parcel.add(layout.page_starts),
+                            parcel.add(layout.pages),
+                            parcel.add(layout.context_slots),
+                            settings_.length};
+  batch.sequences = {parcel.add(layout.query_starts), parcel.add(layout.key_starts), settings_.attention()};
+  if (!recorded) batch.wanted = parcel.add(layout.wanted);
+  const Tensor targets = parcel.add(layout.targets);
+  const Tensor samplers = parcel.add(layout.samplers);
+  parcel.send(device_);
+
+  StepInFlight launched;
+  const auto compute_logits = [&] {
+    const Arena::Scope scope(device_.arena());
+    if (sources.rows > 0) device_.run(GatherRows{batch.tokens.head(sources.rows), draws_, sources});
+    Tape tape(device_, model_, batch, false);
+    const Tensor hidden = forward(tape).data;
+    if (targets.rows > 0)
+      launched.prompt_scores = score_prompts(layout, hidden.row_range(draws, targets.rows), targets);
+    if (const int64_t rows = recorded ? hidden.rows : draws; rows > 0) {
+      project(device_, head_, logits_.head(rows), hidden.head(rows));
+    }
+  };
+  recorded ? device_.replay(batch.tokens.rows, compute_logits) : compute_logits();
+  if (draws > 0) draw(layout, samplers, reported, launched);
+  launched.drawn = std::move(layout.drawn);
+  launched.scored = std::move(layout.scored);
+  return launched;
+}
+
+ScoresInFlight Runner::score_prompts(const StepLayout& layout, const Tensor& hidden, const Tensor& targets) {
+  const int64_t top = most_asked(layout.scored, &SamplingParams::prompt_logprobs);
+  for (int64_t first = 0; first < hidden.rows; first += logits_.rows) {
+    const Tensor logits = logits_.head(std::min(logits_.rows, hidden.rows - first));
+    project(device_, head_, logits, hidden.row_range(first, logits.rows));
+    score(logits, targets.row_range(first, logits.rows), first, top, {vocabulary_.size});
+  }
+  return download_scores(hidden.rows, top);
+}
+
+void Runner::draw(const StepLayout& layout, const Tensor& samplers, Distribution reported, StepInFlight& step) {
+  const Tensor logits = logits_.head(samplers.rows);
+  const Tensor tokens = draws_.head(samplers.rows);
+  const int64_t top = most_asked(layout.drawn, &SamplingParams::logprobs);
+
+  const Arena::Scope scope(device_.arena());
+  const Tensor spare = device_.arena().take(Purpose::logits, logits.dtype, logits_.rows, logits.cols).head(logits.rows);
+  const Tensor unedited = top >= 0 && !layout.edits.empty() ? spare : logits;
+  if (unedited.data != logits.data) device_.run(Copy{unedited, logits});
+  for (std::span rest(layout.edits); !rest.empty();) {
+    const Tensor edits = edits_.head(std::min(edits_.rows, std::ssize(rest)));
+    device_.upload(edits, rest.first(edits.rows));
+    device_.run(EditLogits{logits, edits});
+    rest = rest.subspan(edits.rows);
+  }
+
+  const bool truncate = std::ranges::any_of(layout.samplers, [](const Sampler& each) { return each.truncates(); });
+  device_.run(Sample{tokens, logits.col_range(0, vocabulary_.sampled), samplers, truncate});
+  step.tokens = device_.download<int32_t>(tokens);
+  if (top < 0) return;
+  score(unedited, tokens, 0, top, reported);
+  step.drawn_scores = download_scores(logits.rows, top);
+}
+
+void Runner::score(const Tensor& logits, const Tensor& targets, int64_t first_row, int64_t top,
+                   Distribution distribution) {
+  device_.run(ScoreLogits{scores_.row_range(first_row, logits.rows),
+                          logits,
+                          targets,
+                          {},
+                          distribution.vocabulary,
+                          distribution.temperature});
+  if (top == 0) return;
+  const int64_t words = top * kWords<TopToken>;
+  device_.run(TopLogits{top_.view(first_row * words, logits.rows, words), logits.col_range(0, vocabulary_.size)});
+}
+
+ScoresInFlight Runner::download_scores(int64_t rows, int64_t top) {
+  return {device_.download<TokenScore>(scores_.head(rows)),
+          top > 0 ? device_.download<TopToken>(top_.view(0, rows, top * kWords<TopToken>)) : Download<TopToken>()};
+}
+
+}  // namespace onefit

@@ -1,0 +1,56 @@
+// Runs the steps that the scheduler makes, without waiting for them.
+#pragma once
+
+#include <vector>
+
+#include "generate/layout.h"
+#include "model/tape.h"
+
+namespace onefit {
+
+/// Log-probabilities of some rows, on their way to the host.
+struct ScoresInFlight {
+  Download<TokenScore> own;  ///< Absent if no row asked.
+  Download<TopToken> top;    ///< The same number for each row; absent if that is zero.
+};
+
+/// A step that the device may still be running.
+struct StepInFlight {
+  std::vector<Spot> drawn, scored;
+  Download<int32_t> tokens;  ///< One for each of `drawn`.
+  ScoresInFlight drawn_scores, prompt_scores;
+};
+
+class Runner {
+ public:
+  /// Takes its buffers from the arena. Recorded steps hold their addresses, so it must always be made at the same top.
+  Runner(Device& device, const Model& model, const GenerationSettings& settings, const Vocabulary& vocabulary,
+         const Tensor& cache);
+
+  /// `reported` is the distribution under which a drawn token's log-probability is given.
+  StepInFlight launch(Step step, Distribution reported);
+
+  /// The rows with which a step that only decodes is run. A GPU replays one recording for each such size.
+  int64_t padded_rows(int64_t rows) const;
+
+ private:
+  ScoresInFlight score_prompts(const StepLayout& layout, const Tensor& hidden, const Tensor& targets);
+  void draw(const StepLayout& layout, const Tensor& samplers, Distribution reported, StepInFlight& step);
+  void score(const Tensor& logits, const Tensor& targets, int64_t first_row, int64_t top, Distribution distribution);
+  ScoresInFlight download_scores(int64_t rows, int64_t top);
+
+  Device& device_;
+  const Model& model_;
+  const Module& head_;
+  const GenerationSettings& settings_;
+  const Vocabulary& vocabulary_;
+  Tensor cache_;
+  Tensor parcel_;  // [StepLayout::most_words]
+  Tensor edits_;   // [tokens] LogitEdit
+  Tensor logits_;  // [sequences, padded vocabulary]
+  Tensor draws_;   // [sequences]
+  Tensor scores_;  // [tokens] TokenScore
+  Tensor top_;     // [tokens, top_tokens] TopToken
+};
+
+}  // namespace onefit

@@ -1,0 +1,88 @@
+#include "generate/scheduler.h"
+
+#include <algorithm>
+
+namespace onefit {
+
+Scheduler::~Scheduler() {
+  for (Sequence* sequence : running_) release(*sequence);
+}
+
+/// Pages are offered as soon as they are scheduled, so that prompts of one step share what they have in common.
+void Scheduler::publish(Sequence& sequence) {
+  if (!settings_.prefix_caching) return;
+  const std::span tokens(sequence.tokens());
+  pool_.publish(sequence.held, tokens.first(std::min(sequence.computed, std::ssize(tokens))));
+}
+
+void Scheduler::release(Sequence& sequence) {
+  publish(sequence);
+  pool_.release(sequence.held);
+  sequence.computed = 0;
+}
+
+/// False if the sequence itself had to go.
+bool Scheduler::make_room(Sequence& sequence) {
+  while (!pool_.extend(sequence.held, sequence.length())) {
+    Sequence* youngest = running_.back();
+    running_.pop_back();
+    release(*youngest);
+    waiting_.push_front(youngest);
+    if (youngest == &sequence) return false;
+  }
+  return true;
+}
+
+bool Scheduler::admit(Sequence& sequence) {
+  // The last position is always computed, for its logits, and so is any that has yet to be scored.
+  const bool scoring = sequence.furthest < sequence.positions_to_score();
+  pool_.reuse(sequence.held, std::span(sequence.tokens()).first(scoring ? sequence.furthest : sequence.length() - 1));
+  const int64_t cached = sequence.held.named * kPageTokens;
+  if (std::min(sequence.length(), cached + tokens_left_) > keys_left_ ||
+      !pool_.extend(sequence.held, sequence.length())) {
+    pool_.release(sequence.held);
+    return false;
+  }
+  if (sequence.index() == 0 && sequence.furthest == 0) sequence.result().cached_tokens = cached;
+  sequence.computed = cached;
+  running_.push_back(&sequence);
+  return true;
+}
+
+void Scheduler::append(Step& step, Sequence& sequence) {
+  const Piece piece{&sequence, sequence.computed, std::min(sequence.length(), sequence.computed + tokens_left_),
+                    std::max(sequence.computed, sequence.furthest)};
+  step.push_back(piece);
+  tokens_left_ -= piece.size();
+  if (piece.size() > 1) keys_left_ -= piece.end;
+  sequence.computed = piece.end;
+  sequence.furthest = std::max(sequence.furthest, piece.end);
+  publish(sequence);
+}
+
+Step Scheduler::next() {
+  std::erase_if(running_, [this](Sequence* sequence) {
+    if (!sequence->wants_more()) release(*sequence);
+    return !sequence->wants_more();
+  });
+  tokens_left_ = settings_.tokens;
+  keys_left_ = settings_.attention().key_rows;
+
+  // Only the youngest can be part of the way through its prompt, so each of them gets at least one token.
+  Step step;
+  const size_t before = running_.size();
+  while (step.size() < running_.size() && make_room(*running_[step.size()])) append(step, *running_[step.size()]);
+  if (running_.size() < before) return step;
+
+  while (!waiting_.empty() && tokens_left_ > 0 && std::ssize(running_) < settings_.sequences) {
+    Sequence& sequence = *waiting_.front();
+    if (sequence.wants_more()) {
+      if (!admit(sequence)) break;
+      append(step, sequence);
+    }
+    waiting_.pop_front();
+  }
+  return step;
+}
+
+}  // namespace onefit

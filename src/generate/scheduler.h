@@ -1,0 +1,51 @@
+// Continuous batching: which tokens of which sequences the next step computes.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "generate/sequence.h"
+
+namespace onefit {
+
+/// The positions of one sequence, from `begin` to `end`, that a step computes.
+struct Piece {
+  Sequence* sequence = nullptr;
+  int64_t begin = 0;
+  int64_t end = 0;
+  int64_t first_new = 0;  ///< Positions before this one are being computed again, after a preemption.
+
+  int64_t size() const { return end - begin; }
+};
+
+using Step = std::vector<Piece>;
+
+/// First come, first served. When pages run out the youngest sequence gives its own back, and is computed again later.
+class Scheduler {
+ public:
+  Scheduler(PagePool& pool, const GenerationSettings& settings) : pool_(pool), settings_(settings) {}
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
+  ~Scheduler();
+
+  void add(Sequence& sequence) { waiting_.push_back(&sequence); }
+
+  /// The step must be launched before the next is asked for. It is empty when no sequence wants more.
+  Step next();
+
+ private:
+  void publish(Sequence& sequence);
+  void release(Sequence& sequence);
+  bool make_room(Sequence& sequence);
+  bool admit(Sequence& sequence);
+  void append(Step& step, Sequence& sequence);
+
+  PagePool& pool_;
+  const GenerationSettings& settings_;
+  std::deque<Sequence*> waiting_;
+  std::vector<Sequence*> running_;  // oldest first
+  int64_t tokens_left_ = 0;         // of the step being made
+  int64_t keys_left_ = 0;
+};
+
+}  // namespace onefit

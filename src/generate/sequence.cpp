@@ -1,0 +1,103 @@
+#include "generate/sequence.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace onefit {
+namespace {
+
+constexpr double kLargestBias = 100;  // vLLM's
+
+bool contains(const Tokens& tokens, int32_t token) { return std::ranges::find(tokens, token) != tokens.end(); }
+
+}  // namespace
+
+Sequence::Sequence(const Request& request, Result& result, int index, const Vocabulary& vocabulary, int64_t max_length,
+                   uint64_t key)
+    : request_(request),
+      result_(result),
+      index_(index),
+      vocabulary_(vocabulary),
+      limit_(std::min(max_length,
+                      std::ssize(request.prompt) + std::min(max_length, params().max_tokens.value_or(max_length)))),
+      key_(derive_key(key, index)),
+      tokens_(request.prompt) {
+  if (params().repetition_penalty == 1) return;
+  for (const int32_t token : tokens_) drawn_counts_[token] = 0;
+}
+
+int64_t Sequence::positions_to_score() const {
+  return index_ == 0 && params().prompt_logprobs ? std::ssize(request_.prompt) - 1 : 0;
+}
+
+bool Sequence::is_penalised() const {
+  return params().repetition_penalty != 1 || params().presence_penalty != 0 || params().frequency_penalty != 0;
+}
+
+Sampler Sequence::draw(int32_t row, std::vector<LogitEdit>& edits) {
+  const SamplingParams& given = params();
+  std::map<int32_t, LogitEdit> own;
+  const auto edit = [&](int32_t token) -> LogitEdit& {
+    return own.try_emplace(token, LogitEdit{row, token}).first->second;
+  };
+  for (const auto& [token, count] : drawn_counts_) {
+    LogitEdit& seen = edit(token);
+    seen.repetition = static_cast<float>(given.repetition_penalty);
+    seen.penalty = count > 0 ? static_cast<float>(given.presence_penalty + count * given.frequency_penalty) : 0;
+  }
+  for (const auto& [token, bias] : given.logit_bias) {
+    edit(token).bias = static_cast<float>(std::clamp(bias, -kLargestBias, kLargestBias));
+  }
+  if (new_tokens() < given.min_tokens) {
+    for (const Tokens* endings : {&vocabulary_.end_tokens, &given.stop_token_ids}) {
+      for (const int32_t token : *endings) edit(token).bias = -std::numeric_limits<float>::infinity();
+    }
+  }
+  for (const auto& [token, change] : own) edits.push_back(change);
+
+  const Sampler sampler{.key = derive_key(key_, length()),
+                        .temperature = given.is_greedy() ? 0 : static_cast<float>(given.temperature),
+                        .top_p = static_cast<float>(given.top_p),
+                        .min_p = static_cast<float>(given.min_p),
+                        .top_k = std::max(given.top_k, 0)};
+  ++in_flight_;
+  drawn_row_ = row;
+  return sampler;
+}
+
+/// Of the stop strings that end within this token, the one that starts first.
+std::optional<std::string> Sequence::match_stop_string(int32_t token) {
+  if (params().stop.empty() || token >= std::ssize(vocabulary_.bytes)) return {};
+  const size_t before = text_.size();
+  text_ += vocabulary_.bytes[token];
+  if (std::ssize(completion().tokens) <= params().min_tokens) return {};
+  std::optional<std::string> match;
+  size_t start = std::string::npos;
+  for (const std::string& stop : params().stop) {
+    if (const size_t at = text_.find(stop, before - std::min(before, stop.size() - 1)); at < start) {
+      start = at;
+      match = stop;
+    }
+  }
+  return match;
+}
+
+void Sequence::accept(int32_t token, LogProbs logprobs) {
+  Completion& made = completion();
+  --in_flight_;
+  tokens_.push_back(token);
+  made.tokens.push_back(token);
+  if (params().logprobs) made.logprobs.push_back(std::move(logprobs));
+  if (is_penalised()) ++drawn_counts_[token];
+
+  const bool is_end = !params().ignore_eos && contains(vocabulary_.end_tokens, token);
+  if (!is_end && contains(params().stop_token_ids, token)) made.stop_token = token;
+  if (!is_end && !made.stop_token) made.stop_string = match_stop_string(token);
+  if (is_end || made.stop_token || made.stop_string) {
+    made.finish_reason = "stop";
+  } else if (std::ssize(tokens_) == limit_) {
+    made.finish_reason = "length";
+  }
+}
+
+}  // namespace onefit

@@ -1,0 +1,90 @@
+#include "train/checkpoints.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "checkpoint/folders.h"
+#include "checkpoint/stream.h"
+#include "onefit/trainer.h"
+
+namespace onefit {
+namespace {
+
+constexpr std::string_view kPrefix = "checkpoint-";
+constexpr const char* kStateFile = "trainer_state.json";
+constexpr const char* kOptimizerFile = "optimizer.safetensors";
+
+/// By step.
+std::map<int64_t, fs::path> list_checkpoints(const fs::path& output_dir) {
+  std::map<int64_t, fs::path> found;
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::directory_iterator(output_dir, absent)) {
+    const std::string name = entry.path().filename();
+    if (!name.starts_with(kPrefix) || !entry.is_directory()) continue;
+    int64_t step = 0;
+    const char* end = name.data() + name.size();
+    const auto [last, error] = std::from_chars(name.data() + kPrefix.size(), end, step);
+    if (error == std::errc() && last == end) found[step] = entry.path();
+  }
+  return found;
+}
+
+void remove_oldest(const TrainOptions& options, const TrainerState& state) {
+  const std::map<int64_t, fs::path> all = list_checkpoints(options.output_dir);
+  const int64_t limit = options.save_total_limit.value_or(0);
+  if (limit <= 0) return;
+  const fs::path best = fs::path(state.best_model_checkpoint.value_or("")).filename();
+  std::vector<fs::path> others;
+  for (const auto& [step, folder] : all) {
+    if (step != state.global_step && folder.filename() != best) others.push_back(folder);
+  }
+  // By age, since an earlier run may have left higher numbers.
+  std::ranges::stable_sort(others, {}, [](const fs::path& folder) { return last_write_time(folder); });
+  for (int64_t i = 0; i < std::min(std::ssize(others), std::ssize(all) - limit); ++i) remove_all(others[i]);
+}
+
+}  // namespace
+
+fs::path checkpoint_folder(const TrainOptions& options, int64_t step) {
+  return options.output_dir / concat(kPrefix, step);
+}
+
+std::optional<fs::path> last_checkpoint(const fs::path& output_dir) {
+  const std::map<int64_t, fs::path> all = list_checkpoints(output_dir);
+  return all.empty() ? std::nullopt : std::optional(all.rbegin()->second);
+}
+
+void save_checkpoint(Host& host, const Hooks& hooks, const TrainOptions& options, const std::string& base_name,
+                     const Progress& progress) {
+  Draft draft(checkpoint_folder(options, progress.state.global_step));
+  host.with_learner([&](const Learner& learner) {
+    save_trained(learner.device, learner.model, base_name, draft.path());
+    if (options.save_only_model) return;
+    save_tensors(learner.device, draft.path() / kOptimizerFile, as_they_are(learner.optimizer.state_tensors()));
+  });
+  write_json(draft.path() / kStateFile, progress_to_json(progress));
+  if (hooks.on_checkpoint) hooks.on_checkpoint(draft.path());
+  draft.publish();
+  remove_oldest(options, progress.state);
+}
+
+Progress load_checkpoint(Host& host, const fs::path& folder) {
+  require(exists(folder / kStateFile), folder.string(), " is not a checkpoint: it has no ", kStateFile,
+          ". Name one of the checkpoint-N folders.");
+  Progress progress = progress_from_json(JsonFile(folder / kStateFile));
+  require(exists(folder / kOptimizerFile), folder.string(), " has no ", kOptimizerFile,
+          ", as with save_only_model=True. Open that folder as the model or adapter, and start a new run.");
+  const TensorIndex index = index_file(folder / kOptimizerFile);
+  host.with_learner([&](const Learner& learner) {
+    const std::vector<NamedTensor> state = learner.optimizer.state_tensors();
+    require(index.tensors.size() == state.size(), index.origin, " holds ", index.tensors.size(),
+            " tensors, but this run has ", state.size(), ". Resume with the same model, adapter and dtype.");
+    check_tensors(index, state);
+    load_trained(learner.device, learner.model, folder);
+    learner.optimizer.reset();
+    load_tensors(learner.device, index, state);
+  });
+  return progress;
+}
+
+}  // namespace onefit

@@ -1,0 +1,37 @@
+// What a job asks of the planner.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace onefit {
+
+struct TrainingDemand {
+  int64_t length = 0;                 ///< Of the longest row.
+  int64_t step_tokens = 0;            ///< The most in an optimiser step.
+  int64_t step_sequences = 0;         ///< Likewise.
+  std::vector<int64_t> typical_step;  ///< Its rows' lengths, by which speeds are compared.
+  double target_share = 1;            ///< Of the tokens, those that enter the loss.
+};
+
+struct GenerationDemand {
+  int64_t least_length = 0;            ///< `max_model_len` must be at least this,
+  int64_t most_length = 0;             ///< and is raised towards this as memory allows.
+  std::optional<int64_t> sequences{};  ///< More at once would be of no use.
+  int64_t typical_length = 0;          ///< KV pages are wanted for each sequence to grow this long.
+  int64_t group = 1;                   ///< So many sequences share
+  int64_t shared_prompt = 0;           ///< a prompt of this length.
+  bool incidental = false;             ///< It makes do with the memory that the other phases need anyway.
+};
+
+struct Demand {
+  std::optional<TrainingDemand> training;
+  GenerationDemand generation;
+  int64_t host_bytes = 0;                       ///< Of token ids.
+  std::string length_option = "max_model_len";  ///< The option that would shorten sequences,
+  int64_t length_floor = 2;                     ///< and how far it could.
+};
+
+}  // namespace onefit

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "train/method.h"
+#include "train/schedule.h"
+
+namespace onefit {
+
+/// Epochs and steps, and when to log, evaluate and save, in the order of transformers' Trainer.
+class Loop {
+ public:
+  /// The options must have passed `check_options`. `base_name` is how saved adapters name their model.
+  Loop(TrainOptions options, std::unique_ptr<Method> method, std::string base_name);
+
+  const TrainerState& state() const { return progress_.state; }
+
+  Metrics train(Host& host, const Hooks& hooks, const std::filesystem::path& resume_from);
+  Metrics evaluate(Host& host, const Hooks& hooks, std::optional<Rows> rows, const std::string& prefix);
+
+ private:
+  void adopt(Progress progress);
+  void start(Host& host, const std::filesystem::path& resume_from);
+  void run_epoch(Host& host, const Hooks& hooks, int64_t epoch, int64_t first_step);
+  void run_step(Host& host, const Hooks& hooks, std::span<const int64_t> examples);
+  void log_evaluate_save(Host& host, const Hooks& hooks);
+  void track_best(const Metrics& metrics);
+  void log(const Hooks& hooks, Metrics& metrics);
+  void signal(const Hooks& hooks, Event event, Metrics metrics = {});
+
+  TrainOptions options_;
+  std::unique_ptr<Method> method_;
+  std::string base_name_;
+  Batching batching_;
+  int64_t max_steps_;
+  Schedule schedule_;
+  std::string best_metric_;  // its name; empty if none is followed
+
+  std::recursive_mutex mutex_;
+  bool training_ = false;
+  Progress progress_;
+  TrainerControl control_;
+  Metrics last_step_;  // what is logged as it stands, not as a mean
+  int64_t examples_seen_ = 0;
+};
+
+}  // namespace onefit

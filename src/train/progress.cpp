@@ -1,0 +1,86 @@
+#include "train/progress.h"
+
+#include <cmath>
+
+namespace onefit {
+namespace {
+
+constexpr const char* kVersionField = "onefit_checkpoint_version";
+constexpr int kVersion = 1;
+
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+std::vector<Metrics> read_history(const JsonFile& file) {
+  std::vector<Metrics> history;
+  for (const Json::object_t& fields : file.get<std::vector<Json::object_t>>("log_history")) {
+    const JsonFile entry(concat(file.origin(), ": log_history"), fields);
+    Metrics& metrics = history.emplace_back(Metrics{{"step", entry.get<double>("step")}});
+    // JSON has no NaN; it was written as null.
+    for (const auto& [name, value] : fields) metrics[name] = entry.get(name, std::nan(""));
+  }
+  return history;
+}
+
+}  // namespace
+
+void Averages::add(const std::string& name, double value) {
+  auto& [sum, count] = sums[name];
+  if (std::isnan(value)) return;
+  sum += value;
+  ++count;
+}
+
+Metrics Averages::take() {
+  Metrics means;
+  for (const auto& [name, total] : sums) means[name] = total.first / static_cast<double>(total.second);
+  sums.clear();
+  return means;
+}
+
+Json progress_to_json(const Progress& progress) {
+  const TrainerState& state = progress.state;
+  Json history = state.log_history;
+  for (Json& entry : history) entry["step"] = entry["step"].get<int64_t>();
+  return {{kVersionField, kVersion},
+          {"global_step", state.global_step},
+          {"max_steps", state.max_steps},
+          {"epoch", state.epoch},
+          {"num_train_epochs", state.num_train_epochs},
+          {"num_input_tokens_seen", state.num_input_tokens_seen},
+          {"logging_steps", state.logging_steps},
+          {"eval_steps", state.eval_steps},
+          {"save_steps", state.save_steps},
+          {"best_metric", or_null(state.best_metric)},
+          {"best_global_step", or_null(state.best_global_step)},
+          {"best_model_checkpoint", or_null(state.best_model_checkpoint)},
+          {"log_history", history},
+          {"unlogged", progress.unlogged.sums},
+          {"total_loss", progress.total_loss},
+          {"steps_per_epoch", progress.steps_per_epoch}};
+}
+
+Progress progress_from_json(const JsonFile& file) {
+  require(file.has(kVersionField), file.origin(), " was not written by onefit, so its optimiser state cannot be ",
+          "read. Open that folder as the model or adapter, and start a new run.");
+  if (file.get<int>(kVersionField) != kVersion) file.refuse(kVersionField, concat("this build reads ", kVersion));
+  // The length of the run and its intervals are those of the run that resumes.
+  Progress progress;
+  TrainerState& state = progress.state;
+  state.global_step = file.get<int64_t>("global_step");
+  if (state.global_step < 0) file.refuse("global_step", "it cannot be negative");
+  state.epoch = file.get<double>("epoch");
+  state.num_input_tokens_seen = file.get<int64_t>("num_input_tokens_seen");
+  state.best_metric = file.find<double>("best_metric");
+  state.best_global_step = file.find<int64_t>("best_global_step");
+  state.best_model_checkpoint = file.find<std::string>("best_model_checkpoint");
+  state.log_history = read_history(file);
+  progress.unlogged.sums = file.get<decltype(Averages::sums)>("unlogged");
+  progress.total_loss = file.get<double>("total_loss");
+  progress.steps_per_epoch = file.get<int64_t>("steps_per_epoch");
+  return progress;
+}
+
+}  // namespace onefit

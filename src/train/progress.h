@@ -1,0 +1,34 @@
+// All that a run must remember, beside tensors, to go on as if it had not stopped.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "base/json.h"
+#include "onefit/training.h"
+
+namespace onefit {
+
+/// Means of metrics over the steps since the last log.
+struct Averages {
+  std::map<std::string, std::pair<double, int64_t>> sums;  ///< With their counts.
+
+  /// A NaN takes no part, and stays in the result only if there is nothing else.
+  void add(const std::string& name, double value);
+
+  /// Returns the means and starts afresh.
+  Metrics take();
+};
+
+struct Progress {
+  TrainerState state;
+  Averages unlogged;
+  double total_loss = 0;
+  int64_t steps_per_epoch = 0;
+};
+
+/// The content of trainer_state.json: transformers' fields and our own.
+Json progress_to_json(const Progress& progress);
+Progress progress_from_json(const JsonFile& file);
+
+}  // namespace onefit
