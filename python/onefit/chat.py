@@ -34,7 +34,7 @@ def read_messages(name: str, value: Any) -> list[Message]:
 def _read_message(given: object) -> Message:
     if not isinstance(given, Mapping):
         raise OnefitError(f"a message must be a dict, not {type(given).__name__}.")
-    message = {_SHAREGPT_KEYS.get(key, key): value for key, value in given.items() if value is not None}
+    message: dict[Any, Any] = {_SHAREGPT_KEYS.get(key, key): value for key, value in given.items() if value is not None}
     role = check_text("role", message.get("role")).lower()
     message["role"] = _SHAREGPT_ROLES.get(role, role)
     if calls := message.pop("tool_calls", None):

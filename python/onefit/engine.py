@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from onefit import _core
 from onefit.console import log
@@ -40,9 +40,9 @@ class EngineConfig(Options):
     enable_prefix_caching: bool = True
     seed: int = 0
 
-    RENAMED = {"torch_dtype": "dtype"}
+    RENAMED: ClassVar[Mapping[str, str]] = {"torch_dtype": "dtype"}
     UNNEEDED = frozenset({"trust_remote_code"})
-    REFUSED = {"tensor_parallel_size": 1, "wait_for_memory": 0}
+    REFUSED: ClassVar[Mapping[str, object]] = {"tensor_parallel_size": 1, "wait_for_memory": 0}
 
     def named_device(self) -> str | None:
         device = ",".join(self.device) if isinstance(self.device, list) else self.device
@@ -106,7 +106,7 @@ class Engine:
         (self.core.save_merged if merged else self.core.save)(folder)
         self.save_tokenizer(folder)
 
-    def save_tokenizer(self, folder: Path) -> None:
+    def save_tokenizer(self, folder: StrPath) -> None:
         if self.tokenizer is not None:
             with blame(f"Cannot save the tokenizer to {folder}", OSError):
                 self.tokenizer.save_pretrained(folder)

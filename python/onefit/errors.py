@@ -23,7 +23,7 @@ class DoesNotFit(OnefitError):
 @contextmanager
 def blame(subject: object, *causes: type[Exception]) -> Iterator[None]:
     """Raises any OnefitError or one of `causes` again, as an OnefitError that starts with `subject`."""
-    caught = (OnefitError, *causes)
+    caught: tuple[type[Exception], ...] = (OnefitError, *causes)
     try:
         yield
     except caught as error:

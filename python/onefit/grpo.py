@@ -1,9 +1,9 @@
 """Group relative policy optimisation, with rollouts from the weights being trained."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from onefit import _core
 from onefit.chat import Template, is_conversation, read_messages
@@ -13,7 +13,7 @@ from onefit.model import ModelLike
 from onefit.options import refuse, unsupported
 from onefit.rewards import RewardFunction, Rewards
 from onefit.sampling import SamplingParams
-from onefit.tokenizer import Tokenizer, check_text, require, token_ids
+from onefit.tokenizer import Tokenizer, check_text, encode, require, token_ids
 from onefit.trainer import Metrics, RewardHook, Trainer
 from onefit.training_config import TrainingConfig
 
@@ -48,7 +48,7 @@ class GRPOConfig(TrainingConfig):
     scale_rewards: Literal["group", "batch", "none"] | bool = "group"
     mask_truncated_completions: bool = False
 
-    RENAMED = {
+    RENAMED: ClassVar[Mapping[str, str]] = {
         "vllm_device": "generation_device",
         "vllm_max_model_len": "max_model_len",
         "vllm_max_model_length": "max_model_len",
@@ -63,7 +63,7 @@ class GRPOConfig(TrainingConfig):
         | {"epsilon", "epsilon_high", "vllm_importance_sampling_correction", "vllm_importance_sampling_mode"}
         | {"vllm_importance_sampling_cap", "vllm_importance_sampling_clip_max", "vllm_importance_sampling_clip_min"}
     )
-    REFUSED = {
+    REFUSED: ClassVar[Mapping[str, object]] = {
         "beta": 0.0,
         "loss_type": "dapo",
         "num_iterations": 1,
@@ -169,9 +169,9 @@ class GRPOTrainer(Trainer[GRPOConfig]):
             if prompt is None:
                 raise OnefitError(f"expected the column prompt, but found {list(record.columns)}.")
             if isinstance(prompt, str):
-                return require(self.processing_class).encode(check_text("prompt", prompt))
+                return encode(self.processing_class, [check_text("prompt", prompt)], templated=False)[0]
             if is_conversation(prompt):
                 tokenizer = require(self.processing_class)
                 template = Template(tokenizer, **self.args.chat_template_kwargs or {})
-                return tokenizer.encode(template.prompt(read_messages("prompt", prompt)), add_special_tokens=False)
+                return encode(tokenizer, [template.prompt(read_messages("prompt", prompt))], templated=True)[0]
             return token_ids("a prompt that is neither text nor messages", prompt)

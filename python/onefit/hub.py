@@ -1,5 +1,6 @@
 """Finds the folder of a model, on disk or on the Hugging Face hub."""
 
+import functools
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,14 +19,21 @@ class Source:
     name: str
     download_options: dict[str, Any] = field(default_factory=dict, repr=False)  # May hold a token.
 
-    def fetch(self, *, weights: bool = False) -> Path:
+    @functools.cached_property
+    def folder(self) -> Path:
+        """With the config and the tokenizer, but perhaps no weights yet."""
+        return self._fetch(_SMALL_FILES)
+
+    def with_weights(self) -> Path:
+        return self._fetch(_SMALL_FILES + _WEIGHT_FILES)
+
+    def _fetch(self, patterns: list[str]) -> Path:
         if Path(self.name).expanduser().is_dir():
             return Path(self.name).expanduser().absolute()
 
         from httpx import HTTPError
         from huggingface_hub import snapshot_download
 
-        patterns = _SMALL_FILES + (_WEIGHT_FILES if weights else [])
         with blame(f"{self.name} is not a folder, and the hub did not give it", OSError, ValueError, HTTPError):
             folder = snapshot_download(
                 self.name, allow_patterns=patterns, ignore_patterns="*/*", **self.download_options

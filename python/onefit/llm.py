@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from onefit import _core
 from onefit.chat import Template, is_conversation, read_messages
@@ -22,6 +22,7 @@ from onefit.tokenizer import AutoTokenizer, Tokenizer, check_text, encode, requi
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 _Prompt = tuple[str | None, list[int] | None]  # Text, token ids, or both.
+_Listener = Callable[[Sequence[_core.NewToken]], None]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 _GENERATION_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -43,7 +44,7 @@ class LLMConfig(EngineConfig):
         | {"distributed_executor_backend", "enable_chunked_prefill", "enable_sleep_mode", "max_seq_len_to_capture"}
         | {"max_lora_rank", "max_loras", "model_impl", "swap_space", "use_tqdm_on_load"}
     )
-    REFUSED = {
+    REFUSED: ClassVar[Mapping[str, object]] = {
         "cpu_offload_gb": 0,
         "enable_lora": False,
         "logprobs_mode": "raw_logprobs",
@@ -200,7 +201,7 @@ class LLM:
             if any(token in stop for stop in params.to_core().stop for token in specials):
                 raise unsupported("stop", params.stop, "Put special tokens in stop_token_ids.")
 
-    def _complete(self, queries: list[Query], listener: Callable[[list[_core.NewToken]], None]) -> list[RequestOutput]:
+    def _complete(self, queries: list[Query], listener: _Listener) -> list[RequestOutput]:
         """The listener runs after each step, which is also when Python can see Ctrl-C."""
         distinct = {id(query.params): query.params for query in queries}
         params = {key: each.to_core() for key, each in distinct.items()}
@@ -213,7 +214,7 @@ class LLM:
         total, done = sum(query.params.n for query in queries), 0
         with progress_bar("generating", enabled=use_tqdm) as show:
 
-            def count(tokens: list[_core.NewToken]) -> None:
+            def count(tokens: Sequence[_core.NewToken]) -> None:
                 nonlocal done
                 done += sum(token.last for token in tokens)
                 show(done, total)
@@ -234,7 +235,7 @@ class LLM:
                 on_text(text[sent:])
                 sent = len(text)
 
-        def follow(new: list[_core.NewToken]) -> None:
+        def follow(new: Sequence[_core.NewToken]) -> None:
             tokens.extend(each.token for each in new if not each.last)
             text = query.decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}")
             send(text[: max(0, len(text) - held_back)])
@@ -244,7 +245,7 @@ class LLM:
         return outputs
 
 
-def _read_prompt(prompt: object) -> _Prompt:
+def _read_prompt(prompt: Any) -> _Prompt:
     if not isinstance(prompt, Mapping):
         prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
     if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:

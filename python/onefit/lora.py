@@ -1,7 +1,8 @@
 """PEFT's LoRA settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from onefit import _core
 from onefit.options import Options, unsupported
@@ -23,7 +24,7 @@ class LoraConfig(Options):
     layers_pattern: Literal["layers"] | None = None
 
     UNNEEDED = frozenset({"auto_mapping", "base_model_name_or_path", "peft_version", "revision", "runtime_config"})
-    REFUSED = {
+    REFUSED: ClassVar[Mapping[str, object]] = {
         "bias": "none",
         "init_lora_weights": True,
         "megatron_core": "megatron.core",

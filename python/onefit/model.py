@@ -2,11 +2,12 @@
 
 import copy
 import os
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal, NoReturn, Self, TypeAlias
+from typing import Any, ClassVar, Literal, NoReturn, Self, TypeAlias
 
 from onefit import _core
 from onefit.engine import Engine, EngineConfig, StrPath
@@ -33,9 +34,9 @@ class HubOptions(Options):
     force_download: bool = False
     local_files_only: bool = False
 
-    RENAMED = {"use_auth_token": "token"}
+    RENAMED: ClassVar[Mapping[str, str]] = {"use_auth_token": "token"}
     UNNEEDED = frozenset({"low_cpu_mem_usage"})
-    REFUSED = {"subfolder": ""}
+    REFUSED: ClassVar[Mapping[str, object]] = {"subfolder": ""}
 
     def source(self, name: StrPath) -> Source:
         return Source(os.fspath(name), {option: getattr(self, option) for option in HubOptions.types()})
@@ -49,9 +50,14 @@ class LoadOptions(HubOptions):
     device_map: str | int | dict[Literal[""], str | int] | None = None
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
 
-    RENAMED = {"torch_dtype": "dtype"}
+    RENAMED: ClassVar[Mapping[str, str]] = {"torch_dtype": "dtype"}
     UNNEEDED = frozenset({"attn_implementation", "trust_remote_code", "use_cache", "use_safetensors"})
-    REFUSED = {"quantization_config": None, "load_in_4bit": False, "load_in_8bit": False, "max_memory": None}
+    REFUSED: ClassVar[Mapping[str, object]] = {
+        "quantization_config": None,
+        "load_in_4bit": False,
+        "load_in_8bit": False,
+        "max_memory": None,
+    }
 
     def device(self) -> str | None:
         device = self.device_map.get("") if isinstance(self.device_map, dict) else self.device_map
@@ -74,7 +80,7 @@ class Model:
 
     def __init__(self, source: Source, options: LoadOptions) -> None:
         self.name_or_path = source.name
-        self.folder = source.fetch()
+        self.folder = source.folder
         self.config = ModelConfig(**read_json_object(self.folder / "config.json"))
         self.engine: Engine | None = None
         self._source = source
@@ -142,7 +148,7 @@ class Model:
         """Downloads the weights, unless the run reads none."""
         engine = config.engine_options(self._options.device())
         dummy = "dummy" in (config.load_format, self._options.load_format)
-        model = self._describe(self.folder if dummy or config.target else self._source.fetch(weights=True))
+        model = self._describe(self.folder if dummy or config.target else self._source.with_weights())
         dtype = (self._options.dtype or "auto") if config.dtype == "auto" else config.dtype
         model.dtype = _DTYPE_SPELLINGS.get(dtype, dtype)
         model.dummy = dummy or (config.target is not None and not self.has_weights())
@@ -182,7 +188,7 @@ class PeftModel(Model):
     ) -> Self:
         hub = HubOptions(**options)
         report_unneeded(hub.unneeded())
-        return cls(as_model(model), hub.source(model_id).fetch(weights=True), is_trainable=is_trainable)
+        return cls(as_model(model), hub.source(model_id).with_weights(), is_trainable=is_trainable)
 
     def merge_and_unload(self) -> Self:
         """A handle whose `save_pretrained` writes a whole model. The live weights stay as they are."""
@@ -219,7 +225,7 @@ class AutoModelForCausalLM:
         load = LoadOptions(**options)
         report_unneeded(load.unneeded())
         source = load.source(pretrained_model_name_or_path)
-        folder = source.fetch()
+        folder = source.folder
         adapter_config = folder / "adapter_config.json"
         if (folder / "config.json").exists() or not adapter_config.exists():
             return Model(source, load)
@@ -228,7 +234,7 @@ class AutoModelForCausalLM:
         if not base or not isinstance(base, str):
             raise OnefitError(f"{adapter_config} names no base model. Use PeftModel.from_pretrained(base, adapter).")
         base_source = LoadOptions.adopt(load, revision=saved.get("revision")).source(base)
-        return PeftModel(Model(base_source, load), source.fetch(weights=True))
+        return PeftModel(Model(base_source, load), source.with_weights())
 
 
 def get_peft_model(model: ModelLike, peft_config: object) -> PeftModel:

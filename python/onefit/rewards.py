@@ -44,7 +44,7 @@ class Rewards:
             with blame(f"The reward function {name} must take prompts, completions and **kwargs", TypeError):
                 inspect.signature(function).bind(**self._arguments([], None))
 
-    def score(self, rollouts: list[_core.Rollout], state: TrainerState) -> list[list[float]]:
+    def score(self, rollouts: Sequence[_core.Rollout], state: TrainerState) -> list[list[float]]:
         """For each function, one value a rollout. None becomes NaN."""
         arguments = self._arguments(rollouts, state)
         results = [function(**arguments) for function in self._functions]
@@ -64,7 +64,7 @@ class Rewards:
             _in_thread(self._runner.close)
             self._runner = None
 
-    def _arguments(self, rollouts: list[_core.Rollout], state: TrainerState | None) -> dict[str, Any]:
+    def _arguments(self, rollouts: Sequence[_core.Rollout], state: TrainerState | None) -> dict[str, Any]:
         rows = [self._rows[rollout.row] for rollout in rollouts]
         ids = [rollout.tokens for rollout in rollouts]
         texts = [""] * len(ids)

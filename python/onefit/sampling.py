@@ -1,7 +1,8 @@
 """vLLM's sampling parameters."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from onefit import _core
 from onefit.options import Options
@@ -30,7 +31,7 @@ class SamplingParams(Options):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
 
-    REFUSED = {
+    REFUSED: ClassVar[Mapping[str, object]] = {
         "best_of": 1,
         "spaces_between_special_tokens": True,
         **dict.fromkeys(("allowed_token_ids", "bad_words", "extra_args", "guided_decoding", "logits_processors")),

@@ -1,10 +1,10 @@
 """Supervised fine-tuning."""
 
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from onefit import _core
 from onefit.data import Data, read_records
@@ -32,11 +32,11 @@ class SFTConfig(TrainingConfig):
     packing_strategy: Literal["bfd", "bfd_split", "wrapped"] = "bfd"
     eval_packing: bool | None = None
 
-    RENAMED = {"max_seq_length": "max_length"}
+    RENAMED: ClassVar[Mapping[str, str]] = {"max_seq_length": "max_length"}
     UNNEEDED = frozenset(
         {"activation_offloading", "dataset_num_proc", "pad_token", "padding_free", "remove_unused_columns"}
     )
-    REFUSED = {"dataset_kwargs": None}
+    REFUSED: ClassVar[Mapping[str, object]] = {"dataset_kwargs": None}
 
 
 class SFTTrainer(Trainer[SFTConfig]):

@@ -1,9 +1,8 @@
 """What every trainer shares: opening the model, running the engine's loop, and calling back from it."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
-from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from onefit import _core
@@ -20,7 +19,7 @@ from onefit.training_config import TrainingConfig
 
 Config = TypeVar("Config", bound=TrainingConfig)
 Metrics = dict[str, float]
-RewardHook = Callable[[list[_core.Rollout]], list[list[float]]]
+RewardHook = Callable[[Sequence[_core.Rollout]], list[list[float]]]
 
 _REFUSED_ARGUMENTS = (
     *("quantization_config", "optimizers", "optimizer_cls_and_kwargs", "compute_loss_func", "compute_metrics"),
@@ -128,7 +127,8 @@ class Trainer(Generic[Config]):
     def _hooks(self, show_progress: Callable[[int, int], None] | None = None) -> _core.Hooks:
         """Made for each call: hooks that the engine kept would be a reference cycle that Python cannot see."""
 
-        def on_event(event: _core.Event, metrics: Metrics, core_control: _core.TrainerControl) -> Metrics:
+        def on_event(event: _core.Event, given: Mapping[str, float], core_control: _core.TrainerControl) -> Metrics:
+            metrics = dict(given)
             if event == _core.Event.train_begin:
                 self._engine.trained = True
             if event == _core.Event.log:
@@ -142,17 +142,13 @@ class Trainer(Generic[Config]):
 
             numbers = {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
             if event == _core.Event.log:
-                shown = "  ".join(f"{name} {value:.4g}" for name, value in numbers.items() if name != "step")
-                log.info("step %d/%d  %s", self.state.global_step, self.state.max_steps, shown)
+                log.info("step %d/%d  %s", self.state.global_step, self.state.max_steps, _one_line(numbers))
             if show_progress:
                 show_progress(self.state.global_step, self.state.max_steps)
             self._engine.tell_notes()
             return numbers
 
-        def on_checkpoint(folder: Path) -> None:
-            self._engine.save_tokenizer(folder)
-
-        return _core.Hooks(on_event, on_checkpoint, self._reward_hook())
+        return _core.Hooks(on_event, self._engine.save_tokenizer, self._reward_hook())
 
     def _call(self, event: str, control: TrainerControl, **extras: object) -> TrainerControl:
         extras |= {"model": self.model, "processing_class": self.processing_class}
@@ -161,3 +157,9 @@ class Trainer(Generic[Config]):
             if method := getattr(callback, event, None):
                 control = method(self.args, self.state, control, **extras) or control
         return control
+
+
+def _one_line(metrics: Metrics) -> str:
+    """The loss and the reward come first."""
+    names = sorted(metrics.keys() - {"step"}, key=lambda name: (not name.endswith(("loss", "reward")), name))
+    return "  ".join(f"{name} {metrics[name]:{'.0f' if metrics[name].is_integer() else '.4g'}}" for name in names)

@@ -1,9 +1,10 @@
 """The options that every trainer takes: transformers' TrainingArguments, with TRL's defaults."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from onefit import _core
 from onefit.engine import EngineConfig, StrPath
@@ -59,7 +60,7 @@ class TrainingConfig(EngineConfig):
     metric_for_best_model: str | None = None
     greater_is_better: bool | None = None
 
-    RENAMED = {"evaluation_strategy": "eval_strategy", "no_cuda": "use_cpu"}
+    RENAMED: ClassVar[Mapping[str, str]] = {"evaluation_strategy": "eval_strategy", "no_cuda": "use_cpu"}
     UNNEEDED = frozenset(
         # Precision follows `dtype`; the planner chooses kernels, recomputation and batches.
         {"bf16", "fp16", "tf32", "bf16_full_eval", "fp16_full_eval", "use_liger_kernel", "liger_kernel_config"}
@@ -76,7 +77,7 @@ class TrainingConfig(EngineConfig):
         # transformers' own loop does not read these either.
         | {"do_train", "do_eval", "do_predict", "logging_dir", "overwrite_output_dir"}
     )
-    REFUSED = {
+    REFUSED: ClassVar[Mapping[str, object]] = {
         "report_to": "none",
         "project": "huggingface",
         "hub_strategy": "every_save",

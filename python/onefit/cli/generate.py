@@ -1,7 +1,9 @@
 """`onefit generate` and `onefit chat`, and their plan."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from onefit.cli.inputs import ModelFlags
 from onefit.errors import OnefitError
@@ -28,8 +30,9 @@ class ChatFlags(Options):
 class SamplingFlags(SamplingParams):
     max_tokens: int | None = _MAX_TOKENS
 
-    RENAMED = {"max_new_tokens": "max_tokens"}
-    REFUSED = {"logprobs": None, "prompt_logprobs": None, "detokenize": True}  # Only text is printed.
+    RENAMED: ClassVar[Mapping[str, str]] = {"max_new_tokens": "max_tokens"}
+    # Only text is printed.
+    REFUSED: ClassVar[Mapping[str, object]] = {"logprobs": None, "prompt_logprobs": None, "detokenize": True}
 
     def over(self, llm: LLM) -> SamplingParams:
         """The flags that were given, over the model's own defaults."""

@@ -4,8 +4,9 @@ import importlib
 import os
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from onefit.console import log
 from onefit.data import Data, is_data_file
@@ -22,9 +23,9 @@ class ModelFlags(Options):
     model_revision: str | None = None
     adapter: str | None = None
 
-    RENAMED = {"model": "model_name_or_path", "revision": "model_revision"}
+    RENAMED: ClassVar[Mapping[str, str]] = {"model": "model_name_or_path", "revision": "model_revision"}
     UNNEEDED = frozenset({"attn_implementation"})
-    REFUSED = {
+    REFUSED: ClassVar[Mapping[str, object]] = {
         "bnb_4bit_quant_type": "nf4",
         "bnb_4bit_quant_storage": None,
         **dict.fromkeys(("load_in_4bit", "load_in_8bit", "use_bnb_nested_quant"), False),
@@ -52,7 +53,7 @@ class LoraFlags(Options):
     lora_target_modules: list[str] | str | None = None
     use_rslora: bool = False
 
-    REFUSED = {
+    REFUSED: ClassVar[Mapping[str, object]] = {
         "lora_task_type": "CAUSAL_LM",
         "use_dora": False,
         **dict.fromkeys(("lora_modules_to_save", "lora_target_parameters")),
@@ -84,7 +85,7 @@ class DataFlags(Options):
     eval_dataset_name: str | None = None
 
     UNNEEDED = frozenset({"ignore_bias_buffers"})
-    REFUSED = {"dataset_streaming": False}
+    REFUSED: ClassVar[Mapping[str, object]] = {"dataset_streaming": False}
 
     def train_data(self) -> Data:
         if self.dataset_name is None:
@@ -116,7 +117,7 @@ class DataFlags(Options):
 class RewardFlags(Options):
     reward_funcs: list[str] | None = None  # Each is module.function.
 
-    REFUSED = {"reward_model_name_or_path": None}
+    REFUSED: ClassVar[Mapping[str, object]] = {"reward_model_name_or_path": None}
 
     def functions(self) -> list[RewardFunction]:
         if not self.reward_funcs:

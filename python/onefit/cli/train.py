@@ -1,5 +1,6 @@
 """`onefit sft` and `onefit grpo`, and their plans."""
 
+import tempfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from onefit.grpo import GRPOConfig, GRPOTrainer
 from onefit.model import Model
 from onefit.options import unsupported
 from onefit.plan import Plan
+from onefit.rewards import RewardFunction
 from onefit.sft import SFTConfig, SFTTrainer
 from onefit.trainer import Trainer
 from onefit.training_config import TrainingConfig
@@ -63,7 +65,7 @@ def _grpo_trainer(
         raise unsupported("eval_dataset_name", data.eval_dataset_name)
     model = _open(flags, config, plan_only)
     if plan_only and not rewards.reward_funcs:
-        functions = [lambda **arguments: []] * len(config.reward_weights or [1])
+        functions: list[RewardFunction] = [lambda **arguments: []] * len(config.reward_weights or [1])
     else:
         functions = rewards.functions()
     if plan_only and data.dataset_name is None:
@@ -78,6 +80,8 @@ def _grpo_trainer(
 
 
 def _open(flags: ModelFlags, config: TrainingConfig, plan_only: bool) -> Model:
+    if plan_only:
+        config.output_dir = tempfile.gettempdir()  # A trainer creates its folder, and a plan must leave none behind.
     options, config.model_init_kwargs = config.model_init_kwargs or {}, None
     return flags.open(plan_only=plan_only, **options)
 
