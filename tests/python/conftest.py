@@ -41,6 +41,12 @@ def real_model():
     return Path(snapshot_download(REAL_MODEL, allow_patterns=files))
 
 
+@pytest.fixture(autouse=True)
+def _subprocesses_import_this_package(monkeypatch):
+    """Whichever folder they start in."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(onefit.__file__).absolute().parents[1]), prepend=os.pathsep)
+
+
 @pytest.fixture
 def closing():
     """Gives back an engine or a trainer, and closes it when the test ends."""

@@ -1,0 +1,127 @@
+"""Callbacks see what they would see under transformers' Trainer."""
+
+import pytest
+import transformers
+
+from onefit import OnefitError, SamplingParams, TrainerCallback
+
+ROWS = [{"input_ids": [index + 1, 7, 8, 9], "labels": [index + 1, 7, 8, 9]} for index in range(6)]
+EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
+
+
+class Recorder(transformers.TrainerCallback):
+    def __init__(self):
+        self.seen = []
+        for event in EVENTS:
+            setattr(self, event, self._recording(event))
+
+    def _recording(self, event):
+        return lambda args, state, control, **_: self.seen.append(
+            (event, state.global_step, round(state.epoch or 0, 4))
+        )
+
+
+def at_step(step, act):
+    class Once(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == step:
+                act(control)
+
+    return Once
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        {"logging_steps": 2, "eval_strategy": "steps", "eval_steps": 3, "save_steps": 4, "logging_first_step": True},
+        {"logging_strategy": "epoch", "eval_strategy": "epoch", "save_strategy": "epoch", "eval_on_start": True},
+        {"logging_steps": 0.5, "save_strategy": "no", "gradient_accumulation_steps": 2, "max_steps": 3},
+    ],
+)
+def test_events_come_in_the_order_of_transformers(schedule, make_sft, tiny_model, tmp_path):
+    options = {"per_device_train_batch_size": 2, "num_train_epochs": 2, "max_steps": -1} | schedule
+    ours, theirs = Recorder(), Recorder()
+    make_sft(ROWS, eval_dataset=ROWS, callbacks=[ours], **options).train()
+    transformers.Trainer(
+        transformers.AutoModelForCausalLM.from_pretrained(tiny_model()),
+        transformers.TrainingArguments(tmp_path / "theirs", use_cpu=True, disable_tqdm=True, **options),
+        train_dataset=ROWS,
+        eval_dataset=ROWS,
+        callbacks=[theirs],
+    ).train()
+    assert ours.seen == theirs.seen
+
+
+def test_a_callback_can_save_and_stop(make_sft, tmp_path):
+    def save_and_stop(control):
+        control.should_save = control.should_training_stop = True
+
+    trainer = make_sft(ROWS, max_steps=9, callbacks=[at_step(2, save_and_stop)])
+    assert trainer.train().global_step == 2
+    assert [folder.name for folder in (tmp_path / "out").iterdir()] == ["checkpoint-2"]
+    assert (tmp_path / "out" / "checkpoint-2" / "tokenizer.json").exists()
+
+
+def test_early_stopping_of_transformers_works(make_sft):
+    stopper = transformers.EarlyStoppingCallback(early_stopping_patience=2)
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True}
+    trainer = make_sft(ROWS, eval_dataset=ROWS, callbacks=[stopper], learning_rate=0, max_steps=9, **options)
+    assert trainer.train().global_step == 3
+    assert trainer.state.best_model_checkpoint.endswith("checkpoint-1")
+
+
+def test_what_on_log_adds_enters_the_history(make_sft):
+    class Doubler(TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            if "loss" in logs:
+                logs |= {"twice": 2 * logs["loss"], "remark": "text is left out"}
+
+    trainer = make_sft(ROWS)
+    trainer.add_callback(Doubler)
+    trainer.train()
+    entry = trainer.state.log_history[1]
+    assert (entry["step"], entry["twice"]) == (2, 2 * entry["loss"])
+    assert type(entry["step"]) is int
+
+
+def test_generating_evaluating_and_saving_from_a_callback_do_not_change_the_run(make_sft, tmp_path):
+    answers = []
+
+    def look(control):
+        answers.extend(watched.llm.generate([1], SamplingParams(max_tokens=2)))
+        watched.evaluate(ROWS)
+        watched.save_model(tmp_path / "midway")
+
+    options = {"max_steps": 4, "learning_rate": 1e-2}
+    watched, alone = make_sft(ROWS, callbacks=[at_step(2, look)], **options), make_sft(ROWS, **options)
+    assert watched.train().training_loss == pytest.approx(alone.train().training_loss, abs=1e-5)
+    assert len(answers) == 1
+    assert (tmp_path / "midway" / "model.safetensors").exists()
+
+
+def test_an_exception_reaches_the_caller_and_the_run_resumes(make_sft):
+    def fail(control):
+        raise ZeroDivisionError
+
+    options = {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-2}
+    with pytest.raises(ZeroDivisionError):
+        make_sft(ROWS, callbacks=[at_step(3, fail)], **options).train()
+    resumed, unbroken = make_sft(ROWS, **options), make_sft(ROWS, **options)
+    resumed.train(resume_from_checkpoint=True)
+    unbroken.train()
+    assert resumed.state.log_history[3]["loss"] == pytest.approx(unbroken.state.log_history[3]["loss"], abs=1e-5)
+
+
+def test_resuming_with_no_checkpoint_is_refused(make_sft):
+    with pytest.raises(OnefitError, match="has no checkpoint"):
+        make_sft(ROWS).train(resume_from_checkpoint=True)
+
+
+def test_a_callback_that_would_never_be_called_is_refused(make_sft):
+    class Inside(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *arguments, **kwargs): ...
+
+    with pytest.raises(OnefitError, match=r"Inside\.on_pre_optimizer_step"):
+        make_sft(ROWS, callbacks=[Inside])
+    with pytest.raises(OnefitError, match="not a callback"):
+        make_sft(ROWS, callbacks=[print])

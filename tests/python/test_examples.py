@@ -1,0 +1,68 @@
+"""The examples, run as a user runs them."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+# With PyTorch hidden, as it is for most users, each process starts seconds sooner.
+HIDE_TORCH = "import sys\nsys.modules['torch'] = None\n"
+
+
+@pytest.fixture
+def run_example(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(HIDE_TORCH)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+
+    def run(name, *flags):
+        done = subprocess.run([sys.executable, EXAMPLES / name, *map(str, flags)], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return run
+
+
+def scores(output):
+    return map(int, re.search(r"of 12 new orders: (\d+) before, (\d+) after", output).groups())
+
+
+def test_demo_shows_each_stage_and_saves_an_adapter(run_example, tiny_model, device, tmp_path):
+    done = run_example("demo.py", "--model", tiny_model(), "--device", device, "--steps", 4, "--output-dir", tmp_path)
+    assert re.search("The plan.*weights.*Before training.*Training.*After training", done.stdout, re.DOTALL)
+    assert "step 4/4" in done.stderr
+    assert len(load_file(tmp_path / "adapter_model.safetensors")) == 2 * 14
+
+
+@pytest.mark.long
+def test_demo_improves_the_real_model(run_example, real_model, device, tmp_path):
+    before, after = scores(
+        run_example("demo.py", "--model", real_model, "--device", device, "--output-dir", tmp_path).stdout
+    )
+    assert after >= max(9, before + 6)
+
+
+def test_crowd_runs_side_by_side_in_small_arenas(run_example, tiny_model, device):
+    lines = run_example("crowd.py", "--tokenizer", tiny_model(), "--device", device, "--steps", 1).stdout.splitlines()
+    assert len(lines) == 4
+    for line in lines:
+        figures = {name: float(value) for name, value in re.findall(r"(loss|entropy|arena) ([\d.]+)", line)}
+        assert figures["arena"] <= 128
+        # Small random weights spread their belief evenly over 151,665 tokens, and ln 151665 = 11.93.
+        assert figures["loss"] == pytest.approx(11.93, abs=0.05)
+        assert figures["entropy"] == pytest.approx(11.93, abs=0.05)
+
+
+def test_second_card_reports_the_true_bytes_on_that_device_alone(run_example, tiny_model):
+    folder = tiny_model("llama3")
+    done = run_example("second_card.py", "--model", folder, "--device", "cpu:1")
+    report = json.loads(done.stdout)
+    stored = sum(tensor.nbytes for tensor in load_file(folder / "model.safetensors").values())
+    assert list(report) == ["cpu:1"]
+    assert stored <= report["cpu:1"]["parts"]["weights"] <= 1.1 * stored  # The vocabulary is padded.
+    assert f"cpu:1: weights take {report['cpu:1']['parts']['weights'] / 1024:.1f} KiB" in done.stderr
+    assert "cpu:0" not in done.stderr
