@@ -1,0 +1,67 @@
+# Each target sets up what it needs in .venv. The machine needs only a C++20 compiler and Python 3.11 or later.
+
+PYTHON ?= python3
+# The CUDA plug-in is built where it can run. ARCHS narrows it to some cards, as in ARCHS=90a-real.
+CUDA ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null),AUTO,OFF)
+ARCHS ?=
+BUILD := build/dev
+JOBS ?= $(shell nproc)
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+PIP := .venv/bin/python -m pip --quiet
+NATIVE := $(shell find bindings examples include src tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+# Brings the engine up to date and installs the package in editable form. $(1) says whether to build the C++ tests.
+install = $(PIP) install --no-build-isolation --editable . -Cbuild-dir=$(BUILD) -Ccmake.define.ONEFIT_TESTS=$(1) \
+	-Ccmake.define.ONEFIT_CUDA=$(CUDA) $(if $(ARCHS),'-Ccmake.define.ONEFIT_CUDA_ARCHS=$(ARCHS)')
+
+.PHONY: demo test test-long lint format build build-tests clean
+
+demo: build
+	.venv/bin/python examples/demo.py
+
+test: .venv/group-test build-tests
+	.venv/bin/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	.venv/bin/pytest
+
+test-long: export ONEFIT_LONG := 1
+test-long: test
+	tests/install.sh without-nvcc
+	if command -v nvcc; then tests/install.sh with-nvcc; fi
+
+lint: .venv/group-lint build-tests
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	cp $(BUILD)/_core.pyi python/onefit/
+	.venv/bin/mypy
+	@.venv/bin/clang-format --dry-run --Werror $(NATIVE)
+	.venv/bin/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) '^$(CURDIR)/(bindings|examples|src|tests)/.*\.cpp$$'
+
+format: .venv/group-lint
+	.venv/bin/ruff check --fix-only
+	.venv/bin/ruff format
+	@.venv/bin/clang-format -i $(NATIVE)
+
+build: .venv/tools
+	@echo "Building the engine (CUDA=$(CUDA)). The first time takes some minutes."
+	$(call install,OFF)
+
+build-tests: .venv/tools
+	@echo "Building the engine and its tests (CUDA=$(CUDA)). The first time takes some minutes."
+	$(call install,ON)
+
+clean:
+	rm -rf .venv build
+
+.venv/tools: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) install --upgrade 'pip>=25.1' cmake ninja
+	.venv/bin/python -c 'import tomllib; print(*tomllib.load(open("$<", "rb"))["build-system"]["requires"], sep="\n")' > $@.txt
+	$(PIP) install --requirement $@.txt
+	touch $@
+
+.venv/group-%: .venv/tools
+	@echo "Installing the $* tools."
+	$(PIP) install --group $*
+	touch $@
