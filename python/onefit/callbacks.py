@@ -1,6 +1,7 @@
 """Callbacks as transformers has them. Its own callback classes work too."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from onefit import _core
@@ -34,6 +35,13 @@ class TrainerState:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._core, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a snapshot."""
+        return SimpleNamespace, (), self.to_dict()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in dir(self._core) if not name.startswith("_")}
 
     @property
     def log_history(self) -> list[dict[str, float]]:

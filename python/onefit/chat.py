@@ -38,6 +38,8 @@ def _read_message(given: object) -> Message:
     role = check_text("role", message.get("role")).lower()
     message["role"] = _SHAREGPT_ROLES.get(role, role)
     if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise OnefitError("tool_calls must be a list of dicts.")
         message["tool_calls"] = [_read_tool_call(call) for call in calls]
     elif not given.keys() & {"content", "value"} and role != "assistant":
         raise OnefitError(f"the message has no content. Its keys are {list(given)}.")
@@ -56,7 +58,7 @@ def _read_part(part: object) -> str:
 def _read_tool_call(call: object) -> dict[str, Any]:
     """Templates print the arguments as JSON, so arguments that come as a JSON string are parsed first."""
     if not isinstance(call, Mapping):
-        raise OnefitError("tool_calls must be a list of dicts.")
+        raise OnefitError("each tool call must be a dict with the function's name and arguments.")
     if "function" in call:
         return {**call, "function": _read_tool_call(call["function"])}
     return {**call, "arguments": read_json("arguments", call.get("arguments") or {})}

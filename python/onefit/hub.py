@@ -28,8 +28,11 @@ class Source:
         return self._fetch(_SMALL_FILES + _WEIGHT_FILES)
 
     def _fetch(self, patterns: list[str]) -> Path:
-        if Path(self.name).expanduser().is_dir():
-            return Path(self.name).expanduser().absolute()
+        path = Path(self.name).expanduser()
+        if path.is_dir():
+            return path.absolute()
+        if path.is_file():
+            raise OnefitError(f"{self.name} is a file. Name the folder that holds config.json and the safetensors.")
 
         from httpx import HTTPError
         from huggingface_hub import snapshot_download

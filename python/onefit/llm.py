@@ -1,8 +1,9 @@
 """vLLM's offline interface."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -17,7 +18,17 @@ from onefit.options import refuse, report_unneeded, unsupported
 from onefit.outputs import Query, RequestOutput
 from onefit.plan import MemoryReport, Plan, memory_report
 from onefit.sampling import SamplingParams
-from onefit.tokenizer import AutoTokenizer, Tokenizer, check_text, encode, require, special_tokens, token_ids
+from onefit.tokenizer import (
+    AutoTokenizer,
+    Tokenizer,
+    check_text,
+    check_tokenizer,
+    encode,
+    require,
+    special_tokens,
+    token_ids,
+)
+from onefit.values import plain
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -69,6 +80,7 @@ class LLMConfig(EngineConfig):
             tokenizer = model.find_tokenizer()
         elif isinstance(tokenizer, str):
             tokenizer = AutoTokenizer.from_pretrained(tokenizer, token=self.hf_token, cache_dir=self.download_dir)
+        tokenizer = check_tokenizer("tokenizer", tokenizer)
         return Engine(_core.Engine(*model.core_options(self, tokenizer)), tokenizer)
 
 
@@ -144,8 +156,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """One output a prompt, in order. A prompt is text, token ids, or {"prompt_token_ids": ids}."""
         refuse(**unsupported_options)
-        single = not isinstance(prompts, Sequence) or isinstance(prompts, str) or (prompts and type(prompts[0]) is int)
-        listed: Sequence[Any] = [prompts] if single else prompts  # type: ignore[assignment]
+        given: Any = plain(prompts)  # An array or a tensor becomes a list.
+        several = isinstance(given, Sequence) and not isinstance(given, str)
+        listed = given if several and not (given and isinstance(given[0], Integral)) else [given]
         return self._run(self._queries([_read_prompt(each) for each in listed], sampling_params), use_tqdm)
 
     def chat(
@@ -171,7 +184,7 @@ class LLM:
             "tools": tools or None,
         }
         template = Template(self.get_tokenizer(), **{**variables, **(chat_template_kwargs or {})})
-        conversations = [messages] if is_conversation(messages) else messages
+        conversations = messages if isinstance(messages, Iterable) and not is_conversation(messages) else [messages]
         texts = [template.render(read_messages("messages", each)) for each in conversations]
         queries = self._queries([(text, None) for text in texts], sampling_params, templated=True)
         return self._run(queries, use_tqdm) if on_text is None else self._stream(queries, on_text)

@@ -107,6 +107,12 @@ class Model:
     def enable_input_require_grads(self) -> None:
         report_unneeded(["enable_input_require_grads()"])
 
+    def resize_token_embeddings(self, new_num_tokens: int) -> None:
+        if new_num_tokens != self.config.vocab_size:
+            raise unsupported(
+                "new_num_tokens", new_num_tokens, "Resize the model with transformers, and open its folder."
+            )
+
     def generate(self, *arguments: object, **options: object) -> NoReturn:
         raise OnefitError(
             "A handle does not generate. Use trainer.llm.generate(prompts) or LLM(model).generate(prompts)."

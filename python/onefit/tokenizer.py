@@ -39,6 +39,15 @@ def find_tokenizer(*folders: Path) -> "Tokenizer | None":
     return None
 
 
+def check_tokenizer(name: str, value: Any) -> "Tokenizer | None":
+    if value is not None and not hasattr(value, "backend_tokenizer"):
+        raise OnefitError(
+            f"{name} must be a tokenizer from AutoTokenizer, with a tokenizer.json, not {type(value).__name__}."
+        )
+    tokenizer: Tokenizer | None = value
+    return tokenizer
+
+
 def require(tokenizer: "Tokenizer | None") -> Tokenizer:
     if tokenizer is None:
         raise OnefitError("Text needs a tokenizer, and the model's folder has none. Pass one, or give token ids.")

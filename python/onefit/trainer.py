@@ -1,20 +1,21 @@
 """What every trainer shares: opening the model, running the engine's loop, and calling back from it."""
 
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
 
 from onefit import _core
 from onefit.callbacks import TrainerControl, TrainerState, checked_callback
 from onefit.console import log, progress_bar
 from onefit.engine import Engine, StrPath
-from onefit.errors import OnefitError
+from onefit.errors import OnefitError, blame
 from onefit.llm import LLM
 from onefit.model import ModelLike, as_model, get_peft_model
-from onefit.options import refuse, report_unneeded
+from onefit.options import refuse, report_unneeded, unsupported
 from onefit.plan import MemoryReport, Plan
-from onefit.tokenizer import Tokenizer
+from onefit.tokenizer import Tokenizer, check_tokenizer
 from onefit.training_config import TrainingConfig
 
 Config = TypeVar("Config", bound=TrainingConfig)
@@ -52,7 +53,9 @@ class Trainer(Generic[Config]):
             del options["optimizers"]
         refuse(**{name: options.pop(name, None) for name in _REFUSED_ARGUMENTS})
         tokenizer = options.pop("tokenizer", None)
-        processing_class = tokenizer if processing_class is None else processing_class
+        processing_class = check_tokenizer(
+            "processing_class", tokenizer if processing_class is None else processing_class
+        )
         self.args = config_class.adopt(args, **options)
         self.args.settle()
         if self.args.log_level != "passive":
@@ -118,6 +121,23 @@ class Trainer(Generic[Config]):
         """Writes a whole model with the adapter folded in. The live weights do not change."""
         self._engine.save(output_dir, merged=True)
 
+    def save_state(self) -> None:
+        self._write_json("trainer_state.json", self.state.to_dict())
+
+    def save_metrics(self, split: str, metrics: Metrics) -> None:
+        self._write_json(f"{split}_results.json", metrics)
+
+    def log_metrics(self, split: str, metrics: Metrics) -> None:
+        log.info("%s  %s", split, _one_line(metrics))
+
+    def push_to_hub(self, *arguments: object, **options: object) -> NoReturn:
+        raise unsupported("push_to_hub", True)
+
+    def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        path = self.args.output_folder / name
+        with blame(f"Cannot write {path}", OSError):
+            path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
     def _reward_hook(self) -> RewardHook | None:
         return None
 
@@ -162,4 +182,4 @@ class Trainer(Generic[Config]):
 def _one_line(metrics: Metrics) -> str:
     """The loss and the reward come first."""
     names = sorted(metrics.keys() - {"step"}, key=lambda name: (not name.endswith(("loss", "reward")), name))
-    return "  ".join(f"{name} {metrics[name]:{'.0f' if metrics[name].is_integer() else '.4g'}}" for name in names)
+    return "  ".join(f"{name} {metrics[name]:{'.0f' if metrics[name] % 1 == 0 else '.4g'}}" for name in names)

@@ -1,5 +1,8 @@
 """Callbacks see what they would see under transformers' Trainer."""
 
+import copy
+import json
+
 import pytest
 import transformers
 
@@ -110,6 +113,17 @@ def test_an_exception_reaches_the_caller_and_the_run_resumes(make_sft):
     resumed.train(resume_from_checkpoint=True)
     unbroken.train()
     assert resumed.state.log_history[3]["loss"] == pytest.approx(unbroken.state.log_history[3]["loss"], abs=1e-5)
+
+
+def test_state_and_metrics_are_saved_as_transformers_reads_them(make_sft, tmp_path):
+    trainer = make_sft(ROWS)
+    before = copy.deepcopy(trainer.state)
+    metrics = trainer.train().metrics
+    trainer.save_state()
+    trainer.save_metrics("train", metrics)
+    saved = transformers.TrainerState.load_from_json(tmp_path / "out" / "trainer_state.json")
+    assert (before.global_step, saved.global_step, saved.log_history) == (0, 2, trainer.state.log_history)
+    assert json.loads((tmp_path / "out" / "train_results.json").read_text()) == metrics
 
 
 def test_resuming_with_no_checkpoint_is_refused(make_sft):

@@ -280,6 +280,7 @@ def test_a_bad_file_is_named(name, content, message, make_sft, tmp_path):
         ({"messages": [{"role": "user", "text": "a"}]}, "no content"),
         ({"messages": [user([{"type": "image"}])]}, "each part of the content"),
         ({"messages": tool_chat("f", "{oops")}, "arguments is not valid JSON"),
+        ({"messages": [{"role": "assistant", "tool_calls": 5}]}, "tool_calls must be a list"),
         ({"input_ids": [1, 2.5]}, "input_ids must be a list of token ids"),
         ({"input_ids": [1, 2], "labels": [1]}, "labels has 1 values"),
         ({"input_ids": [1, 99999]}, "99999"),

@@ -103,6 +103,7 @@ def test_every_form_of_prompt_gives_the_text_of_transformers(make_llm, tiny_mode
         assert output.outputs[0].text == llm.get_tokenizer().decode(expected, skip_special_tokens=True)
     assert len({output.request_id for output in outputs}) == 10
     assert llm.generate([], greedy()) == []
+    assert [output.prompt_token_ids for output in llm.generate(torch.tensor([ids, ids]).numpy())] == [ids, ids]
 
 
 def test_each_prompt_may_have_its_own_parameters(make_llm):
@@ -197,7 +198,9 @@ def test_a_file_cut_in_half_is_named(name, make_llm, tiny_model, tmp_path):
         make_llm(path.parent)
 
 
-def test_a_missing_folder_is_named(tmp_path):
+def test_what_is_not_a_models_folder_is_named(tiny_model, tmp_path):
+    with pytest.raises(OnefitError, match=r"model\.safetensors is a file"):
+        LLM(tiny_model() / "model.safetensors")
     with pytest.raises(OnefitError, match="absent is not a folder"):
         LLM(tmp_path / "absent")
 

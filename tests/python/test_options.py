@@ -101,6 +101,7 @@ def test_a_wrong_option_is_refused_by_name(config, options, message):
         {"device": ["cpu:0", "cpu:1"]},
         {"data_collator": print},
         {"compute_metrics": print},
+        {"processing_class": "a name"},
         {"quantization_config": onefit.BitsAndBytesConfig(load_in_4bit=True)},
     ],
     ids=lambda options: next(iter(options)),
