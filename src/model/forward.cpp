@@ -7,20 +7,21 @@ Value& run_layer(Tape& tape, Value& input, int index) {
   const LayerSpec& layer = tape.model().spec().layers[index];
   const auto module = [&](Role role) { return tape.model().find(role, index); };
 
-  // h + out(mix(h)), with the norm before the branch or after the sum.
-  const auto residual = [&](Value& stream, Role norm, const Tape::Block& mix, Role out) -> Value& {
+  // h + out(mix(h)), with the norm at the start of the branch or after the sum.
+  const auto residual = [&](Value& stream, Role norm, const auto& mix, Role out) -> Value& {
     return tape.block(stream, false, [&](Value& h) -> Value& {
-      if (layer.norm_first)
-        return tape.add_linear(h, *module(out), mix(tape.norm(*module(norm), h, false)), out == Role::mlp_out);
-      return tape.norm(*module(norm), tape.add_linear(h, *module(out), mix(h), false), true);
+      if (layer.norm_first) return tape.add_linear(h, *module(out), mix(h, module(norm)), out == Role::mlp_out);
+      return tape.norm(*module(norm), tape.add_linear(h, *module(out), mix(h, nullptr), false), true);
     });
   };
-  const auto attention = [&](Value& x) -> Value& {
-    Value& qkv = tape.linear(*module(Role::qkv), x);
+  const auto attention = [&](Value& x, const Module* norm) -> Value& {
+    Value& qkv = tape.linear(*module(Role::qkv), x, norm);
     if (module(Role::query_norm) == nullptr) return tape.attend(qkv, index);
     return tape.attend(tape.norm_heads(*module(Role::query_norm), *module(Role::key_norm), qkv, layer.heads), index);
   };
-  const auto mlp = [&](Value& x) -> Value& { return tape.activate(tape.linear(*module(Role::mlp_in), x), layer); };
+  const auto mlp = [&](Value& x, const Module* norm) -> Value& {
+    return tape.linear(*module(Role::mlp_in), x, norm, &layer);
+  };
 
   Value& attended = residual(input, Role::attention_norm, attention, Role::attention_out);
   return residual(attended, Role::mlp_norm, mlp, Role::mlp_out);

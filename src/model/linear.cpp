@@ -1,5 +1,7 @@
 #include "model/linear.h"
 
+#include "ops/workspace.h"
+
 namespace onefit {
 namespace {
 
@@ -56,9 +58,18 @@ void project_ranks(Device& device, const Module& module, const Tensor& x, const 
   });
 }
 
+FusedLinear as_fused(const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend) {
+  const std::optional<Lora>& lora = module.lora;
+  return {
+      out, x, module.weight.value, module.bias.value, addend, lora ? lora->down : Tensor{}, lora ? lora->up : Tensor{}};
+}
+
 void project(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
              const InputDropout& dropout) {
   const std::optional<Lora>& lora = module.lora;
+  if (const FusedLinear fused = as_fused(module, out, x, addend); !lora && can_fuse(device.target(), fused)) {
+    return device.run(fused);
+  }
   project_ranks(device, module, x, dropout);
   if (lora && lora->wide)
     return device.run(MatMul{out, with_ranks(x, *lora), lora->wide, Form::nt, addend, module.bias.value});

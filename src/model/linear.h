@@ -22,6 +22,9 @@ void project_ranks(Device& device, const Module& module, const Tensor& x, const 
 void project(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend = {},
              const InputDropout& dropout = {});
 
+/// The same as one op, which leaves nothing for backward. See `can_fuse`.
+FusedLinear as_fused(const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend = {});
+
 /// Adds to the gradients of what the module trains, then sets `dx`, or adds to it. `dx` may be absent or be `x`.
 void project_backward(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& dy,
                       const Tensor& x, const InputDropout& dropout);

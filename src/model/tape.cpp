@@ -12,6 +12,12 @@ void unwind(const std::vector<std::function<void()>>& steps) {
   std::for_each(steps.rbegin(), steps.rend(), [](const auto& step) { step(); });
 }
 
+Rope rows_of(Rope rope, int64_t first, int64_t count) {
+  for (Tensor* t : {&rope.out, &rope.q, &rope.k, &rope.v, &rope.positions, &rope.slots})
+    *t = t->row_range(first, count);
+  return rope;
+}
+
 }  // namespace
 
 Tensor Tape::take(int64_t rows, int64_t cols) {
@@ -62,11 +68,24 @@ void Tape::record_linear(const Module& module, Value& x, Value& out, Value* resi
   });
 }
 
-Value& Tape::linear(const Module& module, Value& x) {
-  Value& out = derive(x, take(x.data.rows, module.spec->rows()), is_trained(module));
-  project(device_, module, out.data, x.data, {}, dropout_of(x));
-  record_linear(module, x, out, nullptr);
-  return out;
+bool Tape::fuses(const Module& module, const Value& x) const {
+  return batch_.cache && can_fuse(device_.target(), as_fused(module, {}, x.data));
+}
+
+Value& Tape::linear(const Module& module, Value& x, const Module* norm, const LayerSpec* activation) {
+  const bool swiglu = activation != nullptr && activation->gated && activation->activation == Activation::silu;
+  if (fuses(module, x) && !model_.spec().centred_norms && (activation == nullptr || swiglu)) {
+    FusedLinear fused = as_fused(module, take(x.data.rows, module.spec->rows() / (swiglu ? 2 : 1)), x.data);
+    if (norm != nullptr) fused.norm_weight = norm->weight.value;
+    fused.epsilon = model_.spec().norm_epsilon;
+    device_.run(fused);
+    return derive(x, fused.out, false);
+  }
+  Value& in = norm == nullptr ? x : this->norm(*norm, x, false);
+  Value& out = derive(in, take(in.data.rows, module.spec->rows()), is_trained(module));
+  project(device_, module, out.data, in.data, {}, dropout_of(in));
+  record_linear(module, in, out, nullptr);
+  return activation == nullptr ? out : activate(out, *activation);
 }
 
 Value& Tape::add_linear(Value& residual, const Module& module, Value& x, bool ends_block) {
@@ -74,6 +93,8 @@ Value& Tape::add_linear(Value& residual, const Module& module, Value& x, bool en
   Value& out = derive(x, data, is_trained(module) || residual.wants_grad);
   if (recomputing_ && ends_block) {
     project_ranks(device_, module, x.data, dropout_of(x));
+  } else if (fuses(module, x)) {
+    device_.run(as_fused(module, out.data, x.data, residual.data));
   } else {
     project(device_, module, out.data, x.data, residual.data, dropout_of(x));
   }
@@ -151,10 +172,11 @@ Value& Tape::attend(Value& qkv, int layer) {
   if (rope.frequencies) device_.run(rope);
   device_.run(attention);
   record(out, [=, this, &qkv, &out] {
-    const auto like = [this](const Tensor& t) {
-      return device_.arena().take(Purpose::activations, t.dtype, batch_.capacity, t.cols).head(t.rows);
+    const auto like = [this](const Tensor& t, int64_t stride) {
+      return device_.arena().take(Purpose::activations, t.dtype, batch_.capacity, t.cols, stride - t.cols).head(t.rows);
     };
-    const Rope back{qkv.data, like(q), like(k), like(v), rope.positions, rope.frequencies, heads, true};
+    const Rope back{qkv.data,       like(q, q.stride), like(k, k.cols), like(v, v.cols),
+                    rope.positions, rope.frequencies,  heads,           true};
     device_.run(AttentionBackward{back.q, back.k, back.v, out.grad, attention});
     device_.run(back);
     qkv.grad = qkv.data;
@@ -167,14 +189,17 @@ void Tape::attend_through_cache(const Tensor& out, Rope rope, int layer) {
   const Heads& heads = rope.heads;
   rope.cache = access.cache.col_range(layer * heads.page_size(), heads.page_size());
   rope.slots = access.slots;
-  device_.run(rope);
 
   const int64_t decoding = access.page_starts.rows;
+  const int64_t rest = out.rows - decoding;
+  // First, since a decoding row may share pages that a prompt of this step fills.
+  if (rest > 0) device_.run(rows_of(rope, decoding, rest));
   if (decoding > 0) {
-    device_.run(PagedAttention{out.head(decoding), rope.q.head(decoding), rope.cache, batch_.positions.head(decoding),
-                               access.page_starts, access.pages, heads, access.max_length});
+    const Rope own = rows_of(rope, 0, decoding);
+    device_.run(PagedAttention{out.head(decoding), own.q, own.cache, own.positions, access.page_starts, access.pages,
+                               heads, access.max_length, own});
   }
-  if (const int64_t rest = out.rows - decoding; rest > 0) {
+  if (rest > 0) {
     const int64_t cols = heads.kv_cols();
     const Tensor context = device_.arena()
                                .take(Purpose::activations, out.dtype, batch_.sequences.limits.key_rows, 2 * cols)

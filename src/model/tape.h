@@ -41,7 +41,9 @@ class Tape {
 
   Value& embed_tokens(const Module& table);
   void add_positions(const Module& table, Value& x);
-  Value& linear(const Module& module, Value& x);
+
+  /// activation(module(norm(x))), without the parts that are null.
+  Value& linear(const Module& module, Value& x, const Module* norm = nullptr, const LayerSpec* activation = nullptr);
 
   /// residual + module(x). If it `ends_block`, a recomputation skips the product, whose result it has no use for.
   Value& add_linear(Value& residual, const Module& module, Value& x, bool ends_block);
@@ -49,7 +51,6 @@ class Tape {
   /// With `replace`, `x` is not read again.
   Value& norm(const Module& module, Value& x, bool replace);
   Value& norm_heads(const Module& query, const Module& key, Value& qkv, const Heads& heads);
-  Value& activate(Value& x, const LayerSpec& layer);
 
   /// RoPE and attention. This alone tells training from prefill from decoding.
   Value& attend(Value& qkv, int layer);
@@ -75,6 +76,8 @@ class Tape {
   void record(const Value& out, std::function<void()> step);
   Value& record_apart(Steps& steps, Value& x, const Block& body);
   InputDropout dropout_of(const Value& x) const;
+  bool fuses(const Module& module, const Value& x) const;
+  Value& activate(Value& x, const LayerSpec& layer);
   void record_linear(const Module& module, Value& x, Value& out, Value* residual);
   std::function<void(const Tensor&, const Tensor&, bool)> normalise(const Module& module, const Tensor& out,
                                                                     const Tensor& in);

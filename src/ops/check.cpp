@@ -91,8 +91,8 @@ bool valid(const Attention& op) {
 bool valid(const AttentionBackward& op) {
   const Attention& forward = op.forward;
   return valid(forward) && forward.stats && alike(op.d_out, forward.out) && op.d_out.stride == forward.out.stride &&
-         alike(op.d_q, forward.q) && alike(op.d_k, forward.k) && alike(op.d_v, forward.v) && op.d_q.contiguous() &&
-         op.d_k.contiguous() && op.d_v.contiguous();
+         alike(op.d_q, forward.q) && alike(op.d_k, forward.k) && alike(op.d_v, forward.v) &&
+         op.d_q.stride == forward.q.stride && op.d_k.contiguous() && op.d_v.contiguous();
 }
 
 bool valid(const PagedAttention& op) {

@@ -180,7 +180,8 @@ struct Attention {
   Heads heads;
 };
 
-/// `d_out` has the stride of `forward.out`. The three gradients are contiguous.
+/// `d_out` has the stride of `forward.out`, and `d_q` that of `forward.q`: cuDNN 9.19 takes another without complaint
+/// and gives wrong results. `d_k` and `d_v` are contiguous, since its workspace grows with their strides.
 struct AttentionBackward {
   Tensor d_q, d_k, d_v, d_out;
   Attention forward;

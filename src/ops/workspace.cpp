@@ -39,7 +39,7 @@ int64_t on_gpu(const AttentionBackward& op, const Target& target) {
   const int64_t padded_rows = padded_group(limits) * round_up(limits.length, 128);
   const int64_t queries = layout == CudnnLayout::packed ? limits.query_rows : std::max(padded_rows, limits.query_rows);
   const int64_t keys = layout == CudnnLayout::packed ? limits.key_rows : padded_rows;
-  return heads.query * (queries * (heads.dim + 1) + (heads.group() > 1 ? 2 * keys * heads.dim : 0)) * kFloat +
+  return (queries * (op.d_q.stride + heads.query) + (heads.group() > 1 ? 2 * keys * heads.query_cols() : 0)) * kFloat +
          cudnn_tables(limits);
 }
 
@@ -62,8 +62,8 @@ int64_t workspace_bytes(const Op& op, const Target& target) {
 }
 
 bool can_fuse(const Target& target, const FusedLinear& op) {
-  return target.has_bf16() && op.in.dtype == DType::bf16 && op.weight.dtype == DType::bf16 && op.in.rows <= 16 &&
-         op.in.cols % 64 == 0 && op.weight.rows % 16 == 0;
+  return target.has_bf16() && op.in.dtype == DType::bf16 && op.weight.dtype == DType::bf16 &&
+         op.in.rows <= kFusedRows && op.in.cols % 64 == 0 && op.weight.rows % 16 == 0;
 }
 
 CudnnLayout cudnn_layout(const Target& target, DType dtype, const Heads& heads) {

@@ -26,6 +26,9 @@ constexpr int64_t kCpuPanelDepth = 384;
 /// The queries that a CPU thread scores at a time.
 constexpr int64_t kCpuQueryBlock = 64;
 
+/// The most rows of a `FusedLinear` on a GPU. With more, cuBLASLt and small kernels around it are faster.
+constexpr int64_t kFusedRows = 8;
+
 /// The most blocks that share a row when a GPU samples.
 constexpr int64_t kSampleSplits = 32;
 

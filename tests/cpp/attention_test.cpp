@@ -112,7 +112,7 @@ TEST_P(OpTest, PackedAttentionAndItsGradient) {
       const Tensor q = random(starts.back(), heads.query_cols());
       const Tensor k = random(key_starts->back(), heads.kv_cols());
       const Tensor v = random(k.rows, k.cols);
-      const Tensor d_out = random(q.rows, q.cols);
+      const Tensor d_out = random(q.rows, q.cols, 1, dtype(), 16);
       const Tensor query_starts = records(starts);
       const Sequences sequences{
           query_starts, key_starts == &starts ? query_starts : records(longer), {6, 256, 384, 160}};
@@ -120,9 +120,9 @@ TEST_P(OpTest, PackedAttentionAndItsGradient) {
       expected.attend(starts, *key_starts);
 
       const int64_t stats = attention_stats_size(device().target(), dtype(), heads, sequences.limits);
-      const Attention op{blank(q.rows, q.cols), blank(1, stats, DType::f32), q, k, v, sequences, heads};
+      const Attention op{blank(q.rows, q.cols, dtype(), 16), blank(1, stats, DType::f32), q, k, v, sequences, heads};
       const auto like = [&](const Tensor& t) { return blank(t.rows, t.cols, dtype(), 0); };
-      const AttentionBackward back{like(q), like(k), like(v), d_out, op};
+      const AttentionBackward back{blank(q.rows, q.cols), like(k), like(v), d_out, op};
       run(op);
       run(back);
       EXPECT_TRUE(matches(op.out, expected.out, 4));

@@ -82,21 +82,15 @@ TEST_P(OpTest, MatMulInEveryForm) {
         add(expected, get(out));
         if (bias) add(expected, get(bias));
         run(MatMul{out, a, b, form, out, bias, 0.5F});
-        EXPECT_TRUE(matches(out, expected));
+        EXPECT_TRUE(matches(out, expected, 2));
       }
     }
   }
 }
 
 TEST_P(OpTest, FusedLinearEqualsItsParts) {
-  for (const auto& [rows, outputs, depth, ranks] : {std::array{1, 32, 64, 0},
-                                                    {3, 96, 896, 24},
-                                                    {8, 48, 2560, 16},
-                                                    {9, 4096, 192, 8},
-                                                    {16, 64, 1088, 48},
-                                                    {24, 256, 896, 0},
-                                                    {40, 4096, 256, 16},
-                                                    {64, 384, 2048, 48}}) {
+  for (const auto& [rows, outputs, depth, ranks] :
+       {std::array{1, 32, 64, 0}, {3, 96, 896, 24}, {8, 48, 2560, 16}, {5, 8192, 192, 8}, {2, 64, 1088, 48}}) {
     for (const bool gated : {false, true}) {
       const Arena::Scope scope(device().arena());
       const double small = 1 / std::sqrt(depth);

@@ -21,9 +21,9 @@ int64_t read_number(const char* path, const std::string& label, int64_t fallback
 }
 
 int thread_count() {
-  if (const char* given = std::getenv("OMP_NUM_THREADS"); given != nullptr && std::atoi(given) > 0) {
-    return std::atoi(given);
-  }
+  const char* given = std::getenv("OMP_NUM_THREADS");
+  if (const auto count = given == nullptr ? 0 : std::strtol(given, nullptr, 10); count > 0)
+    return static_cast<int>(count);
   cpu_set_t allowed;
   return sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
 }

@@ -65,8 +65,8 @@ void DryBackend::run(const Op& op, std::span<std::byte> /*workspace*/) {
   const Work work = std::visit([](const auto& arguments) { return work_of(arguments); }, op);
   const double computing = work.flops / (work.dtype == DType::bf16 ? bf16_flops_ : f32_flops_);
   const double moving = static_cast<double>(work.bytes) / bytes_per_second_;
-  // A GPU moves data while it computes; BLAS packs its operands first.
-  seconds_ += launch_seconds_ + (gpu_ ? std::max(computing, moving) : computing + moving);
+  // A GPU hides most of the shorter behind the longer; BLAS packs its operands first.
+  seconds_ += launch_seconds_ + std::max(computing, moving) + (gpu_ ? 0.3 : 1) * std::min(computing, moving);
 }
 
 std::future<Bytes> DryBackend::download(const std::byte* /*from*/, int64_t bytes) {

@@ -1,0 +1,104 @@
+"""The benchmarks on onefit, through its public interface."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+from timing import Figures, StepClock, new_tokens_per_second
+from workloads import LORA, Generate, Grpo, Sft, Start, Workload
+
+import onefit
+
+FIRST_TOKEN = """
+import os, sys, onefit
+onefit.LLM(sys.argv[1]).generate([list(range(256))], onefit.SamplingParams(max_tokens=1))
+os._exit(0)
+"""
+FIRST_STEP = """
+import os, sys, onefit
+rows = [{"input_ids": list(range(2048))}] * 8
+args = onefit.SFTConfig(sys.argv[1], max_length=2048, max_steps=1, save_strategy="no")
+onefit.SFTTrainer(sys.argv[1], args, train_dataset=rows, peft_config=onefit.LoraConfig(r=16, target_modules="all-linear")).train()
+os._exit(0)
+"""
+
+
+class Clock(StepClock, onefit.TrainerCallback):
+    pass
+
+
+def placement(work: Workload) -> dict[str, Any]:
+    return {"device": work.device, "memory_budget": work.budget, "load_format": "dummy", "log_level": "warning"}
+
+
+def memory(holder: Any) -> Figures:
+    """All that the process holds on the device, with the driver's share."""
+    (usage,) = holder.memory().values()
+    return {"GiB": (usage["arena"] + usage["overhead"]) / 2**30}
+
+
+def train(make: Any, config: Any, work: Sft | Grpo, **arguments: Any) -> tuple[Clock, Figures]:
+    clock = Clock()
+    adapter = onefit.LoraConfig(**LORA) if work.adapter else None
+    with tempfile.TemporaryDirectory() as folder:
+        args = config(folder, max_steps=work.steps, save_strategy="no", logging_steps=1, **placement(work))
+        with make(work.folder, args=args, peft_config=adapter, callbacks=[clock], **arguments) as trainer:
+            trainer.train()
+            last = trainer.state.log_history[work.steps - 1]
+            return clock, {"loss": last["loss"], "grad_norm": last["grad_norm"], **memory(trainer)}
+
+
+def sft(work: Sft) -> Figures:
+    rows = [{"input_ids": row} for row in work.token_rows(work.lengths())]
+    options = {"per_device_train_batch_size": work.rows, "max_length": work.length, "train_sampling_strategy": "sequential"}
+    clock, figures = train(onefit.SFTTrainer, onefit.SFTConfig, work, train_dataset=rows, **options)
+    return {"result": clock.median_tokens_per_second(work), **figures}
+
+
+def grpo(work: Grpo) -> Figures:
+    def even_tokens(completion_ids: list[list[int]], **columns: object) -> list[float]:
+        return [sum(token % 2 == 0 for token in ids) for ids in completion_ids]
+
+    clock, figures = train(
+        onefit.GRPOTrainer,
+        onefit.GRPOConfig,
+        work,
+        reward_funcs=even_tokens,
+        train_dataset=[{"prompt": row} for row in work.token_rows([work.length] * work.prompts * work.steps)],
+        per_device_train_batch_size=work.prompts * work.group,
+        num_generations=work.group,
+        max_completion_length=work.length,
+        generation_kwargs={"ignore_eos": True},
+    )
+    return {"result": clock.median_seconds(), **figures}
+
+
+def generate(work: Generate) -> Figures:
+    model = onefit.AutoModelForCausalLM.from_pretrained(work.folder)
+    if work.adapter:
+        model = onefit.get_peft_model(model, onefit.LoraConfig(**LORA))
+    params = [onefit.SamplingParams(temperature=0, max_tokens=new, ignore_eos=True) for _, new in work.lengths()]
+    with onefit.LLM(model, device=work.device, memory_budget=work.budget, load_format="dummy") as llm:
+
+        def call(prompts: list[list[int]]) -> int:
+            return sum(len(each.outputs[0].token_ids) for each in llm.generate(prompts, params, use_tqdm=False))
+
+        return {"result": new_tokens_per_second(work, call, warm_up=0), **memory(llm)}
+
+
+def start(work: Start) -> Figures:
+    """From safetensors in the page cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        args = onefit.SFTConfig(folder, **placement(work))
+        with onefit.SFTTrainer(work.folder, args, train_dataset=[{"input_ids": [1, 2]}]) as trainer:
+            trainer.save_model()
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", FIRST_STEP if work.trains else FIRST_TOKEN, folder], check=True)
+        return {"result": time.perf_counter() - began}
+
+
+def measure(work: Workload) -> Figures:
+    programs: dict[type, Any] = {Sft: sft, Grpo: grpo, Generate: generate, Start: start}
+    return dict(programs[type(work)](work))

@@ -1,0 +1,156 @@
+"""The benchmarks: what each one does, and the best that an H100 could do on it."""
+
+import json
+import random
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+MODELS = Path(__file__).parent.parent / "models"
+
+# What the card sustains on large bf16 products, and in reading its memory.
+FLOPS = 705e12
+BYTES_PER_SECOND = 3.15e12
+
+LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Random weights of a real model's shape, and random tokens."""
+
+    model: str
+    adapter: bool = True
+    device: str = "cuda:0"
+    budget: str | None = None
+
+    @property
+    def folder(self) -> Path:
+        return MODELS / self.model
+
+    @cached_property
+    def shape(self) -> "Shape":
+        return Shape(self.folder)
+
+    @staticmethod
+    def token_rows(lengths: list[int], seed: int = 0) -> list[list[int]]:
+        generator = random.Random(seed)
+        return [generator.choices(range(10, 30000), k=length) for length in lengths]
+
+
+@dataclass(frozen=True)
+class Sft(Workload):
+    """Optimiser steps with every token labelled. Ragged rows have log-normal lengths with a median of 300."""
+
+    rows: int = 8
+    length: int = 2048
+    ragged: bool = False
+    steps: int = 10
+    peer_accumulation: int = 1
+
+    def lengths(self) -> list[int]:
+        generator = random.Random(0)
+        drawn = (max(2, round(300 * generator.lognormvariate(0, 1))) for _ in range(self.rows * self.steps))
+        return [min(length, self.length) if self.ragged else self.length for length in drawn]
+
+    def limit(self) -> float:
+        """Tokens a second."""
+        lengths = self.lengths()
+        context = sum(length * length / 2 for length in lengths) / sum(lengths)
+        return FLOPS / self.shape.training_flops(context, self.adapter)
+
+
+@dataclass(frozen=True)
+class Generate(Workload):
+    """One greedy call for different prompts. Ragged requests have 100 to 1,024 tokens in and out."""
+
+    adapter: bool = False
+    prompts: int = 1
+    length: int = 256
+    ragged: bool = False
+
+    def lengths(self) -> list[tuple[int, int]]:
+        """Of each prompt and its answer."""
+        generator = random.Random(0)
+        low, high = (100, 1024) if self.ragged else (self.length, self.length)
+        return [(generator.randint(low, high), generator.randint(low, high)) for _ in range(self.prompts)]
+
+    def limit(self) -> float:
+        """New tokens a second."""
+        return sum(new for _, new in self.lengths()) / self.shape.generation_seconds(self.lengths(), 1)
+
+
+@dataclass(frozen=True)
+class Grpo(Workload):
+    """Whole steps: rollout at temperature 1, rewards and update. End tokens are ignored."""
+
+    prompts: int = 8
+    group: int = 8
+    length: int = 256
+    steps: int = 5
+
+    def limit(self) -> float:
+        """Seconds a step, if each group's prompt is computed once."""
+        tokens = self.prompts * (1 + self.group) * self.length
+        context = self.length * (0.5 + 1.5 * self.group) / (1 + self.group)
+        rollout = self.shape.generation_seconds([(self.length, self.length)] * self.prompts, self.group)
+        return rollout + tokens * self.shape.training_flops(context, self.adapter) / FLOPS
+
+
+@dataclass(frozen=True)
+class Start(Workload):
+    """From the start of a process to its first token, or to the end of its first training step."""
+
+    trains: bool = False
+
+
+class Shape:
+    """The work in a gated transformer."""
+
+    def __init__(self, folder: Path) -> None:
+        config = json.loads((folder / "config.json").read_text())
+        self.hidden, self.layers = config["hidden_size"], config["num_hidden_layers"]
+        self.kv = self.hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+        widths = [self.hidden, self.kv] * 2 + [config["intermediate_size"]] * 3
+        self.body = self.layers * self.hidden * sum(widths)
+        self.head = self.hidden * config["vocab_size"]
+        self.adapter = self.layers * 16 * sum(self.hidden + width for width in widths)
+
+    def training_flops(self, context: float, adapter: bool) -> float:
+        """A token's, with no recomputation: 4 for a frozen weight, 6 for a trained one, and attention."""
+        weights = self.body + self.head
+        products = 4 * weights + 6 * self.adapter if adapter else 6 * weights
+        return float(products + 12 * self.layers * self.hidden * context)
+
+    def generation_seconds(self, lengths: list[tuple[int, int]], group: int) -> float:
+        """Prefill, then one read of the weights and of the KV cache a step."""
+        prefill = 2 * self.body * sum(prompt for prompt, _ in lengths) / FLOPS
+        weights = 2 * (self.body + self.head) * max(new for _, new in lengths)
+        cache = 4 * self.layers * self.kv * sum(new * (prompt + group * new / 2) for prompt, new in lengths)
+        return float(prefill + (weights + cache) / BYTES_PER_SECOND)
+
+
+SMALL, MEDIUM, LARGE = "qwen2-0.5b", "llama-3.2-1b", "llama-3.1-8b"
+DEMO = "smollm2-135m"
+
+WORKLOADS: dict[str, Workload] = {
+    "sft-0.5b": Sft(SMALL),
+    "sft-1b": Sft(MEDIUM),
+    "sft-8b": Sft(LARGE, steps=7, peer_accumulation=2),
+    "sft-1b-full": Sft(MEDIUM, adapter=False),
+    "sft-1b-tight": Sft(MEDIUM, budget="6.3GiB"),
+    "sft-1b-ragged": Sft(MEDIUM, rows=32, ragged=True),
+    "generate-1b-1": Generate(MEDIUM),
+    "generate-1b-64": Generate(MEDIUM, prompts=64),
+    "generate-8b-1": Generate(LARGE),
+    "generate-8b-64": Generate(LARGE, prompts=64),
+    "generate-8b-1-lora": Generate(LARGE, adapter=True),
+    "generate-8b-64-lora": Generate(LARGE, adapter=True, prompts=64),
+    "generate-8b-ragged": Generate(LARGE, prompts=256, ragged=True),
+    "grpo-0.5b": Grpo(SMALL),
+    "grpo-8b": Grpo(LARGE, steps=3),
+    "start-generate": Start(MEDIUM, adapter=False),
+    "start-sft": Start(MEDIUM, trains=True),
+    "cpu-sft": Sft(DEMO, device="cpu", rows=4, length=256, steps=6),
+    "cpu-generate": Generate(DEMO, device="cpu", length=64),
+}

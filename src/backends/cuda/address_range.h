@@ -1,0 +1,28 @@
+#pragma once
+
+#include "backends/cuda/driver.h"
+
+namespace onefit::cuda {
+
+/// Addresses with memory behind a growing start of them. Growth moves nothing, so recorded graphs stay valid.
+class AddressRange {
+ public:
+  AddressRange(CUdevice device, int64_t bytes);
+  AddressRange(const AddressRange&) = delete;
+  AddressRange& operator=(const AddressRange&) = delete;
+  ~AddressRange();
+
+  std::byte* base() const { return same_bits<std::byte*>(base_); }
+
+  /// False, with nothing changed, if the device has too little.
+  bool commit(int64_t bytes);
+
+ private:
+  CUmemAllocationProp properties_{};
+  int64_t granule_ = 0;
+  int64_t reserved_ = 0;
+  int64_t committed_ = 0;
+  CUdeviceptr base_ = 0;
+};
+
+}  // namespace onefit::cuda

@@ -1,0 +1,145 @@
+#include <map>
+#include <optional>
+
+#include "backends/cuda/address_range.h"
+#include "backends/cuda/cuda.h"
+#include "backends/cuda/cudnn_attention.h"
+#include "backends/cuda/kernels.h"
+#include "backends/cuda/products.h"
+#include "backends/cuda/transfers.h"
+
+namespace onefit::cuda {
+namespace {
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
+using Recording = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+using Counters = Owned<unsigned*, cudaFree>;
+
+Stream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  return Stream(stream);
+}
+
+Counters make_counters(cudaStream_t stream) {
+  unsigned* memory = nullptr;
+  check(cudaMalloc(&memory, kCounters * sizeof(unsigned)));
+  Counters counters(memory);
+  check(cudaMemsetAsync(memory, 0, kCounters * sizeof(unsigned), stream));
+  return counters;
+}
+
+Recording record(cudaStream_t stream, const std::function<void()>& ops) {
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+  std::exception_ptr thrown;
+  try {
+    ops();
+  } catch (...) {
+    thrown = std::current_exception();
+  }
+  cudaGraph_t captured = nullptr;
+  const cudaError_t status = cudaStreamEndCapture(stream, &captured);
+  const Graph graph(captured);
+  if (thrown) std::rethrow_exception(thrown);
+  check(status);
+  cudaGraphExec_t recording = nullptr;
+  check(cudaGraphInstantiate(&recording, graph.get()));
+  return Recording(recording);
+}
+
+/// All that must be made and ended with the context current.
+struct Resources {
+  Stream stream = make_stream();
+  Counters counters = make_counters(stream.get());
+  Transfers transfers{stream.get()};
+  Products products;
+  CudnnAttention cudnn;
+  std::optional<AddressRange> arena;
+  std::map<int64_t, Recording> recordings;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(CUdevice device) : device_(device), target_(describe(device)), context_(device) {
+    const Current current(context_);
+    has_hopper_kernels_ = target_.sm >= 90 && has_hopper_kernels();
+    own_ = std::make_unique<Resources>();
+  }
+  CudaBackend(const CudaBackend&) = delete;
+  CudaBackend& operator=(const CudaBackend&) = delete;
+
+  ~CudaBackend() override {
+    try {
+      const Current current(context_);
+      cudaStreamSynchronize(own_->stream.get());
+      own_.reset();
+    } catch (const Error&) {
+      // The driver has shut down with the process, and has taken everything with it.
+      static_cast<void>(own_.release());
+    }
+  }
+
+  std::byte* reserve(int64_t bytes) override {
+    const Current current(context_);
+    return own_->arena.emplace(device_, bytes).base();
+  }
+
+  bool commit(int64_t bytes) override {
+    const Current current(context_);
+    return own_->arena.value().commit(bytes);
+  }
+
+  void run(const Op& op, std::span<std::byte> workspace) override {
+    const Current current(context_);
+    const Context context{own_->stream.get(),   target_,        has_hopper_kernels_, workspace,
+                          own_->counters.get(), own_->products, own_->cudnn};
+    std::visit([&context](const auto& arguments) { cuda::run(context, arguments); }, op);
+  }
+
+  void upload(std::byte* to, std::span<const std::byte> from) override {
+    const Current current(context_);
+    own_->transfers.upload(to, from);
+  }
+
+  std::future<Bytes> download(const std::byte* from, int64_t bytes) override {
+    const Current current(context_);
+    return std::async(std::launch::deferred, [this, result = own_->transfers.download(from, bytes)]() mutable {
+      const Current waiting(context_);
+      return result.get();
+    });
+  }
+
+  void replay(int64_t key, const std::function<void()>& ops) override {
+    const Current current(context_);
+    Recording& recording = own_->recordings[key];
+    if (recording) return check(cudaGraphLaunch(recording.get(), own_->stream.get()));
+    ops();  // Libraries make their plans and load their kernels in this run, which is not recorded.
+    recording = record(own_->stream.get(), ops);
+    check(cudaGraphUpload(recording.get(), own_->stream.get()));
+  }
+
+ private:
+  using Current = PrimaryContext::Current;
+
+  CUdevice device_;
+  Target target_;
+  PrimaryContext context_;
+  bool has_hopper_kernels_ = false;
+  std::unique_ptr<Resources> own_;
+};
+
+std::unique_ptr<Backend> open_backend(int index) {
+  const CUdevice device = device_at(index);
+  const Target target = describe(device);
+  require(target.sm >= 75, target.name, " is too old: onefit needs compute capability 7.5 or later.");
+  return std::make_unique<CudaBackend>(device);
+}
+
+}  // namespace
+}  // namespace onefit::cuda
+
+extern "C" __attribute__((visibility("default"))) const onefit::cuda::Plugin* onefit_cuda_plugin() {
+  static constexpr onefit::cuda::Plugin kPlugin{onefit::cuda::probe_device, onefit::cuda::open_backend};
+  return &kPlugin;
+}

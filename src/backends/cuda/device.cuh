@@ -1,0 +1,212 @@
+// What kernels share: typed views, vector accesses, reductions and the launch.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+#include <type_traits>
+
+#include "backends/cuda/kernels.h"
+
+namespace onefit::cuda {
+
+using Bf16 = __nv_bfloat16;
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+constexpr float kLowest = -INFINITY;
+
+/// A tensor's elements, for device code.
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t stride;
+
+  Matrix(const Tensor& t) : data(t.row<T>()), stride(t.stride) {}  // NOLINT(google-explicit-constructor)
+  __device__ explicit operator bool() const { return data != nullptr; }
+  __device__ T* operator[](int64_t row) const { return data + row * stride; }
+};
+
+/// Neighbouring elements that move in one access.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T items[N];
+
+  __device__ T& operator[](int i) { return items[i]; }
+  __device__ const T& operator[](int i) const { return items[i]; }
+};
+
+template <int N>
+using Floats = Pack<float, N>;
+
+template <int N, class T>
+__device__ __forceinline__ Pack<T, N> load_raw(const T* from) {
+  return *reinterpret_cast<const Pack<T, N>*>(from);
+}
+
+template <int N, class T>
+__device__ __forceinline__ void store_raw(T* to, const Pack<T, N>& pack) {
+  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+}
+
+template <int N, class T>
+__device__ __forceinline__ Floats<N> widen(const Pack<T, N>& pack) {
+  Floats<N> wide;
+#pragma unroll
+  for (int i = 0; i < N; ++i) wide[i] = static_cast<float>(pack[i]);
+  return wide;
+}
+
+template <int N, class T>
+__device__ __forceinline__ Floats<N> load(const T* from) {
+  return widen(load_raw<N>(from));
+}
+
+template <int N, class T>
+__device__ __forceinline__ void store(T* to, const Floats<N>& values) {
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack[i] = static_cast<T>(values[i]);
+  store_raw(to, pack);
+}
+
+/// Whether every row of these tensors, and runs of `width` columns in it, can be read as aligned packs of 8.
+template <class... Tensors>
+bool in_packs(int64_t width, const Tensors&... tensors) {
+  return width % 8 == 0 && ((reinterpret_cast<uintptr_t>(tensors.data) % 16 == 0 && tensors.stride % 8 == 0) && ...);
+}
+
+/// Calls `body.operator()<T, N>()` with the activations' type and the size of a pack. fp32 goes one at a time.
+template <class Body>
+void with_packs(DType dtype, bool packed, const Body& body) {
+  if (dtype == DType::f32) return body.template operator()<float, 1>();
+  expect(dtype == DType::bf16, "fp32 or bf16 activations");
+  if (packed) return body.template operator()<Bf16, 8>();
+  body.template operator()<Bf16, 1>();
+}
+
+template <class Body>
+void with_activations(DType dtype, const Body& body) {
+  with_packs(dtype, false, [&]<class T, int>() { body.template operator()<T>(); });
+}
+
+/// Every kernel calls this before it reads what another may have written, or writes anything. From Hopper on a kernel
+/// starts while the one before it is still running, so that its launch, and what it does before this call, is free.
+__device__ __forceinline__ void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+/// Asks for a multiple of 16 bytes to be brought into the L2 cache. It is safe before `await_inputs`.
+__device__ __forceinline__ void prefetch([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
+struct Grid {
+  dim3 blocks, threads;
+  size_t shared_bytes = 0;
+};
+
+template <class... Parameters, class... Arguments>
+void launch(const Context& context, void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) {
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid.blocks,    grid.threads, grid.shared_bytes,
+                                  context.stream, &early,       context.has_hopper_kernels ? 1U : 0U};
+  check(cudaLaunchKernelEx(&config, kernel, Parameters(arguments)...));
+}
+
+inline unsigned blocks_for(int64_t items, int64_t per_block) {
+  return static_cast<unsigned>(ceil_div(items, per_block));
+}
+
+template <class Body>
+__global__ void each_pack(int64_t count, int64_t per_row, int width, Body body) {
+  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  const int64_t row = index / per_row;
+  await_inputs();
+  if (index < count) body(row, (index - row * per_row) * width);
+}
+
+/// Runs `body(row, col)` in a thread of its own for every N-th column of `shape`.
+template <int N, class Body>
+void for_packs(const Context& context, const Tensor& shape, const Body& body) {
+  const int64_t count = shape.count() / N;
+  launch(context, each_pack<Body>, {blocks_for(count, 256), 256}, count, shape.cols / N, N, body);
+}
+
+struct Sum {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return a > b ? a : b;
+  }
+};
+
+/// Over each aligned group of `kLanes` lanes, all of which get the result.
+template <int kLanes = kWarp, class T, class Combine = Sum>
+__device__ __forceinline__ T across_lanes(T value, Combine combine = {}) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+/// Over `threadIdx.x`, in a fixed order; all get the result. A block that is wider than a warp has no other dimension.
+template <class T, class Combine = Sum>
+__device__ __forceinline__ T across_block(T value, Combine combine = {}) {
+  __shared__ T parts[kWarp];
+  value = across_lanes(value, combine);
+  if (blockDim.x == kWarp) return value;
+  __syncthreads();
+  if (threadIdx.x % kWarp == 0) parts[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  value = parts[0];
+  for (int warp = 1; warp < blockDim.x / kWarp; ++warp) value = combine(value, parts[warp]);
+  return value;
+}
+
+/// Whether this block is the last of `count` to get here. It may then read, past L1, what the others wrote before.
+__device__ __forceinline__ bool arrives_last(unsigned* counter, unsigned count) {
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicInc(counter, count - 1) == count - 1;
+    __threadfence();
+  }
+  return __syncthreads_or(last) != 0;
+}
+
+/// sums += a · b on tensor cores, for a of 16 x 16 and b of 16 x 8 in bf16 pairs. With g = lane / 4 and t = lane % 4, a
+/// lane holds: of a, rows g and g + 8 (a0, a1) at depths 2t and 2t + 1, and the same 8 deeper (a2, a3); of b, column g
+/// at those depths (b0, b1); of sums, columns 2t and 2t + 1 of row g and then of row g + 8.
+__device__ __forceinline__ void mma(Floats<4>& sums, uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
+                                    uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#endif
+}
+
+/// Eight bf16 numbers as the four pairs that `mma` takes.
+using Pairs = Pack<uint32_t, 4>;
+
+__device__ __forceinline__ Pairs load_pairs(const Bf16* from) { return *reinterpret_cast<const Pairs*>(from); }
+
+__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
+}  // namespace onefit::cuda

@@ -1,0 +1,71 @@
+#include "backends/cuda/driver.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+
+namespace onefit::cuda {
+namespace {
+
+[[noreturn]] void report(const char* text, const std::source_location& where) {
+  fail("CUDA failed: ", text, " (", std::filesystem::path(where.file_name()).filename().string(), ":", where.line(),
+       ").");
+}
+
+int attribute(CUdevice device, CUdevice_attribute name) {
+  int value = 0;
+  check(cuDeviceGetAttribute(&value, name, device));
+  return value;
+}
+
+}  // namespace
+
+void check(CUresult status, std::source_location where) {
+  if (status == CUDA_SUCCESS) return;
+  const char* text = nullptr;
+  report(cuGetErrorString(status, &text) == CUDA_SUCCESS ? text : "unknown error", where);
+}
+
+void check(cudaError_t status, std::source_location where) {
+  if (status != cudaSuccess) report(cudaGetErrorString(status), where);
+}
+
+Event make_event(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags));
+  return Event(event);
+}
+
+CUdevice device_at(int index) {
+  check(cuInit(0));
+  int version = 0;
+  check(cuDriverGetVersion(&version));
+  require(version / 1000 >= CUDA_VERSION / 1000, "The NVIDIA driver supports CUDA ", version / 1000,
+          ", and onefit needs ", CUDA_VERSION / 1000, ". Update the driver, or set device=\"cpu\".");
+  CUdevice device = 0;
+  check(cuDeviceGet(&device, index));
+  return device;
+}
+
+PrimaryContext::PrimaryContext(CUdevice device) : device_(device) {
+  check(cuDevicePrimaryCtxRetain(&context_, device));
+}
+PrimaryContext::~PrimaryContext() { cuDevicePrimaryCtxRelease(device_); }
+
+PrimaryContext::Current::Current(const PrimaryContext& context) { check(cuCtxPushCurrent(context.context_)); }
+PrimaryContext::Current::~Current() { cuCtxPopCurrent(nullptr); }
+
+Target describe(CUdevice device) {
+  std::array<char, 256> name{};
+  check(cuDeviceGetName(name.data(), name.size(), device));
+  size_t memory = 0;
+  check(cuDeviceTotalMem(&memory, device));
+  int sm = 10 * attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+           attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  if (const char* forced = std::getenv("ONEFIT_CUDA_SM"))
+    sm = std::min(sm, static_cast<int>(std::strtol(forced, nullptr, 10)));
+  return {name.data(), sm, attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), static_cast<int64_t>(memory)};
+}
+
+}  // namespace onefit::cuda

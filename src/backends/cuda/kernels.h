@@ -1,0 +1,66 @@
+// The GPU's ops. Activations are bf16 or fp32, and every sum is made in fp32.
+#pragma once
+
+#include <span>
+
+#include "backends/cuda/driver.h"
+#include "ops/ops.h"
+
+namespace onefit::cuda {
+
+class Products;
+class CudnnAttention;
+
+/// How many counters there are for blocks that must know when their neighbours are through.
+constexpr int64_t kCounters = 16384;
+
+struct Context {
+  cudaStream_t stream;
+  const Target& target;
+  bool has_hopper_kernels;
+  std::span<std::byte> workspace;
+  unsigned* counters;  ///< Zero between ops.
+  Products& products;
+  CudnnAttention& cudnn;
+
+  template <class T>
+  T* scratch() const {
+    return reinterpret_cast<T*>(workspace.data());
+  }
+};
+
+/// Whether the kernels that the current device runs were compiled for Hopper or later.
+bool has_hopper_kernels();
+
+/// Either side may be pinned host memory.
+void copy_words(cudaStream_t stream, std::byte* to, const std::byte* from, int64_t count);
+
+void run(const Context& context, const Fill& op);
+void run(const Context& context, const FillRandom& op);
+void run(const Context& context, const Copy& op);
+void run(const Context& context, const GatherRows& op);
+void run(const Context& context, const ScatterRows& op);
+void run(const Context& context, const SumRows& op);
+void run(const Context& context, const Dropout& op);
+void run(const Context& context, const MatMul& op);
+void run(const Context& context, const FusedLinear& op);
+void run(const Context& context, const Norm& op);
+void run(const Context& context, const NormBackward& op);
+void run(const Context& context, const Activate& op);
+void run(const Context& context, const ActivateBackward& op);
+void run(const Context& context, const Rope& op);
+void run(const Context& context, const GatherCache& op);
+void run(const Context& context, const Attention& op);
+void run(const Context& context, const AttentionBackward& op);
+void run(const Context& context, const PagedAttention& op);
+void run(const Context& context, const ScoreLogits& op);
+void run(const Context& context, const TopLogits& op);
+void run(const Context& context, const EditLogits& op);
+void run(const Context& context, const Sample& op);
+void run(const Context& context, const SumSquares& op);
+void run(const Context& context, const AdamW& op);
+
+/// Paged attention for any dtype and head size, after its `rope`.
+void run_general(const Context& context, const PagedAttention& op);
+
+}  // namespace onefit::cuda

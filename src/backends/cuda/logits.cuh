@@ -1,0 +1,47 @@
+// Reading a row of logits with a whole block.
+#pragma once
+
+#include "backends/cuda/device.cuh"
+
+namespace onefit::cuda {
+
+/// Calls `body(first token, logits)` for the block's share of packs from `begin`, a multiple of N, to `end`. Logits
+/// from `end` on are given as the lowest.
+template <int N, class T, class Body>
+__device__ __forceinline__ void for_logits(const T* row, int begin, int end, const Body& body) {
+  const int whole = begin + (end - begin) / N * N;
+#pragma unroll 4
+  for (int token = begin + threadIdx.x * N; token < whole; token += blockDim.x * N) body(token, load<N>(row + token));
+  if (whole < end && threadIdx.x == blockDim.x - 1) {
+    Floats<N> rest;
+    for (int i = 0; i < N; ++i) rest[i] = whole + i < end ? static_cast<float>(row[whole + i]) : kLowest;
+    body(whole, rest);
+  }
+}
+
+template <int N>
+__device__ __forceinline__ float largest(const Floats<N>& values) {
+  float top = values[0];
+  for (int i = 1; i < N; ++i) top = fmaxf(top, values[i]);
+  return top;
+}
+
+/// An unsigned number that orders as the float does. Both zeros give the same.
+__device__ __forceinline__ uint32_t order_of(float x) {
+  const auto bits = same_bits<uint32_t>(x + 0.F);
+  return bits ^ (bits >> 31 != 0 ? 0xFFFFFFFFU : 0x80000000U);
+}
+
+__device__ __forceinline__ float value_of(uint32_t order) {
+  return same_bits<float>(order ^ (order >> 31 != 0 ? 0x80000000U : 0xFFFFFFFFU));
+}
+
+/// A score and its token as one number: the higher score is larger, and among equals the lower token.
+using Ranked = unsigned long long;  // the type that shuffles take
+
+__device__ __forceinline__ Ranked ranked(float score, int token) {
+  return Ranked{order_of(score)} << 32 | ~uint32_t(token);
+}
+__device__ __forceinline__ int token_of(Ranked entry) { return ~static_cast<uint32_t>(entry); }
+
+}  // namespace onefit::cuda

@@ -1,0 +1,74 @@
+// Rotary positions, and the way into and out of the KV cache.
+#include "backends/cuda/device.cuh"
+
+namespace onefit::cuda {
+namespace {
+
+/// A block a row, so that its angles are computed once for all heads.
+template <class T, int N>
+__global__ void rotate(Matrix<T> out, Matrix<T> q, Matrix<T> k, Matrix<T> v, Matrix<T> cache, const int32_t* positions,
+                       const int32_t* slots, const float* frequencies, Heads heads, int direction) {
+  __shared__ alignas(16) float cosines[kMaxHeadDim / 2], sines[kMaxHeadDim / 2];
+  await_inputs();
+  const int64_t row = blockIdx.x;
+  const int half = heads.dim / 2;
+  if (threadIdx.x < half) {
+    const float angle = frequencies == nullptr ? 0 : direction * positions[row] * frequencies[threadIdx.x];
+    sincosf(angle, &sines[threadIdx.x], &cosines[threadIdx.x]);
+  }
+  __syncthreads();
+
+  const int slot = cache ? slots[row] : -1;
+  const int rotated = heads.query + heads.kv;
+  const bool moves_values = slot >= 0 || v[row] != out[row] + rotated * heads.dim;
+  const int per_head = half / N;
+  for (int item = threadIdx.x; item < (rotated + (moves_values ? heads.kv : 0)) * per_head; item += blockDim.x) {
+    const int head = item / per_head;
+    const int col = item % per_head * N;
+    const T* in = head < heads.query ? q[row] + head * heads.dim
+                  : head < rotated   ? k[row] + (head - heads.query) * heads.dim
+                                     : v[row] + (head - rotated) * heads.dim;
+    Floats<N> x = load<N>(in + col), y = load<N>(in + half + col);
+    if (head < rotated) {
+      const Floats<N> cosine = load<N>(cosines + col), sine = load<N>(sines + col);
+      for (int i = 0; i < N; ++i) {
+        const float turned = x[i] * cosine[i] - y[i] * sine[i];
+        y[i] = y[i] * cosine[i] + x[i] * sine[i];
+        x[i] = turned;
+      }
+    }
+    const auto put = [&](T* to) {
+      store(to + col, x);
+      store(to + half + col, y);
+    };
+    put(out[row] + head * heads.dim);
+    if (slot >= 0 && head >= heads.query) put(cache[slot / kPageTokens] + heads.page_offset(head - heads.query, slot));
+  }
+}
+
+template <class T, int N>
+void gather_cache(const Context& context, const GatherCache& op) {
+  const Matrix<T> out(op.out), cache(op.cache);
+  const int32_t* slots = op.slots.row<int32_t>();
+  for_packs<N>(context, op.out, [=, heads = op.heads] __device__(int64_t row, int col) {
+    const T* vector = cache[slots[row] / kPageTokens] + heads.page_offset(col / heads.dim, slots[row]);
+    store_raw(out[row] + col, load_raw<N>(vector + col % heads.dim));
+  });
+}
+
+}  // namespace
+
+void run(const Context& context, const Rope& op) {
+  with_packs(op.q.dtype, in_packs(op.heads.dim / 2, op.out, op.q, op.k, op.v, op.cache), [&]<class T, int N>() {
+    launch(context, rotate<T, N>, {static_cast<unsigned>(op.q.rows), kMaxHeadDim / 2}, op.out, op.q, op.k, op.v,
+           op.cache, op.positions.row<int32_t>(), op.slots.row<int32_t>(), op.frequencies.row<float>(), op.heads,
+           op.inverse ? -1 : 1);
+  });
+}
+
+void run(const Context& context, const GatherCache& op) {
+  with_packs(op.out.dtype, in_packs(op.heads.dim, op.out, op.cache),
+             [&]<class T, int N>() { gather_cache<T, N>(context, op); });
+}
+
+}  // namespace onefit::cuda

@@ -1,0 +1,153 @@
+// Ops that fill, copy, gather and scatter rows.
+#include "backends/cuda/device.cuh"
+
+namespace onefit::cuda {
+namespace {
+
+template <class Body>
+void with_storage(DType dtype, const Body& body) {
+  if (dtype == DType::f16) return body.template operator()<__half>();
+  with_activations(dtype, body);
+}
+
+__global__ void move_words(uint32_t* to, const uint32_t* from, int64_t count) {
+  const int64_t index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index < count) to[index] = from[index];
+}
+
+template <class T>
+void fill_random(const Context& context, const FillRandom& op) {
+  const Matrix<T> out(op.out);
+  for_packs<1>(context, op.out, [=] __device__(int64_t row, int64_t col) {
+    out[row][col] = static_cast<T>(uniform_element(derive_key(op.key, row), col, op.centre, op.radius));
+  });
+}
+
+template <class To, class From, int N>
+void copy(const Context& context, Matrix<To> out, Matrix<From> in, const Tensor& shape, float scale) {
+  for_packs<N>(context, shape, [=] __device__(int64_t row, int64_t col) {
+    Floats<N> values = load<N>(in[row] + col);
+    for (int i = 0; i < N; ++i) values[i] *= scale;
+    store(out[row] + col, values);
+  });
+}
+
+template <class T, int N>
+void gather(const Context& context, const GatherRows& op) {
+  const Matrix<T> out(op.out), table(op.table);
+  const int32_t* indices = op.indices.row<int32_t>();
+  for_packs<N>(context, op.out, [=, add = op.add] __device__(int64_t row, int64_t col) {
+    if (indices[row] < 0) return;
+    const Pack<T, N> found = load_raw<N>(table[indices[row]] + col);
+    if (!add) return store_raw(out[row] + col, found);
+    Floats<N> sum = load<N>(out[row] + col);
+    for (int i = 0; i < N; ++i) sum[i] += static_cast<float>(found[i]);
+    store(out[row] + col, sum);
+  });
+}
+
+template <class T>
+void scatter_repeating(const Context& context, const ScatterRows& op) {
+  const Matrix<float> table(op.table);
+  const Matrix<T> in(op.in);
+  const int32_t* indices = op.indices.row<int32_t>();
+  for_packs<1>(context, op.in, [=, skip = op.skip] __device__(int64_t row, int64_t col) {
+    if (indices[row] != skip) atomicAdd(table[indices[row]] + col, static_cast<float>(in[row][col]));
+  });
+}
+
+template <class T, int N>
+void scatter_distinct(const Context& context, const ScatterRows& op) {
+  const Matrix<T> table(op.table), in(op.in);
+  const int32_t* indices = op.indices.row<int32_t>();
+  for_packs<N>(context, op.in, [=, skip = op.skip] __device__(int64_t row, int64_t col) {
+    if (indices[row] == skip) return;
+    const Floats<N> more = load<N>(in[row] + col);
+    Floats<N> sum = load<N>(table[indices[row]] + col);
+    for (int i = 0; i < N; ++i) sum[i] += more[i];
+    store(table[indices[row]] + col, sum);
+  });
+}
+
+template <class T, int N>
+void sum_rows(const Context& context, const SumRows& op) {
+  constexpr int64_t kRun = 64;
+  float* out = op.out.row<float>();
+  const Matrix<T> in(op.in);
+  const int64_t rows = op.in.rows;
+  for_packs<N>(context, op.in.head(ceil_div(rows, kRun)), [=] __device__(int64_t run, int64_t col) {
+    Floats<N> sum{};
+    for (int64_t row = run * kRun; row < min(rows, (run + 1) * kRun); ++row) {
+      const Floats<N> more = load<N>(in[row] + col);
+      for (int i = 0; i < N; ++i) sum[i] += more[i];
+    }
+    for (int i = 0; i < N; ++i) atomicAdd(out + col + i, sum[i]);
+  });
+}
+
+template <class T, int N>
+void drop(const Context& context, const Dropout& op) {
+  const Matrix<T> out(op.out), in(op.in);
+  const uint32_t* row_keys = op.row_keys.row<uint32_t>();
+  for_packs<N>(context, op.in, [=] __device__(int64_t row, int64_t col) {
+    const uint64_t key = derive_key(op.key, row_keys[row]);
+    const Floats<N> values = load<N>(in[row] + col);
+    Floats<N> result = op.add ? load<N>(out[row] + col) : Floats<N>{};
+    for (int i = 0; i < N; ++i) result[i] += values[i] * dropout_factor(key, col + i, op.rate);
+    store(out[row] + col, result);
+  });
+}
+
+}  // namespace
+
+bool has_hopper_kernels() {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, move_words));
+  return attributes.ptxVersion >= 90;
+}
+
+void copy_words(cudaStream_t stream, std::byte* to, const std::byte* from, int64_t count) {
+  move_words<<<blocks_for(count, 256), 256, 0, stream>>>(reinterpret_cast<uint32_t*>(to),
+                                                         reinterpret_cast<const uint32_t*>(from), count);
+  check(cudaGetLastError());
+}
+
+void run(const Context& context, const Fill& op) {
+  check(cudaMemsetAsync(op.out.data, op.byte, op.out.bytes(), context.stream));
+}
+
+void run(const Context& context, const FillRandom& op) {
+  with_storage(op.out.dtype, [&]<class T>() { fill_random<T>(context, op); });
+}
+
+void run(const Context& context, const Copy& op) {
+  with_storage(op.out.dtype, [&]<class To>() {
+    with_storage(op.in.dtype, [&]<class From>() {
+      const auto function = in_packs(op.in.cols, op.out, op.in) ? copy<To, From, 8> : copy<To, From, 1>;
+      function(context, op.out, op.in, op.in, op.scale);
+    });
+  });
+}
+
+void run(const Context& context, const GatherRows& op) {
+  expect(op.out.dtype == op.table.dtype, "a table in the activations' dtype");
+  if (op.out.dtype == DType::i32) return gather<int32_t, 1>(context, op);
+  with_packs(op.out.dtype, in_packs(op.out.cols, op.out, op.table),
+             [&]<class T, int N>() { gather<T, N>(context, op); });
+}
+
+void run(const Context& context, const ScatterRows& op) {
+  with_packs(op.in.dtype, in_packs(op.in.cols, op.in, op.table), [&]<class T, int N>() {
+    (op.table.dtype == DType::f32 ? scatter_repeating<T> : scatter_distinct<T, N>)(context, op);
+  });
+}
+
+void run(const Context& context, const SumRows& op) {
+  with_packs(op.in.dtype, in_packs(op.in.cols, op.in), [&]<class T, int N>() { sum_rows<T, N>(context, op); });
+}
+
+void run(const Context& context, const Dropout& op) {
+  with_packs(op.in.dtype, in_packs(op.in.cols, op.out, op.in), [&]<class T, int N>() { drop<T, N>(context, op); });
+}
+
+}  // namespace onefit::cuda

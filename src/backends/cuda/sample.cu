@@ -1,0 +1,120 @@
+// Sampling without a sort: truncation is a search for a threshold, and the draw is the largest of noisy scores.
+#include "backends/cuda/logits.cuh"
+#include "ops/workspace.h"
+
+namespace onefit::cuda {
+namespace {
+
+constexpr int kSearchThreads = 1024;
+constexpr int kDrawThreads = 256;
+
+/// The highest logit such that the weights of those from it up reach `wanted`. Each pass settles two bits of it, and a
+/// bf16 has no more than its first 16.
+template <int N, class T, class Weigh>
+__device__ float search(const T* row, int cols, float floor, float wanted, const Weigh& weigh) {
+  constexpr int kLowBits = 32 - 8 * sizeof(T);
+  uint32_t found = 0;
+  for (int shift = 30; shift >= kLowBits; shift -= 2) {
+    float bounds[3], sums[3] = {};
+    for (uint32_t j = 0; j < 3; ++j) bounds[j] = fmaxf(value_of(found | (j + 1) << shift), floor);
+    for_logits<N>(row, 0, cols, [&](int, const Floats<N>& logits) {
+      if (largest(logits) < bounds[0]) return;
+      for (int i = 0; i < N; ++i) {
+        const float weight = weigh(logits[i]);
+        for (int j = 0; j < 3; ++j) sums[j] += logits[i] >= bounds[j] ? weight : 0;
+      }
+    });
+    uint32_t reached = 0;
+    for (const float sum : sums) reached += across_block(sum) >= wanted;
+    found |= reached << shift;
+  }
+  return fmaxf(value_of(found), floor);
+}
+
+/// The lowest logit that top-k, top-p and min-p all keep.
+template <class T, int N>
+__global__ void __launch_bounds__(kSearchThreads)
+    find_cutoff(float* cutoffs, Matrix<T> logits, const Sampler* samplers, int cols) {
+  await_inputs();
+  const Sampler sampler = samplers[blockIdx.x];
+  if (!sampler.truncates()) return;
+  const T* row = logits[blockIdx.x];
+  float top = kLowest;
+  for_logits<N>(row, 0, cols, [&](int, const Floats<N>& values) { top = fmaxf(top, largest(values)); });
+  top = across_block(top, Max());
+  float bound = sampler.min_p > 0 ? top + sampler.temperature * logf(sampler.min_p) : kLowest;
+  if (sampler.top_k > 0 && sampler.top_k < cols)
+    bound = search<N>(row, cols, bound, sampler.top_k, [](float) { return 1.F; });
+  if (sampler.top_p < 1) {
+    const auto mass = [top, inverse = 1 / sampler.temperature](float x) { return __expf((x - top) * inverse); };
+    float total = 0;
+    for_logits<N>(row, 0, cols, [&](int, const Floats<N>& values) {
+      for (int i = 0; i < N; ++i) total += values[i] >= bound ? mass(values[i]) : 0;
+    });
+    bound = search<N>(row, cols, bound, sampler.top_p * across_block(total), mass);
+  }
+  cutoffs[blockIdx.x] = fminf(bound, top);
+}
+
+/// Several blocks share a row, and the last to finish compares their winners.
+template <class T, int N>
+__global__ void draw(int32_t* tokens, Matrix<T> logits, const Sampler* samplers, const float* cutoffs, int cols,
+                     Ranked* winners, unsigned* counters) {
+  await_inputs();
+  const int row = blockIdx.x, splits = gridDim.y;
+  const Sampler sampler = samplers[row];
+  const float bound = sampler.truncates() ? cutoffs[row] : kLowest;
+  const int each = round_up(ceil_div(cols, splits), N), begin = min(cols, int(blockIdx.y) * each);
+  float best_score = kLowest;
+  int best = 0;
+  for_logits<N>(logits[row], begin, min(cols, begin + each), [&](int token, const Floats<N>& values) {
+    for (int i = 0; i < N; ++i) {
+      if (values[i] < bound) continue;
+      if (const float score = sampler.score(values[i], token + i); score > best_score) {
+        best_score = score;
+        best = token + i;
+      }
+    }
+  });
+  Ranked winner = across_block(ranked(best_score, best), Max());
+  if (splits > 1) {
+    if (threadIdx.x == 0) winners[row * splits + blockIdx.y] = winner;
+    if (!arrives_last(counters + row, splits)) return;
+    winner = across_lanes(threadIdx.x < splits ? __ldcg(winners + row * splits + threadIdx.x) : 0, Max());
+  }
+  if (threadIdx.x == 0) tokens[row] = token_of(winner);
+}
+
+template <class T>
+void edit_logits(const Context& context, const EditLogits& op) {
+  const Matrix<T> logits(op.logits);
+  const LogitEdit* edits = op.edits.row<LogitEdit>();
+  for_packs<1>(context, op.edits.col_range(0, 1), [=] __device__(int64_t index, int64_t) {
+    T& logit = logits[edits[index].row][edits[index].token];
+    logit = edits[index].apply(logit);
+  });
+}
+
+}  // namespace
+
+void run(const Context& context, const EditLogits& op) {
+  with_activations(op.logits.dtype, [&]<class T>() { edit_logits<T>(context, op); });
+}
+
+void run(const Context& context, const Sample& op) {
+  static_assert(kSampleSplits <= kWarp);
+  const auto rows = static_cast<unsigned>(op.logits.rows);
+  const auto splits =
+      static_cast<unsigned>(std::clamp<int64_t>(8 * context.target.processors / rows, 1, kSampleSplits));
+  auto* winners = context.scratch<Ranked>();
+  auto* cutoffs = reinterpret_cast<float*>(winners + rows * kSampleSplits);
+  const Sampler* samplers = op.samplers.row<Sampler>();
+  with_packs(op.logits.dtype, in_packs(8, op.logits), [&]<class T, int N>() {
+    if (op.truncate)
+      launch(context, find_cutoff<T, N>, {rows, kSearchThreads}, cutoffs, op.logits, samplers, op.logits.cols);
+    launch(context, draw<T, N>, {{rows, splits}, kDrawThreads}, op.tokens.row<int32_t>(), op.logits, samplers, cutoffs,
+           op.logits.cols, winners, context.counters);
+  });
+}
+
+}  // namespace onefit::cuda

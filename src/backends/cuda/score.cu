@@ -1,0 +1,116 @@
+// Log-probabilities from logits, a block a row.
+#include "backends/cuda/logits.cuh"
+
+namespace onefit::cuda {
+namespace {
+
+constexpr int kThreads = 1024;
+
+struct Softmax {
+  float top;
+  float log_sum;  // of e^((logit - top) / temperature)
+  float entropy;
+};
+
+/// In one pass, which also shows each pack to `visit`.
+template <int N, class T, class Visit>
+__device__ __forceinline__ Softmax summarise(const T* row, int count, float inverse, const Visit& visit) {
+  constexpr float kFloor = -1e30F;  // finite, so that nothing times it is NaN
+  float top = kFloor, sum = 0, weighted = 0;
+  const auto raise = [&](float new_top) {
+    const float shift = fmaxf((top - new_top) * inverse, kFloor);
+    const float keep = __expf(shift);
+    weighted = keep * weighted + keep * shift * sum;
+    sum *= keep;
+    top = new_top;
+  };
+  for_logits<N>(row, 0, count, [&](int token, const Floats<N>& logits) {
+    visit(token, logits);
+    if (const float high = largest(logits); high > top) raise(high);
+    for (int i = 0; i < N; ++i) {
+      const float z = (logits[i] - top) * inverse;
+      const float mass = __expf(z);
+      sum += mass;
+      weighted += mass * fmaxf(z, kFloor);
+    }
+  });
+  raise(across_block(top, Max()));
+  sum = across_block(sum);
+  return {top, logf(sum), logf(sum) - across_block(weighted) / sum};
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads)
+    score_logits(TokenScore* scores, Matrix<T> logits, const int32_t* targets, const float* weights, int vocabulary,
+                 int cols, float inverse) {
+  await_inputs();
+  T* row = logits[blockIdx.x];
+  const int target = targets[blockIdx.x];
+  const float own = row[target];
+  const float just_below = value_of(order_of(own) - 1 - (own == 0));
+  int ahead = 0;
+  const Softmax softmax = summarise<N>(row, vocabulary, inverse, [&](int token, const Floats<N>& values) {
+    if (token + N <= target || token >= target) {
+      const float bound = token < target ? just_below : own;
+      for (int i = 0; i < N; ++i) ahead += values[i] > bound;
+    } else {
+      for (int i = 0; i < N; ++i) ahead += values[i] > (token + i < target ? just_below : own);
+    }
+  });
+  ahead = across_block(ahead);
+  if (threadIdx.x == 0)
+    scores[blockIdx.x] = {(own - softmax.top) * inverse - softmax.log_sum, softmax.entropy, ahead + 1};
+  if (weights == nullptr) return;
+
+  // From the end, which is the part still in the cache.
+  const float weight = weights[blockIdx.x] * inverse;
+#pragma unroll 4
+  for (int token = cols - N - threadIdx.x * N; token >= 0; token -= kThreads * N) {
+    Floats<N> values = load<N>(row + token);
+    for (int i = 0; i < N; ++i) values[i] = weight * __expf((values[i] - softmax.top) * inverse - softmax.log_sum);
+    if (token + N > vocabulary || unsigned(target - token) < N) {
+      for (int i = 0; i < N; ++i)
+        values[i] = token + i >= vocabulary ? 0 : values[i] - (token + i == target ? weight : 0);
+    }
+    store(row + token, values);
+  }
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads) top_logits(Matrix<int32_t> out, Matrix<T> logits, int cols, int count) {
+  await_inputs();
+  const T* row = logits[blockIdx.x];
+  const Softmax softmax = summarise<N>(row, cols, 1, [](int, const Floats<N>&) {});
+  Ranked previous = ~Ranked{0};
+  for (int place = 0; place < count; ++place) {
+    Ranked best = 0;
+    for_logits<N>(row, 0, cols, [&](int token, const Floats<N>& values) {
+      for (int i = 0; i < N; ++i) {
+        if (const Ranked entry = ranked(values[i], token + i); entry < previous) best = max(best, entry);
+      }
+    });
+    previous = across_block(best, Max());
+    if (threadIdx.x > 0) continue;
+    reinterpret_cast<TopToken*>(out[blockIdx.x])[place] = {token_of(previous),
+                                                           value_of(previous >> 32) - softmax.top - softmax.log_sum};
+  }
+}
+
+}  // namespace
+
+void run(const Context& context, const ScoreLogits& op) {
+  with_packs(op.logits.dtype, in_packs(op.weights ? op.logits.cols : 8, op.logits), [&]<class T, int N>() {
+    launch(context, score_logits<T, N>, {blocks_for(op.logits.rows, 1), kThreads}, op.scores.row<TokenScore>(),
+           op.logits, op.targets.row<int32_t>(), op.weights.row<float>(), op.vocabulary, op.logits.cols,
+           1 / op.temperature);
+  });
+}
+
+void run(const Context& context, const TopLogits& op) {
+  with_packs(op.logits.dtype, in_packs(8, op.logits), [&]<class T, int N>() {
+    launch(context, top_logits<T, N>, {blocks_for(op.logits.rows, 1), kThreads}, op.out, op.logits, op.logits.cols,
+           op.count());
+  });
+}
+
+}  // namespace onefit::cuda

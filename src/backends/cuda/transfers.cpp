@@ -1,0 +1,70 @@
+#include "backends/cuda/transfers.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "backends/cuda/kernels.h"
+
+namespace onefit::cuda {
+namespace {
+
+constexpr int64_t kRingBytes = 16 * kMiB;
+constexpr int64_t kLargestPiece = kRingBytes / 4;
+constexpr size_t kMostPieces = 256;
+
+/// A small copy is made by a kernel: handing over to the copy engine and back would idle the GPU for longer.
+void copy_bytes(cudaStream_t stream, std::byte* to, const std::byte* from, int64_t size) {
+  const bool in_words = (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | size) % 4 == 0;
+  if (in_words && size <= 32 * kKiB) return copy_words(stream, to, from, size / 4);
+  check(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream));
+}
+
+}  // namespace
+
+Transfers::Transfers(cudaStream_t stream) : stream_(stream) {
+  void* ring = nullptr;
+  check(cudaHostAlloc(&ring, kRingBytes, cudaHostAllocMapped));
+  ring_.reset(static_cast<std::byte*>(ring));
+}
+
+void Transfers::retire_oldest() {
+  const Piece& piece = pieces_.front();
+  check(cudaEventSynchronize(piece.done.get()));
+  const std::byte* bytes = ring_.get() + piece.offset;
+  if (piece.result) piece.result->insert(piece.result->end(), bytes, bytes + piece.size);
+  pieces_.pop_front();
+}
+
+void Transfers::queue(int64_t size, std::shared_ptr<Bytes> result, const std::function<void(std::byte*)>& copy) {
+  const int64_t offset = next_ + size <= kRingBytes ? next_ : 0;
+  const auto in_the_way = [=](const Piece& p) { return p.offset < offset + size && offset < p.offset + p.size; };
+  while (pieces_.size() >= kMostPieces || std::ranges::any_of(pieces_, in_the_way)) retire_oldest();
+  copy(ring_.get() + offset);
+  pieces_.push_back({offset, size, make_event(cudaEventDisableTiming), std::move(result)});
+  check(cudaEventRecord(pieces_.back().done.get(), stream_));
+  next_ = round_up(offset + size, 256);
+}
+
+void Transfers::upload(std::byte* to, std::span<const std::byte> from) {
+  for (int64_t done = 0; done < std::ssize(from); done += kLargestPiece) {
+    const int64_t size = std::min(kLargestPiece, std::ssize(from) - done);
+    queue(size, nullptr, [&](std::byte* pinned) {
+      std::memcpy(pinned, from.data() + done, size);
+      copy_bytes(stream_, to + done, pinned, size);
+    });
+  }
+}
+
+std::future<Bytes> Transfers::download(const std::byte* from, int64_t bytes) {
+  auto result = std::make_shared<Bytes>();
+  for (int64_t done = 0; done < bytes; done += kLargestPiece) {
+    const int64_t size = std::min(kLargestPiece, bytes - done);
+    queue(size, result, [&](std::byte* pinned) { copy_bytes(stream_, pinned, from + done, size); });
+  }
+  return std::async(std::launch::deferred, [this, result, bytes] {
+    while (std::ssize(*result) < bytes) retire_oldest();
+    return std::move(*result);
+  });
+}
+
+}  // namespace onefit::cuda

@@ -1,0 +1,125 @@
+"""What only a GPU can show. The driver's own figures, read through NVML, are the oracle for memory."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import oracle
+import pytest
+import torch
+
+import onefit
+
+pytestmark = pytest.mark.skipif(os.environ.get("ONEFIT_TEST_DEVICE") != "cuda:0", reason="needs a GPU")
+
+MODELS = Path(__file__).parents[2] / "models"
+MIB = 2**20
+
+WATCHED_RUN = """
+import json, os, random, sys, pynvml, onefit
+
+model, method, out = sys.argv[1:]
+pynvml.nvmlInit()
+card = pynvml.nvmlDeviceGetHandleByIndex(0)
+held = []
+
+class Watch(onefit.TrainerCallback):
+    def on_step_begin(self, *arguments, **keywords):
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+        held.append(sum(each.usedGpuMemory for each in processes if each.pid == os.getpid()))
+
+random.seed(0)
+rows = [random.choices(range(30000), k=int(2 ** random.uniform(2, 10))) for _ in range(100)]
+options = dict(output_dir=out, load_format="dummy", max_steps=12, save_steps=6, callbacks=[Watch()])
+options["peft_config"] = onefit.LoraConfig(r=16, target_modules="all-linear")
+if method == "sft":
+    trainer = onefit.SFTTrainer(model, train_dataset=[{"input_ids": row} for row in rows], **options)
+else:
+    reward = lambda completion_ids, **columns: [sum(ids) % 7 for ids in completion_ids]
+    options |= dict(per_device_train_batch_size=16, max_completion_length=24, top_p=0.9)
+    trainer = onefit.GRPOTrainer(model, reward, train_dataset=[{"prompt": row} for row in rows], **options)
+trainer.train()
+trainer.llm.generate([row[:100] for row in rows])
+Watch().on_step_begin()
+report = trainer.memory()["cuda:0"]
+trainer.close()
+Watch().on_step_begin()
+print(json.dumps([trainer.plan.to_dict()["devices"]["cuda:0"], report, held]))
+"""
+
+ON_CARD_ONE = """
+import ctypes, sys, threading, onefit
+
+def work():
+    rows = [{"input_ids": list(range(40))}] * 4
+    options = dict(output_dir=sys.argv[2], device="cuda:1", max_steps=2, save_steps=1, max_model_len=64)
+    with onefit.SFTTrainer(sys.argv[1], train_dataset=rows, eval_dataset=rows, **options) as trainer:
+        trainer.train()
+        trainer.evaluate()
+        trainer.train(resume_from_checkpoint=sys.argv[2] + "/checkpoint-1")
+        run(lambda: trainer.llm.generate([[1, 2, 3]]))
+        print(*trainer.memory())
+
+def run(job):
+    def checked():
+        job()
+        # CUDA's runtime leaves a context on any thread where it had to pick a device by default.
+        context = ctypes.c_void_p()
+        ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
+        print(context.value)
+    thread = threading.Thread(target=checked)
+    thread.start()
+    thread.join()
+
+run(work)
+"""
+
+
+def python(script, *arguments, **environment):
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "will be slow" not in done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(("model", "method"), [("llama-3.2-1b", "sft"), ("qwen2-0.5b", "grpo")])
+def test_the_driver_sees_the_planned_total_and_it_does_not_move(tmp_path, model, method):
+    plan, report, (*held, after_closing) = json.loads(python(WATCHED_RUN, MODELS / model, method, tmp_path))
+    print("MiB planned", plan["total"] / MIB, "held", [each / MIB for each in held], "closed", after_closing / MIB)
+    assert abs(held[0] - plan["total"]) <= max(0.02 * plan["total"], 128 * MIB)
+    assert set(held) == {report["arena"] + report["overhead"]}
+    assert after_closing <= report["overhead"]
+
+
+def test_only_the_named_card_is_touched(tiny_model, tmp_path):
+    shim = tmp_path / "two_cards.so"
+    subprocess.run(["c++", "-shared", "-fPIC", "-o", shim, Path(__file__).with_name("two_cards.cpp")], check=True)
+    assert python(ON_CARD_ONE, tiny_model(), tmp_path, LD_PRELOAD=str(shim)).split() == ["None", "cuda:1", "None"]
+
+
+@pytest.mark.parametrize(("family", "heads"), [("llama", 4), ("qwen2", 2), ("qwen3", 2), ("mistral", 4), ("opt", 4)])
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "base"])
+def test_tuned_decoding_errs_at_most_twice_as_much_as_transformers(tiny_model, tmp_path, family, heads, lora):
+    """Shapes that the tensor-core kernels take, in a batch that shrinks through every kind of step."""
+    shape = {"hidden_size": 256, "num_attention_heads": heads}
+    if family != "opt":
+        shape |= {"intermediate_size": 384, "num_key_value_heads": heads // 2, "head_dim": 256 // heads}
+    folder = tiny_model(family, **shape)
+    adapter = oracle.make_adapter(folder, tmp_path) if lora else None
+    model = oracle.our_model(folder, adapter)
+    with oracle.engine(model, "cuda:0", dtype="bfloat16", max_num_seqs=12, max_num_batched_tokens=128) as llm:
+        prompts = oracle.random_ids([3 + 17 * i for i in range(12)])
+        params = [{"max_tokens": 5 * count, "seed": count, "logprobs": 0, "ignore_eos": True} for count in range(1, 13)]
+        outputs = llm.generate(prompts, [onefit.SamplingParams(**each) for each in params])
+
+    def reference(dtype):
+        model = oracle.torch_model(folder, adapter, dtype)
+        rows = [(output.prompt_token_ids, output.outputs[0].token_ids) for output in outputs]
+        return torch.cat([oracle.torch_logprobs(model, prompt + new)[-len(new) :] for prompt, new in rows])
+
+    ours = torch.cat([oracle.drawn_logprobs(output.outputs[0]) for output in outputs])
+    exact = reference(torch.float32)
+    assert (ours - exact).norm() <= 2 * (reference(torch.bfloat16) - exact).norm()
