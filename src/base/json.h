@@ -37,7 +37,7 @@ class JsonFile {
 
   template <class T>
   T get(const std::string& key, T fallback) const {
-    return has(key) ? get<T>(key) : fallback;
+    return has(key) ? get<T>(key) : std::move(fallback);
   }
 
   template <class T>

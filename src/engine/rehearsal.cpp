@@ -1,7 +1,5 @@
 #include "engine/rehearsal.h"
 
-#include <algorithm>
-
 #include "checkpoint/stream.h"
 #include "generate/generator.h"
 
@@ -36,11 +34,7 @@ Footprint Rehearsal::update() {
 Footprint Rehearsal::generation(GenerationSettings settings) {
   settings.pages = 0;
   settings.cache_offset = DryBackend::kUnbounded;
-  return measure([&] {
-    Generator generator(residents_.device, residents_.model, settings, job_.vocabulary);
-    generator.rehearse(1, std::min<int64_t>(2, settings.tokens));
-    generator.rehearse(settings.sequences, 1);
-  });
+  return measure([&] { Generator(residents_.device, residents_.model, settings, job_.vocabulary).rehearse(); });
 }
 
 }  // namespace onefit

@@ -117,30 +117,37 @@ std::vector<Result> Generator::generate(const std::vector<Request>& requests, ui
   return results;
 }
 
-void Generator::rehearse(int64_t count, int64_t size) {
-  Request request{Tokens(size), {}};
-  request.params.top_p = 0.5;
-  request.params.logit_bias = {{0, 1}};
-  request.params.logprobs = request.params.prompt_logprobs = static_cast<int>(settings_.top_tokens);
-  std::vector<Result> results(1);
-  results[0].completions.resize(count);
+/// One step of that many tokens, shared evenly among `count` new sequences.
+void Generator::run_made_up(int64_t count, int64_t tokens) {
+  SamplingParams params;
+  params.top_p = 0.5;
+  params.logit_bias = {{0, 1}};
+  params.logprobs = params.prompt_logprobs = static_cast<int>(settings_.top_tokens);
+  std::vector<Result> results(count, {std::vector<Completion>(1), {}});
+  std::deque<Request> requests;
   std::deque<Sequence> sequences;
   Step step;
-  for (int index = 0; index < count; ++index) {
-    Sequence& sequence = sequences.emplace_back(request, results[0], index, vocabulary_, settings_.length, 0);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t size = (tokens + i) / count;
+    requests.push_back({Tokens(size), params});
+    Sequence& sequence = sequences.emplace_back(requests.back(), results[i], 0, vocabulary_, settings_.length, 0);
     sequence.held.pages.resize(pages_for(size));
     step.push_back({&sequence, 0, size});
   }
-  StepInFlight launched = runner_.launch(std::move(step), {vocabulary_.size});
-  collect(launched, results);
+  runner_.launch(std::move(step), {vocabulary_.size});
+}
+
+void Generator::rehearse_prompts(int64_t tokens) { run_made_up(ceil_div(tokens, settings_.length), tokens); }
+
+void Generator::rehearse() {
+  // Ops may take another path for few rows than for many.
+  for (const int64_t tokens : {std::min<int64_t>(2, settings_.tokens), settings_.tokens}) rehearse_prompts(tokens);
+  for (const int64_t rows : {int64_t{1}, settings_.sequences}) run_made_up(rows, rows);
 }
 
 void Generator::warm_up() {
-  for (int64_t tokens = settings_.tokens; tokens > 1; tokens /= 2) {
-    const int64_t count = std::min(settings_.sequences, ceil_div(tokens, settings_.length));
-    rehearse(count, std::min(settings_.length, tokens / count));
-  }
-  for (int64_t rows = 1; rows <= settings_.sequences; rows = runner_.padded_rows(rows) + 1) rehearse(rows, 1);
+  for (int64_t tokens = settings_.tokens; tokens > 1; tokens /= 2) rehearse_prompts(tokens);
+  for (int64_t rows = 1; rows <= settings_.sequences; rows = runner_.padded_rows(rows) + 1) run_made_up(rows, rows);
 }
 
 }  // namespace onefit

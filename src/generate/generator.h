@@ -24,15 +24,18 @@ class Generator {
   std::vector<Result> generate(const std::vector<Request>& requests, uint64_t key, Distribution reported,
                                const TokenListener& listener);
 
-  /// Runs a step on made-up sequences that ask for all that a request can: `count` of them, of `size` new tokens each.
-  /// It overwrites the first page.
-  void rehearse(int64_t count, int64_t size);
+  // These two run made-up sequences that ask for all that a request can. They overwrite the first page.
 
-  /// Rehearses prompts of every order of size, and each step that a GPU records.
+  /// The smallest and the largest steps, which between them reach the peak.
+  void rehearse();
+
+  /// Prompts of every order of size, and each step that a GPU records.
   void warm_up();
 
  private:
   bool commit(int64_t pages);
+  void run_made_up(int64_t count, int64_t tokens);
+  void rehearse_prompts(int64_t tokens);
 
   Device& device_;
   const GenerationSettings& settings_;

@@ -16,7 +16,7 @@ int32_t size32(const std::vector<int32_t>& values) { return static_cast<int32_t>
 }  // namespace
 
 StepLayout::StepLayout(Step step) {
-  std::stable_partition(step.begin(), step.end(), [](const Piece& piece) { return piece.size() == 1; });
+  std::stable_partition(step.begin(), step.end(), [](const Piece& piece) { return piece.decodes(); });
   std::vector<int32_t> scored_rows;
   for (const Piece& piece : step) {
     Sequence& sequence = *piece.sequence;
@@ -45,7 +45,7 @@ void StepLayout::add_rows(const Piece& piece) {
     positions.push_back(static_cast<int32_t>(position));
     slots.push_back(slot_of(sequence, position));
   }
-  if (piece.size() == 1) {
+  if (piece.decodes()) {
     sources.push_back(on_device ? sequence.drawn_row() : -1);
     page_starts.push_back(size32(pages));
     pages.insert(pages.end(), sequence.held.pages.begin(), sequence.held.pages.end());

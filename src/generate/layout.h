@@ -12,7 +12,7 @@ struct Spot {
   int64_t position = 0;
 };
 
-/// A step as the arrays that the device reads. Pieces of one token come first, and attend through their pages.
+/// A step as the arrays that the device reads. The pieces that decode come first.
 struct StepLayout {
   /// Starts the draws of the sequences that the step takes to their end.
   explicit StepLayout(Step step);

@@ -8,15 +8,14 @@ Scheduler::~Scheduler() {
   for (Sequence* sequence : running_) release(*sequence);
 }
 
-/// Pages are offered as soon as they are scheduled, so that prompts of one step share what they have in common.
-void Scheduler::publish(Sequence& sequence) {
+void Scheduler::publish(Sequence& sequence, int64_t positions) {
   if (!settings_.prefix_caching) return;
   const std::span tokens(sequence.tokens());
-  pool_.publish(sequence.held, tokens.first(std::min(sequence.computed, std::ssize(tokens))));
+  pool_.publish(sequence.held, tokens.first(std::min(positions, std::ssize(tokens))));
 }
 
 void Scheduler::release(Sequence& sequence) {
-  publish(sequence);
+  publish(sequence, sequence.computed);
   pool_.release(sequence.held);
   sequence.computed = 0;
 }
@@ -54,10 +53,12 @@ void Scheduler::append(Step& step, Sequence& sequence) {
                     std::max(sequence.computed, sequence.furthest)};
   step.push_back(piece);
   tokens_left_ -= piece.size();
-  if (piece.size() > 1) keys_left_ -= piece.end;
+  if (!piece.decodes()) keys_left_ -= piece.end;
   sequence.computed = piece.end;
   sequence.furthest = std::max(sequence.furthest, piece.end);
-  publish(sequence);
+  // A prompt's keys are stored before any attention runs, so this very step can share them. A decoding row's key is
+  // stored by the attention kernel itself, so only later steps can.
+  publish(sequence, piece.decodes() ? piece.begin : piece.end);
 }
 
 Step Scheduler::next() {

@@ -16,6 +16,9 @@ struct Piece {
   int64_t first_new = 0;  ///< Positions before this one are being computed again, after a preemption.
 
   int64_t size() const { return end - begin; }
+
+  /// A piece of one token attends straight through its pages, whether or not that token is a prompt's.
+  bool decodes() const { return size() == 1; }
 };
 
 using Step = std::vector<Piece>;
@@ -34,7 +37,7 @@ class Scheduler {
   Step next();
 
  private:
-  void publish(Sequence& sequence);
+  void publish(Sequence& sequence, int64_t positions);
   void release(Sequence& sequence);
   bool make_room(Sequence& sequence);
   bool admit(Sequence& sequence);

@@ -30,9 +30,9 @@ std::map<int64_t, fs::path> list_checkpoints(const fs::path& output_dir) {
 }
 
 void remove_oldest(const TrainOptions& options, const TrainerState& state) {
-  const std::map<int64_t, fs::path> all = list_checkpoints(options.output_dir);
   const int64_t limit = options.save_total_limit.value_or(0);
-  if (limit <= 0) return;
+  if (limit == 0) return;
+  const std::map<int64_t, fs::path> all = list_checkpoints(options.output_dir);
   const fs::path best = fs::path(state.best_model_checkpoint.value_or("")).filename();
   std::vector<fs::path> others;
   for (const auto& [step, folder] : all) {

@@ -103,6 +103,7 @@ class Grpo final : public Method {
     require(static_cast<bool>(hooks.reward), "GRPO needs a reward hook.");
     const std::vector<Completion> completions = sample(host, assignment);
     std::vector<Rollout> rollouts;
+    rollouts.reserve(completions.size());
     for (size_t i = 0; i < completions.size(); ++i) {
       rollouts.push_back({assignment.examples[i / options_.num_generations], completions[i].tokens});
     }

@@ -204,8 +204,10 @@ Metrics Loop::evaluate(Host& host, const Hooks& hooks, std::optional<Rows> rows,
 void Loop::log(const Hooks& hooks, Metrics& metrics) {
   metrics["epoch"] = state().epoch;
   control_.should_log = false;
-  if (hooks.on_event) hooks.on_event(Event::log, metrics, control_);
-  progress_.state.log_history.emplace_back(metrics)["step"] = static_cast<double>(state().global_step);
+  Metrics entry = metrics;
+  if (hooks.on_event) hooks.on_event(Event::log, entry, control_);
+  entry["step"] = static_cast<double>(state().global_step);
+  progress_.state.log_history.push_back(std::move(entry));
 }
 
 void Loop::signal(const Hooks& hooks, Event event, Metrics metrics) {
