@@ -57,11 +57,11 @@ def make_orders(words: dict[str, list[str]], number: int) -> list[Order]:
     return orders
 
 
-def ask(llm: LLM, orders: list[Order], shown: int = 3) -> int:
+def ask(llm: LLM, orders: list[Order]) -> int:
     """Prints some answers, and returns how many of all were exactly right."""
     outputs = llm.chat([order.prompt() for order in orders], SamplingParams(temperature=0, max_tokens=40))
     answers = [output.outputs[0].text for output in outputs]
-    for order, answer in zip(orders[:shown], answers, strict=False):
+    for order, answer in zip(orders[::5], answers[::5], strict=True):
         print(f"  {order.text}\n    -> {' '.join(answer.split())}", flush=True)
     return sum(order.is_answered_by(answer) for order, answer in zip(orders, answers, strict=True))
 
