@@ -7,10 +7,9 @@
 #include <string>
 
 #include "base/error.h"
+#include "base/json_fwd.h"
 
 namespace onefit {
-
-using Json = nlohmann::json;
 
 /// A file that holds one JSON object. A null field counts as absent.
 class JsonFile {

@@ -7,6 +7,8 @@
 #include <cstdio>
 #include <cstring>
 
+#include "base/json.h"
+
 namespace onefit {
 namespace {
 

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <span>
 
-#include "base/json.h"
+#include "base/json_fwd.h"
 
 namespace onefit {
 

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "base/json.h"
 #include "checkpoint/stream.h"
 
 namespace onefit {
@@ -91,12 +92,13 @@ void save_model(Device& device, const Model& model, const fs::path& folder) {
   }
   save_tensors(device, folder / "model.safetensors", tensors);
 
-  Json config = model.spec().config;
+  Json config = Json::parse(model.spec().config);
   config["tie_word_embeddings"] = tied;
   config["dtype"] = config["torch_dtype"] = name_of(blueprint.storage);
   write_json(folder / "config.json", config);
-  if (model.spec().generation_config.is_object())
-    write_json(folder / "generation_config.json", model.spec().generation_config);
+  if (const std::string& generation = model.spec().generation_config; !generation.empty()) {
+    write_json(folder / "generation_config.json", Json::parse(generation));
+  }
 }
 
 LoraOptions read_adapter_config(const fs::path& folder) {

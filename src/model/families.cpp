@@ -3,6 +3,7 @@
 
 #include <strings.h>
 
+#include "base/json.h"
 #include "model/rope.h"
 
 namespace onefit {

@@ -1,5 +1,6 @@
 #include "model/spec.h"
 
+#include "base/json.h"
 #include "model/families.h"
 
 namespace onefit {
@@ -54,7 +55,7 @@ int64_t ModuleSpec::rows() const {
 ModelSpec read_model_spec(const std::filesystem::path& folder) {
   const JsonFile config(folder / "config.json");
   ModelSpec spec;
-  spec.config = config.object();
+  spec.config = config.object().dump();
   describe_family(config, spec);
   for (const char* field : kForeignFields) {
     if (config.is_on(field)) config.refuse(field, "it changes the arithmetic in a way that is not built");
@@ -73,7 +74,7 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   add_end_tokens(config, spec.end_tokens);
   if (const auto path = folder / "generation_config.json"; exists(path)) {
     const JsonFile generation(path);
-    spec.generation_config = generation.object();
+    spec.generation_config = generation.object().dump();
     add_end_tokens(generation, spec.end_tokens);
   }
   return spec;

@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "base/json.h"
 #include "ops/ops.h"
 
 namespace onefit {
@@ -59,8 +58,8 @@ struct LayerSpec {
 };
 
 struct ModelSpec {
-  Json config;  ///< As it was read, for saving.
-  Json generation_config;
+  std::string config;             ///< As JSON text, for saving.
+  std::string generation_config;  ///< Likewise; empty if there is none.
   std::vector<LayerSpec> layers;
   std::vector<ModuleSpec> table;
   int64_t vocabulary = 0;

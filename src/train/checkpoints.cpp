@@ -62,7 +62,7 @@ void save_checkpoint(Host& host, const Hooks& hooks, const TrainOptions& options
     if (options.save_only_model) return;
     save_tensors(learner.device, draft.path() / kOptimizerFile, as_they_are(learner.optimizer.state_tensors()));
   });
-  write_json(draft.path() / kStateFile, progress_to_json(progress));
+  write_progress(draft.path() / kStateFile, progress);
   if (hooks.on_checkpoint) hooks.on_checkpoint(draft.path());
   draft.publish();
   remove_oldest(options, progress.state);
@@ -71,7 +71,7 @@ void save_checkpoint(Host& host, const Hooks& hooks, const TrainOptions& options
 Progress load_checkpoint(Host& host, const fs::path& folder) {
   require(exists(folder / kStateFile), folder.string(), " is not a checkpoint: it has no ", kStateFile,
           ". Name one of the checkpoint-N folders.");
-  Progress progress = progress_from_json(JsonFile(folder / kStateFile));
+  Progress progress = read_progress(folder / kStateFile);
   require(exists(folder / kOptimizerFile), folder.string(), " has no ", kOptimizerFile,
           ", as with save_only_model=True. Open that folder as the model or adapter, and start a new run.");
   const TensorIndex index = index_file(folder / kOptimizerFile);

@@ -2,6 +2,9 @@
 
 #include <cmath>
 
+#include "base/json.h"
+#include "checkpoint/files.h"
+
 namespace onefit {
 namespace {
 
@@ -40,29 +43,30 @@ Metrics Averages::take() {
   return means;
 }
 
-Json progress_to_json(const Progress& progress) {
+void write_progress(const fs::path& path, const Progress& progress) {
   const TrainerState& state = progress.state;
   Json history = state.log_history;
   for (Json& entry : history) entry["step"] = entry["step"].get<int64_t>();
-  return {{kVersionField, kVersion},
-          {"global_step", state.global_step},
-          {"max_steps", state.max_steps},
-          {"epoch", state.epoch},
-          {"num_train_epochs", state.num_train_epochs},
-          {"num_input_tokens_seen", state.num_input_tokens_seen},
-          {"logging_steps", state.logging_steps},
-          {"eval_steps", state.eval_steps},
-          {"save_steps", state.save_steps},
-          {"best_metric", or_null(state.best_metric)},
-          {"best_global_step", or_null(state.best_global_step)},
-          {"best_model_checkpoint", or_null(state.best_model_checkpoint)},
-          {"log_history", history},
-          {"unlogged", progress.unlogged.sums},
-          {"total_loss", progress.total_loss},
-          {"steps_per_epoch", progress.steps_per_epoch}};
+  write_json(path, {{kVersionField, kVersion},
+                    {"global_step", state.global_step},
+                    {"max_steps", state.max_steps},
+                    {"epoch", state.epoch},
+                    {"num_train_epochs", state.num_train_epochs},
+                    {"num_input_tokens_seen", state.num_input_tokens_seen},
+                    {"logging_steps", state.logging_steps},
+                    {"eval_steps", state.eval_steps},
+                    {"save_steps", state.save_steps},
+                    {"best_metric", or_null(state.best_metric)},
+                    {"best_global_step", or_null(state.best_global_step)},
+                    {"best_model_checkpoint", or_null(state.best_model_checkpoint)},
+                    {"log_history", history},
+                    {"unlogged", progress.unlogged.sums},
+                    {"total_loss", progress.total_loss},
+                    {"steps_per_epoch", progress.steps_per_epoch}});
 }
 
-Progress progress_from_json(const JsonFile& file) {
+Progress read_progress(const fs::path& path) {
+  const JsonFile file(path);
   require(file.has(kVersionField), file.origin(), " was not written by onefit, so its optimiser state cannot be ",
           "read. Open that folder as the model or adapter, and start a new run.");
   if (file.get<int>(kVersionField) != kVersion) file.refuse(kVersionField, concat("this build reads ", kVersion));

@@ -1,10 +1,10 @@
 // All that a run must remember, beside tensors, to go on as if it had not stopped.
 #pragma once
 
+#include <filesystem>
 #include <map>
 #include <string>
 
-#include "base/json.h"
 #include "onefit/training.h"
 
 namespace onefit {
@@ -27,8 +27,8 @@ struct Progress {
   int64_t steps_per_epoch = 0;
 };
 
-/// The content of trainer_state.json: transformers' fields and our own.
-Json progress_to_json(const Progress& progress);
-Progress progress_from_json(const JsonFile& file);
+/// trainer_state.json: transformers' fields and our own.
+void write_progress(const std::filesystem::path& path, const Progress& progress);
+Progress read_progress(const std::filesystem::path& path);
 
 }  // namespace onefit
