@@ -129,8 +129,10 @@ void bind_trainer(nb::module_& module) {
   bind_hooks(module);
   nb::class_<Row>(module, "Row").def(nb::init<Tokens, Tokens>(), nb::arg("input_ids"), nb::arg("labels"));
   nb::class_<Trainer>(module, "Trainer")
-      .def_static("sft", &Trainer::sft)
-      .def_static("grpo", &Trainer::grpo)
+      .def_static("sft", &Trainer::sft, nb::arg("model"), nb::arg("engine"), nb::arg("train"), nb::arg("sft"),
+                  nb::arg("rows"), nb::arg("eval_rows"), nb::arg("earlier").none(), WithoutGil())
+      .def_static("grpo", &Trainer::grpo, nb::arg("model"), nb::arg("engine"), nb::arg("train"), nb::arg("grpo"),
+                  nb::arg("prompts"), nb::arg("earlier").none(), WithoutGil())
       .def("engine", &Trainer::engine)
       .def("state", &Trainer::state, nb::rv_policy::reference_internal)
       .def("train", &Trainer::train, nb::arg("hooks"), nb::arg("resume_from"), WithoutGil())

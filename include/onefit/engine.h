@@ -53,7 +53,8 @@ class Engine {
   /// Writes a whole model with the adapter folded in. The live weights do not change.
   void save_merged(const std::filesystem::path& folder);
 
-  /// Gives all memory back. After it only `plan`, `notes` and `memory` answer.
+  /// Gives all memory back. After it only `plan`, `notes` and `memory` answer. It does nothing if this came from a
+  /// trainer whose weights a later one has taken over: they are that one's to close.
   void close();
 
  private:
@@ -61,6 +62,7 @@ class Engine {
   explicit Engine(std::shared_ptr<Runtime> runtime);
 
   std::shared_ptr<Runtime> runtime_;
+  int tenure_ = 0;  // the runtime's, when this was made
 };
 
 }  // namespace onefit

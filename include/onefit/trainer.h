@@ -15,16 +15,19 @@ class Loop;
 
 /// Trains the adapter if the model has one, else every weight. The factories check the data and plan the run, or throw
 /// DoesNotFit; they read no weight.
+///
+/// Given the engine of an `earlier` trainer of the same model, a factory takes its weights over where they lie, and
+/// plans anew around them. That engine goes on serving them, but its trainer can no longer train or evaluate.
 class Trainer {
  public:
   static Trainer sft(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                     const SftOptions& sft, Rows rows, Rows eval_rows = {});
+                     const SftOptions& sft, Rows rows, Rows eval_rows = {}, const Engine* earlier = nullptr);
 
   static Trainer grpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                      const GrpoOptions& grpo, std::vector<Tokens> prompts);
+                      const GrpoOptions& grpo, std::vector<Tokens> prompts, const Engine* earlier = nullptr);
 
   /// The engine that holds the weights being trained.
-  Engine engine() const;
+  Engine engine() const { return engine_; }
 
   const TrainerState& state() const;
 
@@ -35,9 +38,13 @@ class Trainer {
   Metrics evaluate(const Hooks& hooks = {}, std::optional<Rows> rows = {}, const std::string& prefix = "eval");
 
  private:
-  Trainer(std::shared_ptr<Runtime> runtime, std::shared_ptr<Loop> loop);
+  Trainer(Engine engine, std::shared_ptr<Loop> loop) : engine_(std::move(engine)), loop_(std::move(loop)) {}
 
-  std::shared_ptr<Runtime> runtime_;
+  template <class MakeMethod>
+  static Trainer set_up(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
+                        const Engine* earlier, const MakeMethod& make);
+
+  Engine engine_;
   std::shared_ptr<Loop> loop_;
 };
 

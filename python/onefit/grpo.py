@@ -150,7 +150,8 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         grpo = config.grpo_options(self._rewards.names)
         prompts = [self._prompt_ids(record)[-(config.max_prompt_length or 0) :] for record in records]
         placement = self.model.core_options(config, self.processing_class)
-        self._adopt(_core.Trainer.grpo(*placement, config.train_options(shuffle=config.shuffle_dataset), grpo, prompts))
+        train = config.train_options(shuffle=config.shuffle_dataset)
+        self._adopt(_core.Trainer.grpo(*placement, train, grpo, prompts, self.model.trained_core()))
         self._engine.prepare_stops([grpo.sampling])
 
     def close(self) -> None:

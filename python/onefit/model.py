@@ -142,11 +142,11 @@ class Model:
         return find_tokenizer(self.folder)
 
     def check_trainable(self) -> None:
-        if self.engine is not None and self.engine.trained:
-            raise OnefitError(
-                f"{self!r} stands for weights that another trainer holds. "
-                "Save them with save_pretrained and open that folder, or call from_pretrained again to start afresh."
-            )
+        """A model with no adapter always is."""
+
+    def trained_core(self) -> _core.Engine | None:
+        """The engine whose weights a further trainer takes over, once one has changed them."""
+        return self.engine.core if self.engine is not None and self.engine.trained else None
 
     def core_options(
         self, config: EngineConfig, tokenizer: "Tokenizer | None"
@@ -182,7 +182,11 @@ class PeftModel(Model):
                 f"{base!r} has an adapter already. Train that one, with no peft_config, "
                 "or write merge_and_unload().save_pretrained(folder) and open that folder."
             )
-        base.check_trainable()
+        if base.trained_core() is not None:
+            raise OnefitError(
+                f"{base!r} stands for weights that another trainer holds, which leave no room for an adapter. "
+                "Save them with save_pretrained and open that folder, or call from_pretrained again to start afresh."
+            )
         vars(self).update(vars(base), engine=None)
         self._adapter = adapter
         self._is_trainable = is_trainable
@@ -209,7 +213,6 @@ class PeftModel(Model):
         return find_tokenizer(*([self._adapter] if isinstance(self._adapter, Path) else []), self.folder)
 
     def check_trainable(self) -> None:
-        super().check_trainable()
         if self._merged:
             raise OnefitError("To train a merged model, write it with save_pretrained and open that folder.")
         if not self._is_trainable:

@@ -73,7 +73,8 @@ class SFTTrainer(Trainer[SFTConfig]):
         eval_rows = [] if eval_dataset is None else self._rows("eval_dataset", eval_dataset)
         placement = self.model.core_options(config, self.processing_class)
         sft = config.fill(_core.SftOptions())
-        self._adopt(_core.Trainer.sft(*placement, config.train_options(), sft, rows, eval_rows))
+        earlier = self.model.trained_core()
+        self._adopt(_core.Trainer.sft(*placement, config.train_options(), sft, rows, eval_rows, earlier))
 
     def evaluate(self, eval_dataset: Data | None = None, *, metric_key_prefix: str = "eval") -> Metrics:
         """Loss, entropy and token accuracy, over the constructor's `eval_dataset` unless another is given."""

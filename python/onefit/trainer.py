@@ -72,7 +72,9 @@ class Trainer(Generic[Config]):
     def _adopt(self, core: _core.Trainer) -> None:
         """The last step of a subclass's constructor."""
         self._core = core
-        self._engine = self.model.engine = Engine(core.engine(), self.processing_class)
+        self._engine = Engine(core.engine(), self.processing_class)
+        self._engine.trained = self.model.trained_core() is not None
+        self.model.engine = self._engine
         self.llm = LLM.on_engine(self._engine, self.model.folder)
         self.state = TrainerState(core.state())
         self._call("on_init_end", TrainerControl())

@@ -8,7 +8,7 @@ namespace onefit {
 Engine::Engine(const ModelOptions& model, const EngineOptions& options)
     : runtime_(std::make_shared<Runtime>(open_job(model, options, false))) {}
 
-Engine::Engine(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
+Engine::Engine(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)), tenure_(runtime_->tenure()) {}
 
 const Plan& Engine::plan() const { return runtime_->plan(); }
 
@@ -39,6 +39,8 @@ void Engine::save_merged(const std::filesystem::path& folder) {
   runtime_->with_residents([&](Residents& held) { save_model(held.device, held.model, folder); });
 }
 
-void Engine::close() { runtime_->close(); }
+void Engine::close() {
+  if (tenure_ == runtime_->tenure()) runtime_->close();
+}
 
 }  // namespace onefit

@@ -45,6 +45,12 @@ void check_limits(const EngineOptions& options, const ModelSpec& spec) {
   require(options.max_logprobs >= 0, "max_logprobs must be at least 0, not ", options.max_logprobs, ".");
 }
 
+bool is_same_adapter(const std::optional<AdapterSpec>& a, const std::optional<AdapterSpec>& b) {
+  if (!a || !b) return !a && !b;
+  return a->modules == b->modules && a->options.r == b->options.r && a->scale() == b->scale() &&
+         a->options.lora_dropout == b->options.lora_dropout;
+}
+
 }  // namespace
 
 void choose_dtypes(Job& job) {
@@ -84,6 +90,28 @@ Job open_job(const ModelOptions& model, const EngineOptions& options, bool train
       .most_length = options.max_model_len.value_or(spec.max_positions),
       .typical_length = kTypicalLength};
   if (trainable) job.notes = spec.notes;
+  return job;
+}
+
+Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, EngineOptions options) {
+  const auto keep = [](bool kept, const auto&... what) {
+    require(kept, "This trainer takes over the weights of an earlier one, so ", what...,
+            ". To change that, save the model and open the saved folder.");
+  };
+  const Blueprint& held = earlier.blueprint;
+  require(held.trainable, "Only the engine of a trainer can be taken over; this one has no room for gradients.");
+  if (options.device.empty()) options.device = earlier.placement.name();
+  if (model.dtype == "auto") model.dtype = earlier.source.dtype;
+  Job job = open_job(model, options, true);
+  keep(job.placement.name() == earlier.placement.name() && options.target == earlier.options.target,
+       "its device must be ", earlier.placement.name(), ", with no other target");
+  keep(job.blueprint.storage == held.storage, "its dtype must be ", name_of(held.storage));
+  keep(model.folder == earlier.source.folder, "its model must be ", earlier.source.name);
+  keep(is_same_adapter(job.blueprint.adapter, held.adapter), "it cannot add, drop or change an adapter");
+  job.placement = Placement(options, inherited);
+  job.blueprint = held;
+  job.source.dummy = earlier.source.dummy;
+  job.vocabulary.bytes = earlier.vocabulary.bytes;
   return job;
 }
 

@@ -24,6 +24,10 @@ struct Job {
 /// Checks the options and reads the configs and the tensor headers. The demand is that of generation alone.
 Job open_job(const ModelOptions& model, const EngineOptions& options, bool trainable);
 
+/// A training job for the weights that `earlier` trains, whose arena has `inherited` bytes. An empty device and the
+/// dtype "auto" mean the earlier ones; any other change to the weights or their place is refused.
+Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, EngineOptions options);
+
 /// Sets the arithmetic and the storage that `source.dtype` means on the job's device.
 void choose_dtypes(Job& job);
 

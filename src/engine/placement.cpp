@@ -1,5 +1,7 @@
 #include "engine/placement.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <charconv>
 #include <map>
@@ -38,7 +40,8 @@ std::pair<std::string, int> parse_device(const std::string& text) {
 
 }  // namespace
 
-Placement::Placement(const EngineOptions& options) : imagined_(!options.target.empty()) {
+Placement::Placement(const EngineOptions& options, int64_t inherited)
+    : imagined_(!options.target.empty()), inherited_(inherited) {
   const auto [kind, index] = parse_device(!options.device.empty()                 ? options.device
                                           : imagined_ || cuda::device_count() > 0 ? "cuda"
                                                                                   : "cpu");
@@ -64,10 +67,16 @@ DeviceState Placement::probe() const {
   return gpu_ ? cuda::probe(index_) : cpu::probe();
 }
 
+int64_t Placement::address_space() const {
+  rlimit limit{};
+  getrlimit(RLIMIT_AS, &limit);
+  return static_cast<int64_t>(std::min<rlim_t>(target_.memory, limit.rlim_cur / 2));
+}
+
 DeviceInfo Placement::look() const {
   DeviceState state = probe();
   state.info.name = name_;
-  state.info.free += std::min(overhead_in(state, name_), target_.overhead());
+  state.info.free += inherited_ + std::min(overhead_in(state, name_), target_.overhead());
   return state.info;
 }
 

@@ -11,8 +11,9 @@ namespace onefit {
 
 class Placement {
  public:
-  /// Looks at the named device and at no other, and creates no context.
-  explicit Placement(const EngineOptions& options);
+  /// Looks at the named device and at no other, and creates no context. The run inherits an arena of `inherited` bytes
+  /// there, which count as free.
+  explicit Placement(const EngineOptions& options, int64_t inherited = 0);
 
   const std::string& name() const { return name_; }
   const Target& target() const { return target_; }
@@ -22,6 +23,11 @@ class Placement {
 
   /// The most that the run may take, overhead included: the user's cap, or less if less was free.
   int64_t budget() const { return budget_; }
+
+  int64_t inherited() const { return inherited_; }
+
+  /// The most addresses that an arena here could come to need.
+  int64_t address_space() const;
 
   /// The device as it is now. Its `free` includes the overhead that this process has already paid there.
   DeviceInfo look() const;
@@ -37,7 +43,8 @@ class Placement {
   std::string name_;
   int index_ = 0;
   bool gpu_ = false;
-  bool imagined_ = false;
+  bool imagined_;
+  int64_t inherited_;
   Target target_;
   int64_t budget_ = 0;
 };

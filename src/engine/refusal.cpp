@@ -50,26 +50,29 @@ class Remedies {
   std::vector<std::string> found_;
 };
 
-void consider_placements(Remedies& remedies, const Job& job, int64_t minimum) {
+void consider_budget(Remedies& remedies, const Job& job, int64_t minimum) {
   const int64_t mebibytes = ceil_div(minimum, kMiB);
   const char* drop_share = job.options.gpu_memory_utilization ? " with no gpu_memory_utilization" : "";
   remedies.consider(concat("memory_budget=\"", mebibytes, "MiB\"", drop_share), [mebibytes](Job& changed) {
     changed.options.memory_budget = mebibytes * kMiB;
     changed.options.gpu_memory_utilization.reset();
-    changed.placement = Placement(changed.options);
+    changed.placement = Placement(changed.options, changed.placement.inherited());
   });
+}
+
+void consider_other_cards(Remedies& remedies, const Job& job) {
   if (!job.placement.target().is_gpu() || job.placement.is_imagined()) return;
   for (int index = 0; index < cuda::device_count(); ++index) {
     EngineOptions options = job.options;
     options.device = concat("cuda:", index);
     const Placement other(options);
-    if (options.device == job.placement.name() || (job.source.dtype == "bfloat16" && !other.target().has_bf16()))
-      continue;
+    const bool has_dtype = job.source.dtype != "bfloat16" || other.target().has_bf16();
+    if (options.device == job.placement.name() || !has_dtype) continue;
     remedies.consider(concat("device=\"", options.device, "\""), [&other](Job& changed) { changed.placement = other; });
   }
 }
 
-void consider_settings(Remedies& remedies, const Job& job) {
+void consider_other_weights(Remedies& remedies, const Job& job) {
   const Target& target = job.placement.target();
   if (job.blueprint.storage == DType::f32 && (!target.is_gpu() || target.has_bf16())) {
     remedies.consider("dtype=\"bfloat16\"", [](Job& changed) { changed.source.dtype = "bfloat16"; });
@@ -81,6 +84,9 @@ void consider_settings(Remedies& remedies, const Job& job) {
       changed.blueprint.adapter = select_modules(changed.blueprint.spec, lora);
     });
   }
+}
+
+void consider_shorter_sequences(Remedies& remedies, const Job& job) {
   const int64_t floor = std::max<int64_t>(job.demand.length_floor, kPageTokens);
   const auto current = static_cast<uint64_t>(job.demand.generation.least_length);
   for (auto length = static_cast<int64_t>(std::bit_floor(current - 1)); length >= floor; length /= 2) {
@@ -96,8 +102,13 @@ void refuse_plan(const Job& job, const Plan& plan) {
   const DevicePlan& own = plan.devices.at(device.name);
   Remedies remedies(job);
   const bool capped = job.options.memory_budget || job.options.gpu_memory_utilization;
-  consider_placements(remedies, job, own.minimum);
-  consider_settings(remedies, job);
+  consider_budget(remedies, job, own.minimum);
+  // Weights that are loaded already stay as and where they are.
+  if (job.placement.inherited() == 0) {
+    consider_other_cards(remedies, job);
+    consider_other_weights(remedies, job);
+  }
+  consider_shorter_sequences(remedies, job);
   throw DoesNotFit(
       concat(device.name, " has ", format_bytes(device.free), " free of ", format_bytes(device.total),
              capped ? concat(", and the budget allows ", format_bytes(own.budget)) : "", "; this run needs at least ",

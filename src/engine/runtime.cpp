@@ -34,27 +34,52 @@ Runtime::Turn Runtime::take_turn() {
   return turn;
 }
 
+Runtime::Turn Runtime::take_open_turn() {
+  Turn turn = take_turn();
+  require(!closed_, "This engine is closed, and its weights are gone. Make a new one.");
+  return turn;
+}
+
 void Runtime::load() {
-  const Turn turn = take_turn();
-  require(!closed_, "This engine is closed. Make a new one.");
-  if (residents_) return;
-  // Until the last line a failure gives everything back.
-  auto residents = std::make_unique<Residents>(job_.placement.make_backend(), job_.placement.target(), layout_.arena,
-                                               job_.blueprint);
-  Device& device = residents->device;
-  if (!device.commit(layout_.first_commit)) refuse_commit(job_, plan(), layout_.first_commit);
-  if (device.target().is_gpu()) warm_up(*residents);
-  device.arena().reset_peak();
-  fill(*residents);
-  entry_.set(device.committed());
-  residents_ = std::move(residents);
+  const Turn turn = take_open_turn();
+  if (ready_) return;
+  if (residents_) {
+    prepare(*residents_);
+  } else {
+    // A trainer's successor may need a larger arena, and the weights cannot move.
+    reserved_ = std::max(layout_.arena, job_.blueprint.trainable ? job_.placement.address_space() : 0);
+    // Until it is moved, a failure gives everything back.
+    auto residents =
+        std::make_unique<Residents>(job_.placement.make_backend(), job_.placement.target(), reserved_, job_.blueprint);
+    Device& device = residents->device;
+    commit(device, device.arena().top());  // apart from the rest, so that the rest can be released
+    prepare(*residents);
+    fill(*residents);
+    residents_ = std::move(residents);
+  }
+  ready_ = true;
+  entry_.set(residents_->device.committed());
   poison();
 }
 
-/// Makes the driver and the libraries take now, before any weight is read, all that they will take outside the arena.
+void Runtime::commit(Device& device, int64_t bytes) const {
+  if (!device.commit(bytes)) refuse_commit(job_, plan(), layout_.first_commit);
+}
+
+/// Takes the part of the arena in which the phases run.
+void Runtime::prepare(Residents& residents) const {
+  Device& device = residents.device;
+  device.arena().set_capacity(layout_.arena);
+  commit(device, layout_.first_commit);
+  if (device.target().is_gpu()) warm_up(residents);
+  device.arena().reset_peak();
+}
+
+/// Makes the driver and the libraries take now all that they will take outside the arena. Loaded weights stay as they
+/// are, since the one update has a learning rate of zero.
 void Runtime::warm_up(Residents& residents) const {
   Device& device = residents.device;
-  device.run(Fill{device.arena().range(0, device.committed())});
+  device.run(Fill{device.arena().range(residents_ ? device.arena().top() : 0, device.committed())});
   rehearse_streaming(device, residents.model);
   if (const auto& settings = layout_.training) {
     const Learner learner = residents.learner(*settings);
@@ -104,12 +129,41 @@ void Runtime::with_residents(const std::function<void(Residents&)>& body) {
   body(*residents_);
 }
 
-void Runtime::with_learner(const std::function<void(const Learner&)>& body) {
-  with_residents([&](Residents& residents) { body(residents.learner(layout_.training.value())); });
+Job Runtime::open_next(const ModelOptions& model, const EngineOptions& options) {
+  const Turn turn = take_open_turn();
+  return open_next_job(job_, residents_ ? residents_->device.committed() : 0, model, options);
+}
+
+void Runtime::succeed(Job job) {
+  const Turn turn = take_open_turn();
+  Rehearsal rehearsal(job);
+  Layout layout = lay_out(job, rehearsal);
+  if (!layout.plan.fits) refuse_plan(job, layout.plan);
+  if (residents_) {
+    Device& device = residents_->device;
+    require(layout.arena <= reserved_, "An arena of ", format_bytes(layout.arena), " passes the ",
+            format_bytes(reserved_),
+            " of addresses that could be reserved. Lower memory_budget, or raise `ulimit -v`.");
+    if (!device.commit(layout.arena)) refuse_commit(job, layout.plan, layout.arena);
+    generator_.reset();
+    device.release(device.arena().top());
+    ready_ = false;
+  }
+  // Field by field, since the model points into the blueprint.
+  job_.source = std::move(job.source);
+  job_.options = std::move(job.options);
+  job_.placement = std::move(job.placement);
+  job_.vocabulary = std::move(job.vocabulary);
+  job_.demand = std::move(job.demand);
+  job_.notes = std::move(job.notes);
+  layout_ = std::move(layout);
+  ++tenure_;
+  if (residents_) load();
 }
 
 StepSettings Runtime::scoring_settings(int64_t length) {
-  StepSettings settings = layout_.training.value();
+  const Turn turn = take_open_turn();
+  StepSettings settings = training_settings();
   const int64_t planned = settings.length;
   if (length <= planned) return settings;
   // Scoring keeps no activations, so rows far longer than those of training often fit.
@@ -135,10 +189,6 @@ std::vector<Result> Runtime::generate(const std::vector<Request>& requests, Dist
   std::vector<Result> results = generator_->generate(requests, key, reported, listener);
   entry_.set(residents_->device.committed());
   return results;
-}
-
-std::vector<Result> Runtime::roll_out(const std::vector<Request>& requests, Distribution reported) {
-  return generate(requests, reported, {});
 }
 
 void Runtime::set_token_bytes(std::vector<std::string> table) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -8,19 +9,28 @@
 
 #include "engine/planner.h"
 #include "generate/generator.h"
-#include "train/method.h"
 
 namespace onefit {
 
 /// A job with its plan and, once loaded, its device. Phases take turns in the arena above the residents: generation
 /// stays until another phase needs the room, and the others last for one call.
-class Runtime final : public Host {
+class Runtime {
  public:
   /// Plans, and checks the weight files' headers if they are there. Throws DoesNotFit.
   explicit Runtime(Job job);
 
   const Job& job() const { return job_; }
   const Plan& plan() const { return layout_.plan; }
+
+  /// How many times the weights have passed to a new job.
+  int tenure() const { return tenure_; }
+
+  /// See `open_next_job`.
+  Job open_next(const ModelOptions& model, const EngineOptions& options);
+
+  /// Plans a job from `open_next` and puts it in the place of the present one, around the same weights. If it does not
+  /// fit, nothing changes.
+  void succeed(Job job);
 
   void load();
   MemoryReport memory();
@@ -32,15 +42,19 @@ class Runtime final : public Host {
   void with_residents(const std::function<void(Residents&)>& body);
   void close();
 
-  void with_learner(const std::function<void(const Learner&)>& body) override;
-  StepSettings scoring_settings(int64_t length) override;
-  std::vector<Result> roll_out(const std::vector<Request>& requests, Distribution reported) override;
-  void note(std::string text) override;
+  const StepSettings& training_settings() const { return layout_.training.value(); }
+
+  /// See `Host::scoring_settings`.
+  StepSettings scoring_settings(int64_t length);
+  void note(std::string text);
 
  private:
   using Turn = std::unique_lock<std::recursive_mutex>;
 
   Turn take_turn();
+  Turn take_open_turn();
+  void commit(Device& device, int64_t bytes) const;
+  void prepare(Residents& residents) const;
   void warm_up(Residents& residents) const;
   void fill(Residents& residents) const;
   void poison();
@@ -51,7 +65,10 @@ class Runtime final : public Host {
   std::recursive_mutex mutex_;
   bool generating_ = false;
   bool closed_ = false;
-  uint64_t calls_ = 0;  // of `generate`, so that requests with no seed differ from one call to the next
+  bool ready_ = false;  // the residents are loaded, and the rest of this job's arena is there
+  std::atomic<int> tenure_ = 0;
+  int64_t reserved_ = 0;  // addresses
+  uint64_t calls_ = 0;    // of `generate`, so that requests with no seed differ from one call to the next
   ArenaEntry entry_;
   std::unique_ptr<Residents> residents_;
   std::optional<Generator> generator_;

@@ -9,54 +9,79 @@
 namespace onefit {
 namespace {
 
-using MakeMethod = std::function<std::unique_ptr<Method>(const ModelLimits&, std::vector<std::string>& notes)>;
+/// The runtime as one trainer sees it, for as long as the weights are that trainer's.
+class Tenancy final : public Host {
+ public:
+  Tenancy(Runtime& runtime, int tenure) : runtime_(runtime), tenure_(tenure) { check(); }
 
-/// Everything that can be refused is refused here, and the output folder is made only for a run that can start.
-std::pair<std::shared_ptr<Runtime>, std::shared_ptr<Loop>> set_up(const ModelOptions& model,
-                                                                  const EngineOptions& engine,
-                                                                  const TrainOptions& train, const MakeMethod& make) {
+  void with_learner(const std::function<void(const Learner&)>& body) override {
+    runtime_.with_residents([&](Residents& residents) {
+      check();
+      body(residents.learner(runtime_.training_settings()));
+    });
+  }
+
+  StepSettings scoring_settings(int64_t length) override { return runtime_.scoring_settings(length); }
+
+  std::vector<Result> roll_out(const std::vector<Request>& requests, Distribution reported) override {
+    check();
+    return runtime_.generate(requests, reported, {});
+  }
+
+  void note(std::string text) override { runtime_.note(std::move(text)); }
+
+ private:
+  void check() const {
+    require(tenure_ == runtime_.tenure(), "A later trainer has taken over this trainer's weights. Use that one, or ",
+            "give the model to a new trainer.");
+  }
+
+  Runtime& runtime_;
+  int tenure_;
+};
+
+}  // namespace
+
+template <class MakeMethod>
+Trainer Trainer::set_up(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
+                        const Engine* earlier, const MakeMethod& make) {
   check_options(train);
-  Job job = open_job(model, engine, true);
+  Job job = earlier != nullptr ? earlier->runtime_->open_next(model, engine) : open_job(model, engine, true);
   std::unique_ptr<Method> method =
       make({job.vocabulary, job.blueprint.spec.max_positions, engine.max_model_len}, job.notes);
   job.demand = method->demand();
   auto loop = std::make_shared<Loop>(train, std::move(method), job.source.name);
-  auto runtime = std::make_shared<Runtime>(std::move(job));
+  const std::shared_ptr<Runtime> runtime = earlier != nullptr ? earlier->runtime_ : std::make_shared<Runtime>(job);
   if (engine.target.empty()) prepare_folder(train.output_dir);
-  return {std::move(runtime), std::move(loop)};
+  // Last, so that no refusal costs the earlier trainer its weights.
+  if (earlier != nullptr) runtime->succeed(std::move(job));
+  return {Engine(runtime), std::move(loop)};
 }
 
-}  // namespace
-
-Trainer::Trainer(std::shared_ptr<Runtime> runtime, std::shared_ptr<Loop> loop)
-    : runtime_(std::move(runtime)), loop_(std::move(loop)) {}
-
 Trainer Trainer::sft(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                     const SftOptions& sft, Rows rows, Rows eval_rows) {
-  auto [runtime, loop] = set_up(model, engine, train, [&](const ModelLimits& limits, std::vector<std::string>& notes) {
+                     const SftOptions& sft, Rows rows, Rows eval_rows, const Engine* earlier) {
+  return set_up(model, engine, train, earlier, [&](const ModelLimits& limits, std::vector<std::string>& notes) {
     return make_sft(limits, train, sft, std::move(rows), std::move(eval_rows), notes);
   });
-  return {std::move(runtime), std::move(loop)};
 }
 
 Trainer Trainer::grpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                      const GrpoOptions& grpo, std::vector<Tokens> prompts) {
-  auto [runtime, loop] = set_up(model, engine, train, [&](const ModelLimits& limits, std::vector<std::string>& notes) {
+                      const GrpoOptions& grpo, std::vector<Tokens> prompts, const Engine* earlier) {
+  return set_up(model, engine, train, earlier, [&](const ModelLimits& limits, std::vector<std::string>& notes) {
     return make_grpo(limits, train, grpo, std::move(prompts), notes);
   });
-  return {std::move(runtime), std::move(loop)};
 }
-
-Engine Trainer::engine() const { return Engine(runtime_); }
 
 const TrainerState& Trainer::state() const { return loop_->state(); }
 
 Metrics Trainer::train(const Hooks& hooks, const std::filesystem::path& resume_from) {
-  return loop_->train(*runtime_, hooks, resume_from);
+  Tenancy host(*engine_.runtime_, engine_.tenure_);
+  return loop_->train(host, hooks, resume_from);
 }
 
 Metrics Trainer::evaluate(const Hooks& hooks, std::optional<Rows> rows, const std::string& prefix) {
-  return loop_->evaluate(*runtime_, hooks, std::move(rows), prefix);
+  Tenancy host(*engine_.runtime_, engine_.tenure_);
+  return loop_->evaluate(host, hooks, std::move(rows), prefix);
 }
 
 }  // namespace onefit

@@ -48,6 +48,9 @@ class Arena {
 
   Arena(std::byte* base, int64_t capacity) : base_(base), capacity_(capacity), limit_(capacity) {}
 
+  /// Holds the stack and the tail to a plan's size. The addresses must reach that far, and no tail may be open.
+  void set_capacity(int64_t bytes) { capacity_ = limit_ = bytes; }
+
   /// A matrix of undefined content, with `spare` unused columns after each row.
   Tensor take(Purpose purpose, DType dtype, int64_t rows, int64_t cols, int64_t spare = 0);
 

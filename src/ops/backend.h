@@ -27,6 +27,9 @@ class Backend {
   /// Puts memory behind the arena's first `bytes`. Returns false, with nothing changed, if the device has too little.
   virtual bool commit(int64_t bytes) = 0;
 
+  /// Forgets all recordings, and gives back the memory above `bytes`, which must be a size that was once committed.
+  virtual void release(int64_t /*bytes*/) {}
+
   virtual void run(const Op& op, std::span<std::byte> workspace) = 0;
 
   /// Copies host bytes, which may change as soon as the call returns.

@@ -14,6 +14,11 @@ bool Device::commit(int64_t bytes) {
   return true;
 }
 
+void Device::release(int64_t bytes) {
+  backend_->release(bytes);
+  committed_ = bytes;
+}
+
 void Device::run(const Op& op) {
   check_shapes(op);
   const Arena::Scope scope(arena_);

@@ -41,8 +41,9 @@ class Device {
   const Arena& arena() const { return arena_; }
   int64_t committed() const { return committed_; }
 
-  /// See `Backend::commit`.
+  /// See `Backend::commit` and `Backend::release`.
   bool commit(int64_t bytes);
+  void release(int64_t bytes);
 
   /// Checks the shapes and lends the op its workspace. An op with an empty output must not be run.
   void run(const Op& op);

@@ -1,6 +1,7 @@
 """The same numbers from transformers, PEFT and TRL, which always run on the CPU, and the means to compare them."""
 
 import random
+import re
 from pathlib import Path
 
 import peft
@@ -147,3 +148,24 @@ def assert_same_gradients(ours, theirs):
     largest = max(float(gradient.abs().max()) for gradient in theirs.values())
     assert largest > 1e-3
     assert_close(ours, theirs, 1e-4 * min(1, largest))
+
+
+def planned(owner):
+    (plan,) = owner.plan.devices.values()
+    return plan
+
+
+def used(owner):
+    (usage,) = owner.memory().values()
+    return usage
+
+
+def assert_exact(owner):
+    plan, usage = planned(owner), used(owner)
+    assert usage["peak"] == usage["arena"] == plan.arena == sum(plan.parts.values()) == max(plan.phases.values())
+    assert sum(usage["parts"].values()) == plan.arena
+    assert plan.total == plan.arena + plan.overhead <= plan.budget
+
+
+def resident_bytes():
+    return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024

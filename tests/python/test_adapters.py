@@ -143,8 +143,7 @@ def test_a_handle_stands_for_the_trained_weights(make_sft, tiny_model, tmp_path)
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
     assert our_scores(LLM(model)) == our_scores(trainer.llm) == their_scores(load(tmp_path / "merged"))
     assert our_scores(trainer.llm) != their_scores(load(tiny_model()))
-    with pytest.raises(OnefitError, match="another trainer holds"):
-        make_sft(ROWS, model)
+    assert our_scores(make_sft(ROWS, model).llm) == their_scores(load(tmp_path / "merged"))
 
 
 def test_an_adapter_for_another_model_is_refused(adapter, make_llm, tiny_model):

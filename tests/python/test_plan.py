@@ -12,7 +12,7 @@ from pathlib import Path
 import oracle
 import pytest
 import tiny
-from oracle import logged
+from oracle import assert_exact, logged, planned, resident_bytes, used
 
 import onefit
 from onefit import DoesNotFit, LoraConfig, OnefitError
@@ -36,23 +36,6 @@ def without_weights(tiny_model, tmp_path):
     return shutil.copytree(tiny_model(), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
 
 
-def planned(owner):
-    (plan,) = owner.plan.devices.values()
-    return plan
-
-
-def used(owner):
-    (usage,) = owner.memory().values()
-    return usage
-
-
-def assert_exact(owner):
-    plan, usage = planned(owner), used(owner)
-    assert usage["peak"] == usage["arena"] == plan.arena == sum(plan.parts.values()) == max(plan.phases.values())
-    assert sum(usage["parts"].values()) == plan.arena
-    assert plan.total == plan.arena + plan.overhead <= plan.budget
-
-
 def fill_the_cache(llm):
     """As many sequences as can run, each to the full length, asking for all that a request can."""
     settings = llm.plan.settings
@@ -61,10 +44,6 @@ def fill_the_cache(llm):
     outputs = oracle.generate(llm, prompts, max_tokens=None, ignore_eos=True, **asks)
     lengths = {len(each.prompt_token_ids + each.outputs[0].token_ids) for each in outputs}
     assert lengths == {settings["max_model_len"]}
-
-
-def resident_bytes():
-    return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 @lora_and_full

@@ -1,4 +1,5 @@
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstring>
 
@@ -32,6 +33,12 @@ class CpuBackend final : public Backend {
     for (int64_t at = committed_; at < bytes; at += 4 * kKiB) base_[at] = std::byte{0};
     committed_ = bytes;
     return true;
+  }
+
+  void release(int64_t bytes) override {
+    const int64_t kept = round_up(bytes, sysconf(_SC_PAGESIZE));
+    if (kept < committed_) madvise(base_ + kept, committed_ - kept, MADV_DONTNEED);
+    committed_ = bytes;
   }
 
   void run(const Op& op, std::span<std::byte> workspace) override {
