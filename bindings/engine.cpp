@@ -42,6 +42,9 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(max_model_len))
         .def_rw(FIELD(max_num_seqs))
         .def_rw(FIELD(max_num_batched_tokens))
+        .def_rw(FIELD(generation_device))
+        .def_rw(FIELD(host_reserve))
+        .def_rw(FIELD(reserve_device))
         .def_rw(FIELD(max_logprobs))
         .def_rw(FIELD(enable_prefix_caching))
         .def_rw(FIELD(seed));

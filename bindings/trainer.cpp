@@ -7,11 +7,12 @@ namespace {
 using Listener = std::function<Metrics(Event, const Metrics&, TrainerControl*)>;
 
 void make_hooks(Hooks* self, const Listener& listener, const decltype(Hooks::on_checkpoint)& on_checkpoint,
-                const decltype(Hooks::reward)& reward) {
+                const decltype(Hooks::reward)& reward, const decltype(Hooks::judge)& judge,
+                const decltype(Hooks::tools)& tools, const decltype(Hooks::on_advantages)& on_advantages) {
   const auto on_event = [listener](Event event, Metrics& metrics, TrainerControl& control) {
     metrics = listener(event, metrics, &control);
   };
-  new (self) Hooks{on_event, on_checkpoint, reward};
+  new (self) Hooks{on_event, on_checkpoint, reward, judge, tools, on_advantages};
 }
 
 void bind_options(nb::module_& module) {
@@ -62,16 +63,62 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(eval_packing));
   }
   {
-    using Bound = GrpoOptions;
-    nb::class_<Bound>(module, "GrpoOptions")
+    using Bound = OnlineOptions;
+    nb::class_<Bound>(module, "OnlineOptions")
         .def(nb::init<>())
-        .def_rw(FIELD(num_generations))
-        .def_rw(FIELD(max_completion_length))
         .def_rw(FIELD(sampling))
         .def_rw(FIELD(reward_names))
         .def_rw(FIELD(reward_weights))
+        .def_rw(FIELD(reward_models))
+        .def_rw(FIELD(share_prompts));
+  }
+  {
+    using Bound = GrpoOptions;
+    nb::class_<Bound, OnlineOptions>(module, "GrpoOptions")
+        .def(nb::init<>())
+        .def_rw(FIELD(num_generations))
+        .def_rw(FIELD(num_generations_eval))
+        .def_rw(FIELD(max_completion_length))
+        .def_rw(FIELD(steps_per_generation))
+        .def_rw(FIELD(num_iterations))
+        .def_rw(FIELD(max_tool_calling_iterations))
         .def_rw(FIELD(scale_rewards))
-        .def_rw(FIELD(mask_truncated_completions));
+        .def_rw(FIELD(multi_objective_aggregation))
+        .def_rw(FIELD(mask_truncated_completions))
+        .def_rw(FIELD(loss_type))
+        .def_rw(FIELD(importance_sampling_level))
+        .def_rw(FIELD(epsilon))
+        .def_rw(FIELD(epsilon_high))
+        .def_rw(FIELD(delta))
+        .def_rw(FIELD(beta))
+        .def_rw(FIELD(use_bias_correction_kl))
+        .def_rw(FIELD(disable_dropout));
+  }
+  {
+    using Bound = OnlineDpoOptions;
+    nb::class_<Bound, OnlineOptions>(module, "OnlineDpoOptions")
+        .def(nb::init<>())
+        .def_rw(FIELD(max_new_tokens))
+        .def_rw(FIELD(max_length))
+        .def_rw(FIELD(beta))
+        .def_rw(FIELD(loss_type))
+        .def_rw(FIELD(judge_name))
+        .def_rw(FIELD(missing_eos_penalty))
+        .def_rw(FIELD(disable_dropout));
+  }
+  {
+    using Bound = DpoOptions;
+    nb::class_<Bound>(module, "DpoOptions")
+        .def(nb::init<>())
+        .def_rw(FIELD(max_length))
+        .def_rw(FIELD(truncation_mode))
+        .def_rw(FIELD(loss_type))
+        .def_rw(FIELD(loss_weights))
+        .def_rw(FIELD(beta))
+        .def_rw(FIELD(label_smoothing))
+        .def_rw(FIELD(precompute_ref_log_probs))
+        .def_rw(FIELD(disable_dropout))
+        .def_rw(FIELD(share_prompts));
   }
 }
 
@@ -80,7 +127,10 @@ void bind_hooks(nb::module_& module) {
     using Bound = Rollout;
     nb::class_<Bound>(module, "Rollout")
         .def_ro(FIELD(row), nb::rv_policy::copy)
-        .def_ro(FIELD(tokens), nb::rv_policy::copy);
+        .def_ro(FIELD(evaluating), nb::rv_policy::copy)
+        .def_ro(FIELD(index), nb::rv_policy::copy)
+        .def_ro(FIELD(tokens), nb::rv_policy::copy)
+        .def_ro(FIELD(turn_starts), nb::rv_policy::copy);
   }
   {
     using Bound = TrainerState;
@@ -119,7 +169,8 @@ void bind_hooks(nb::module_& module) {
       .value("epoch_end", Event::epoch_end)
       .value("train_end", Event::train_end);
   nb::class_<Hooks>(module, "Hooks")
-      .def("__init__", &make_hooks, nb::arg("on_event"), nb::arg("on_checkpoint"), nb::arg("reward").none());
+      .def("__init__", &make_hooks, nb::arg("on_event"), nb::arg("on_checkpoint"), nb::arg("reward").none(),
+           nb::arg("judge") = nb::none(), nb::arg("tools") = nb::none(), nb::arg("on_advantages") = nb::none());
 }
 
 }  // namespace
@@ -128,6 +179,8 @@ void bind_trainer(nb::module_& module) {
   bind_options(module);
   bind_hooks(module);
   nb::class_<Row>(module, "Row").def(nb::init<Tokens, Tokens>(), nb::arg("input_ids"), nb::arg("labels"));
+  nb::class_<Pair>(module, "Pair")
+      .def(nb::init<Tokens, Tokens, Tokens>(), nb::arg("prompt"), nb::arg("chosen"), nb::arg("rejected"));
   nb::class_<Trainer>(module, "Trainer")
       .def_static("sft", &Trainer::sft, nb::arg("model"), nb::arg("engine"), nb::arg("train"), nb::arg("sft"),
                   nb::arg("rows"), nb::arg("eval_rows"), nb::arg("earlier").none(), WithoutGil())

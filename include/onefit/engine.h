@@ -47,6 +47,9 @@ class Engine {
   /// One result a request, in order. A bad request is refused before any of them starts.
   std::vector<Result> generate(const std::vector<Request>& requests, const TokenListener& listener = {});
 
+  /// For each sequence, the value that the trainer's `reward_models[model]` gives it.
+  std::vector<double> score(int model, const std::vector<Tokens>& sequences);
+
   /// Writes the adapter as PEFT does or, with no adapter, the whole model.
   void save(const std::filesystem::path& folder);
 

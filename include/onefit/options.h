@@ -43,6 +43,9 @@ struct EngineOptions {
   std::optional<int64_t> max_model_len;           ///< The most tokens in a sequence.
   std::optional<int64_t> max_num_seqs;            ///< The most sequences that generate at once.
   std::optional<int64_t> max_num_batched_tokens;  ///< The most tokens in one generation step.
+  std::string generation_device;                  ///< Online trainers: where rollouts run. Default: `device`.
+  int64_t host_reserve = 0;    ///< Bytes that the plan sets aside for a child process, such as a judge,
+  std::string reserve_device;  ///< and where. Default: the host.
   int max_logprobs = 20;
   bool enable_prefix_caching = true;
   uint64_t seed = 0;  ///< Of dummy weights, of a new adapter, and of requests that bring none.

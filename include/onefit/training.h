@@ -7,9 +7,11 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "onefit/generation.h"
+#include "onefit/options.h"
 
 namespace onefit {
 
@@ -22,6 +24,14 @@ struct Row {
 };
 
 using Rows = std::vector<Row>;
+
+/// A prompt with a better and a worse completion.
+struct Pair {
+  Tokens prompt, chosen, rejected;
+};
+
+/// What a trainer evaluates on: rows for SFT, prompts for the online trainers, pairs for DPO.
+using Data = std::variant<Rows, std::vector<Tokens>, std::vector<Pair>>;
 
 struct TrainOptions {
   std::filesystem::path output_dir = "trainer_output";
@@ -69,20 +79,69 @@ struct SftOptions {
   std::optional<bool> eval_packing;      ///< Default: `packing`.
 };
 
-struct GrpoOptions {
-  int num_generations = 8;
-  int64_t max_completion_length = 512;
-  SamplingParams sampling;                ///< `n` and `max_tokens` come from the two fields above.
-  std::vector<std::string> reward_names;  ///< One for each reward function.
-  std::vector<double> reward_weights;     ///< Default: all one.
-  std::string scale_rewards = "group";    ///< Or "batch" or "none".
-  bool mask_truncated_completions = false;
+/// What the trainers that sample their own completions have in common.
+struct OnlineOptions {
+  SamplingParams sampling;                  ///< Its `n` and `max_tokens` are set by the trainer.
+  std::vector<std::string> reward_names;    ///< One for each list that the reward hook returns.
+  std::vector<double> reward_weights;       ///< Default: all one.
+  std::vector<ModelOptions> reward_models;  ///< Sequence classifiers, planned and loaded for `Engine::score`.
+  bool share_prompts = true;                ///< Computes a prompt once for its completions. The gradient is the same.
 };
 
-/// A completion that waits for its rewards.
+struct GrpoOptions : OnlineOptions {
+  int num_generations = 8;
+  std::optional<int> num_generations_eval;      ///< Default: `num_generations`.
+  int64_t max_completion_length = 512;          ///< Tool replies included.
+  std::optional<int64_t> steps_per_generation;  ///< Batches sampled at once. Default: `gradient_accumulation_steps`.
+  int64_t num_iterations = 1;                   ///< How often each is trained on.
+  std::optional<int64_t> max_tool_calling_iterations;
+
+  std::string scale_rewards = "group";                             ///< Or "batch" or "none".
+  std::string multi_objective_aggregation = "sum_then_normalize";  ///< Or "normalize_then_sum".
+  bool mask_truncated_completions = false;
+
+  std::string loss_type = "dapo";                   ///< Or "grpo", "dr_grpo", "bnpo" or "cispo".
+  std::string importance_sampling_level = "token";  ///< Or "sequence".
+  double epsilon = 0.2;
+  std::optional<double> epsilon_high;  ///< Default: `epsilon`.
+  std::optional<double> delta;         ///< Caps the ratio under a negative advantage too.
+  double beta = 0;                     ///< Of the KL to the policy as it was at the start.
+  bool use_bias_correction_kl = true;
+  bool disable_dropout = false;
+};
+
+/// Each prompt gets two completions, which the judge hook or else the reward hook ranks.
+struct OnlineDpoOptions : OnlineOptions {
+  int64_t max_new_tokens = 64;
+  int64_t max_length = 512;                   ///< A prompt that leaves no room for `max_new_tokens` keeps its end.
+  std::vector<double> beta{0.1};              ///< One for each epoch; the last serves for the rest.
+  std::string loss_type = "sigmoid";          ///< Or "ipo".
+  std::string judge_name;                     ///< Set this or `reward_names`.
+  std::optional<double> missing_eos_penalty;  ///< Taken from the reward of a completion that did not end.
+  bool disable_dropout = true;
+};
+
+struct DpoOptions {
+  std::optional<int64_t> max_length = 1024;       ///< Of a prompt with one completion.
+  std::string truncation_mode = "keep_start";     ///< Or "keep_end".
+  std::vector<std::string> loss_type{"sigmoid"};  ///< Any of "sigmoid", "hinge", "ipo", "robust" and "sft", summed.
+  std::vector<double> loss_weights;               ///< Default: all one.
+  double beta = 0.1;
+  double label_smoothing = 0;  ///< Of "robust".
+  /// Scores all pairs before the first step, in place of holding a reference model. Default: if there is no adapter.
+  std::optional<bool> precompute_ref_log_probs;
+  bool disable_dropout = true;
+  bool share_prompts = true;
+};
+
+/// A completion, as hooks see it. Those of one prompt follow each other.
 struct Rollout {
-  int64_t row = 0;  ///< Which prompt it answers.
+  int64_t row = 0;          ///< Which prompt it answers,
+  bool evaluating = false;  ///< and whether that is one of the evaluation's.
+  int64_t index = 0;        ///< Its place among those sampled together, which is its place in the reward hook's list.
   Tokens tokens;
+  /// Where in `tokens` each turn starts: the model's at 0, and then a tool reply and the model's by turns.
+  std::vector<int64_t> turn_starts{0};
 };
 
 /// For each reward function, one value a rollout. NaN means that the function has no opinion.
@@ -121,8 +180,19 @@ struct Hooks {
   std::function<void(Event, Metrics&, TrainerControl&)> on_event;
   /// May add files to a checkpoint before it takes its final name.
   std::function<void(const std::filesystem::path&)> on_checkpoint;
-  /// Needed by GRPO.
+
+  // If one of the next three throws or returns nonsense, the steps made so far are saved before the error goes on.
+
+  /// Needed by GRPO, and by Online DPO with no judge.
   std::function<Rewards(const std::vector<Rollout>&)> reward;
+  /// Online DPO: for each two rollouts, 0 or 1 for the better one, or -1 to skip the pair.
+  std::function<std::vector<int64_t>(const std::vector<Rollout>&)> judge;
+  /// GRPO: gets the rollouts whose model has just ended a turn. For each it returns what to append before the model
+  /// goes on, or nothing if the rollout is done. A reply that would leave no room for a new token is dropped, and ends
+  /// it.
+  std::function<std::vector<Tokens>(const std::vector<Rollout>&)> tools;
+  /// GRPO: told the advantages of the rollouts that `reward` has just scored.
+  std::function<void(const std::vector<double>&)> on_advantages;
 };
 
 }  // namespace onefit

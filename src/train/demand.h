@@ -14,6 +14,7 @@ struct TrainingDemand {
   int64_t step_sequences = 0;         ///< Likewise.
   std::vector<int64_t> typical_step;  ///< Its rows' lengths, by which speeds are compared.
   double target_share = 1;            ///< Of the tokens, those that enter the loss.
+  bool reference = false;             ///< Whether it needs `Learner::reference`.
 };
 
 struct GenerationDemand {

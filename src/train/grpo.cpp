@@ -105,7 +105,7 @@ class Grpo final : public Method {
     std::vector<Rollout> rollouts;
     rollouts.reserve(completions.size());
     for (size_t i = 0; i < completions.size(); ++i) {
-      rollouts.push_back({assignment.examples[i / options_.num_generations], completions[i].tokens});
+      rollouts.push_back({.row = assignment.examples[i / options_.num_generations], .tokens = completions[i].tokens});
     }
     const std::vector<double> rewards = combine(hooks.reward(rollouts), rollouts.size(), metrics);
     const Advantages advantages = group_advantages(rewards, options_.num_generations, options_.scale_rewards);

@@ -26,6 +26,7 @@ struct Learner {
   Model& model;
   Optimizer& optimizer;
   StepSettings settings;
+  const Model* reference = nullptr;  ///< The policy as it was before any training, if the demand asked for it.
 };
 
 /// A row with at least one target, and the weight of each of its targets.
