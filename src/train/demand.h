@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "onefit/options.h"
+
 namespace onefit {
 
 struct TrainingDemand {
@@ -30,6 +32,7 @@ struct GenerationDemand {
 struct Demand {
   std::optional<TrainingDemand> training;
   GenerationDemand generation;
+  std::vector<ModelOptions> reward_models;
   int64_t host_bytes = 0;                       ///< Of token ids.
   std::string length_option = "max_model_len";  ///< The option that would shorten sequences,
   int64_t length_floor = 2;                     ///< and how far it could.
