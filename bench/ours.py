@@ -52,7 +52,11 @@ def train(make: Any, config: Any, work: Sft | Grpo, **arguments: Any) -> tuple[C
 
 def sft(work: Sft) -> Figures:
     rows = [{"input_ids": row} for row in work.token_rows(work.lengths())]
-    options = {"per_device_train_batch_size": work.rows, "max_length": work.length, "train_sampling_strategy": "sequential"}
+    options = {
+        "per_device_train_batch_size": work.rows,
+        "max_length": work.length,
+        "train_sampling_strategy": "sequential",
+    }
     clock, figures = train(onefit.SFTTrainer, onefit.SFTConfig, work, train_dataset=rows, **options)
     return {"result": clock.median_tokens_per_second(work), **figures}
 

@@ -40,7 +40,9 @@ def memory(work: Workload) -> Figures:
     return {"GiB": torch.cuda.max_memory_allocated() / 2**30} if on_gpu(work) else {}
 
 
-def train(make: Any, config: Any, work: Sft | Grpo, data: dict[str, Any], options: dict[str, Any], **more: Any) -> Clock:
+def train(
+    make: Any, config: Any, work: Sft | Grpo, data: dict[str, Any], options: dict[str, Any], **more: Any
+) -> Clock:
     model = make_model(work)
     clock = Clock(torch.cuda.synchronize) if on_gpu(work) else Clock()
     with tempfile.TemporaryDirectory() as folder:
@@ -85,7 +87,9 @@ def grpo(work: Grpo) -> float:
         "num_generations": work.group,
         "max_completion_length": work.length,
     }
-    return train(trl.GRPOTrainer, trl.GRPOConfig, work, {"prompt": prompts}, options, reward_funcs=even_tokens).median_seconds()
+    return train(
+        trl.GRPOTrainer, trl.GRPOConfig, work, {"prompt": prompts}, options, reward_funcs=even_tokens
+    ).median_seconds()
 
 
 def generate(work: Generate) -> float:

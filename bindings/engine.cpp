@@ -136,6 +136,7 @@ void bind_engine(nb::module_& module) {
       .def("memory", &Engine::memory, WithoutGil())
       .def("set_token_bytes", &set_token_bytes)
       .def("generate", &Engine::generate, nb::arg("requests"), nb::arg("listener").none(), WithoutGil())
+      .def("score", &Engine::score, WithoutGil())
       .def("save", &Engine::save, WithoutGil())
       .def("save_merged", &Engine::save_merged, WithoutGil())
       .def("close", &Engine::close, WithoutGil());

@@ -72,6 +72,16 @@ DType stored_dtype(const ModelSpec& spec, const TensorIndex& weights) {
   return dtypes.size() == 1 && *dtypes.begin() <= DType::f16 ? *dtypes.begin() : DType::f32;
 }
 
+void check_base(const Model& model, const ModelOptions& source) {
+  if (!source.dummy && has_weights(source.folder)) check_tensors(index_weights(source.folder), model.base_tensors());
+}
+
+void load_base(Device& device, Model& model, const ModelOptions& source, uint64_t seed) {
+  model.set_constants();
+  if (source.dummy) return model.randomise_base(seed);
+  load_tensors(device, index_weights(source.folder), model.base_tensors());
+}
+
 void save_model(Device& device, const Model& model, const fs::path& folder) {
   require(!exists(folder / kAdapterConfig), folder.string(),
           " holds an adapter, which transformers would apply on top of a model ",

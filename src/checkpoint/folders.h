@@ -11,6 +11,12 @@ namespace onefit {
 /// The dtype that the files keep the model's matrices in; fp32 if they differ.
 DType stored_dtype(const ModelSpec& spec, const TensorIndex& weights);
 
+/// Checks the headers of the folder's weights, if it has any.
+void check_base(const Model& model, const ModelOptions& source);
+
+/// Fills the zeroed model's base from the folder or, for a dummy, from the seed.
+void load_base(Device& device, Model& model, const ModelOptions& source, uint64_t seed);
+
 /// Writes config.json and model.safetensors, with the adapter, if any, folded in.
 void save_model(Device& device, const Model& model, const fs::path& folder);
 

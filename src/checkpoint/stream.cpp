@@ -36,6 +36,12 @@ class Staging {
     return {as_stored_.data, dtype, piece.rows, piece.cols, piece.cols};
   }
 
+  void receive(const Tensor& piece, DType dtype, const Bytes& bytes) const {
+    const Tensor landing = piece.dtype == dtype && piece.contiguous() ? piece : stored(piece, dtype);
+    device_.upload(landing, bytes);
+    if (landing.data != piece.data) device_.run(Copy{piece, landing});
+  }
+
   /// The piece, merged and converted, as contiguous bytes.
   Tensor prepare(const SavedTensor& saved, int64_t first, Tensor piece) const {
     if (saved.fold != nullptr) {
@@ -83,11 +89,9 @@ void load_tensors(Device& device, const TensorIndex& index, const std::vector<Na
     const File file(stored.file, O_RDONLY);
     const Staging staging(device, named.tensor);
     staging.for_pieces([&](int64_t first, const Tensor& piece) {
-      const Tensor landing = piece.dtype == dtype && piece.contiguous() ? piece : staging.stored(piece, dtype);
-      buffer.resize(landing.bytes());
+      buffer.resize(piece.count() * size_of(dtype));
       file.read(stored.offset + first * piece.cols * size_of(dtype), buffer);
-      device.upload(landing, buffer);
-      if (landing.data != piece.data) device.run(Copy{piece, landing});
+      staging.receive(piece, dtype, buffer);
     });
   }
 }
@@ -123,6 +127,19 @@ void save_tensors(Device& device, const fs::path& path, const std::vector<SavedT
     });
   }
   draft.publish();
+}
+
+void copy_tensors(Device& to, const std::vector<NamedTensor>& targets, Device& from,
+                  const std::vector<NamedTensor>& sources) {
+  for (size_t i = 0; i < targets.size(); ++i) {
+    const SavedTensor source{sources[i], sources[i].tensor.dtype};
+    const Staging sending(from, source.source.tensor);
+    const Staging receiving(to, targets[i].tensor);
+    sending.for_pieces([&](int64_t first, const Tensor& piece) {
+      const Bytes bytes = from.download<std::byte>(sending.prepare(source, first, piece)).get();
+      receiving.receive(targets[i].tensor.row_range(first, piece.rows), source.dtype, bytes);
+    });
+  }
 }
 
 void rehearse_streaming(Device& device, const Model& model) {

@@ -32,6 +32,10 @@ SavedTensor merged(const Module& module, const NamedTensor& slice, DType dtype);
 
 void save_tensors(Device& device, const fs::path& path, const std::vector<SavedTensor>& tensors);
 
+/// From one device to another, converting on the way.
+void copy_tensors(Device& to, const std::vector<NamedTensor>& targets, Device& from,
+                  const std::vector<NamedTensor>& sources);
+
 /// Takes the memory that loading or saving this model does, and runs the ops of one merge.
 void rehearse_streaming(Device& device, const Model& model);
 

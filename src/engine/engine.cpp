@@ -30,6 +30,10 @@ std::vector<Result> Engine::generate(const std::vector<Request>& requests, const
   return runtime_->generate(requests, {runtime_->job().vocabulary.size}, listener);
 }
 
+std::vector<double> Engine::score(int model, const std::vector<Tokens>& sequences) {
+  return runtime_->score(model, sequences);
+}
+
 void Engine::save(const std::filesystem::path& folder) {
   const std::string& base_name = runtime_->job().source.name;
   runtime_->with_residents([&](Residents& held) { save_trained(held.device, held.model, base_name, folder); });

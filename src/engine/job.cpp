@@ -1,6 +1,7 @@
 #include "engine/job.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "checkpoint/folders.h"
 #include "onefit/engine.h"
@@ -51,15 +52,11 @@ bool is_same_adapter(const std::optional<AdapterSpec>& a, const std::optional<Ad
          a->options.lora_dropout == b->options.lora_dropout;
 }
 
-}  // namespace
-
-void choose_dtypes(Job& job) {
-  const ModelOptions& source = job.source;
-  const Target& target = job.placement.target();
-  Blueprint& blueprint = job.blueprint;
+void choose_dtypes(Blueprint& blueprint, const ModelOptions& source, const Placement& placement) {
+  const Target& target = placement.target();
   require_one_of("dtype", source.dtype, {"auto", "bfloat16", "float32"});
   if (target.is_gpu()) {
-    require(source.dtype != "bfloat16" || target.has_bf16(), job.placement.name(), " (", target.name,
+    require(source.dtype != "bfloat16" || target.has_bf16(), placement.name(), " (", target.name,
             ") has no bfloat16. Use dtype=\"auto\", which is float32 there.");
     blueprint.storage = blueprint.arithmetic =
         source.dtype != "float32" && target.has_bf16() ? DType::bf16 : DType::f32;
@@ -77,12 +74,48 @@ void choose_dtypes(Job& job) {
   if (blueprint.storage == DType::f16 && blueprint.trainable && !blueprint.adapter) blueprint.storage = DType::f32;
 }
 
+}  // namespace
+
+void choose_dtypes(Job& job) {
+  choose_dtypes(job.blueprint, job.source, job.placement);
+  for (Classifier& classifier : job.classifiers) choose_dtypes(classifier.blueprint, classifier.source, job.placement);
+}
+
+void open_reward_models(Job& job) {
+  for (const ModelOptions& source : job.demand.reward_models) {
+    require(!source.lora && source.adapter.empty(), "The reward model ", source.folder.string(),
+            " cannot have an adapter. Merge it first.");
+    Classifier& classifier =
+        job.classifiers.emplace_back(Classifier{source, {read_model_spec(source.folder, Task::reward)}});
+    choose_dtypes(classifier.blueprint, source, job.placement);
+  }
+}
+
+std::optional<Job> split_off_generation(Job& job, const std::string& earlier, int64_t inherited) {
+  if (job.options.generation_device.empty() || !job.demand.training) return {};
+  EngineOptions options = job.options;
+  options.device = std::exchange(options.generation_device, "");
+  const std::string name = Placement(options).name();
+  if (name == job.placement.name()) return {};
+  Job sampler{job.source, options, Placement(options, name == earlier ? inherited : 0), job.blueprint, job.vocabulary,
+              {},         {}};
+  choose_dtypes(sampler);
+  sampler.blueprint.trainable = false;
+  sampler.demand.generation = job.demand.generation;
+  sampler.demand.length_floor = job.demand.length_floor;
+  sampler.weight_seed = job.weight_seed;
+  job.generates = false;
+  return sampler;
+}
+
 Job open_job(const ModelOptions& model, const EngineOptions& options, bool trainable) {
   Job job{model, options, Placement(options), read_blueprint(model), {}, {}, {}};
   const ModelSpec& spec = job.blueprint.spec;
   check_limits(options, spec);
   if (job.source.name.empty()) job.source.name = model.folder.string();
   job.blueprint.trainable = trainable;
+  job.grows = !trainable;
+  job.weight_seed = options.seed;
   choose_dtypes(job);
   job.vocabulary = make_vocabulary(spec, model);
   job.demand.generation = {
@@ -110,6 +143,7 @@ Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, Eng
   keep(is_same_adapter(job.blueprint.adapter, held.adapter), "it cannot add, drop or change an adapter");
   job.placement = Placement(options, inherited);
   job.blueprint = held;
+  job.weight_seed = earlier.weight_seed;
   job.source.dummy = earlier.source.dummy;
   job.vocabulary.bytes = earlier.vocabulary.bytes;
   return job;

@@ -11,6 +11,11 @@
 
 namespace onefit {
 
+struct Classifier {
+  ModelOptions source;
+  Blueprint blueprint;
+};
+
 struct Job {
   ModelOptions source;
   EngineOptions options;
@@ -19,6 +24,10 @@ struct Job {
   Vocabulary vocabulary;
   Demand demand;
   std::vector<std::string> notes;
+  std::vector<Classifier> classifiers{};  ///< The demand's reward models.
+  uint64_t weight_seed = 0;               ///< Of dummy weights.
+  bool generates = true;                  ///< False if another device does that for it.
+  bool grows = false;                     ///< Whether it takes KV pages only as requests need them.
 };
 
 /// Checks the options and reads the configs and the tensor headers. The demand is that of generation alone.
@@ -27,6 +36,13 @@ Job open_job(const ModelOptions& model, const EngineOptions& options, bool train
 /// A training job for the weights that `earlier` trains, whose arena has `inherited` bytes. An empty device and the
 /// dtype "auto" mean the earlier ones; any other change to the weights or their place is refused.
 Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, EngineOptions options);
+
+/// Reads the configs of the demand's reward models.
+void open_reward_models(Job& job);
+
+/// If `generation_device` names another device, moves the job's generation into a job for that one. An earlier such job
+/// has `inherited` bytes on the device called `earlier`.
+std::optional<Job> split_off_generation(Job& job, const std::string& earlier, int64_t inherited);
 
 /// Sets the arithmetic and the storage that `source.dtype` means on the job's device.
 void choose_dtypes(Job& job);

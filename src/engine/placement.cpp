@@ -59,7 +59,13 @@ Placement::Placement(const EngineOptions& options, int64_t inherited)
   const double share = options.gpu_memory_utilization.value_or(1);
   require(cap > 0, "memory_budget must be above 0, not ", cap, ".");
   require(share > 0 && share <= 1, "gpu_memory_utilization must be above 0 and at most 1, not ", share, ".");
-  budget_ = std::min({info.free, cap, static_cast<int64_t>(share * static_cast<double>(info.total))});
+  budget_ = std::min({info.free - (shares_memory_with(options.reserve_device) ? options.host_reserve : 0), cap,
+                      static_cast<int64_t>(share * static_cast<double>(info.total))});
+}
+
+bool Placement::shares_memory_with(const std::string& device) const {
+  const auto [kind, index] = parse_device(device.empty() ? "cpu" : device);
+  return gpu_ ? kind == "cuda" && index == index_ : kind == "cpu";
 }
 
 DeviceState Placement::probe() const {

@@ -39,6 +39,7 @@ class Placement {
 
  private:
   DeviceState probe() const;
+  bool shares_memory_with(const std::string& device) const;
 
   std::string name_;
   int index_ = 0;

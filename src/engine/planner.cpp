@@ -9,12 +9,14 @@ namespace onefit {
 namespace {
 
 Sizes describe_settings(const Layout& layout) {
-  const GenerationSettings& generation = layout.generation;
-  Sizes settings{{"max_model_len", generation.length},
-                 {"max_num_seqs", generation.sequences},
-                 {"max_num_batched_tokens", generation.tokens},
-                 {"kv_cache_tokens", generation.pages * kPageTokens},
-                 {"full_length_sequences", generation.pages / pages_for(generation.length)}};
+  Sizes settings;
+  if (const auto& generation = layout.generation) {
+    settings = {{"max_model_len", generation->length},
+                {"max_num_seqs", generation->sequences},
+                {"max_num_batched_tokens", generation->tokens},
+                {"kv_cache_tokens", generation->pages * kPageTokens},
+                {"full_length_sequences", generation->pages / pages_for(generation->length)}};
+  }
   if (const auto& training = layout.training) {
     settings.insert({{"longest_row", training->length},
                      {"micro_batch_tokens", training->tokens},
@@ -28,7 +30,8 @@ Sizes describe_settings(const Layout& layout) {
 
 int64_t minimum_budget(const Job& job, Rehearsal& rehearsal) {
   const int64_t training = job.demand.training ? least_training(job, rehearsal).footprint.bytes : 0;
-  return std::max({rehearsal.streaming().bytes, training, least_generation(job, rehearsal).footprint.bytes}) +
+  const int64_t generation = job.generates ? least_generation(job, rehearsal).footprint.bytes : 0;
+  return std::max({rehearsal.streaming().bytes, rehearsal.rewards().bytes, training, generation}) +
          job.placement.target().overhead();
 }
 
@@ -52,17 +55,19 @@ Layout lay_out(const Job& job, Rehearsal& rehearsal) {
     layout.training = settings;
     add_phase("train", footprint);
   }
-  const int64_t without_generation = device.arena;
-  const auto [generation, footprint] = choose_generation(
-      job, rehearsal,
-      job.demand.generation.incidental ? std::max(device.arena, device.minimum - device.overhead) : room);
-  layout.generation = generation;
-  add_phase("generate", footprint);
+  if (!job.classifiers.empty()) add_phase("reward", rehearsal.rewards());
+  if (job.generates) {
+    const int64_t before = device.arena;
+    const auto [settings, footprint] = choose_generation(
+        job, rehearsal, job.demand.generation.incidental ? std::max(before, device.minimum - device.overhead) : room);
+    layout.generation = settings;
+    add_phase("generate", footprint);
+    layout.first_commit =
+        std::max(before, settings.cache_offset + pages_for(settings.length) * page_bytes(job.blueprint));
+  }
   device.total = device.arena + device.overhead;
-
   layout.arena = device.arena;
-  const int64_t one_sequence = generation.cache_offset + pages_for(generation.length) * page_bytes(job.blueprint);
-  layout.first_commit = layout.training ? device.arena : std::max(without_generation, one_sequence);
+  if (!job.grows) layout.first_commit = layout.arena;
   layout.plan = {.fits = device.minimum <= device.budget,
                  .host = kStreamBytes + job.demand.host_bytes,
                  .settings = describe_settings(layout),

@@ -29,7 +29,7 @@ Choice<GenerationSettings> choose_generation(const Job& job, Rehearsal& rehearsa
 struct Layout {
   Plan plan;
   std::optional<StepSettings> training;
-  GenerationSettings generation;
+  std::optional<GenerationSettings> generation;
   int64_t arena = 0;
   int64_t first_commit = 0;  ///< What the run takes at its start. Only KV pages can come later.
 };

@@ -97,6 +97,22 @@ void consider_shorter_sequences(Remedies& remedies, const Job& job) {
 
 }  // namespace
 
+void set_reserve_aside(const EngineOptions& options, Plan& plan) {
+  const int64_t bytes = options.host_reserve;
+  require(bytes >= 0, "host_reserve cannot be negative.");
+  if (bytes == 0) return;
+  const bool on_host = !options.reserve_device.starts_with("cuda");
+  const Placement place({.device = options.reserve_device.empty() ? "cpu" : options.reserve_device,
+                         .target = on_host ? "" : options.target});
+  (on_host ? plan.host : plan.settings[concat("reserved_on_", place.name())]) += bytes;
+  if (bytes <= place.budget() || !options.target.empty()) return;
+  plan.fits = false;
+  throw DoesNotFit(concat(place.name(), " has ", format_bytes(place.budget()),
+                          " free, and the judge's process may take ", format_bytes(bytes), ".",
+                          describe_others(place.look()), "\nLower its cap, or name another device for it."),
+                   plan);
+}
+
 void refuse_plan(const Job& job, const Plan& plan) {
   const DeviceInfo device = job.placement.look();
   const DevicePlan& own = plan.devices.at(device.name);

@@ -4,6 +4,9 @@
 
 namespace onefit {
 
+/// Counts `host_reserve` in the plan, or throws DoesNotFit if its device has not that much free.
+void set_reserve_aside(const EngineOptions& options, Plan& plan);
+
 /// Throws DoesNotFit with the shortfall, who else holds memory, and the changes that would fit, each checked by
 /// planning it.
 [[noreturn]] void refuse_plan(const Job& job, const Plan& plan);

@@ -8,7 +8,9 @@ namespace onefit {
 Rehearsal::Rehearsal(const Job& job, std::unique_ptr<DryBackend> backend)
     : job_(job),
       backend_(*backend),
-      residents_(std::move(backend), job.placement.target(), DryBackend::kUnbounded, job.blueprint) {}
+      residents_(std::move(backend), job.placement.target(), DryBackend::kUnbounded, job.blueprint) {
+  residents_.companions.emplace(residents_.device, residents_.model, job);
+}
 
 Footprint Rehearsal::measure(const std::function<void()>& phase) {
   Arena& arena = residents_.device.arena();
@@ -29,6 +31,12 @@ Footprint Rehearsal::micro_batch(const StepSettings& settings, int64_t tokens, b
 
 Footprint Rehearsal::update() {
   return measure([this] { residents_.optimizer.value().update({}, 0, 1); });
+}
+
+Footprint Rehearsal::rewards() {
+  return measure([this] {
+    for (const RewardModel& model : reward_models()) model.rehearse();
+  });
 }
 
 Footprint Rehearsal::generation(GenerationSettings settings) {

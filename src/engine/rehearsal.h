@@ -21,8 +21,9 @@ class Rehearsal {
   /// The job must outlive it.
   explicit Rehearsal(const Job& job) : Rehearsal(job, std::make_unique<DryBackend>(job.placement.target())) {}
 
-  /// With no memory behind it.
+  /// With no memory behind them.
   const Model& model() const { return residents_.model; }
+  const std::deque<RewardModel>& reward_models() const { return residents_.companions.value().reward_models(); }
 
   /// Loading, saving and merging.
   Footprint streaming();
@@ -30,6 +31,9 @@ class Rehearsal {
   /// A micro-batch of that many tokens. Only the time depends on the count.
   Footprint micro_batch(const StepSettings& settings, int64_t tokens, bool learning);
   Footprint update();
+
+  /// Scoring with each reward model.
+  Footprint rewards();
 
   /// Without the KV pages, so that `bytes` is where they can start.
   Footprint generation(GenerationSettings settings);

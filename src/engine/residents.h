@@ -1,25 +1,45 @@
+// What stays on a device through every phase. The planner and the run build the same, on different back ends.
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <optional>
 
+#include "engine/reward_model.h"
 #include "train/step.h"
 
 namespace onefit {
 
-/// A device with what stays on it through every phase. The planner and the run build the same one, on different back
-/// ends.
-struct Residents {
-  Residents(std::unique_ptr<Backend> backend, const Target& target, int64_t capacity, const Blueprint& blueprint)
-      : device(std::move(backend), target, capacity), model(device, blueprint) {
-    if (blueprint.trainable) optimizer.emplace(device, model);
-  }
+/// The models that one job needs beside the policy. They lie above it, and leave with the job.
+class Companions {
+ public:
+  /// Takes their memory, and runs no op.
+  Companions(Device& device, const Model& policy, const Job& job);
 
-  Learner learner(const StepSettings& settings) { return {device, model, optimizer.value(), settings}; }
+  /// The reference becomes the policy as it is now.
+  void fill(uint64_t seed);
+
+  const Model* reference() const { return reference_ ? &*reference_ : nullptr; }
+  const std::deque<RewardModel>& reward_models() const { return reward_models_; }
+
+ private:
+  Device& device_;
+  const Model& policy_;
+  int64_t bottom_;
+  Arena::Scope scope_;
+  std::optional<Model> reference_;
+  std::deque<RewardModel> reward_models_;
+};
+
+struct Residents {
+  Residents(std::unique_ptr<Backend> backend, const Target& target, int64_t capacity, const Blueprint& blueprint);
+
+  Learner learner(const StepSettings& settings);
 
   Device device;
   Model model;
   std::optional<Optimizer> optimizer;
+  std::optional<Companions> companions;
 };
 
 }  // namespace onefit

@@ -10,22 +10,55 @@
 #include "generate/request.h"
 
 namespace onefit {
+namespace {
+
+/// Both devices share the host's buffer.
+Plan joined(Plan plan, Plan other) {
+  plan.fits = plan.fits && other.fits;
+  plan.settings.merge(other.settings);
+  plan.devices.merge(other.devices);
+  return plan;
+}
+
+}  // namespace
 
 Runtime::Runtime(Job job) : job_(std::move(job)), entry_(job_.placement.name()) {
-  Rehearsal rehearsal(job_);
-  const ModelOptions& source = job_.source;
-  if (!source.dummy && has_weights(source.folder)) {
-    check_tensors(index_weights(source.folder), rehearsal.model().base_tensors());
-  }
-  if (!source.adapter.empty()) index_adapter(rehearsal.model(), source.adapter);
+  Planned planned = make_plan(job_);
+  layout_ = std::move(planned.layout);
+  sampler_ = std::move(planned.sampler);
+}
 
-  layout_ = lay_out(job_, rehearsal);
-  if (!plan().fits) refuse_plan(job_, plan());
-  const GenerationDemand& demand = job_.demand.generation;
-  if (!demand.incidental && layout_.generation.length < demand.most_length) {
-    note(concat("max_model_len is ", layout_.generation.length, ", since the model's own ", demand.most_length,
-                " would not fit in ", format_bytes(job_.placement.budget()), "."));
+Runtime::Planned Runtime::make_plan(Job& job) const {
+  open_reward_models(job);
+  std::optional<Job> sampling =
+      sampler_ && sampler_->residents_
+          ? split_off_generation(job, sampler_->job_.placement.name(), sampler_->residents_->device.committed())
+          : split_off_generation(job, "", 0);
+  Rehearsal rehearsal(job);
+  if (!residents_) {
+    check_base(rehearsal.model(), job.source);
+    if (!job.source.adapter.empty()) index_adapter(rehearsal.model(), job.source.adapter);
   }
+  for (const RewardModel& model : rehearsal.reward_models()) model.check();
+
+  Planned planned{lay_out(job, rehearsal), nullptr};
+  Plan& plan = planned.layout.plan;
+  set_reserve_aside(job.options, plan);
+  if (!plan.fits) refuse_plan(job, plan);
+  const GenerationDemand& demand = job.demand.generation;
+  if (const auto& generation = planned.layout.generation;
+      generation && !demand.incidental && generation->length < demand.most_length) {
+    job.notes.push_back(concat("max_model_len is ", generation->length, ", since the model's own ", demand.most_length,
+                               " would not fit in ", format_bytes(job.placement.budget()), "."));
+  }
+  if (!sampling) return planned;
+  try {
+    planned.sampler = std::make_unique<Runtime>(std::move(*sampling));
+  } catch (const DoesNotFit& refusal) {
+    throw DoesNotFit(concat("generation_device: ", refusal.what()), joined(plan, refusal.plan()));
+  }
+  plan = joined(plan, planned.sampler->plan());
+  return planned;
 }
 
 Runtime::Turn Runtime::take_turn() {
@@ -43,6 +76,16 @@ Runtime::Turn Runtime::take_open_turn() {
 void Runtime::load() {
   const Turn turn = take_open_turn();
   if (ready_) return;
+  if (sampler_) sampler_->load();
+  try {
+    load_here();
+  } catch (...) {
+    if (sampler_) sampler_->unload();
+    throw;
+  }
+}
+
+void Runtime::load_here() {
   if (residents_) {
     prepare(*residents_);
   } else {
@@ -57,6 +100,7 @@ void Runtime::load() {
     fill(*residents);
     residents_ = std::move(residents);
   }
+  residents_->companions.value().fill(job_.weight_seed);
   ready_ = true;
   entry_.set(residents_->device.committed());
   poison();
@@ -70,7 +114,11 @@ void Runtime::commit(Device& device, int64_t bytes) const {
 void Runtime::prepare(Residents& residents) const {
   Device& device = residents.device;
   device.arena().set_capacity(layout_.arena);
+  residents.companions.reset();
   commit(device, layout_.first_commit);
+  if (device.target().is_gpu())
+    device.run(Fill{device.arena().range(residents_ ? device.arena().top() : 0, device.committed())});
+  residents.companions.emplace(device, residents.model, job_);
   if (device.target().is_gpu()) warm_up(residents);
   device.arena().reset_peak();
 }
@@ -79,8 +127,8 @@ void Runtime::prepare(Residents& residents) const {
 /// are, since the one update has a learning rate of zero.
 void Runtime::warm_up(Residents& residents) const {
   Device& device = residents.device;
-  device.run(Fill{device.arena().range(residents_ ? device.arena().top() : 0, device.committed())});
   rehearse_streaming(device, residents.model);
+  for (const RewardModel& model : residents.companions.value().reward_models()) model.rehearse();
   if (const auto& settings = layout_.training) {
     const Learner learner = residents.learner(*settings);
     const double target_share = job_.demand.training.value().target_share;
@@ -91,7 +139,7 @@ void Runtime::warm_up(Residents& residents) const {
     rehearse_micro_batch(learner, settings->length, target_share, false);
     learner.optimizer.update({}, 0, 1);
   }
-  Generator(device, residents.model, layout_.generation, job_.vocabulary).warm_up();
+  if (layout_.generation) Generator(device, residents.model, *layout_.generation, job_.vocabulary).warm_up();
 }
 
 void Runtime::fill(Residents& residents) const {
@@ -99,12 +147,7 @@ void Runtime::fill(Residents& residents) const {
   Device& device = residents.device;
   Model& model = residents.model;
   device.run(Fill{device.arena().range(0, device.arena().top())});
-  model.set_constants();
-  if (source.dummy) {
-    model.randomise_base(job_.options.seed);
-  } else {
-    load_tensors(device, index_weights(source.folder), model.base_tensors());
-  }
+  load_base(device, model, source, job_.weight_seed);
   if (source.adapter.empty()) {
     model.start_adapter(job_.options.seed);
   } else {
@@ -126,6 +169,7 @@ void Runtime::with_residents(const std::function<void(Residents&)>& body) {
   load();
   generator_.reset();
   poison();
+  sampler_is_stale_ = true;
   body(*residents_);
 }
 
@@ -136,9 +180,7 @@ Job Runtime::open_next(const ModelOptions& model, const EngineOptions& options) 
 
 void Runtime::succeed(Job job) {
   const Turn turn = take_open_turn();
-  Rehearsal rehearsal(job);
-  Layout layout = lay_out(job, rehearsal);
-  if (!layout.plan.fits) refuse_plan(job, layout.plan);
+  auto [layout, sampler] = make_plan(job);
   if (residents_) {
     Device& device = residents_->device;
     require(layout.arena <= reserved_, "An arena of ", format_bytes(layout.arena), " passes the ",
@@ -146,6 +188,7 @@ void Runtime::succeed(Job job) {
             " of addresses that could be reserved. Lower memory_budget, or raise `ulimit -v`.");
     if (!device.commit(layout.arena)) refuse_commit(job, layout.plan, layout.arena);
     generator_.reset();
+    residents_->companions.reset();
     device.release(device.arena().top());
     ready_ = false;
   }
@@ -156,7 +199,11 @@ void Runtime::succeed(Job job) {
   job_.vocabulary = std::move(job.vocabulary);
   job_.demand = std::move(job.demand);
   job_.notes = std::move(job.notes);
+  job_.classifiers = std::move(job.classifiers);
+  job_.generates = job.generates;
   layout_ = std::move(layout);
+  sampler_ = std::move(sampler);
+  sampler_is_stale_ = true;
   ++tenure_;
   if (residents_) load();
 }
@@ -178,11 +225,16 @@ StepSettings Runtime::scoring_settings(int64_t length) {
 std::vector<Result> Runtime::generate(const std::vector<Request>& requests, Distribution reported,
                                       const TokenListener& listener) {
   const Turn turn = take_turn();
-  check_requests(requests, job_.vocabulary, layout_.generation);
+  if (sampler_) {
+    update_sampler();
+    const RaisedFlag flag(generating_);
+    return sampler_->generate(requests, reported, listener);
+  }
+  check_requests(requests, job_.vocabulary, layout_.generation.value());
   load();
   if (!generator_) {
     poison();
-    generator_.emplace(residents_->device, residents_->model, layout_.generation, job_.vocabulary);
+    generator_.emplace(residents_->device, residents_->model, layout_.generation.value(), job_.vocabulary);
   }
   const RaisedFlag flag(generating_);
   const uint64_t key = derive_key(derive_key(job_.options.seed, Stream::unseeded), calls_++);
@@ -191,8 +243,36 @@ std::vector<Result> Runtime::generate(const std::vector<Request>& requests, Dist
   return results;
 }
 
+/// Only what is trained crosses.
+void Runtime::update_sampler() {
+  load();
+  if (!sampler_is_stale_) return;
+  const auto trained = job_.blueprint.adapter ? &Model::adapter_tensors : &Model::base_tensors;
+  sampler_->with_residents([&](Residents& other) {
+    copy_tensors(other.device, (other.model.*trained)(), residents_->device, (residents_->model.*trained)());
+    other.model.refresh_adapter();
+  });
+  sampler_is_stale_ = false;
+}
+
+std::vector<double> Runtime::score(int reward_model, const std::vector<Tokens>& sequences) {
+  std::vector<double> values;
+  with_residents([&](Residents& residents) {
+    const std::deque<RewardModel>& models = residents.companions.value().reward_models();
+    require(reward_model >= 0 && reward_model < std::ssize(models), "There is no reward model ", reward_model,
+            "; the engine has ", models.size(), ".");
+    const RewardModel& model = models[reward_model];
+    if (std::ranges::any_of(sequences, [&model](const Tokens& each) { return std::ssize(each) > model.length(); })) {
+      note(concat("Reward model ", reward_model, " reads only the last ", model.length(), " tokens of longer texts."));
+    }
+    values = model.score(sequences);
+  });
+  return values;
+}
+
 void Runtime::set_token_bytes(std::vector<std::string> table) {
   const Turn turn = take_turn();
+  if (sampler_) sampler_->set_token_bytes(table);
   job_.vocabulary.bytes = std::move(table);
 }
 
@@ -211,12 +291,20 @@ MemoryReport Runtime::memory() {
     usage.peak = residents_->device.arena().peak();
     usage.parts = residents_->device.arena().peak_parts();
   }
-  return {{job_.placement.name(), usage}};
+  MemoryReport report = sampler_ ? sampler_->memory() : MemoryReport();
+  report[job_.placement.name()] = usage;
+  return report;
 }
 
 void Runtime::close() {
   const Turn turn = take_turn();
   closed_ = true;
+  unload();
+  if (sampler_) sampler_->close();
+}
+
+void Runtime::unload() {
+  ready_ = false;
   generator_.reset();
   residents_.reset();
   entry_.set(0);

@@ -38,6 +38,8 @@ class Runtime {
   std::vector<Result> generate(const std::vector<Request>& requests, Distribution reported,
                                const TokenListener& listener);
 
+  std::vector<double> score(int reward_model, const std::vector<Tokens>& sequences);
+
   /// Runs `body` with the arena above the residents to itself.
   void with_residents(const std::function<void(Residents&)>& body);
   void close();
@@ -51,6 +53,13 @@ class Runtime {
  private:
   using Turn = std::unique_lock<std::recursive_mutex>;
 
+  struct Planned {
+    Layout layout;
+    std::unique_ptr<Runtime> sampler;
+  };
+
+  /// Completes the job and plans it on every device that it names.
+  Planned make_plan(Job& job) const;
   Turn take_turn();
   Turn take_open_turn();
   void commit(Device& device, int64_t bytes) const;
@@ -58,6 +67,9 @@ class Runtime {
   void warm_up(Residents& residents) const;
   void fill(Residents& residents) const;
   void poison();
+  void load_here();
+  void unload();
+  void update_sampler();
 
   Job job_;
   Layout layout_;
@@ -72,6 +84,8 @@ class Runtime {
   ArenaEntry entry_;
   std::unique_ptr<Residents> residents_;
   std::optional<Generator> generator_;
+  std::unique_ptr<Runtime> sampler_;  // generates on `generation_device`
+  bool sampler_is_stale_ = true;
 };
 
 }  // namespace onefit

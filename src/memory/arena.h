@@ -14,6 +14,8 @@ enum class Purpose : uint8_t {
   adapter,
   gradients,
   optimizer,
+  reference,
+  reward_models,
   activations,
   logits,
   workspace,

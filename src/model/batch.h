@@ -26,6 +26,9 @@ struct Batch {
   Tensor tokens, positions;
   Tensor wanted;        ///< The rows whose output is needed. Absent means all.
   Sequences sequences;  ///< All but the decoding rows.
+  /// For shared prompts: the row that each key of `sequences` comes from. A prompt is then a sequence of its own, and
+  /// each continuation has the prompt's keys before its own. Absent means that the keys are the rows.
+  Tensor key_sources;
   std::optional<CacheAccess> cache;
   Tensor dropout_keys, wanted_dropout_keys;  ///< One a row. Absent turns dropout off.
 };

@@ -183,28 +183,41 @@ void opt(const JsonFile& config, ModelSpec& spec) {
 
 struct Family {
   const char* model_type;
-  const char* architecture;
+  const char* class_prefix;
   void (*describe)(const JsonFile&, ModelSpec&);
 };
 
 constexpr Family kFamilies[] = {
-    {"llama", "LlamaForCausalLM", llama}, {"mistral", "MistralForCausalLM", mistral}, {"opt", "OPTForCausalLM", opt},
-    {"qwen2", "Qwen2ForCausalLM", qwen2}, {"qwen3", "Qwen3ForCausalLM", qwen3},
+    {"llama", "Llama", llama}, {"mistral", "Mistral", mistral}, {"opt", "OPT", opt},
+    {"qwen2", "Qwen2", qwen2}, {"qwen3", "Qwen3", qwen3},
 };
+
+void replace_head_with_score(const JsonFile& config, ModelSpec& spec) {
+  const size_t labels = config.has("id2label") ? config.object()["id2label"].size() : config.get("num_labels", 2);
+  require(labels == 1, config.origin(), " has ", labels, " labels, but a reward model must give one value.");
+  spec.table.back().slices = {{"score", 1}};
+  spec.tied = false;
+}
 
 }  // namespace
 
-void describe_family(const JsonFile& config, ModelSpec& spec) {
+void describe_family(const JsonFile& config, Task task, ModelSpec& spec) {
   const auto architectures = config.get<std::vector<std::string>>("architectures", {});
   std::vector<std::string> known;
   for (const Family& family : kFamilies) {
     known.emplace_back(family.model_type);
     if (config.get<std::string>("model_type") != family.model_type) continue;
+    const std::string wanted =
+        concat(family.class_prefix, task == Task::reward ? "ForSequenceClassification" : "ForCausalLM");
     // Early Llama files spell it LLaMAForCausalLM.
-    if (!architectures.empty() && strcasecmp(architectures[0].c_str(), family.architecture) != 0) {
-      config.refuse("architectures", concat("only ", family.architecture, " is built for this model_type"));
+    if (!architectures.empty() && strcasecmp(architectures[0].c_str(), wanted.c_str()) != 0) {
+      config.refuse("architectures",
+                    concat(task == Task::reward ? "a reward model" : "a model to train or generate with",
+                           " of this model_type must be a ", wanted));
     }
-    return family.describe(config, spec);
+    family.describe(config, spec);
+    if (task == Task::reward) replace_head_with_score(config, spec);
+    return;
   }
   config.refuse("model_type", concat(architectures.empty() ? "" : architectures[0] + " is not built. ",
                                      "The families are: ", join(known)));

@@ -6,6 +6,6 @@
 namespace onefit {
 
 /// Fills in the layers, the table and what else the config's `model_type` decides.
-void describe_family(const JsonFile& config, ModelSpec& spec);
+void describe_family(const JsonFile& config, Task task, ModelSpec& spec);
 
 }  // namespace onefit

@@ -10,6 +10,9 @@ namespace {
 /// Margins come in whole cache lines, so that rows stay aligned.
 constexpr int64_t kMarginCols = 64;
 
+/// Products with an odd vocabulary run several times slower, so the head has spare rows.
+constexpr int64_t kVocabularyStep = 64;
+
 constexpr int64_t kRefreshRecording = -1;
 
 bool is_tied_head(const ModelSpec& model, const ModuleSpec& module) { return model.tied && module.role == Role::head; }
@@ -46,7 +49,8 @@ int64_t Model::ranks_of(const ModuleSpec& spec) const {
 void Model::take_weights(Module& module) {
   Arena& arena = device_.arena();
   const ModuleSpec& row = *module.spec;
-  const int64_t rows = row.role == Role::embedding || row.role == Role::head ? spec().padded_vocabulary() : row.rows();
+  const int64_t rows =
+      row.role == Role::embedding || row.role == Role::head ? round_up(row.rows(), kVocabularyStep) : row.rows();
   const DType dtype = row.kind == Kind::norm ? blueprint_.arithmetic : blueprint_.storage;
   const int64_t ranks = ranks_of(row);
   spare_cols_ = std::max(spare_cols_, round_up(ranks, kMarginCols));
@@ -169,6 +173,44 @@ std::vector<Trainable> Model::trainables() const {
     if (module.bias.value) runs.push_back({module.bias, false, named_slices(module, true)});
   }
   return runs;
+}
+
+Model Model::bare() const {
+  Model view = *this;
+  for (Module& module : view.modules_) module.lora.reset();
+  return view;
+}
+
+Model Model::frozen() const {
+  const auto like = [this](const Tensor& t) {
+    return t ? device_.arena().take(Purpose::reference, t.dtype, t.rows, t.cols) : t;
+  };
+  Model copy = *this;
+  for (Module& module : copy.modules_) {
+    if (module.lora) {
+      module.lora = Lora{.down = like(module.lora->down), .up = like(module.lora->up)};
+    } else if (!blueprint_.adapter) {
+      module.weight = is_tied_head(spec(), *module.spec) ? copy.find(Role::embedding)->weight
+                                                         : Parameter{like(module.weight.value)};
+      module.bias = {like(module.bias.value)};
+    }
+  }
+  return copy;
+}
+
+void Model::freeze(const Model& original) {
+  const auto copy = [this](const Tensor& to, const Tensor& from) {
+    if (to.data != from.data) device_.run(Copy{to, from});
+  };
+  for (size_t i = 0; i < modules_.size(); ++i) {
+    const Module& to = modules_[i];
+    const Module& from = original.modules_[i];
+    copy(to.weight.value, from.weight.value);
+    copy(to.bias.value, from.bias.value);
+    if (!to.lora || !from.lora) continue;
+    copy(to.lora->down, from.lora->down);
+    copy(to.lora->up, from.lora->up);
+  }
 }
 
 void Model::set_constants() {

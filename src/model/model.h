@@ -94,6 +94,13 @@ class Model {
   std::vector<NamedTensor> adapter_tensors() const;
   std::vector<Trainable> trainables() const;
 
+  /// The same weights without the adapter. It takes no memory.
+  Model bare() const;
+
+  /// A model that shares what training leaves alone, and takes memory for its own copy of the rest. `freeze` fills it.
+  Model frozen() const;
+  void freeze(const Model& original);
+
   /// Uploads what the config alone decides.
   void set_constants();
   void randomise_base(uint64_t seed);

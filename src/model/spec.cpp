@@ -52,11 +52,11 @@ int64_t ModuleSpec::rows() const {
   return total;
 }
 
-ModelSpec read_model_spec(const std::filesystem::path& folder) {
+ModelSpec read_model_spec(const std::filesystem::path& folder, Task task) {
   const JsonFile config(folder / "config.json");
   ModelSpec spec;
   spec.config = config.object().dump();
-  describe_family(config, spec);
+  describe_family(config, task, spec);
   for (const char* field : kForeignFields) {
     if (config.is_on(field)) config.refuse(field, "it changes the arithmetic in a way that is not built");
   }

@@ -73,12 +73,12 @@ struct ModelSpec {
   DType declared_dtype = DType::f32;
   std::vector<int32_t> end_tokens;
   std::vector<std::string> notes;
-
-  /// The head's rows in memory. Products with an odd vocabulary run several times slower.
-  int64_t padded_vocabulary() const { return round_up(vocabulary, 64); }
 };
 
+/// What the head gives: logits for the next token, or one value for the sequence.
+enum class Task : uint8_t { language, reward };
+
 /// Reads config.json and generation_config.json. Refuses by name what would change the arithmetic and is not built.
-ModelSpec read_model_spec(const std::filesystem::path& folder);
+ModelSpec read_model_spec(const std::filesystem::path& folder, Task task = Task::language);
 
 }  // namespace onefit

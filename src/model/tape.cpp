@@ -12,12 +12,6 @@ void unwind(const std::vector<std::function<void()>>& steps) {
   std::for_each(steps.rbegin(), steps.rend(), [](const auto& step) { step(); });
 }
 
-Rope rows_of(Rope rope, int64_t first, int64_t count) {
-  for (Tensor* t : {&rope.out, &rope.q, &rope.k, &rope.v, &rope.positions, &rope.slots})
-    *t = t->row_range(first, count);
-  return rope;
-}
-
 }  // namespace
 
 Tensor Tape::take(int64_t rows, int64_t cols) {
@@ -151,68 +145,6 @@ Value& Tape::activate(Value& x, const LayerSpec& layer) {
     x.grad = x.data;
   });
   return out;
-}
-
-Value& Tape::attend(Value& qkv, int layer) {
-  const Heads heads = model_.spec().layers[layer].heads;
-  const Tensor q = qkv.data.col_range(0, heads.query_cols());
-  const Tensor k = qkv.data.col_range(q.cols, heads.kv_cols());
-  const Tensor v = qkv.data.col_range(q.cols + k.cols, k.cols);
-  const Rope rope{qkv.data, q, k, v, batch_.positions, model_.frequencies(), heads};
-  Value& out = derive(qkv, take(q.rows, q.cols), false);
-  out.needed_again = true;
-  if (batch_.cache) {
-    attend_through_cache(out.data, rope, layer);
-    return out;
-  }
-
-  const int64_t stats_size = attention_stats_size(device_.target(), q.dtype, heads, batch_.sequences.limits);
-  const Tensor stats = device_.arena().take(Purpose::activations, DType::f32, 1, stats_size);
-  const Attention attention{out.data, stats, q, k, v, batch_.sequences, heads};
-  if (rope.frequencies) device_.run(rope);
-  device_.run(attention);
-  record(out, [=, this, &qkv, &out] {
-    const auto like = [this](const Tensor& t, int64_t stride) {
-      return device_.arena().take(Purpose::activations, t.dtype, batch_.capacity, t.cols, stride - t.cols).head(t.rows);
-    };
-    const Rope back{qkv.data,       like(q, q.stride), like(k, k.cols), like(v, v.cols),
-                    rope.positions, rope.frequencies,  heads,           true};
-    device_.run(AttentionBackward{back.q, back.k, back.v, out.grad, attention});
-    device_.run(back);
-    qkv.grad = qkv.data;
-  });
-  return out;
-}
-
-void Tape::attend_through_cache(const Tensor& out, Rope rope, int layer) {
-  const CacheAccess& access = *batch_.cache;
-  const Heads& heads = rope.heads;
-  rope.cache = access.cache.col_range(layer * heads.page_size(), heads.page_size());
-  rope.slots = access.slots;
-
-  const int64_t decoding = access.page_starts.rows;
-  const int64_t rest = out.rows - decoding;
-  // First, since a decoding row may share pages that a prompt of this step fills.
-  if (rest > 0) device_.run(rows_of(rope, decoding, rest));
-  if (decoding > 0) {
-    const Rope own = rows_of(rope, 0, decoding);
-    device_.run(PagedAttention{out.head(decoding), own.q, own.cache, own.positions, access.page_starts, access.pages,
-                               heads, access.max_length, own});
-  }
-  if (rest > 0) {
-    const int64_t cols = heads.kv_cols();
-    const Tensor context = device_.arena()
-                               .take(Purpose::activations, out.dtype, batch_.sequences.limits.key_rows, 2 * cols)
-                               .head(access.context_slots.rows);
-    device_.run(GatherCache{context, rope.cache, access.context_slots, heads});
-    device_.run(Attention{out.row_range(decoding, rest),
-                          {},
-                          rope.q.row_range(decoding, rest),
-                          context.col_range(0, cols),
-                          context.col_range(cols, cols),
-                          batch_.sequences,
-                          heads});
-  }
 }
 
 Value& Tape::select_wanted(Value& x) {

@@ -25,7 +25,7 @@ int64_t Target::overhead() const {
   if (!is_gpu()) return 2 * kMiB * processors;
   // A context reserves a stack for every thread that can be resident. Libraries, kernels and graphs come on top.
   const int64_t threads_per_processor = sm == 75 ? 1024 : (sm == 80 || sm == 90 || sm == 100) ? 2048 : 1536;
-  return processors * threads_per_processor * 1600 + 240 * kMiB;
+  return processors * threads_per_processor * 1600 + 200 * kMiB;
 }
 
 std::vector<std::string> list_targets() {

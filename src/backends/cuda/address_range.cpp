@@ -37,4 +37,10 @@ bool AddressRange::commit(int64_t bytes) {
   return true;
 }
 
+void AddressRange::release(int64_t bytes) {
+  const int64_t kept = round_up(bytes, granule_);
+  if (committed_ > kept) check(cuMemUnmap(base_ + kept, committed_ - kept));
+  committed_ = kept;
+}
+
 }  // namespace onefit::cuda

@@ -17,6 +17,9 @@ class AddressRange {
   /// False, with nothing changed, if the device has too little.
   bool commit(int64_t bytes);
 
+  /// Goes back to a size that was once committed.
+  void release(int64_t bytes);
+
  private:
   CUmemAllocationProp properties_{};
   int64_t granule_ = 0;

@@ -90,6 +90,13 @@ class CudaBackend final : public Backend {
     return own_->arena.value().commit(bytes);
   }
 
+  void release(int64_t bytes) override {
+    const Current current(context_);
+    check(cudaStreamSynchronize(own_->stream.get()));
+    own_->recordings.clear();
+    own_->arena.value().release(bytes);
+  }
+
   void run(const Op& op, std::span<std::byte> workspace) override {
     const Current current(context_);
     const Context context{own_->stream.get(),   target_,        has_hopper_kernels_, workspace,

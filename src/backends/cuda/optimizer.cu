@@ -29,43 +29,39 @@ __global__ void sum_squares(float* total, const float* in, int64_t count, float*
   if (threadIdx.x == 0) *total += sum;
 }
 
+/// A thread takes many packs, since every warp that starts reads the norm from one and the same place.
 template <int N>
-void adamw(const Context& context, const AdamW& op) {
-  float *whole = op.value.row<float>(), *grad = op.grad.row<float>();
-  float *mean = op.mean.row<float>(), *variance = op.variance.row<float>();
-  auto* high = op.value.row<uint16_t>();
-  auto* low = op.low.row<int16_t>();
-  const float* squares = op.sum_squares.row<float>();
-  const Tensor shape{.rows = op.value.count() / N, .cols = N};
-  for_packs<N>(context, shape, [=, settings = op.settings] __device__(int64_t index, int64_t) {
-    const int64_t at = index * N;
-    const Floats<N> g = load<N>(grad + at);
-    Floats<N> m = load<N>(mean + at), v = load<N>(variance + at), value;
-    Pack<uint16_t, N> highs;
-    Pack<int16_t, N> lows;
-    if (low == nullptr) {
-      value = load<N>(whole + at);
-    } else {
-      highs = load_raw<N>(high + at);
-      lows = load_raw<N>(low + at);
-      for (int i = 0; i < N; ++i) value[i] = join_float({highs[i], lows[i]});
+__global__ void adamw(float* whole, uint16_t* high, int16_t* low, float* grad, float* mean, float* variance,
+                      const float* sum_squares, int64_t count, AdamSettings settings) {
+  await_inputs();
+  const bool finite = isfinite(*sum_squares);
+  const float clip = settings.clip_factor(*sum_squares);
+  for (int64_t at = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * N; at < count;
+       at += int64_t{gridDim.x} * kThreads * N) {
+    if (finite) {
+      const Floats<N> g = load<N>(grad + at);
+      Floats<N> m = load<N>(mean + at), v = load<N>(variance + at);
+      if (low == nullptr) {
+        Floats<N> value = load<N>(whole + at);
+        for (int i = 0; i < N; ++i) value[i] = settings.update(value[i], clip * g[i], m[i], v[i]);
+        store(whole + at, value);
+      } else {
+        Pack<uint16_t, N> highs = load_raw<N>(high + at);
+        Pack<int16_t, N> lows = load_raw<N>(low + at);
+        for (int i = 0; i < N; ++i) {
+          const SplitFloat next =
+              split_float(settings.update(join_float({highs[i], lows[i]}), clip * g[i], m[i], v[i]));
+          highs[i] = next.high;
+          lows[i] = next.low;
+        }
+        store_raw(high + at, highs);
+        store_raw(low + at, lows);
+      }
+      store(mean + at, m);
+      store(variance + at, v);
     }
     store(grad + at, Floats<N>{});
-    if (!isfinite(*squares)) return;
-
-    const float clip = settings.clip_factor(*squares);
-    for (int i = 0; i < N; ++i) value[i] = settings.update(value[i], clip * g[i], m[i], v[i]);
-    store(mean + at, m);
-    store(variance + at, v);
-    if (low == nullptr) return store(whole + at, value);
-    for (int i = 0; i < N; ++i) {
-      const SplitFloat split = split_float(value[i]);
-      highs[i] = split.high;
-      lows[i] = split.low;
-    }
-    store_raw(high + at, highs);
-    store_raw(low + at, lows);
-  });
+  }
 }
 
 }  // namespace
@@ -77,7 +73,10 @@ void run(const Context& context, const SumSquares& op) {
 }
 
 void run(const Context& context, const AdamW& op) {
-  (in_fours(op.value, op.low, op.grad, op.mean, op.variance) ? adamw<4> : adamw<1>)(context, op);
+  launch(context, in_fours(op.value, op.low, op.grad, op.mean, op.variance) ? adamw<4> : adamw<1>,
+         {blocks_for(op.value.count(), 32 * kThreads), kThreads}, op.value.row<float>(), op.value.row<uint16_t>(),
+         op.low.row<int16_t>(), op.grad.row<float>(), op.mean.row<float>(), op.variance.row<float>(),
+         op.sum_squares.row<float>(), op.value.count(), op.settings);
 }
 
 }  // namespace onefit::cuda

@@ -1,14 +1,9 @@
-// cuBLASLt is column-major, so it is asked for outᵀ = bᵀ · aᵀ.
 #include "backends/cuda/products.h"
 
-#include <algorithm>
-#include <cstdlib>
+#include <bit>
 
 namespace onefit::cuda {
 namespace {
-
-/// Batches of ever new lengths must not grow the cache for ever.
-constexpr size_t kMostPlans = 8192;
 
 void check_lt(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt failed: ", cublasLtGetStatusString(status), ".");
@@ -21,24 +16,88 @@ uint32_t alignment_of(const MatMul& op) {
   return bits & -bits;
 }
 
-cublasLtMatrixLayout_t layout_of(const Tensor& t) {
-  cublasLtMatrixLayout_t layout = nullptr;
-  check_lt(
-      cublasLtMatrixLayoutCreate(&layout, t.dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F, t.cols, t.rows, t.stride));
-  return layout;
-}
-
-template <class T>
-void set(cublasLtMatmulDesc_t description, cublasLtMatmulDescAttributes_t name, const T& value) {
-  check_lt(cublasLtMatmulDescSetAttribute(description, name, &value, sizeof(T)));
-}
-
-template <class T>
-void set(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttributes_t name, const T& value) {
-  check_lt(cublasLtMatmulPreferenceSetAttribute(preference, name, &value, sizeof(T)));
-}
-
 const Tensor& addend_of(const MatMul& op) { return op.addend ? op.addend : op.out; }
+
+/// The same product with its tokens, which are the rows of `a`, raised to a power of two.
+MatMul rounded_up(MatMul op) {
+  const auto tokens = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(op.a.rows)));
+  op.a.rows = tokens;
+  (op.form == Form::tn ? op.b : op.out).rows = tokens;
+  op.addend.rows = op.out.rows;
+  return op;
+}
+
+/// A product as cuBLASLt takes it. It is column-major, so it is asked for outᵀ = bᵀ · aᵀ.
+class Description {
+ public:
+  Description(cublasLtHandle_t handle, const Context& context, const MatMul& op)
+      : handle_(handle),
+        context_(context),
+        op_(op),
+        a_(layout_of(op.a)),
+        b_(layout_of(op.b)),
+        addend_(layout_of(addend_of(op))),
+        out_(layout_of(op.out)) {
+    check_lt(cublasLtMatmulDescInit(&product_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    const auto set = [this](cublasLtMatmulDescAttributes_t name, const auto& value) {
+      check_lt(cublasLtMatmulDescSetAttribute(&product_, name, &value, sizeof(value)));
+    };
+    set(CUBLASLT_MATMUL_DESC_TRANSA, op.form == Form::nt ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, op.form == Form::tn ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (op.bias) {
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+      set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias.data);
+    }
+  }
+
+  cublasLtMatmulAlgo_t best_algorithm() {
+    cublasLtMatmulPreferenceOpaque_t preference;
+    check_lt(cublasLtMatmulPreferenceInit(&preference));
+    const auto set = [&preference](cublasLtMatmulPreferenceAttributes_t name, const auto& value) {
+      check_lt(cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof(value)));
+    };
+    set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, context_.workspace.size());
+    set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);  // partial sums in fp32
+    for (const auto name : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+                            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+      set(name, alignment_of(op_));
+    }
+    cublasLtMatmulHeuristicResult_t best{};
+    int found = 0;
+    check_lt(
+        cublasLtMatmulAlgoGetHeuristic(handle_, &product_, &b_, &a_, &addend_, &out_, &preference, 1, &best, &found));
+    expect(found == 1, "a cuBLASLt algorithm for this product");
+    return best.algo;
+  }
+
+  bool allows(const cublasLtMatmulAlgo_t& algorithm) {
+    cublasLtMatmulHeuristicResult_t result{};
+    return cublasLtMatmulAlgoCheck(handle_, &product_, &b_, &a_, &addend_, &out_, &algorithm, &result) ==
+               CUBLAS_STATUS_SUCCESS &&
+           result.workspaceSize <= context_.workspace.size();
+  }
+
+  void run(const cublasLtMatmulAlgo_t& algorithm) {
+    const float keep = op_.addend ? 1 : 0;
+    check_lt(cublasLtMatmul(handle_, &product_, &op_.scale, op_.b.data, &b_, op_.a.data, &a_, &keep,
+                            addend_of(op_).data, &addend_, op_.out.data, &out_, &algorithm, context_.workspace.data(),
+                            context_.workspace.size(), context_.stream));
+  }
+
+ private:
+  static cublasLtMatrixLayoutOpaque_t layout_of(const Tensor& t) {
+    cublasLtMatrixLayoutOpaque_t layout;
+    check_lt(
+        cublasLtMatrixLayoutInit(&layout, t.dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F, t.cols, t.rows, t.stride));
+    return layout;
+  }
+
+  cublasLtHandle_t handle_;
+  const Context& context_;
+  const MatMul& op_;
+  cublasLtMatmulDescOpaque_t product_{};
+  cublasLtMatrixLayoutOpaque_t a_, b_, addend_, out_;
+};
 
 }  // namespace
 
@@ -48,64 +107,30 @@ Products::Products() {
   handle_.reset(handle);
 }
 
-Products::Product Products::plan(const Context& context, const MatMul& op) const {
-  cublasLtMatmulDesc_t description = nullptr;
-  check_lt(cublasLtMatmulDescCreate(&description, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-  Product product{decltype(Product::description)(description), Layout(layout_of(op.a)), Layout(layout_of(op.b)),
-                  Layout(layout_of(addend_of(op))), Layout(layout_of(op.out))};
-  set(description, CUBLASLT_MATMUL_DESC_TRANSA, op.form == Form::nt ? CUBLAS_OP_T : CUBLAS_OP_N);
-  set(description, CUBLASLT_MATMUL_DESC_TRANSB, op.form == Form::tn ? CUBLAS_OP_T : CUBLAS_OP_N);
-  if (op.bias) {
-    set(description, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    set(description, CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias.data);
-  }
-
-  cublasLtMatmulPreference_t preference = nullptr;
-  check_lt(cublasLtMatmulPreferenceCreate(&preference));
-  const Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> owner(preference);
-  set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, context.workspace.size());
-  // Partial sums stay in fp32.
-  set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
-  for (const auto name : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-                          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
-    set(preference, name, alignment_of(op));
-  }
-  std::array<cublasLtMatmulHeuristicResult_t, 8> candidates{};
-  int found = 0;
-  check_lt(cublasLtMatmulAlgoGetHeuristic(handle_.get(), description, product.b.get(), product.a.get(),
-                                          product.addend.get(), product.out.get(), preference, candidates.size(),
-                                          candidates.data(), &found));
-  expect(found > 0, "a cuBLASLt algorithm for this product");
-  const char* pick = std::getenv("X_ALGO");
-  product.algorithm = candidates[pick ? std::min(found - 1, std::atoi(pick)) : 0].algo;
-  return product;
-}
-
 void Products::run(const Context& context, const MatMul& op) {
-  const char* pick = std::getenv("X_ALGO");
-  const Key key{op.out.rows,
-                op.out.cols,
-                op.depth(),
-                op.out.stride,
-                op.a.stride,
-                op.b.stride,
-                addend_of(op).stride,
-                static_cast<int>(op.form),
-                static_cast<int>(op.out.dtype),
-                static_cast<int>(op.a.dtype),
-                op.bias ? 1 : 0,
-                alignment_of(op) + (pick ? 100 * std::atoi(pick) : 0)};
-  if (plans_.size() >= kMostPlans) plans_.clear();
-  auto found = plans_.find(key);
-  if (found == plans_.end()) found = plans_.emplace(key, plan(context, op)).first;
-  const Product& product = found->second;
-
-  if (op.bias) set(product.description.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias.data);
-  const float keep = op.addend ? 1 : 0;
-  check_lt(cublasLtMatmul(handle_.get(), product.description.get(), &op.scale, op.b.data, product.b.get(), op.a.data,
-                          product.a.get(), &keep, addend_of(op).data, product.addend.get(), op.out.data,
-                          product.out.get(), &product.algorithm, context.workspace.data(), context.workspace.size(),
-                          context.stream));
+  const MatMul rounded = rounded_up(op);
+  const std::array<int64_t, 13> key{rounded.out.rows,
+                                    op.out.cols,
+                                    rounded.depth(),
+                                    op.out.stride,
+                                    op.a.stride,
+                                    op.b.stride,
+                                    op.addend.stride,
+                                    static_cast<int>(op.form),
+                                    static_cast<int>(op.out.dtype),
+                                    static_cast<int>(op.a.dtype),
+                                    op.bias ? 1 : 0,
+                                    op.addend.data == op.out.data ? 1 : 0,
+                                    alignment_of(op)};
+  auto known = algorithms_.find(key);
+  if (known == algorithms_.end()) {
+    // With few tokens one tile should cover any number that may come. With many, the first is the run's usual size.
+    known =
+        algorithms_.emplace(key, Description(handle_.get(), context, op.a.rows <= 256 ? rounded : op).best_algorithm())
+            .first;
+  }
+  Description product(handle_.get(), context, op);
+  product.run(product.allows(known->second) ? known->second : product.best_algorithm());
 }
 
 void run(const Context& context, const MatMul& op) { context.products.run(context, op); }

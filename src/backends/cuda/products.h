@@ -9,7 +9,10 @@
 
 namespace onefit::cuda {
 
-/// Matrix products by cuBLASLt, with a plan kept for each shape.
+/// Matrix products by cuBLASLt.
+///
+/// Products that differ only in their tokens, within one power of two, share an algorithm. So the warm-up, which runs
+/// each power, loads every kernel that a run will use, and the driver takes no more memory later.
 class Products {
  public:
   Products();
@@ -17,19 +20,8 @@ class Products {
   void run(const Context& context, const MatMul& op);
 
  private:
-  using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
-  using Key = std::array<int64_t, 12>;
-
-  struct Product {
-    Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> description;
-    Layout a, b, addend, out;
-    cublasLtMatmulAlgo_t algorithm;
-  };
-
-  Product plan(const Context& context, const MatMul& op) const;
-
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
-  std::map<Key, Product> plans_;
+  std::map<std::array<int64_t, 13>, cublasLtMatmulAlgo_t> algorithms_;
 };
 
 }  // namespace onefit::cuda

@@ -1,0 +1,90 @@
+#include "engine/reward_model.h"
+
+#include <algorithm>
+
+#include "checkpoint/folders.h"
+#include "checkpoint/stream.h"
+#include "model/forward.h"
+#include "train/rows.h"
+
+namespace onefit {
+namespace {
+
+constexpr int64_t kSequencesAtOnce = 64;
+
+/// Its own tokenizer and chat template may make more tokens of the same text.
+int64_t room_for(int64_t policy_length) { return 3 * policy_length + 128; }
+
+Model take_model(Device& device, const Blueprint& blueprint) {
+  const int64_t before = device.arena().top();
+  Model model(device, blueprint);
+  device.arena().reassign(Purpose::weights, Purpose::reward_models, device.arena().top() - before);
+  return model;
+}
+
+}  // namespace
+
+RewardModel::RewardModel(Device& device, Classifier classifier, int64_t policy_length)
+    : device_(device),
+      classifier_(std::move(classifier)),
+      model_(take_model(device, classifier_.blueprint)),
+      length_(std::min(model_.spec().max_positions, room_for(policy_length))) {}
+
+void RewardModel::check() const { check_base(model_, classifier_.source); }
+
+void RewardModel::load(uint64_t seed) { load_base(device_, model_, classifier_.source, seed); }
+
+std::vector<double> RewardModel::score(const std::vector<Tokens>& sequences) const {
+  const ModelSpec& spec = model_.spec();
+  std::vector<std::span<const int32_t>> kept;
+  std::vector<int64_t> lengths;
+  for (std::span<const int32_t> tokens : sequences) {
+    require(!tokens.empty(), "The reward model ", classifier_.source.folder.string(), " was given an empty sequence.");
+    const auto [low, high] = std::ranges::minmax(tokens);
+    require(low >= 0 && high < spec.vocabulary, "The reward model ", classifier_.source.folder.string(), " has ",
+            spec.vocabulary, " tokens, and was given the id ", low < 0 ? low : high, ". Use its own tokenizer.");
+    while (tokens.size() > 1 && tokens.back() == spec.padding_token) tokens = tokens.first(tokens.size() - 1);
+    kept.push_back(tokens.last(lengths.emplace_back(std::min(length_, std::ssize(tokens)))));
+  }
+  std::vector<double> values(sequences.size());
+  for (const Bin& bin : fill_bins(lengths, length_, kSequencesAtOnce)) score_batch(kept, bin, values);
+  return values;
+}
+
+void RewardModel::rehearse() const {
+  rehearse_streaming(device_, model_);
+  const int32_t token = model_.spec().padding_token == 0 ? 1 : 0;
+  for (int64_t tokens = length_; tokens > 0; tokens /= 2) score({Tokens(tokens, token)});
+  for (int64_t count = kSequencesAtOnce; count > 1; count /= 2) score(std::vector(count, Tokens{token}));
+}
+
+void RewardModel::score_batch(const std::vector<std::span<const int32_t>>& sequences,
+                              const std::vector<int64_t>& chosen, std::vector<double>& values) const {
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> positions;
+  std::vector<int32_t> lasts;
+  std::vector<int32_t> starts{0};
+  for (const int64_t index : chosen) {
+    for (const int32_t token : sequences[index]) {
+      positions.push_back(static_cast<int32_t>(tokens.size()) - starts.back());
+      tokens.push_back(token);
+    }
+    lasts.push_back(starts.emplace_back(static_cast<int32_t>(tokens.size())) - 1);
+  }
+
+  Arena& arena = device_.arena();
+  const Arena::Scope scope(arena);
+  const Tensor& head = model_.find(Role::head)->weight.value;
+  const Tensor out = arena.take(Purpose::logits, DType::f32, kSequencesAtOnce, head.rows).head(std::ssize(chosen));
+  Parcel parcel(arena.take(Purpose::activations, DType::i32, 4, length_ + Parcel::kSlack + 1));
+  Batch batch{length_, parcel.add(tokens), parcel.add(positions), parcel.add(lasts)};
+  const Tensor bounds = parcel.add(starts);
+  batch.sequences = {bounds, bounds, {kSequencesAtOnce, length_, length_, length_}};
+  parcel.send(device_);
+  Tape tape(device_, model_, batch, false);
+  device_.run(MatMul{out, forward(tape).data, head});
+  const std::vector<float> rows = device_.download<float>(out).get();
+  for (size_t i = 0; i < chosen.size(); ++i) values[chosen[i]] = rows[i * out.cols];
+}
+
+}  // namespace onefit
