@@ -181,15 +181,19 @@ void bind_trainer(nb::module_& module) {
   nb::class_<Row>(module, "Row").def(nb::init<Tokens, Tokens>(), nb::arg("input_ids"), nb::arg("labels"));
   nb::class_<Pair>(module, "Pair")
       .def(nb::init<Tokens, Tokens, Tokens>(), nb::arg("prompt"), nb::arg("chosen"), nb::arg("rejected"));
-  nb::class_<Trainer>(module, "Trainer")
-      .def_static("sft", &Trainer::sft, nb::arg("model"), nb::arg("engine"), nb::arg("train"), nb::arg("sft"),
-                  nb::arg("rows"), nb::arg("eval_rows"), nb::arg("earlier").none(), WithoutGil())
-      .def_static("grpo", &Trainer::grpo, nb::arg("model"), nb::arg("engine"), nb::arg("train"), nb::arg("grpo"),
-                  nb::arg("prompts"), nb::arg("earlier").none(), WithoutGil())
-      .def("engine", &Trainer::engine)
+  nb::class_<Trainer> trainer(module, "Trainer");
+  const auto add_factory = [&trainer](const char* name, auto factory) {
+    trainer.def_static(name, factory, nb::arg("model"), nb::arg("engine"), nb::arg("train"), nb::arg("options"),
+                       nb::arg("data"), nb::arg("eval_data"), nb::arg("earlier").none(), WithoutGil());
+  };
+  add_factory("sft", &Trainer::sft);
+  add_factory("dpo", &Trainer::dpo);
+  add_factory("online_dpo", &Trainer::online_dpo);
+  add_factory("grpo", &Trainer::grpo);
+  trainer.def("engine", &Trainer::engine)
       .def("state", &Trainer::state, nb::rv_policy::reference_internal)
       .def("train", &Trainer::train, nb::arg("hooks"), nb::arg("resume_from"), WithoutGil())
-      .def("evaluate", &Trainer::evaluate, nb::arg("hooks"), nb::arg("rows").none(), nb::arg("prefix"), WithoutGil());
+      .def("evaluate", &Trainer::evaluate, nb::arg("hooks"), nb::arg("data").none(), nb::arg("prefix"), WithoutGil());
   module.def("last_checkpoint", &last_checkpoint);
 }
 

@@ -23,8 +23,17 @@ class Trainer {
   static Trainer sft(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
                      const SftOptions& sft, Rows rows, Rows eval_rows = {}, const Engine* earlier = nullptr);
 
+  static Trainer dpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
+                     const DpoOptions& dpo, const std::vector<Pair>& pairs, const std::vector<Pair>& eval_pairs = {},
+                     const Engine* earlier = nullptr);
+
+  static Trainer online_dpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
+                            const OnlineDpoOptions& online_dpo, std::vector<Tokens> prompts,
+                            std::vector<Tokens> eval_prompts = {}, const Engine* earlier = nullptr);
+
   static Trainer grpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                      const GrpoOptions& grpo, std::vector<Tokens> prompts, const Engine* earlier = nullptr);
+                      const GrpoOptions& grpo, std::vector<Tokens> prompts, std::vector<Tokens> eval_prompts = {},
+                      const Engine* earlier = nullptr);
 
   /// The engine that holds the weights being trained.
   Engine engine() const { return engine_; }
@@ -34,8 +43,8 @@ class Trainer {
   /// Runs to the end, from the start or from a checkpoint folder. Returns `train_loss` and the run's timings.
   Metrics train(const Hooks& hooks = {}, const std::filesystem::path& resume_from = {});
 
-  /// Loss, entropy and token accuracy over `rows`, or over the factory's evaluation rows. Supervised training only.
-  Metrics evaluate(const Hooks& hooks = {}, std::optional<Rows> rows = {}, const std::string& prefix = "eval");
+  /// The method's loss and metrics over `data`, or over the factory's evaluation data.
+  Metrics evaluate(const Hooks& hooks = {}, std::optional<Data> data = {}, const std::string& prefix = "eval");
 
  private:
   Trainer(Engine engine, std::shared_ptr<Loop> loop) : engine_(std::move(engine)), loop_(std::move(loop)) {}

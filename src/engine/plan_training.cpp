@@ -1,8 +1,9 @@
 #include <algorithm>
 #include <limits>
-#include <numeric>
+#include <set>
 
 #include "engine/planner.h"
+#include "train/micro_batch.h"
 
 namespace onefit {
 namespace {
@@ -10,8 +11,11 @@ namespace {
 /// How much slower than the fastest plan a smaller one may be.
 constexpr double kTolerance = 1.03;
 
+/// A saving of less than this is not worth any time.
+constexpr double kSameSize = 1.01;
+
 // Beyond these, products get no faster.
-constexpr int64_t kMostTokens = 16384;
+constexpr int64_t kMostTokens = 20480;
 constexpr int64_t kMostHeadRows = 4096;
 constexpr int64_t kLeastHeadRows = 16;
 
@@ -20,27 +24,44 @@ constexpr double kGatherBelow = 0.95;
 
 using Candidate = Choice<StepSettings>;
 
+std::vector<Group> typical_groups(const TrainingDemand& demand) {
+  std::vector<Group> groups;
+  for (int64_t index = 0; index < std::ssize(demand.typical_step); ++index) {
+    if (index % demand.groups.size == 0)
+      groups.push_back({index, std::max<int64_t>(0, demand.groups.typical_prompt - 1), {}});
+    Group& group = groups.back();
+    group.rows.push_back(demand.typical_step[index] - (demand.groups.size > 1 ? 1 : 0));
+    group.common = std::min(group.common, group.rows.back() - 1);
+  }
+  return groups;
+}
+
 class Search {
  public:
   Search(const Job& job, Rehearsal& rehearsal)
       : demand_(job.demand.training.value()),
         rehearsal_(rehearsal),
         layers_(std::ssize(job.blueprint.spec.layers)),
-        typical_tokens_(std::reduce(demand_.typical_step.begin(), demand_.typical_step.end())),
-        update_seconds_(rehearsal.update().seconds) {}
+        groups_(typical_groups(demand_)),
+        group_rows_(std::min(demand_.groups.most_rows, demand_.groups.size * demand_.length)),
+        least_tokens_(std::max(demand_.length, demand_.groups.whole ? group_rows_ : 0)),
+        update_seconds_(rehearsal.update().seconds) {
+    for (const Group& group : groups_) {
+      typical_ = typical_ + Part{&group, 0, std::ssize(group.rows), demand_.groups.shared ? group.common : 0}.load();
+    }
+  }
 
   Candidate least() {
-    const StepSettings settings = settings_for(demand_.length, kLeastHeadRows);
+    const StepSettings settings = settings_for(least_tokens_, kLeastHeadRows);
     return std::ranges::min({measure(settings, 0), measure(settings, layers_)}, {}, bytes_of);
   }
 
   Candidate best(int64_t room) {
     std::vector<Candidate> candidates;
-    const int64_t most = std::max(demand_.length, std::min(demand_.step_tokens, kMostTokens));
-    for (int64_t tokens = demand_.length; tokens < 2 * most; tokens *= 2) {
+    for (const int64_t tokens : token_counts()) {
       for (int64_t rows = kLeastHeadRows; rows == kLeastHeadRows || rows / 2 < std::min(tokens, kMostHeadRows);
            rows *= 2) {
-        candidates.push_back(measure(settings_for(std::min(tokens, most), rows), 0));
+        candidates.push_back(measure(settings_for(tokens, rows), 0));
       }
     }
     // The choice that ignores the room comes first, so that a plan which fits does not move with the free memory.
@@ -55,24 +76,49 @@ class Search {
   static Candidate smallest_of_fast(std::vector<Candidate> candidates) {
     const double fastest = seconds_of(std::ranges::min(candidates, {}, seconds_of));
     std::erase_if(candidates, [fastest](const Candidate& each) { return seconds_of(each) > kTolerance * fastest; });
-    return std::ranges::min(candidates, {}, bytes_of);
+    const auto most =
+        static_cast<int64_t>(kSameSize * static_cast<double>(bytes_of(std::ranges::min(candidates, {}, bytes_of))));
+    std::erase_if(candidates, [most](const Candidate& each) { return bytes_of(each) > most; });
+    return std::ranges::min(candidates, {}, seconds_of);
+  }
+
+  /// Doublings of a row, and of a whole group.
+  std::set<int64_t> token_counts() const {
+    const int64_t most = std::max(least_tokens_, std::min(demand_.step_tokens, kMostTokens));
+    std::set<int64_t> counts{most};
+    for (const int64_t unit : {least_tokens_, std::max(least_tokens_, group_rows_)}) {
+      for (int64_t tokens = unit; tokens < most; tokens *= 2) counts.insert(tokens);
+    }
+    return counts;
   }
 
   StepSettings settings_for(int64_t tokens, int64_t head_rows) const {
-    // Room for twice the sequences that rows of the usual length would make.
-    const int64_t sequences = ceil_div(2 * tokens * std::ssize(demand_.typical_step), typical_tokens_);
+    const GroupDemand& groups = demand_.groups;
+    // Room for twice the sequences that the usual rows would make, and for a quarter more keys.
+    const int64_t sequences =
+        std::min({ceil_div(2 * tokens * typical_.sequences, typical_.rows), demand_.step_sequences, tokens});
+    const int64_t keys = ceil_div(5 * tokens * typical_.keys, 4 * typical_.rows);
+    const Load group = groups.whole ? Load{0, group_rows_ + groups.size * demand_.length, groups.size + 1} : Load();
     return {.length = demand_.length,
             .tokens = tokens,
-            .sequences = std::min({sequences, demand_.step_sequences, tokens / 2}),
+            .sequences = std::max(sequences, group.sequences),
+            .keys = groups.shared ? std::max(keys, group.keys) : 0,
             .head_rows = std::min(head_rows, tokens),
-            .gather_targets = demand_.target_share < kGatherBelow};
+            .gather_targets = demand_.target_share < kGatherBelow,
+            .share_prompts = groups.shared,
+            .dropout = demand_.dropout};
   }
 
   /// Its seconds are those of a typical optimiser step.
   Candidate measure(StepSettings settings, int64_t recomputed_layers) {
     settings.recomputed_layers = recomputed_layers;
-    const int64_t count = std::ssize(fill_bins(demand_.typical_step, settings.tokens, settings.sequences));
-    Footprint footprint = rehearsal_.micro_batch(settings, ceil_div(typical_tokens_, count), true);
+    int64_t count = 0;
+    int64_t rows = 0;
+    for (const std::vector<Part>& parts : split_groups(groups_, settings)) {
+      ++count;
+      for (const Part& part : parts) rows += part.load().rows;
+    }
+    Footprint footprint = rehearsal_.micro_batch(settings, std::max<int64_t>(2, ceil_div(rows, count)), true);
     footprint.seconds = static_cast<double>(count) * footprint.seconds + update_seconds_;
     return {settings, footprint};
   }
@@ -100,7 +146,10 @@ class Search {
   const TrainingDemand& demand_;
   Rehearsal& rehearsal_;
   int64_t layers_;
-  int64_t typical_tokens_;
+  std::vector<Group> groups_;  // of a typical step,
+  Load typical_;               // and what they come to
+  int64_t group_rows_;         // of the largest group
+  int64_t least_tokens_;
   double update_seconds_;
 };
 

@@ -48,7 +48,8 @@ Trainer Trainer::set_up(const ModelOptions& model, const EngineOptions& engine, 
   check_options(train);
   Job job = earlier != nullptr ? earlier->runtime_->open_next(model, engine) : open_job(model, engine, true);
   std::unique_ptr<Method> method =
-      make({job.vocabulary, job.blueprint.spec.max_positions, engine.max_model_len}, job.notes);
+      make({job.vocabulary, job.blueprint.spec.max_positions, engine.max_model_len, job.blueprint.adapter.has_value()},
+           job.notes);
   job.demand = method->demand();
   auto loop = std::make_shared<Loop>(train, std::move(method), job.source.name);
   const std::shared_ptr<Runtime> runtime = earlier != nullptr ? earlier->runtime_ : std::make_shared<Runtime>(job);
@@ -65,10 +66,27 @@ Trainer Trainer::sft(const ModelOptions& model, const EngineOptions& engine, con
   });
 }
 
-Trainer Trainer::grpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                      const GrpoOptions& grpo, std::vector<Tokens> prompts, const Engine* earlier) {
+Trainer Trainer::dpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
+                     const DpoOptions& dpo, const std::vector<Pair>& pairs, const std::vector<Pair>& eval_pairs,
+                     const Engine* earlier) {
   return set_up(model, engine, train, earlier, [&](const ModelLimits& limits, std::vector<std::string>& notes) {
-    return make_grpo(limits, train, grpo, std::move(prompts), notes);
+    return make_dpo(limits, train, dpo, pairs, eval_pairs, notes);
+  });
+}
+
+Trainer Trainer::online_dpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
+                            const OnlineDpoOptions& online_dpo, std::vector<Tokens> prompts,
+                            std::vector<Tokens> eval_prompts, const Engine* earlier) {
+  return set_up(model, engine, train, earlier, [&](const ModelLimits& limits, std::vector<std::string>& notes) {
+    return make_online_dpo(limits, train, online_dpo, std::move(prompts), std::move(eval_prompts), notes);
+  });
+}
+
+Trainer Trainer::grpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
+                      const GrpoOptions& grpo, std::vector<Tokens> prompts, std::vector<Tokens> eval_prompts,
+                      const Engine* earlier) {
+  return set_up(model, engine, train, earlier, [&](const ModelLimits& limits, std::vector<std::string>& notes) {
+    return make_grpo(limits, train, grpo, std::move(prompts), std::move(eval_prompts), notes);
   });
 }
 
@@ -79,9 +97,9 @@ Metrics Trainer::train(const Hooks& hooks, const std::filesystem::path& resume_f
   return loop_->train(host, hooks, resume_from);
 }
 
-Metrics Trainer::evaluate(const Hooks& hooks, std::optional<Rows> rows, const std::string& prefix) {
+Metrics Trainer::evaluate(const Hooks& hooks, std::optional<Data> data, const std::string& prefix) {
   Tenancy host(*engine_.runtime_, engine_.tenure_);
-  return loop_->evaluate(host, hooks, std::move(rows), prefix);
+  return loop_->evaluate(host, hooks, std::move(data), prefix);
 }
 
 }  // namespace onefit

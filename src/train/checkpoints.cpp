@@ -55,13 +55,14 @@ std::optional<fs::path> last_checkpoint(const fs::path& output_dir) {
 }
 
 void save_checkpoint(Host& host, const Hooks& hooks, const TrainOptions& options, const std::string& base_name,
-                     const Progress& progress) {
+                     const Method& method, const Progress& progress) {
   Draft draft(checkpoint_folder(options, progress.state.global_step));
   host.with_learner([&](const Learner& learner) {
     save_trained(learner.device, learner.model, base_name, draft.path());
     if (options.save_only_model) return;
     save_tensors(learner.device, draft.path() / kOptimizerFile, as_they_are(learner.optimizer.state_tensors()));
   });
+  if (!options.save_only_model) method.save(draft.path());
   write_progress(draft.path() / kStateFile, progress);
   if (hooks.on_checkpoint) hooks.on_checkpoint(draft.path());
   draft.publish();

@@ -13,7 +13,7 @@ fs::path checkpoint_folder(const TrainOptions& options, int64_t step);
 /// Writes the checkpoint of the current step, and only then removes those past `save_total_limit`, the best excepted.
 /// `base_name` is how an adapter names its model.
 void save_checkpoint(Host& host, const Hooks& hooks, const TrainOptions& options, const std::string& base_name,
-                     const Progress& progress);
+                     const Method& method, const Progress& progress);
 
 /// Restores the weights and the optimiser. It checks every file first, so a damaged one changes nothing.
 Progress load_checkpoint(Host& host, const fs::path& folder);

@@ -10,13 +10,24 @@
 
 namespace onefit {
 
+/// Of rows that come in groups with a prompt in common.
+struct GroupDemand {
+  int64_t size = 1;
+  int64_t typical_prompt = 0;
+  int64_t most_rows = 0;  ///< That the largest group takes of a micro-batch.
+  bool shared = false;    ///< Whether a prompt is computed once.
+  bool whole = false;     ///< Whether the loss needs each group within one micro-batch.
+};
+
 struct TrainingDemand {
   int64_t length = 0;                 ///< Of the longest row.
   int64_t step_tokens = 0;            ///< The most in an optimiser step.
   int64_t step_sequences = 0;         ///< Likewise.
   std::vector<int64_t> typical_step;  ///< Its rows' lengths, by which speeds are compared.
   double target_share = 1;            ///< Of the tokens, those that enter the loss.
-  bool reference = false;             ///< Whether it needs `Learner::reference`.
+  GroupDemand groups;
+  bool dropout = true;     ///< Whether an adapter's is applied.
+  bool reference = false;  ///< Whether it needs `Learner::reference`.
 };
 
 struct GenerationDemand {

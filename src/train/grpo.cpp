@@ -1,233 +1,278 @@
 #include <algorithm>
 #include <cmath>
+#include <limits>
+#include <utility>
 
-#include "generate/request.h"
-#include "train/methods.h"
-#include "train/objectives.h"
+#include "train/experience.h"
+#include "train/grpo_metrics.h"
+#include "train/options.h"
 
 namespace onefit {
 namespace {
 
-bool is_truncated(const Completion& completion) { return completion.finish_reason == "length"; }
-
-void add_length_metrics(const std::vector<Completion>& completions, Averages& metrics) {
-  std::vector<double> all;
-  std::vector<double> terminated;
-  for (const Completion& completion : completions) {
-    all.push_back(static_cast<double>(completion.tokens.size()));
-    if (!is_truncated(completion)) terminated.push_back(all.back());
-  }
-  metrics.add("completions/clipped_ratio",
-              1 - static_cast<double>(terminated.size()) / static_cast<double>(all.size()));
-  if (terminated.empty()) terminated.push_back(0);
-  for (const auto& [name, lengths] : {std::pair{"length", all}, {"terminated_length", terminated}}) {
-    metrics.add(concat("completions/mean_", name), moments_of(lengths).mean);
-    metrics.add(concat("completions/min_", name), std::ranges::min(lengths));
-    metrics.add(concat("completions/max_", name), std::ranges::max(lengths));
-  }
+std::vector<float> logprobs_of(const std::vector<TokenScore>& scores) {
+  std::vector<float> logprobs(scores.size());
+  std::ranges::transform(scores, logprobs.begin(), &TokenScore::logprob);
+  return logprobs;
 }
 
-/// What the trainer's scores say of the completions that the sampler made.
-void add_policy_metrics(const std::vector<const Completion*>& completions, const PassageScores& scores,
-                        Averages& metrics) {
-  const ScoreTotals totals(scores);
-  double sum = 0;
-  double largest = 0;
-  for (size_t i = 0; i < scores.size(); ++i) {
-    for (size_t at = 0; at < scores[i].size(); ++at) {
-      const double difference = std::abs(scores[i][at].logprob - completions[i]->logprobs[at][0].logprob);
-      sum += difference;
-      largest = std::max(largest, difference);
+double tokens_of(std::span<const Lesson> lessons) {
+  int64_t tokens = 0;
+  for (const Lesson& lesson : lessons) tokens += lesson.masked ? 0 : count_targets(lesson.row);
+  return static_cast<double>(tokens);
+}
+
+/// Some batches of one experience, as the step takes them.
+struct Workload {
+  struct Entry {
+    Lesson* lesson;
+    size_t batch;
+    double normaliser;
+  };
+
+  /// Batch i is the `size` lessons from `starts[i]` on. A step's loss is the mean of `step_batches` such losses.
+  Workload(const GrpoOptions& options, std::span<Lesson> lessons, const std::vector<int64_t>& starts, int64_t size,
+           int64_t group, int64_t step_batches)
+      : batches(starts.size()), batch_size(static_cast<double>(size)) {
+    PolicyCounts counts{.batch_completions = batch_size,
+                        .mean_batch_tokens = tokens_of(lessons) * batch_size / static_cast<double>(lessons.size())};
+    for (size_t batch = 0; batch < batches; ++batch) {
+      counts.batch_tokens = tokens_of(lessons.subspan(starts[batch], size));
+      for (int64_t index = starts[batch]; index < starts[batch] + size; ++index) {
+        Lesson& lesson = lessons[index];
+        if (lesson.masked) continue;
+        counts.completion_tokens = tokens_of({&lesson, 1});
+        passages.push_back({&lesson.row, 0, index / group});
+        entries.push_back({&lesson, batch, policy_normaliser(options, counts) * static_cast<double>(step_batches)});
+      }
     }
   }
-  metrics.add("entropy", totals.entropy / totals.targets);
-  metrics.add("sampling/sampling_logp_difference/mean", sum / totals.targets);
-  metrics.add("sampling/sampling_logp_difference/max", largest);
-  // On policy nothing is clipped; dashboards made for TRL still look for these.
-  for (const char* name : {"low_mean", "high_mean", "region_mean", "low_min", "high_max"}) {
-    metrics.add(concat("clip_ratio/", name), 0);
-  }
-}
 
-/// The prompt and the completion, with only the completion labelled.
-Row as_row(const Tokens& prompt, const Tokens& completion) {
-  Row row{prompt, Tokens(prompt.size(), kNoLabel)};
-  for (Tokens* tokens : {&row.input_ids, &row.labels})
-    tokens->insert(tokens->end(), completion.begin(), completion.end());
-  return row;
-}
+  size_t batches;
+  double batch_size;
+  std::vector<Passage> passages;
+  std::vector<Entry> entries;  // one for each passage
+};
 
 class Grpo final : public Method {
  public:
-  Grpo(const ModelLimits& model, int64_t prompts_per_step, GrpoOptions options, std::vector<Tokens> prompts,
-       std::vector<std::string>& notes)
+  Grpo(const ModelLimits& model, const TrainOptions& train, GrpoOptions options, std::vector<Tokens> prompts,
+       std::vector<Tokens> eval_prompts, std::vector<std::string>& notes)
       : options_(std::move(options)),
-        prompts_(std::move(prompts)),
-        batching_{std::ssize(prompts_), prompts_per_step, 1, true},
-        distribution_{model.vocabulary.sampled, static_cast<float>(options_.sampling.temperature)} {
-    const int64_t limit = model.max_model_len.value_or(model.max_positions);
-    for (size_t i = 0; i < prompts_.size(); ++i) {
-      check_prompt(concat("Prompt ", i, " of train_dataset"), prompts_[i], model.vocabulary.size, limit);
-      longest_prompt_ = std::max(longest_prompt_, std::ssize(prompts_[i]));
-    }
-    const int64_t room = limit - longest_prompt_;
-    length_ = longest_prompt_ + std::min(room, options_.max_completion_length);
-    max_model_len_ = model.max_model_len.value_or(length_);
-    if (room < options_.max_completion_length) {
-      notes.push_back(concat("Sequences end at ", limit, " tokens, which leaves the longest prompt ", room,
-                             " new ones and not max_completion_length=", options_.max_completion_length, "."));
-    }
+        vocabulary_(model.vocabulary.size),
+        rollouts_(model, options_, "max_completion_length", options_.max_completion_length, std::move(prompts),
+                  std::move(eval_prompts), notes),
+        batch_size_(train.per_device_train_batch_size),
+        slices_(options_.steps_per_generation.value_or(train.gradient_accumulation_steps)),
+        batching_{std::ssize(rollouts_.prompts()), batch_size_ * slices_ / options_.num_generations,
+                  train.gradient_accumulation_steps, true, slices_ * options_.num_iterations} {
+    const char* factor = options_.steps_per_generation ? "steps_per_generation" : "gradient_accumulation_steps";
+    require(batch_size_ * slices_ % options_.num_generations == 0, "per_device_train_batch_size times ", factor, " (",
+            batch_size_ * slices_, ") must be a multiple of num_generations (", options_.num_generations, ").");
+    require(batching_.batches() > 0, "A step takes ", batching_.batch_size, " prompts, but train_dataset has ",
+            batching_.examples, ". Add prompts, or lower per_device_train_batch_size or ", factor, ".");
   }
 
   Batching batching() const override { return batching_; }
 
   Demand demand() const override {
-    int64_t prompt_tokens = 0;
-    for (const Tokens& prompt : prompts_) prompt_tokens += std::ssize(prompt);
-    const int64_t rollouts = batching_.batch_size * options_.num_generations;
-    const int64_t prompt = prompt_tokens / batching_.examples;
-    const int64_t typical = prompt + std::min(length_ - prompt, options_.max_completion_length);
-    return {.training = TrainingDemand{length_, rollouts * length_, rollouts, std::vector(rollouts, typical),
-                                       1 - static_cast<double>(prompt) / static_cast<double>(typical)},
-            .generation = {.least_length = max_model_len_,
-                           .most_length = max_model_len_,
-                           .sequences = rollouts,
-                           .typical_length = length_,
-                           .group = options_.num_generations,
-                           .shared_prompt = longest_prompt_},
-            .host_bytes = (prompt_tokens + 2 * rollouts * length_) * int64_t{sizeof(int32_t)},
-            .length_floor = longest_prompt_ + 1};
+    const int64_t trained = batch_size_ * std::min(batching_.accumulation, batching_.repeats);
+    Demand demand = rollouts_.demand(batch_size_ * slices_, trained, options_.num_generations);
+    demand.training->reference = options_.beta != 0;
+    demand.training->dropout = !options_.disable_dropout;
+    return demand;
+  }
+
+  void begin(Host& /*host*/, const std::filesystem::path& checkpoint) override {
+    experience_.reset();
+    if (checkpoint.empty()) return;
+    experience_ = load_experience(checkpoint,
+                                  {batch_size_ * slices_, demand().training->length, vocabulary_, options_.beta != 0});
+  }
+
+  void save(const std::filesystem::path& checkpoint) const override {
+    if (experience_ && outlives_its_step()) save_experience(checkpoint, *experience_);
   }
 
   StepResult add_step(Host& host, const Hooks& hooks, const Assignment& assignment, Averages& metrics) override {
-    require(static_cast<bool>(hooks.reward), "GRPO needs a reward hook.");
-    const std::vector<Completion> completions = sample(host, assignment);
-    std::vector<Rollout> rollouts;
-    rollouts.reserve(completions.size());
-    for (size_t i = 0; i < completions.size(); ++i) {
-      rollouts.push_back({.row = assignment.examples[i / options_.num_generations], .tokens = completions[i].tokens});
+    StepResult result{.has_signal = false};
+    const int64_t count = std::ssize(assignment.batches);
+    for (int64_t done = 0; done < count;) {
+      const int64_t serial = (assignment.first_batch + done) / batching_.repeats;
+      if (!experience_ || experience_->serial != serial) {
+        const std::span examples = assignment.batches[done];
+        const Draw draw{rollouts_.prompts(), {examples.begin(), examples.end()}, options_.num_generations};
+        experience_ = {serial, assignment.step, gather(host, hooks, draw, assignment, metrics)};
+        for (const Lesson& lesson : experience_->lessons) {
+          result.tokens += length_of(lesson.row) - tool_tokens(lesson.row);
+        }
+      }
+      std::vector<int64_t> starts;
+      for (; done < count && (assignment.first_batch + done) / batching_.repeats == serial; ++done) {
+        starts.push_back((assignment.first_batch + done) % slices_ * batch_size_);
+      }
+      Workload work(options_, experience_->lessons, starts, batch_size_, options_.num_generations, count);
+      const uint64_t key = derive_key(assignment.key(Stream::dropout), serial);
+      result.loss += learn(host, work, experience_->step == assignment.step, key, metrics);
+      for (const Workload::Entry& entry : work.entries) result.has_signal |= entry.lesson->advantage != 0;
     }
-    const std::vector<double> rewards = combine(hooks.reward(rollouts), rollouts.size(), metrics);
-    const Advantages advantages = group_advantages(rewards, options_.num_generations, options_.scale_rewards);
-    metrics.add("frac_reward_zero_std", advantages.flat_share);
-    add_length_metrics(completions, metrics);
-
-    StepResult result;
-    Rows rows;
-    std::vector<const Completion*> learned;
-    int64_t step_tokens = 0;
-    for (size_t i = 0; i < completions.size(); ++i) {
-      result.tokens += length_of(rows.emplace_back(as_row(prompts_[rollouts[i].row], rollouts[i].tokens)));
-      if (options_.mask_truncated_completions && is_truncated(completions[i])) continue;
-      learned.push_back(&completions[i]);
-      step_tokens += std::ssize(completions[i].tokens);
-    }
-    std::vector<Passage> passages;
-    for (const Completion* completion : learned) {
-      const int64_t i = completion - completions.data();
-      const CompletionLoss share = dapo_on_policy(advantages.values[i], std::ssize(completion->tokens), step_tokens);
-      result.loss += share.loss;
-      passages.push_back({&rows[i], share.weight});
-    }
-    host.with_learner([&](const Learner& learner) {
-      add_policy_metrics(learned, add_gradients(learner, passages, distribution_, assignment.key(Stream::dropout)),
-                         metrics);
-    });
     return result;
   }
 
-  std::vector<std::string> evaluation_metrics() const override { return {}; }
+  std::vector<std::string> evaluation_metrics() const override {
+    if (!rollouts_.can_evaluate()) return {};
+    std::vector<std::string> names{"loss", "reward", "reward_std", "entropy", "completions/mean_length"};
+    if (options_.beta != 0) names.emplace_back("kl");
+    for (const std::string& function : options_.reward_names) names.push_back(concat("rewards/", function, "/mean"));
+    return names;
+  }
 
-  Metrics evaluate(Host& /*host*/, std::optional<Rows> /*rows*/) override {
-    fail("GRPO has no evaluation. Generate with the trainer's engine, and score the results.");
+  Metrics evaluate(Host& host, const Hooks& hooks, const Assignment& assignment, std::optional<Data> data) override {
+    const Draw draw = rollouts_.for_evaluation(data, options_.num_generations_eval.value_or(options_.num_generations));
+    Averages metrics;
+    std::vector<Lesson> lessons = gather(host, hooks, draw, assignment, metrics);
+    const Workload work(options_, lessons, {0}, std::ssize(lessons), draw.completions, 1);
+    metrics.add("loss",
+                report(work, score(host, work.passages, Scorer::policy, rollouts_.distribution()), true, metrics));
+    return metrics.take();
   }
 
  private:
-  /// A group of completions for each prompt, one group after another.
-  std::vector<Completion> sample(Host& host, Assignment assignment) const {
-    if (options_.sampling.seed) assignment.seed = *options_.sampling.seed;
-    std::vector<Request> requests;
-    for (const int64_t index : assignment.examples) {
-      Request& request = requests.emplace_back(Request{prompts_[index], options_.sampling});
-      request.params.seed = static_cast<int64_t>(derive_key(assignment.key(Stream::rollouts), index));
-    }
-    std::vector<Completion> completions;
-    for (Result& result : host.roll_out(requests, distribution_)) {
-      std::ranges::move(result.completions, std::back_inserter(completions));
-    }
-    return completions;
+  /// Whether later optimiser steps train on what one has sampled.
+  bool outlives_its_step() const { return batching_.accumulation % batching_.repeats != 0; }
+
+  static int64_t tool_tokens(const Row& row) {
+    const auto first = std::ranges::find_if(row.labels, [](int32_t label) { return label != kNoLabel; });
+    return std::count(first, row.labels.end(), kNoLabel);
   }
 
-  /// Checks the functions' values, and returns their weighted sums: NaN where no function had an opinion.
-  std::vector<double> combine(const Rewards& rewards, size_t count, Averages& metrics) const {
-    const std::vector<std::string>& names = options_.reward_names;
-    require(rewards.size() == names.size(), "The reward hook gave ", rewards.size(), " lists for ", names.size(),
-            " reward functions.");
-    std::vector<double> sums(count, std::nan(""));
-    for (size_t function = 0; function < names.size(); ++function) {
-      const std::vector<double>& values = rewards[function];
-      require(values.size() == count, "The reward function ", names[function], " returned ", values.size(),
-              " values for ", count, " completions. It must return one for each.");
-      for (size_t i = 0; i < count; ++i) {
-        require(!std::isinf(static_cast<float>(values[i])), "The reward function ", names[function], " returned ",
-                values[i], " for completion ", i, ". Return a finite number, or None for no opinion.");
-        if (std::isnan(values[i])) continue;
-        sums[i] = (std::isnan(sums[i]) ? 0 : sums[i]) + options_.reward_weights[function] * values[i];
-      }
-      metrics.add(concat("rewards/", names[function], "/mean"), moments_of(values).mean);
-      metrics.add(concat("rewards/", names[function], "/std"), moments_of(values).deviation);
+  Advantages advantages_of(const Rewards& rewards, const std::vector<double>& sums, int64_t group) const {
+    if (options_.multi_objective_aggregation == "sum_then_normalize") {
+      return group_advantages(sums, group, options_.scale_rewards);
     }
-    metrics.add("reward", moments_of(sums).mean);
-    metrics.add("reward_std", moments_of(sums).deviation);
-    return sums;
+    Rewards normalised;
+    for (const std::vector<double>& values : rewards) {
+      std::vector<double>& own = normalised.emplace_back(group_advantages(values, group, "group").values);
+      for (size_t i = 0; i < own.size(); ++i) own[i] = std::isnan(values[i]) ? values[i] : own[i];
+    }
+    return group_advantages(rollouts_.weighted_sums(normalised), std::ssize(sums), "group");
+  }
+
+  /// Samples, rewards, and scores under whatever other policy the loss will need.
+  std::vector<Lesson> gather(Host& host, const Hooks& hooks, Draw draw, const Assignment& assignment,
+                             Averages& metrics) const {
+    draw.tool_turns = options_.max_tool_calling_iterations.value_or(std::numeric_limits<int64_t>::max());
+    std::vector<Episode> episodes = rollouts_.sample(host, hooks, draw, assignment);
+    const Rewards rewards = rollouts_.reward(hooks, episodes);
+    const std::vector<double> sums = rollouts_.weighted_sums(rewards);
+    const Advantages advantages = advantages_of(rewards, sums, draw.completions);
+    if (hooks.on_advantages) hooks.on_advantages(advantages.values);
+    add_length_metrics(episodes, metrics);
+    add_reward_metrics(options_, rewards, sums, metrics);
+    metrics.add("frac_reward_zero_std", advantages.flat_share);
+
+    std::vector<Lesson> lessons;
+    lessons.reserve(episodes.size());
+    for (Episode& episode : episodes) {
+      lessons.push_back({std::move(episode.row), advantages.values[lessons.size()],
+                         options_.mask_truncated_completions && episode.truncated, std::move(episode.logprobs)});
+    }
+    const Workload all(options_, lessons, {0}, std::ssize(lessons), draw.completions, 1);
+    const auto fill = [&](Scorer scorer, std::vector<float> Lesson::*field) {
+      const PassageScores scores = score(host, all.passages, scorer, rollouts_.distribution());
+      for (size_t i = 0; i < scores.size(); ++i) all.entries[i].lesson->*field = logprobs_of(scores[i]);
+    };
+    if (options_.beta != 0) fill(Scorer::reference, &Lesson::reference);
+    if (outlives_its_step() && !draw.evaluating) {
+      fill(Scorer::policy, &Lesson::old);
+      SamplerGap gap;
+      for (const Workload::Entry& entry : all.entries)
+        gap.add(std::exchange(entry.lesson->sampled, {}), entry.lesson->old);
+      gap.report(metrics);
+    }
+    return lessons;
+  }
+
+  /// If the weights are still those that sampled (`fresh`), every ratio is one, with dropout too.
+  PolicyLoss loss_of(const Lesson& lesson, const std::vector<float>& now, bool fresh) const {
+    return policy_loss(options_, lesson.advantage, {now, fresh ? now : lesson.old, lesson.reference});
+  }
+
+  double learn(Host& host, Workload& work, bool fresh, uint64_t dropout_key, Averages& metrics) const {
+    Weigher weigher = [&](int64_t index, const PassageScores& scores) {
+      std::vector<double> weights = loss_of(*work.entries[index].lesson, logprobs_of(scores[index]), fresh).weights;
+      for (double& weight : weights) weight /= work.entries[index].normaliser;
+      return weights;
+    };
+    if (fresh && options_.beta == 0) {
+      // The weight is then the same for every token, whatever its log-probability, and one pass will do.
+      for (size_t i = 0; i < work.entries.size(); ++i) {
+        work.passages[i].weight = loss_of(*work.entries[i].lesson, {0}, true).weights[0] / work.entries[i].normaliser;
+      }
+      weigher = nullptr;
+    }
+    PassageScores scores;
+    host.with_learner([&](const Learner& learner) {
+      scores = add_gradients(learner, work.passages, rollouts_.distribution(), dropout_key, weigher);
+    });
+    return report(work, scores, fresh, metrics);
+  }
+
+  /// Returns the batches' part of the step's loss.
+  double report(const Workload& work, const PassageScores& scores, bool fresh, Averages& metrics) const {
+    double total = 0;
+    SamplerGap gap;
+    std::vector<PolicyMetrics> batches(work.batches, PolicyMetrics(options_));
+    for (size_t i = 0; i < scores.size(); ++i) {
+      const auto& [lesson, batch, normaliser] = work.entries[i];
+      const std::vector<float> now = logprobs_of(scores[i]);
+      const PolicyLoss loss = loss_of(*lesson, now, fresh);
+      total += loss.loss / normaliser;
+      batches[batch].add(scores[i], loss);
+      gap.add(lesson->sampled, now);
+    }
+    for (const PolicyMetrics& batch : batches) batch.report(work.batch_size, metrics);
+    gap.report(metrics);
+    return total;
   }
 
   GrpoOptions options_;
-  std::vector<Tokens> prompts_;
+  int64_t vocabulary_;
+  Rollouts rollouts_;
+  int64_t batch_size_;  // in completions; that of `batching_` is the prompts that are sampled together
+  int64_t slices_;      // the batches that those make
   Batching batching_;
-  Distribution distribution_;  // of the sampler and the trainer alike
-  int64_t longest_prompt_ = 0;
-  int64_t length_ = 0;  // of the longest prompt with its completion
-  int64_t max_model_len_ = 0;
+  std::optional<Experience> experience_;
 };
 
-void settle_rewards(GrpoOptions& options) {
-  const size_t functions = options.reward_names.size();
-  require(functions > 0, "GRPO needs at least one reward function.");
-  if (options.reward_weights.empty()) options.reward_weights.assign(functions, 1);
-  require(options.reward_weights.size() == functions, "reward_weights has ", options.reward_weights.size(),
-          " values for ", functions, " reward functions. Give one for each.");
-  for (const double weight : options.reward_weights) require(std::isfinite(weight), "reward_weights must be finite.");
-  require_one_of("scale_rewards", options.scale_rewards, {"group", "batch", "none"});
-}
-
-void settle_sampling(GrpoOptions& options, int64_t vocabulary) {
+void check_options(const GrpoOptions& options) {
+  require(!options.reward_names.empty(), "GRPO needs at least one reward function.");
   require(options.num_generations >= 2, "num_generations must be at least 2, not ", options.num_generations,
           ": GRPO compares the completions of a prompt with each other.");
-  require(options.max_completion_length >= 1, "max_completion_length must be at least 1, not ",
-          options.max_completion_length, ".");
-  SamplingParams& sampling = options.sampling;
-  sampling.n = options.num_generations;
-  sampling.max_tokens = options.max_completion_length;
-  sampling.logprobs = 0;
-  sampling.prompt_logprobs.reset();
-  check_params(sampling, vocabulary);
-  require(!sampling.is_greedy(), "temperature must be above 0: greedy completions are all alike, and teach nothing.");
+  check_count("num_generations_eval", options.num_generations_eval.value_or(1));
+  check_count("steps_per_generation", options.steps_per_generation.value_or(1));
+  check_count("num_iterations", options.num_iterations);
+  check_amount("max_tool_calling_iterations", static_cast<double>(options.max_tool_calling_iterations.value_or(0)));
+  require_one_of("scale_rewards", options.scale_rewards, {"group", "batch", "none"});
+  require_one_of("multi_objective_aggregation", options.multi_objective_aggregation,
+                 {"sum_then_normalize", "normalize_then_sum"});
+  require_one_of("loss_type", options.loss_type, {"dapo", "grpo", "dr_grpo", "bnpo", "cispo"});
+  require_one_of("importance_sampling_level", options.importance_sampling_level, {"token", "sequence"});
+  check_amount("epsilon", options.epsilon);
+  check_amount("epsilon_high", options.epsilon_high.value_or(0));
+  check_amount("delta", options.delta.value_or(0));
+  check_amount("beta", options.beta);
 }
 
 }  // namespace
 
 std::unique_ptr<Method> make_grpo(const ModelLimits& model, const TrainOptions& train, GrpoOptions options,
-                                  std::vector<Tokens> prompts, std::vector<std::string>& notes) {
-  settle_rewards(options);
-  settle_sampling(options, model.vocabulary.size);
-  const int64_t rollouts = train.per_device_train_batch_size * train.gradient_accumulation_steps;
-  require(rollouts % options.num_generations == 0, "per_device_train_batch_size times gradient_accumulation_steps (",
-          rollouts, ") must be a multiple of num_generations (", options.num_generations, ").");
-  const int64_t per_step = rollouts / options.num_generations;
-  require(std::ssize(prompts) >= per_step, "A step takes ", per_step, " prompts, but train_dataset has ",
-          prompts.size(), ". Add prompts, or lower per_device_train_batch_size or gradient_accumulation_steps.");
-  return std::make_unique<Grpo>(model, per_step, std::move(options), std::move(prompts), notes);
+                                  std::vector<Tokens> prompts, std::vector<Tokens> eval_prompts,
+                                  std::vector<std::string>& notes) {
+  check_options(options);
+  options.sampling.n = options.num_generations;
+  options.sampling.logprobs = 0;
+  return std::make_unique<Grpo>(model, train, std::move(options), std::move(prompts), std::move(eval_prompts), notes);
 }
 
 }  // namespace onefit

@@ -13,6 +13,13 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+/// The steps after which a run that has had nothing to learn from says so; it does at its end in any case.
+constexpr int64_t kPatience = 10;
+constexpr const char* kNoSignal =
+    "No group has had any signal to learn from: the completions of each prompt all got the same reward, or none that "
+    "counts. Check the reward function or the judge, raise the temperature or the completion length, or use easier "
+    "prompts.";
+
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 int64_t count_steps(const TrainOptions& options, const Batching& batching) {
@@ -63,6 +70,7 @@ void Loop::adopt(Progress progress) {
 }
 
 void Loop::start(Host& host, const fs::path& resume_from) {
+  method_->begin(host, resume_from);
   Progress from;
   if (resume_from.empty()) {
     host.with_learner([](const Learner& learner) { learner.optimizer.reset(); });
@@ -77,6 +85,8 @@ void Loop::start(Host& host, const fs::path& resume_from) {
   control_ = {};
   last_step_.clear();
   examples_seen_ = 0;
+  saved_step_ = state().global_step;
+  steps_without_signal_ = 0;
 }
 
 Metrics Loop::train(Host& host, const Hooks& hooks, const fs::path& resume_from) {
@@ -99,9 +109,10 @@ Metrics Loop::train(Host& host, const Hooks& hooks, const fs::path& resume_from)
   if (const auto& best = state().best_model_checkpoint; best && options_.load_best_model_at_end) {
     host.with_learner([&](const Learner& learner) { load_trained(learner.device, learner.model, *best); });
   }
+  if (steps_without_signal_ > 0) host.note(kNoSignal);
   const double seconds = seconds_since(began);
   Metrics summary{{"train_runtime", seconds},
-                  {"train_samples_per_second", static_cast<double>(examples_seen_) / seconds},
+                  {"train_samples_per_second", examples_seen_ / seconds},
                   {"train_steps_per_second", static_cast<double>(state().global_step - first_step) / seconds},
                   {"train_loss", progress_.total_loss / std::max(1.0, static_cast<double>(state().global_step))}};
   log(hooks, summary);
@@ -117,7 +128,8 @@ void Loop::run_epoch(Host& host, const Hooks& hooks, int64_t epoch, int64_t firs
   for (int64_t step = first_step; step < batching_.steps_per_epoch(); ++step) {
     control_.should_log = control_.should_evaluate = control_.should_save = false;
     signal(hooks, Event::step_begin);
-    run_step(host, hooks, batching_.of_step(order, step));
+    const int64_t first_batch = epoch * batching_.batches() + step * batching_.accumulation;
+    run_step(host, hooks, {batching_.of_step(order, step), first_batch, state().global_step, epoch, options_.seed});
     progress_.state.epoch = static_cast<double>(epoch) + batching_.progress(step + 1);
 
     const int64_t done = state().global_step;
@@ -141,10 +153,11 @@ void Loop::run_epoch(Host& host, const Hooks& hooks, int64_t epoch, int64_t firs
   log_evaluate_save(host, hooks);
 }
 
-void Loop::run_step(Host& host, const Hooks& hooks, std::span<const int64_t> examples) {
+void Loop::run_step(Host& host, const Hooks& hooks, const Assignment& assignment) {
   TrainerState& state = progress_.state;
-  const StepResult result =
-      method_->add_step(host, hooks, {examples, state.global_step, options_.seed}, progress_.unlogged);
+  StepResult result;
+  Averages unlogged = progress_.unlogged;  // a step that fails leaves no trace in what is saved
+  save_if_it_fails(host, hooks, [&] { result = method_->add_step(host, hooks, assignment, unlogged); });
   const double rate = schedule_(state.global_step);
   double norm = 0;
   host.with_learner(
@@ -154,7 +167,12 @@ void Loop::run_step(Host& host, const Hooks& hooks, std::span<const int64_t> exa
 
   ++state.global_step;
   state.num_input_tokens_seen += result.tokens;
-  examples_seen_ += std::ssize(examples);
+  for (const std::span<const int64_t>& batch : assignment.batches) {
+    examples_seen_ += static_cast<double>(batch.size()) / static_cast<double>(batching_.repeats);
+  }
+  if (result.has_signal) steps_without_signal_.reset();
+  if (steps_without_signal_ && ++*steps_without_signal_ == kPatience) host.note(kNoSignal);
+  progress_.unlogged = std::move(unlogged);
   progress_.total_loss += result.loss;
   progress_.unlogged.add("loss", result.loss);
   last_step_ = {
@@ -167,32 +185,57 @@ void Loop::log_evaluate_save(Host& host, const Hooks& hooks) {
     metrics.insert(last_step_.begin(), last_step_.end());
     log(hooks, metrics);
   }
-  if (control_.should_evaluate) track_best(evaluate(host, hooks, {}, "eval"));
+  if (control_.should_evaluate) save_if_it_fails(host, hooks, [&] { track_best(evaluate(host, hooks, {}, "eval")); });
   if (!control_.should_save) return;
-  TrainerState& state = progress_.state;
-  if (state.best_global_step == state.global_step) {
-    state.best_model_checkpoint = checkpoint_folder(options_, state.global_step).string();
-  }
-  save_checkpoint(host, hooks, options_, base_name_, progress_);
+  save(host, hooks);
   control_.should_save = false;
   signal(hooks, Event::save);
 }
 
-void Loop::track_best(const Metrics& metrics) {
-  if (best_metric_.empty()) return;
+/// The user's own code runs in `work`, and a fault there must not cost the steps since the last checkpoint.
+void Loop::save_if_it_fails(Host& host, const Hooks& hooks, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (...) {
+    if (state().global_step == saved_step_) throw;
+    try {
+      save(host, hooks);
+      host.note(concat("The steps so far are saved in ", checkpoint_folder(options_, saved_step_).string(), "."));
+    } catch (const std::exception& error) {
+      host.note(concat("The steps so far could not be saved: ", error.what()));
+    }
+    throw;
+  }
+}
+
+void Loop::save(Host& host, const Hooks& hooks) {
   TrainerState& state = progress_.state;
-  const double value = metrics.at(best_metric_);
+  if (state.best_global_step == state.global_step) {
+    state.best_model_checkpoint = checkpoint_folder(options_, state.global_step).string();
+  }
+  save_checkpoint(host, hooks, options_, base_name_, *method_, progress_);
+  saved_step_ = state.global_step;
+}
+
+void Loop::track_best(const Metrics& metrics) {
+  const auto found = metrics.find(best_metric_);
+  if (found == metrics.end() || std::isnan(found->second)) return;
+  TrainerState& state = progress_.state;
+  const double value = found->second;
   const bool greater_is_better = options_.greater_is_better.value_or(!best_metric_.ends_with("loss"));
   if (state.best_metric && !(greater_is_better ? value > *state.best_metric : value < *state.best_metric)) return;
   state.best_metric = value;
   state.best_global_step = state.global_step;
 }
 
-Metrics Loop::evaluate(Host& host, const Hooks& hooks, std::optional<Rows> rows, const std::string& prefix) {
+Metrics Loop::evaluate(Host& host, const Hooks& hooks, std::optional<Data> data, const std::string& prefix) {
   const std::scoped_lock lock(mutex_);
   const Clock::time_point began = Clock::now();
+  const Assignment now{
+      .step = state().global_step, .epoch = static_cast<int64_t>(state().epoch), .seed = options_.seed};
   Metrics metrics;
-  for (const auto& [name, value] : method_->evaluate(host, std::move(rows))) metrics[concat(prefix, "_", name)] = value;
+  for (const auto& [name, value] : method_->evaluate(host, hooks, now, std::move(data)))
+    metrics[concat(prefix, "_", name)] = value;
   metrics[prefix + "_runtime"] = seconds_since(began);
   metrics[prefix + "_num_tokens"] = static_cast<double>(state().num_input_tokens_seen);
   log(hooks, metrics);

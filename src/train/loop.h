@@ -20,13 +20,15 @@ class Loop {
   const TrainerState& state() const { return progress_.state; }
 
   Metrics train(Host& host, const Hooks& hooks, const std::filesystem::path& resume_from);
-  Metrics evaluate(Host& host, const Hooks& hooks, std::optional<Rows> rows, const std::string& prefix);
+  Metrics evaluate(Host& host, const Hooks& hooks, std::optional<Data> data, const std::string& prefix);
 
  private:
   void adopt(Progress progress);
   void start(Host& host, const std::filesystem::path& resume_from);
   void run_epoch(Host& host, const Hooks& hooks, int64_t epoch, int64_t first_step);
-  void run_step(Host& host, const Hooks& hooks, std::span<const int64_t> examples);
+  void run_step(Host& host, const Hooks& hooks, const Assignment& assignment);
+  void save(Host& host, const Hooks& hooks);
+  void save_if_it_fails(Host& host, const Hooks& hooks, const std::function<void()>& work);
   void log_evaluate_save(Host& host, const Hooks& hooks);
   void track_best(const Metrics& metrics);
   void log(const Hooks& hooks, Metrics& metrics);
@@ -45,7 +47,9 @@ class Loop {
   Progress progress_;
   TrainerControl control_;
   Metrics last_step_;  // what is logged as it stands, not as a mean
-  int64_t examples_seen_ = 0;
+  double examples_seen_ = 0;
+  int64_t saved_step_ = 0;                       // the last that a checkpoint holds, or at which the run began
+  std::optional<int64_t> steps_without_signal_;  // since the run began; none once there was one
 };
 
 }  // namespace onefit

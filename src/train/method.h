@@ -1,6 +1,7 @@
 // The two sides of the training loop: the method that it runs, and the engine that it runs on.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <optional>
 #include <span>
@@ -32,10 +33,17 @@ class Host {
   virtual void note(std::string text) = 0;
 };
 
-/// One optimiser step's work.
+enum class Scorer : uint8_t { policy, reference };
+
+/// Scores rows of any length that the plan has room for, with no gradient.
+PassageScores score(Host& host, const std::vector<Passage>& passages, Scorer scorer, Distribution distribution);
+
+/// One optimiser step's work. An evaluation gets one with no batches.
 struct Assignment {
-  std::span<const int64_t> examples;
-  int64_t step = 0;  ///< How many came before it.
+  std::vector<std::span<const int64_t>> batches;
+  int64_t first_batch = 0;  ///< How many batches came before it in the run,
+  int64_t step = 0;         ///< how many steps,
+  int64_t epoch = 0;        ///< and how many whole epochs.
   uint64_t seed = 0;
 
   uint64_t key(Stream stream) const { return derive_key(derive_key(seed, stream), step); }
@@ -44,6 +52,7 @@ struct Assignment {
 struct StepResult {
   double loss = 0;
   int64_t tokens = 0;
+  bool has_signal = true;  ///< Whether anything told the better completions from the worse.
 };
 
 /// A way of turning examples into gradients. The loop does the rest.
@@ -54,14 +63,20 @@ class Method {
   virtual Batching batching() const = 0;
   virtual Demand demand() const = 0;
 
+  /// Called at the start of each run, before the weights of its `checkpoint` are read. That is empty if there is none.
+  virtual void begin(Host& /*host*/, const std::filesystem::path& /*checkpoint*/) {}
+
+  /// Adds to a checkpoint what `begin` needs to go on exactly.
+  virtual void save(const std::filesystem::path& /*checkpoint*/) const {}
+
   /// Adds the gradients of one step, and its own metrics. If it throws, no weight has changed.
   virtual StepResult add_step(Host& host, const Hooks& hooks, const Assignment& assignment, Averages& metrics) = 0;
 
-  /// What `evaluate` reports when it is given no rows. Empty if it then has nothing to evaluate.
+  /// What `evaluate` reports when it is given no data, or the chief of those. Empty if it then has nothing to evaluate.
   virtual std::vector<std::string> evaluation_metrics() const = 0;
 
-  /// Over `rows`, or over the method's own.
-  virtual Metrics evaluate(Host& host, std::optional<Rows> rows) = 0;
+  /// Over `data`, or over the method's own.
+  virtual Metrics evaluate(Host& host, const Hooks& hooks, const Assignment& assignment, std::optional<Data> data) = 0;
 };
 
 }  // namespace onefit

@@ -16,14 +16,55 @@ struct ModelLimits {
   const Vocabulary& vocabulary;
   int64_t max_positions = 0;
   std::optional<int64_t> max_model_len;  ///< If the user gave one. It is within `max_positions`.
+  bool has_adapter = false;
 };
 
 /// Supervised fine-tuning: the negative log-likelihood of the labels.
 std::unique_ptr<Method> make_sft(const ModelLimits& model, const TrainOptions& train, SftOptions options, Rows rows,
                                  Rows eval_rows, std::vector<std::string>& notes);
 
-/// GRPO: each step samples a group of completions for each of its prompts, and moves towards the better ones.
+/// DPO: widens, over the reference's, the policy's preference for the chosen completion of each pair.
+std::unique_ptr<Method> make_dpo(const ModelLimits& model, const TrainOptions& train, DpoOptions options,
+                                 const std::vector<Pair>& pairs, const std::vector<Pair>& eval_pairs,
+                                 std::vector<std::string>& notes);
+
+/// Online DPO: the same, on pairs that the policy has just made.
+std::unique_ptr<Method> make_online_dpo(const ModelLimits& model, const TrainOptions& train, OnlineDpoOptions options,
+                                        std::vector<Tokens> prompts, std::vector<Tokens> eval_prompts,
+                                        std::vector<std::string>& notes);
+
+/// GRPO: samples a group of completions for each prompt, and moves towards the better ones.
 std::unique_ptr<Method> make_grpo(const ModelLimits& model, const TrainOptions& train, GrpoOptions options,
-                                  std::vector<Tokens> prompts, std::vector<std::string>& notes);
+                                  std::vector<Tokens> prompts, std::vector<Tokens> eval_prompts,
+                                  std::vector<std::string>& notes);
+
+/// The limits as the methods see them that train on given rows.
+struct RowLimits {
+  explicit RowLimits(const ModelLimits& model)
+      : vocabulary(model.vocabulary.size), max_positions(model.max_positions), max_model_len(model.max_model_len) {}
+
+  /// The length to which rows are cut: the option, or `max_model_len` if that is less.
+  std::optional<int64_t> settle(std::optional<int64_t> max_length) const;
+
+  /// Refuses a data set whose longest row the model has no positions for.
+  void check_length(const std::string& name, int64_t longest) const;
+
+  /// Adds generation as a side line. With `max_model_len`, training gets room for rows of the settled `max_length`.
+  Demand offline_demand(TrainingDemand training, std::optional<int64_t> max_length) const;
+
+  int64_t vocabulary;
+  int64_t max_positions;
+  std::optional<int64_t> max_model_len;
+};
+
+constexpr const char* kNothingToEvaluate = "There is nothing to evaluate. Pass an eval_dataset.";
+
+/// The data of an evaluation, which must be of the method's own kind.
+template <class Kind>
+const Kind& data_as(const Data& data, const char* kind) {
+  require(std::visit([](const auto& items) { return !items.empty(); }, data), kNothingToEvaluate);
+  require(std::holds_alternative<Kind>(data), "This trainer evaluates on ", kind, ".");
+  return std::get<Kind>(data);
+}
 
 }  // namespace onefit

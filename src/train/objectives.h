@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "onefit/training.h"
+
 namespace onefit {
 
 /// Of the values that are not NaN. The deviation is the sample's, so it is NaN for fewer than two.
@@ -17,18 +19,12 @@ struct Moments {
 
 Moments moments_of(std::span<const double> values);
 
+// Supervised ----------------------------------------------------------------------------------------------------------
+
 /// Negative log-likelihood: the mean over all the targets of an optimiser step, however they are split into batches.
 inline double likelihood_weight(int64_t step_targets) { return 1 / static_cast<double>(step_targets); }
 
-/// A completion's share of a loss, and the weight of each of its tokens.
-struct CompletionLoss {
-  double loss;
-  double weight;
-};
-
-/// DAPO's token-level loss, -sum(ratio * advantage) / tokens, for a completion that the policy itself has just made.
-/// The ratio is then one, so nothing is clipped, and its gradient is that of the log-probability.
-CompletionLoss dapo_on_policy(double advantage, int64_t completion_tokens, int64_t step_tokens);
+// GRPO ----------------------------------------------------------------------------------------------------------------
 
 struct Advantages {
   std::vector<double> values;
@@ -38,5 +34,50 @@ struct Advantages {
 /// Each reward less the mean of its `group` consecutive ones, over their deviation (`scale` "group"), over that of all
 /// ("batch"), or as it is ("none"). A NaN reward takes no part, and gets zero.
 Advantages group_advantages(std::span<const double> rewards, int64_t group, const std::string& scale);
+
+/// A completion's log-probabilities, one a token.
+struct PolicyLogProbs {
+  std::span<const float> now;
+  std::span<const float> old;        ///< Under the policy that made it.
+  std::span<const float> reference;  ///< Empty if `beta` is zero.
+};
+
+/// Sums over a completion's tokens.
+struct PolicyLoss {
+  double loss = 0;
+  double kl = 0;
+  double clipped_low = 0;
+  double clipped_high = 0;
+  std::vector<double> weights;  ///< For each token, minus the slope of `loss` in its log-probability.
+};
+
+/// PPO's clipped surrogate or CISPO's, plus the KL to the reference.
+PolicyLoss policy_loss(const GrpoOptions& options, double advantage, const PolicyLogProbs& logprobs);
+
+/// The counts by which the loss types normalise.
+struct PolicyCounts {
+  double completion_tokens = 0;
+  double batch_completions = 0;
+  double batch_tokens = 0;
+  double mean_batch_tokens = 0;  ///< Over the batches that were sampled together.
+};
+
+/// What a completion's `PolicyLoss` is divided by in the loss of its batch.
+double policy_normaliser(const GrpoOptions& options, const PolicyCounts& counts);
+
+// Preferences ---------------------------------------------------------------------------------------------------------
+
+/// A loss of the margin: how much more the policy prefers the chosen completion than the reference does, in nats.
+struct MarginLoss {
+  double loss;
+  double slope;
+};
+
+MarginLoss dpo_sigmoid(double margin, double beta);
+MarginLoss dpo_hinge(double margin, double beta);
+MarginLoss dpo_ipo(double margin, double beta);
+
+/// Unbiased when a share `noise` of the labels is flipped.
+MarginLoss dpo_robust(double margin, double beta, double noise);
 
 }  // namespace onefit

@@ -10,14 +10,6 @@ namespace {
 /// Far above any real count, and low enough that the product of two stays an int64_t.
 constexpr int64_t kMostCount = int64_t{1} << 30;
 
-void check_count(const char* name, int64_t value) {
-  require(value >= 1 && value <= kMostCount, name, " must be from 1 to ", kMostCount, ", not ", value, ".");
-}
-
-void check_amount(const char* name, double value) {
-  require(value >= 0 && value <= kMostCount, name, " must be from 0 to ", kMostCount, ", not ", value, ".");
-}
-
 void check_interval(const std::string& subject, const std::string& strategy, double steps) {
   require_one_of((subject + "_strategy").c_str(), strategy, {"no", "steps", "epoch"});
   check_amount((subject + "_steps").c_str(), steps);
@@ -26,6 +18,18 @@ void check_interval(const std::string& subject, const std::string& strategy, dou
 }
 
 }  // namespace
+
+void check_count(const char* name, int64_t value) {
+  require(value >= 1 && value <= kMostCount, name, " must be from 1 to ", kMostCount, ", not ", value, ".");
+}
+
+void check_amount(const char* name, double value) {
+  require(value >= 0 && value <= kMostCount, name, " must be from 0 to ", kMostCount, ", not ", value, ".");
+}
+
+void check_positive(const char* name, double value) {
+  require(value > 0 && value <= kMostCount, name, " must be above 0 and at most ", kMostCount, ", not ", value, ".");
+}
 
 void check_options(const TrainOptions& options) {
   check_count("per_device_train_batch_size", options.per_device_train_batch_size);

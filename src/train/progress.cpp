@@ -36,6 +36,10 @@ void Averages::add(const std::string& name, double value) {
   ++count;
 }
 
+void Averages::add(const Metrics& values) {
+  for (const auto& [name, value] : values) add(name, value);
+}
+
 Metrics Averages::take() {
   Metrics means;
   for (const auto& [name, total] : sums) means[name] = total.first / static_cast<double>(total.second);

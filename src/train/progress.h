@@ -15,6 +15,7 @@ struct Averages {
 
   /// A NaN takes no part, and stays in the result only if there is nothing else.
   void add(const std::string& name, double value);
+  void add(const Metrics& values);
 
   /// Returns the means and starts afresh.
   Metrics take();

@@ -9,16 +9,6 @@
 namespace onefit {
 namespace {
 
-void check_row(const std::string& what, const Row& row, int64_t vocabulary) {
-  check_ids(what, row.input_ids, vocabulary);
-  require(row.labels.empty() || row.labels.size() == row.input_ids.size(), what, " has ", row.input_ids.size(),
-          " input_ids but ", row.labels.size(), " labels; give one label for each id.");
-  for (const int32_t label : row.labels) {
-    require(label == kNoLabel || (label >= 0 && label < vocabulary), what, " holds the label ", label,
-            "; labels are ids from 0 to ", vocabulary - 1, ", or ", kNoLabel, " for none.");
-  }
-}
-
 Row slice(const Row& row, int64_t begin, int64_t size) {
   const auto part = [=](const Tokens& tokens) {
     return tokens.empty() ? Tokens() : Tokens(tokens.begin() + begin, tokens.begin() + begin + size);
@@ -45,7 +35,18 @@ Rows split(const Rows& rows, int64_t limit) {
   return pieces;
 }
 
-/// Returns how many rows were too long.
+}  // namespace
+
+void check_row(const std::string& what, const Row& row, int64_t vocabulary) {
+  check_ids(what, row.input_ids, vocabulary);
+  require(row.labels.empty() || row.labels.size() == row.input_ids.size(), what, " has ", row.input_ids.size(),
+          " input_ids but ", row.labels.size(), " labels; give one label for each id.");
+  for (const int32_t label : row.labels) {
+    require(label == kNoLabel || (label >= 0 && label < vocabulary), what, " holds the label ", label,
+            "; labels are ids from 0 to ", vocabulary - 1, ", or ", kNoLabel, " for none.");
+  }
+}
+
 int64_t truncate(Rows& rows, int64_t limit, bool keep_end) {
   int64_t cut = 0;
   for (Row& row : rows) {
@@ -56,7 +57,36 @@ int64_t truncate(Rows& rows, int64_t limit, bool keep_end) {
   return cut;
 }
 
-}  // namespace
+int64_t longest_of(const Rows& rows) {
+  int64_t longest = 0;
+  for (const Row& row : rows) longest = std::max(longest, length_of(row));
+  return longest;
+}
+
+int64_t common_rows(const Row& row, const Row& other) {
+  int64_t count = 0;
+  while (count + 1 < length_of(row) && count < length_of(other) && label_at(row, count + 1) == kNoLabel &&
+         row.input_ids[count] == other.input_ids[count]) {
+    ++count;
+  }
+  return count;
+}
+
+void append(Row& row, const Tokens& tokens, bool labelled) {
+  row.input_ids.insert(row.input_ids.end(), tokens.begin(), tokens.end());
+  for (const int32_t token : tokens) row.labels.push_back(labelled ? token : kNoLabel);
+}
+
+void Trimming::report(const std::string& name, std::vector<std::string>& notes) const {
+  const std::string within = cut > 0 ? concat(" within max_length=", limit) : "";
+  require(dropped<rows, "No row of ", name, " has a token to learn", within, ". ", cut> 0
+              ? "Raise max_length, or shorten the prompts."
+              : "A row needs a label after its first token.");
+  if (cut > 0) notes.push_back(concat(name, ": ", cut, " of ", rows, " rows cut to ", limit, " tokens."));
+  if (dropped > 0) {
+    notes.push_back(concat(name, ": ", dropped, " of ", rows, " rows dropped, with no token to learn", within, "."));
+  }
+}
 
 int64_t count_targets(const Row& row) {
   int64_t count = 0;
@@ -64,24 +94,37 @@ int64_t count_targets(const Row& row) {
   return count;
 }
 
-std::vector<Bin> fill_bins(std::span<const int64_t> lengths, int64_t capacity, int64_t most) {
-  Bin order(lengths.size());
+std::vector<Bin> fill_bins(std::span<const Load> loads, Load capacity) {
+  Bin order(loads.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [lengths](int64_t item) { return lengths[item]; });
+  std::ranges::stable_sort(order, std::greater(), [loads](int64_t item) { return loads[item].rows; });
   std::vector<Bin> bins;
+  std::vector<Load> held;
   std::multimap<int64_t, size_t> by_room;
   for (const int64_t item : order) {
-    auto best = by_room.lower_bound(lengths[item]);
+    auto best = std::find_if(by_room.lower_bound(loads[item].rows), by_room.end(),
+                             [&](const auto& open) { return (held[open.second] + loads[item]).is_within(capacity); });
     if (best == by_room.end()) {
-      best = by_room.emplace(capacity, bins.size());
+      best = by_room.emplace(capacity.rows, bins.size());
       bins.emplace_back();
+      held.emplace_back();
     }
-    const auto [room, bin] = *best;
+    const size_t bin = best->second;
     by_room.erase(best);
     bins[bin].push_back(item);
-    if (std::ssize(bins[bin]) < most) by_room.emplace(room - lengths[item], bin);
+    held[bin] = held[bin] + loads[item];
+    // One with no room for another item like this would only slow the search.
+    if ((held[bin] + Load{0, loads[item].keys - loads[item].rows, loads[item].sequences}).is_within(capacity)) {
+      by_room.emplace(capacity.rows - held[bin].rows, bin);
+    }
   }
   return bins;
+}
+
+std::vector<Bin> fill_bins(std::span<const int64_t> lengths, int64_t capacity, int64_t most) {
+  std::vector<Load> loads(lengths.size());
+  std::ranges::transform(lengths, loads.begin(), [](int64_t length) { return Load{length, length, 1}; });
+  return fill_bins(loads, {capacity, capacity, most});
 }
 
 std::vector<Pack> prepare_rows(const std::string& name, Rows rows, const SftOptions& options, int64_t vocabulary,
@@ -99,15 +142,9 @@ std::vector<Pack> prepare_rows(const std::string& name, Rows rows, const SftOpti
     cut = truncate(rows, limit, options.truncation_mode == "keep_end");
   }
 
-  const size_t before = rows.size();
-  const size_t dropped = std::erase_if(rows, [](const Row& row) { return count_targets(row) == 0; });
-  const std::string within = cut > 0 ? concat(" within max_length=", limit) : "";
-  require(!rows.empty(), "No row of ", name, " has a token to learn", within, ". ",
-          cut > 0 ? "Raise max_length, or shorten the prompts." : "A row needs a label after its first token.");
-  if (cut > 0) notes.push_back(concat(name, ": ", cut, " of ", before, " rows cut to ", limit, " tokens."));
-  if (dropped > 0) {
-    notes.push_back(concat(name, ": ", dropped, " of ", before, " rows dropped, with no token to learn", within, "."));
-  }
+  Trimming trimming{std::ssize(rows), limit, cut};
+  trimming.dropped = static_cast<int64_t>(std::erase_if(rows, [](const Row& row) { return count_targets(row) == 0; }));
+  trimming.report(name, notes);
 
   std::vector<Pack> packs;
   if (!options.packing || wrapped) {

@@ -1,132 +1,156 @@
 #include "train/step.h"
 
-#include <algorithm>
-
 #include "model/forward.h"
+#include "train/micro_batch.h"
 
 namespace onefit {
 namespace {
 
-/// A micro-batch as the arrays that the device reads.
-struct MicroBatch {
-  static constexpr int64_t kArrays = 8;
-  static constexpr int64_t kNoPassage = -1;
+/// One run of some passages through a model.
+class Pass {
+ public:
+  Pass(const Learner& learner, const Model& model, const std::vector<Passage>& passages, Distribution distribution)
+      : device_(learner.device),
+        settings_(learner.settings),
+        model_(model),
+        passages_(passages),
+        distribution_(distribution),
+        scores_(passages.size()) {}
 
-  // One a token.
-  std::vector<int32_t> tokens, positions;
-  std::vector<uint32_t> dropout_keys;
-  std::vector<int32_t> starts{0};
-  // One for each row that reaches the head.
-  std::vector<int32_t> wanted, targets;
-  std::vector<uint32_t> wanted_dropout_keys;
-  std::vector<float> weights;
-  std::vector<int64_t> owners;  // stays on the host
+  PassageScores score() && { return run(); }
 
-  void add(const Passage& passage, int64_t index, uint64_t key, bool gather_targets) {
-    const Row& row = *passage.row;
-    const uint64_t row_key = derive_key(key, index);
-    for (int32_t position = 0; position < length_of(row); ++position) {
-      const int32_t label = position + 1 < length_of(row) ? label_at(row, position + 1) : kNoLabel;
-      const bool counts = label != kNoLabel;
-      dropout_keys.push_back(random_bits(row_key, position));
-      if (counts || !gather_targets) {
-        wanted.push_back(static_cast<int32_t>(tokens.size()));
-        targets.push_back(counts ? label : 0);
-        wanted_dropout_keys.push_back(dropout_keys.back());
-        weights.push_back(counts ? static_cast<float>(passage.weight) : 0);
-        owners.push_back(counts ? index : kNoPassage);
-      }
-      tokens.push_back(row.input_ids[position]);
-      positions.push_back(position);
+  PassageScores learn(uint64_t dropout_key, const Weigher& weigher) && {
+    const std::optional<AdapterSpec>& adapter = model_.blueprint().adapter;
+    learning_ = true;
+    if (settings_.dropout && adapter && adapter->options.lora_dropout > 0) dropout_key_ = dropout_key;
+    weigher_ = weigher;
+    return run();
+  }
+
+ private:
+  PassageScores run() {
+    const std::vector<Group> groups = find_groups(passages_);
+    for (const std::vector<Part>& parts : split_groups(groups, settings_)) {
+      run(MicroBatch(passages_, parts, settings_.gather_targets, dropout_key_.value_or(0)));
     }
-    starts.push_back(static_cast<int32_t>(tokens.size()));
+    return std::move(scores_);
   }
-};
 
-/// Queues the micro-batch, and returns a score for each row that reaches the head.
-Download<TokenScore> launch(const Learner& learner, const MicroBatch& micro, Distribution distribution, bool learning) {
-  const StepSettings& settings = learner.settings;
-  const std::optional<AdapterSpec>& adapter = learner.model.blueprint().adapter;
-  Arena& arena = learner.device.arena();
-  const Arena::Scope scope(arena);
-  const Tensor scores = arena.take(Purpose::logits, DType::i32, settings.tokens, kWords<TokenScore>);
-  Parcel parcel(arena.take(Purpose::activations, DType::i32, MicroBatch::kArrays, settings.tokens + Parcel::kSlack));
+  void run(const MicroBatch& micro) {
+    Arena& arena = device_.arena();
+    const Arena::Scope scope(arena);
+    const Tensor scores =
+        arena.take(Purpose::logits, DType::i32, settings_.tokens, kWords<TokenScore>).head(std::ssize(micro.targets));
+    Parcel parcel(arena.take(Purpose::activations, DType::i32, 1, MicroBatch::most_words(settings_)));
+    const Batch batch = pack(parcel, micro);
+    const Tensor targets = parcel.add(micro.targets);
+    const Tensor weights = parcel.add(micro.weights);
+    parcel.send(device_);
 
-  Batch batch;
-  batch.capacity = settings.tokens;
-  batch.tokens = parcel.add(micro.tokens);
-  batch.positions = parcel.add(micro.positions);
-  const Tensor starts = parcel.add(micro.starts);
-  batch.sequences = {starts, starts, {settings.sequences, settings.tokens, settings.tokens, settings.length}};
-  if (settings.gather_targets) batch.wanted = parcel.add(micro.wanted);
-  if (learning && adapter && adapter->options.lora_dropout > 0) {
-    batch.dropout_keys = parcel.add(micro.dropout_keys);
-    batch.wanted_dropout_keys = parcel.add(micro.wanted_dropout_keys);
+    Tape tape(device_, model_, batch, learning_);
+    Value& hidden = forward(tape, settings_.recomputed_layers);
+    if (weigher_) {
+      Value unrecorded{hidden.data, {}, hidden.dropout_keys};
+      Tape(device_, model_, batch, false).score(unrecorded, scores, targets, {}, distribution_, settings_.head_rows);
+      keep(micro, device_.download<TokenScore>(scores));
+      device_.upload(weights, weigh(micro));
+    }
+    tape.score(hidden, scores, targets, weights, distribution_, settings_.head_rows);
+    // Asked for before the way back, so that the host prepares what follows while that runs.
+    Download<TokenScore> coming = weigher_ ? Download<TokenScore>() : device_.download<TokenScore>(scores);
+    if (learning_) tape.backward();
+    if (coming) keep(micro, std::move(coming));
   }
-  const Tensor targets = parcel.add(micro.targets);
-  const Tensor weights = parcel.add(micro.weights);
-  parcel.send(learner.device);
 
-  Tape tape(learner.device, learner.model, batch, learning);
-  tape.score(forward(tape, settings.recomputed_layers), scores, targets, weights, distribution, settings.head_rows);
-  // Asked for before the way back, so that the host prepares what follows while that runs.
-  Download<TokenScore> download = learner.device.download<TokenScore>(scores.head(targets.rows));
-  if (learning) tape.backward();
-  return download;
-}
+  Batch pack(Parcel& parcel, const MicroBatch& micro) const {
+    Batch batch;
+    batch.capacity = settings_.tokens;
+    batch.tokens = parcel.add(micro.tokens);
+    batch.positions = parcel.add(micro.positions);
+    const Tensor starts = parcel.add(micro.query_starts);
+    batch.sequences = {starts, settings_.share_prompts ? parcel.add(micro.key_starts) : starts, settings_.limits()};
+    if (settings_.share_prompts) batch.key_sources = parcel.add(micro.key_sources);
+    if (settings_.gather_targets) batch.wanted = parcel.add(micro.wanted);
+    if (dropout_key_) {
+      batch.dropout_keys = parcel.add(micro.dropout_keys);
+      batch.wanted_dropout_keys = parcel.add(micro.wanted_dropout_keys);
+    }
+    return batch;
+  }
 
-PassageScores run(const Learner& learner, const std::vector<Passage>& passages, Distribution distribution,
-                  std::optional<uint64_t> learning_key) {
-  const StepSettings& settings = learner.settings;
-  std::vector<int64_t> lengths(passages.size());
-  std::ranges::transform(passages, lengths.begin(), [](const Passage& passage) { return length_of(*passage.row); });
-
-  PassageScores scores(passages.size());
-  for (const Bin& bin : fill_bins(lengths, settings.tokens, settings.sequences)) {
-    MicroBatch micro;
-    for (const int64_t index : bin)
-      micro.add(passages[index], index, learning_key.value_or(0), settings.gather_targets);
-    const std::vector<TokenScore> rows = launch(learner, micro, distribution, learning_key.has_value()).get();
+  void keep(const MicroBatch& micro, Download<TokenScore> coming) {
+    const std::vector<TokenScore> rows = coming.get();
     for (size_t row = 0; row < rows.size(); ++row) {
-      if (micro.owners[row] != MicroBatch::kNoPassage) scores[micro.owners[row]].push_back(rows[row]);
+      if (micro.owners[row] != MicroBatch::kNoPassage) scores_[micro.owners[row]].push_back(rows[row]);
     }
   }
-  return scores;
-}
+
+  std::vector<float> weigh(const MicroBatch& micro) const {
+    std::vector<float> weights(micro.owners.size());
+    int64_t passage = MicroBatch::kNoPassage;
+    std::vector<double> own;
+    for (size_t row = 0, target = 0; row < weights.size(); ++row) {
+      if (micro.owners[row] == MicroBatch::kNoPassage) continue;
+      if (micro.owners[row] != passage) {
+        passage = micro.owners[row];
+        own = weigher_(passage, scores_);
+        target = 0;
+      }
+      weights[row] = static_cast<float>(own.at(target++));
+    }
+    return weights;
+  }
+
+  Device& device_;
+  const StepSettings& settings_;
+  const Model& model_;
+  const std::vector<Passage>& passages_;
+  Distribution distribution_;
+  PassageScores scores_;
+  bool learning_ = false;
+  std::optional<uint64_t> dropout_key_;
+  Weigher weigher_;
+};
 
 }  // namespace
 
 PassageScores add_gradients(const Learner& learner, const std::vector<Passage>& passages, Distribution distribution,
-                            uint64_t key) {
-  return run(learner, passages, distribution, key);
+                            uint64_t dropout_key, const Weigher& weigher) {
+  return Pass(learner, learner.model, passages, distribution).learn(dropout_key, weigher);
 }
 
-PassageScores score_passages(const Learner& learner, const std::vector<Passage>& passages, Distribution distribution) {
-  return run(learner, passages, distribution, std::nullopt);
+PassageScores score_passages(const Learner& learner, const Model& model, const std::vector<Passage>& passages,
+                             Distribution distribution) {
+  return Pass(learner, model, passages, distribution).score();
 }
 
-ScoreTotals::ScoreTotals(const PassageScores& scores) {
-  for (const std::vector<TokenScore>& passage : scores) {
-    for (const TokenScore& score : passage) {
-      targets += 1;
-      logprob += score.logprob;
-      entropy += score.entropy;
-      correct += score.rank == 1 ? 1 : 0;
-    }
-  }
+ScoreTotals& ScoreTotals::add(const ScoreTotals& other) {
+  return *this = {targets + other.targets, logprob + other.logprob, entropy + other.entropy, correct + other.correct};
+}
+
+ScoreTotals& ScoreTotals::add(const std::vector<TokenScore>& scores) {
+  for (const TokenScore& score : scores) add(ScoreTotals{1, score.logprob, score.entropy, score.rank == 1 ? 1.0 : 0.0});
+  return *this;
 }
 
 void rehearse_micro_batch(const Learner& learner, int64_t tokens, double target_share, bool learning) {
   const StepSettings& settings = learner.settings;
-  MicroBatch micro;
-  for (int64_t index = 0; index < settings.sequences && index * settings.length < tokens; ++index) {
-    const int64_t length = std::min(settings.length, tokens - index * settings.length);
-    Row row{Tokens(length), Tokens(length)};
+  Rows rows;
+  for (int64_t left = tokens; left > 1 && std::ssize(rows) < settings.sequences; left -= settings.length) {
+    const int64_t length = std::min(settings.length, left);
     const auto unlabelled = static_cast<int64_t>((1 - target_share) * static_cast<double>(length - 1));
-    std::fill_n(row.labels.begin(), unlabelled, kNoLabel);
-    micro.add({&row, 1}, index, 0, settings.gather_targets);
+    std::fill_n(rows.emplace_back(Row{Tokens(length), Tokens(length)}).labels.begin(), unlabelled, kNoLabel);
   }
-  launch(learner, micro, {learner.model.spec().vocabulary}, learning).get();
+  std::vector<Passage> passages(rows.size());
+  std::ranges::transform(rows, passages.begin(), [](const Row& row) { return Passage{&row, 1}; });
+  const Distribution distribution{learner.model.spec().vocabulary};
+  if (learning) {
+    add_gradients(learner, passages, distribution, 0);
+    return;
+  }
+  for (const Model* model : {static_cast<const Model*>(&learner.model), learner.reference}) {
+    if (model != nullptr) score_passages(learner, *model, passages, distribution);
+  }
 }
 
 }  // namespace onefit

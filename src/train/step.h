@@ -1,6 +1,8 @@
 // A batch through the model, in as many micro-batches as the plan calls for. The split changes no result.
 #pragma once
 
+#include <algorithm>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -14,10 +16,15 @@ namespace onefit {
 struct StepSettings {
   int64_t length = 0;     ///< Of the longest row.
   int64_t tokens = 0;     ///< In a micro-batch; at least `length`.
-  int64_t sequences = 0;  ///< In a micro-batch.
+  int64_t sequences = 0;  ///< In a micro-batch. A shared prompt counts as one.
+  int64_t keys = 0;       ///< In a micro-batch, where each completion has a copy of its shared prompt's.
   int64_t head_rows = 0;  ///< Whose logits are held at once.
   int64_t recomputed_layers = 0;
   bool gather_targets = false;  ///< Whether enough rows have no target to be worth leaving out before the head.
+  bool share_prompts = false;
+  bool dropout = true;  ///< Whether an adapter's is applied.
+
+  SequenceLimits limits() const { return {sequences, tokens, std::max(tokens, keys), length}; }
 };
 
 /// The device, for as long as it is training's turn.
@@ -33,29 +40,38 @@ struct Learner {
 struct Passage {
   const Row* row = nullptr;
   double weight = 0;
+  std::optional<int64_t> group{};  ///< Neighbours with the same one share the prompt that they have in common.
 };
 
 /// For each passage, a score for each of its targets.
 using PassageScores = std::vector<std::vector<TokenScore>>;
 
-/// Scores the passages and adds the gradient of -sum(weight * logprob). `key` decides the dropout.
-PassageScores add_gradients(const Learner& learner, const std::vector<Passage>& passages, Distribution distribution,
-                            uint64_t key);
+/// For an objective whose weights depend on the log-probabilities: gives a weight for each target of a passage. The
+/// scores of its micro-batch are there, and so those of its whole group if the demand asked for that.
+using Weigher = std::function<std::vector<double>(int64_t passage, const PassageScores&)>;
 
-/// Only scores them, with no dropout.
-PassageScores score_passages(const Learner& learner, const std::vector<Passage>& passages, Distribution distribution);
+/// Scores the passages and adds the gradient of -sum(weight * logprob). A
+/// `weigher` costs one more pass through the head, and none through the layers.
+PassageScores add_gradients(const Learner& learner, const std::vector<Passage>& passages, Distribution distribution,
+                            uint64_t dropout_key, const Weigher& weigher = {});
+
+/// Only scores them, under the learner's model or its reference, with no dropout.
+PassageScores score_passages(const Learner& learner, const Model& model, const std::vector<Passage>& passages,
+                             Distribution distribution);
 
 /// Sums over targets.
 struct ScoreTotals {
-  explicit ScoreTotals(const PassageScores& scores);
-
   double targets = 0;
   double logprob = 0;
   double entropy = 0;
   double correct = 0;  ///< Targets that were the likeliest token.
+
+  ScoreTotals& add(const ScoreTotals& other);
+  ScoreTotals& add(const std::vector<TokenScore>& scores);
 };
 
-/// Runs one made-up micro-batch of at least two `tokens`, with that share of them targets; backward too if `learning`.
+/// Runs one made-up micro-batch of at least two `tokens`, with that share of them targets: forward and backward if
+/// `learning`, else forward under each model.
 void rehearse_micro_batch(const Learner& learner, int64_t tokens, double target_share, bool learning);
 
 }  // namespace onefit

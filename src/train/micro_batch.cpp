@@ -1,0 +1,100 @@
+#include "train/micro_batch.h"
+
+#include <algorithm>
+
+namespace onefit {
+namespace {
+
+int32_t size32(const std::vector<int32_t>& values) { return static_cast<int32_t>(values.size()); }
+
+}  // namespace
+
+std::vector<Group> find_groups(const std::vector<Passage>& passages) {
+  std::vector<Group> groups;
+  for (int64_t index = 0; index < std::ssize(passages); ++index) {
+    const auto& [row, weight, name] = passages[index];
+    if (!name) {
+      groups.push_back({index, 0, {length_of(*row)}});
+      continue;
+    }
+    if (index == 0 || name != passages[index - 1].group) groups.push_back({index, length_of(*row), {}});
+    Group& group = groups.back();
+    group.common = std::min(group.common, common_rows(*row, *passages[group.first].row));
+    // The last token predicts nothing. Without it, a completion has as many rows as tokens.
+    group.rows.push_back(length_of(*row) - 1);
+  }
+  return groups;
+}
+
+Load Part::load() const {
+  Load load{shared, shared, shared > 0 ? 1 : 0};
+  for (int64_t member = begin; member < end; ++member)
+    load = load + Load{group->rows[member] - shared, group->rows[member], 1};
+  return load;
+}
+
+std::vector<std::vector<Part>> split_groups(std::span<const Group> groups, const StepSettings& settings) {
+  const Load capacity{settings.tokens, settings.limits().key_rows, settings.sequences};
+  std::vector<Part> parts;
+  for (const Group& group : groups) {
+    for (int64_t begin = 0; begin < std::ssize(group.rows); begin = parts.back().end) {
+      Part& part = parts.emplace_back(Part{&group, begin, begin + 1});
+      while (part.end < std::ssize(group.rows)) {
+        const Part longer{&group, begin, part.end + 1, settings.share_prompts ? group.common : 0};
+        if (!longer.load().is_within(capacity)) break;
+        part = longer;
+      }
+    }
+  }
+  std::vector<Load> loads(parts.size());
+  std::ranges::transform(parts, loads.begin(), &Part::load);
+  std::vector<std::vector<Part>> micro_batches;
+  for (const Bin& bin : fill_bins(loads, capacity)) {
+    std::vector<Part>& own = micro_batches.emplace_back();
+    for (const int64_t index : bin) own.push_back(parts[index]);
+  }
+  return micro_batches;
+}
+
+MicroBatch::MicroBatch(const std::vector<Passage>& passages, std::span<const Part> parts, bool gather_targets,
+                       uint64_t key) {
+  // The positions from `begin` to `end` of a passage, whose earlier ones are the rows from `prompt_row` on.
+  const auto add_sequence = [&](const Group& group, int64_t index, int64_t begin, int64_t end, int32_t prompt_row) {
+    const Row& row = *passages[index].row;
+    const uint64_t common_key = derive_key(key, group.first);
+    const uint64_t own_key = derive_key(key, index);
+    for (int32_t position = 0; position < begin; ++position) key_sources.push_back(prompt_row + position);
+    for (auto position = static_cast<int32_t>(begin); position < end; ++position) {
+      const int32_t label = position + 1 < length_of(row) ? label_at(row, position + 1) : kNoLabel;
+      const bool counts = label != kNoLabel;
+      dropout_keys.push_back(random_bits(position < group.common ? common_key : own_key, position));
+      if (counts || !gather_targets) {
+        wanted.push_back(size32(tokens));
+        targets.push_back(counts ? label : 0);
+        wanted_dropout_keys.push_back(dropout_keys.back());
+        weights.push_back(counts ? static_cast<float>(passages[index].weight) : 0);
+        owners.push_back(counts ? index : kNoPassage);
+      }
+      key_sources.push_back(size32(tokens));
+      tokens.push_back(row.input_ids[position]);
+      positions.push_back(position);
+    }
+    query_starts.push_back(size32(tokens));
+    key_starts.push_back(size32(key_sources));
+  };
+  for (const Part& part : parts) {
+    const Group& group = *part.group;
+    const int32_t prompt_row = size32(tokens);
+    if (part.shared > 0) add_sequence(group, group.first, 0, part.shared, prompt_row);
+    for (int64_t member = part.begin; member < part.end; ++member) {
+      add_sequence(group, group.first + member, part.shared, group.rows[member], prompt_row);
+    }
+  }
+}
+
+int64_t MicroBatch::most_words(const StepSettings& settings) {
+  constexpr int64_t kArrays = 9;  // beside `key_sources`
+  return kArrays * (settings.tokens + Parcel::kSlack) + settings.limits().key_rows + Parcel::kSlack;
+}
+
+}  // namespace onefit
