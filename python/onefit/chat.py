@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from onefit.errors import OnefitError, blame
-from onefit.tokenizer import Tokenizer, check_text, shared_prefix, special_tokens
+from onefit.tokenizer import Tokenizer, check_text, require, shared_prefix, special_tokens
 
 Message = dict[str, Any]
 Span = tuple[int, int]
@@ -78,6 +78,14 @@ class Template:
             raise OnefitError("Messages need a chat template, and the tokenizer has none. Set its chat_template.")
         self._tokenizer = tokenizer
         self._variables = variables
+
+    @classmethod
+    def of_row(cls, tokenizer: "Tokenizer | None", row: Mapping[str, Any]) -> Self:
+        """With the row's own `tools` and `chat_template_kwargs`."""
+        variables = read_json("chat_template_kwargs", row.get("chat_template_kwargs", {}))
+        if not isinstance(variables, dict):
+            raise OnefitError("chat_template_kwargs must be a dict.")
+        return cls(require(tokenizer), **{"tools": read_json("tools", row.get("tools")) or None, **variables})
 
     def _apply(self, messages: list[Message], **options: Any) -> Any:
         from jinja2 import TemplateError

@@ -50,21 +50,21 @@ class EngineConfig(Options):
             raise unsupported("device", self.device, "Name one device.")
         return None if device == "auto" else device
 
-    def engine_options(self, default_device: str | None) -> _core.EngineOptions:
+    def engine_options(self, default_device: str | None, **overrides: object) -> _core.EngineOptions:
         return self.fill(
             _core.EngineOptions(),
             device=self.named_device() or default_device or "",
             target=self.target or "",
-            memory_budget=_parse_size(self.memory_budget)
-            if isinstance(self.memory_budget, str)
-            else self.memory_budget,
+            memory_budget=None if self.memory_budget is None else parse_size(self.memory_budget),
+            **overrides,
         )
 
 
-def _parse_size(text: str) -> int:
+def parse_size(size: int | str) -> int:
+    text = str(size)
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", text.lower())
     if not match or match[2] not in _UNITS:
-        raise unsupported("memory_budget", text, 'Give bytes, or a size such as "24GiB" or "500MB".')
+        raise unsupported("memory_budget", size, 'Give bytes, or a size such as "24GiB" or "500MB".')
     return int(Decimal(match[1]) * _UNITS[match[2]])
 
 

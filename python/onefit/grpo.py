@@ -1,76 +1,64 @@
 """Group relative policy optimisation, with rollouts from the weights being trained."""
 
-import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from onefit import _core
-from onefit.chat import Template, is_conversation, read_messages
-from onefit.data import Data, Record, read_records
-from onefit.errors import OnefitError, blame
+from onefit.chat import Template
+from onefit.completions import CompletionTable, print_rows
+from onefit.data import Data
+from onefit.errors import OnefitError
 from onefit.model import ModelLike
-from onefit.options import refuse, unsupported
-from onefit.rewards import RewardFunction, Rewards
-from onefit.sampling import SamplingParams
-from onefit.tokenizer import Tokenizer, check_text, encode, require, token_ids
-from onefit.trainer import Metrics, RewardHook, Trainer
-from onefit.training_config import TrainingConfig
-
-_NOT_FOR_ROLLOUTS = {
-    "n": "Set num_generations.",
-    "max_tokens": "Set max_completion_length.",
-    **dict.fromkeys(("logprobs", "prompt_logprobs", "detokenize", "skip_special_tokens"), ""),
-    "include_stop_str_in_output": "Reward functions always see the stop string.",
-}
+from onefit.online import OnlineConfig, OnlineTrainer
+from onefit.prompts import Prompts
+from onefit.reporting import append_lines
+from onefit.rewards import Rewards, RewardSource
+from onefit.tokenizer import Tokenizer, require
+from onefit.toolbox import Tool, Toolbox, describe_tools
+from onefit.trainer import Metrics
 
 
 @dataclass(init=False)
-class GRPOConfig(TrainingConfig):
+class GRPOConfig(OnlineConfig):
     learning_rate: float = 1e-6
     shuffle_dataset: bool = True
     num_generations: int = 8
+    num_generations_eval: int | None = None
     max_prompt_length: int | None = None  # A longer prompt keeps its end.
     max_completion_length: int = 512
     generation_batch_size: int | None = None
     steps_per_generation: int | None = None
-    generation_device: str | None = None
+    num_iterations: int = 1
+    max_tool_calling_iterations: int | None = None
 
-    temperature: float = 1.0
-    top_k: int | None = 0
-    top_p: float = 1.0
-    min_p: float | None = None
-    repetition_penalty: float = 1.0
-    generation_kwargs: dict[str, Any] | None = None  # Fields of SamplingParams. They win over those above.
-    chat_template_kwargs: dict[str, Any] | None = None
-
-    reward_weights: list[float] | None = None
     scale_rewards: Literal["group", "batch", "none"] | bool = "group"
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
     mask_truncated_completions: bool = False
+    loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo"] = "dapo"
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    epsilon: float = 0.2
+    epsilon_high: float | None = None
+    delta: float | None = None
+    beta: float = 0.0
+    use_bias_correction_kl: bool = True
+    disable_dropout: bool = False
 
-    RENAMED: ClassVar[Mapping[str, str]] = {
-        "vllm_device": "generation_device",
-        "vllm_max_model_len": "max_model_len",
-        "vllm_max_model_length": "max_model_len",
-    }
+    log_completions: bool = False
+    num_completions_to_print: int | None = None
+    log_unique_prompts: bool = False
+
+    RENAMED: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("vllm_max_model_len", "vllm_max_model_length"), "max_model_len"
+    )
     UNNEEDED = frozenset(
-        # Rollouts come from the weights being trained.
-        {"use_vllm", "vllm_mode", "vllm_model_impl", "vllm_enable_sleep_mode", "vllm_gpu_memory_utilization"}
-        | {"vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout", "vllm_group_port"}
-        | {"vllm_tensor_parallel_size", "vllm_dtype", "cache_implementation", "ds3_gather_for_generation"}
-        | {"use_transformers_paged", "use_transformers_continuous_batching", "transformers_continuous_batching_config"}
-        # Each rollout is used once, by the policy that made it, so there is nothing to clip or correct.
-        | {"epsilon", "epsilon_high", "vllm_importance_sampling_correction", "vllm_importance_sampling_mode"}
-        | {"vllm_importance_sampling_cap", "vllm_importance_sampling_clip_max", "vllm_importance_sampling_clip_min"}
+        {"use_transformers_paged", "use_transformers_continuous_batching", "transformers_continuous_batching_config"}
+        # Sampler and trainer are one model, so there is nothing to correct.
+        | {"vllm_importance_sampling_correction", "vllm_importance_sampling_mode", "vllm_importance_sampling_cap"}
+        | {"vllm_importance_sampling_clip_max", "vllm_importance_sampling_clip_min"}
     )
     REFUSED: ClassVar[Mapping[str, object]] = {
-        "beta": 0.0,
-        "loss_type": "dapo",
-        "num_iterations": 1,
-        "importance_sampling_level": "token",
-        "multi_objective_aggregation": "sum_then_normalize",
         "top_entropy_quantile": 1.0,
-        "eval_strategy": "no",
         "entropy_coef": 0.0,
         "entropy_coef_min": 0.0,
         "entropy_coef_max": 1.0,
@@ -80,99 +68,97 @@ class GRPOConfig(TrainingConfig):
         "ref_model_sync_steps": 512,
         "sapo_temperature_neg": 1.05,
         "sapo_temperature_pos": 1.0,
+        "log_multimodal": True,
         **dict.fromkeys(("vespo_k_pos", "vespo_lambda_neg"), 2.0),
         **dict.fromkeys(("vespo_k_neg", "vespo_lambda_pos"), 3.0),
-        **dict.fromkeys(("log_multimodal", "use_bias_correction_kl"), True),
-        **dict.fromkeys(("cast_lm_head_to_fp32", "disable_dropout", "eval_on_start", "load_best_model_at_end"), False),
-        **dict.fromkeys(("log_completions", "log_unique_prompts", "remove_unused_columns", "sync_ref_model"), False),
-        "use_adaptive_entropy": False,
-        **dict.fromkeys(("delta", "log_completions_hub_repo", "max_tool_calling_iterations", "num_generations_eval")),
-        **dict.fromkeys(("num_completions_to_print", "off_policy_mask_threshold", "vllm_structured_outputs_regex")),
+        **dict.fromkeys(("cast_lm_head_to_fp32", "sync_ref_model", "use_adaptive_entropy"), False),
+        **dict.fromkeys(("log_completions_hub_repo", "off_policy_mask_threshold")),
     }
 
-    def grpo_options(self, reward_names: list[str]) -> _core.GrpoOptions:
-        steps = self.gradient_accumulation_steps
-        implied = {"steps_per_generation": steps, "generation_batch_size": steps * self.per_device_train_batch_size}
-        for name, value in implied.items():
-            if getattr(self, name) not in (None, value):
-                raise unsupported(
-                    name, getattr(self, name), f"Each optimiser step makes its own rollouts: use {value}."
+    def grpo_options(self, rewards: Rewards | None) -> _core.GrpoOptions:
+        if self.max_prompt_length is not None and self.max_prompt_length < 1:
+            raise OnefitError(f"max_prompt_length must be at least 1, not {self.max_prompt_length}.")
+        steps, size, batch = self.steps_per_generation, self.generation_batch_size, self.per_device_train_batch_size
+        if size is not None:
+            steps = steps or size // max(batch, 1)
+            if steps * batch != size:
+                raise OnefitError(
+                    f"generation_batch_size={size} must be per_device_train_batch_size={batch} times a whole number, "
+                    "which is steps_per_generation."
                 )
-        if self.generation_device not in (None, "auto", self.named_device()):
-            raise unsupported("generation_device", self.generation_device, "Rollouts run on `device`; leave it out.")
-        return self.fill(
-            _core.GrpoOptions(),
-            sampling=self._sampling().to_core(),
-            reward_names=reward_names,
-            reward_weights=self.reward_weights or [],
-            scale_rewards="group" if self.scale_rewards is True else self.scale_rewards or "none",
-        )
-
-    def _sampling(self) -> SamplingParams:
-        extra = self.generation_kwargs or {}
-        for name in extra.keys() & _NOT_FOR_ROLLOUTS.keys():
-            raise unsupported(f"generation_kwargs: {name}", extra[name], _NOT_FOR_ROLLOUTS[name])
-        own = {
-            "temperature": self.temperature,
-            "top_k": self.top_k or 0,
-            "top_p": self.top_p,
-            "min_p": self.min_p or 0,
-            "repetition_penalty": self.repetition_penalty,
-            "max_tokens": None,
-        }
-        return SamplingParams(**(own | extra))
+        scale = "group" if self.scale_rewards is True else self.scale_rewards or "none"
+        return self.online_options(_core.GrpoOptions(), rewards, steps_per_generation=steps, scale_rewards=scale)
 
 
-class GRPOTrainer(Trainer[GRPOConfig]):
+class GRPOTrainer(OnlineTrainer[GRPOConfig]):
     """A reward function takes `prompts`, `completions`, `completion_ids` and the data's other columns, by keyword."""
 
     def __init__(
         self,
         model: ModelLike,
-        reward_funcs: RewardFunction | Sequence[RewardFunction] | None = None,
+        reward_funcs: RewardSource | Sequence[RewardSource] | None = None,
         args: object = None,
         train_dataset: Data | None = None,
-        eval_dataset: None = None,
+        eval_dataset: Data | None = None,
         processing_class: "Tokenizer | None" = None,
+        reward_processing_classes: "Tokenizer | Sequence[Tokenizer | None] | None" = None,
         *,
         callbacks: Iterable[object] | None = None,
         peft_config: object = None,
+        tools: Sequence[Tool] | None = None,
         **options: Any,
     ) -> None:
-        if eval_dataset is not None:
-            refuse(eval_dataset=type(eval_dataset).__name__)
         super().__init__(GRPOConfig, model, args, processing_class, callbacks, peft_config, options)
         config = self.args
-        if config.max_prompt_length is not None and config.max_prompt_length < 1:
-            raise OnefitError(f"max_prompt_length must be at least 1, not {config.max_prompt_length}.")
-        records = read_records("train_dataset", train_dataset, ["prompt"])
-        self._rewards = Rewards(reward_funcs, [record.columns for record in records], self.processing_class)
-        grpo = config.grpo_options(self._rewards.names)
-        prompts = [self._prompt_ids(record)[-(config.max_prompt_length or 0) :] for record in records]
+        schemas = describe_tools(tools) if tools else None
+        self._open(train_dataset, eval_dataset, (reward_funcs, reward_processing_classes), schemas)
+        self._toolbox: Toolbox | None = None
+        if tools:
+            tokenizer = require(self.processing_class)
+            self._toolbox = Toolbox(tools, tokenizer, Template(tokenizer, **self._template_variables), self._awaiter)
+        self._tables: dict[bool, CompletionTable] = {}  # The latest of training and of evaluation.
+
+        grpo = config.grpo_options(self._rewards)
+        prompts = self._prompt_ids(self._train_prompts), self._prompt_ids(self._eval_prompts)
         placement = self.model.core_options(config, self.processing_class)
         train = config.train_options(shuffle=config.shuffle_dataset)
-        self._adopt(_core.Trainer.grpo(*placement, train, grpo, prompts, self.model.trained_core()))
+        self._adopt(_core.Trainer.grpo(*placement, train, grpo, *prompts, self.model.trained_core()))
         self._engine.prepare_stops([grpo.sampling])
 
-    def close(self) -> None:
-        super().close()
-        self._rewards.close()
+    def _prompt_ids(self, prompts: Prompts | None) -> list[list[int]]:
+        return [ids[-(self.args.max_prompt_length or 0) :] for ids in super()._prompt_ids(prompts)]
 
-    def _reward_hook(self) -> RewardHook:
-        return functools.partial(self._rewards.score, state=self.state)
+    def _own_hooks(self) -> dict[str, Callable[..., Any] | None]:
+        columns: dict[str, Sequence[object]] = {}
 
-    def _extra_logs(self) -> Metrics:
-        return self._rewards.take_metrics()
+        def reward(rollouts: Sequence[_core.Rollout]) -> list[list[float]]:
+            nonlocal columns
+            assert self._rewards
+            evaluating, samples = rollouts[0].evaluating, self._prompts_of(rollouts).samples(rollouts)
+            if toolbox := self._toolbox:
+                turns = map(toolbox.messages, rollouts)
+                samples = [sample._replace(completion=each) for sample, each in zip(samples, turns, strict=True)]
+                for name, value in toolbox.take_metrics(len(rollouts)).items():
+                    self._logged[evaluating][name].append(value)
+            scores = self._score(rollouts, samples)
+            columns = {**dict(zip(self._rewards.names, scores, strict=True)), **self._extra_columns}
+            if self.args.log_completions:
+                self._tables[evaluating] = CompletionTable(samples, columns)
+            return scores
 
-    def _prompt_ids(self, record: Record) -> list[int]:
-        with blame(record.where):
-            prompt = record.columns.get("prompt")
-            if prompt is None:
-                raise OnefitError(f"expected the column prompt, but found {list(record.columns)}.")
-            if isinstance(prompt, str):
-                return encode(self.processing_class, [check_text("prompt", prompt)], templated=False)[0]
-            if is_conversation(prompt):
-                tokenizer = require(self.processing_class)
-                template = Template(tokenizer, **self.args.chat_template_kwargs or {})
-                return encode(tokenizer, [template.prompt(read_messages("prompt", prompt))], templated=True)[0]
-            return token_ids("a prompt that is neither text nor messages", prompt)
+        return {
+            "reward": reward,
+            "tools": self._toolbox.respond if self._toolbox else None,
+            "on_advantages": lambda advantages: columns.update(advantage=advantages),
+        }
+
+    def _on_log(self, evaluating: bool) -> Metrics:
+        if table := self._tables.pop(evaluating, None):
+            step, split = self.state.global_step, "eval" if evaluating else "train"
+            rows = table.rows(unique_prompts=self.args.log_unique_prompts)
+            append_lines(
+                self.args.output_folder / "completions.jsonl", [{"step": step, "split": split, **row} for row in rows]
+            )
+            if shown := rows[: self.args.num_completions_to_print]:
+                print_rows(f"{split}, step {step}", shown)
+        return super()._on_log(evaluating)

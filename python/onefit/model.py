@@ -144,6 +144,17 @@ class Model:
     def check_trainable(self) -> None:
         """A model with no adapter always is."""
 
+    def check_reference(self, ref_model: "ModelLike | None") -> None:
+        """The reference is always this model as it is now, so `ref_model` may only say the same."""
+        if ref_model is None or ref_model is self:
+            return
+        reference = as_model(ref_model)
+        if reference._files() != self._files() or reference.trained_core() or self.trained_core():
+            raise unsupported("ref_model", ref_model, "Leave it out: the reference is the model before its first step.")
+
+    def _files(self) -> tuple[Path, ...]:
+        return (self.folder.resolve(),)
+
     def trained_core(self) -> _core.Engine | None:
         """The engine whose weights a further trainer takes over, once one has changed them."""
         return self.engine.core if self.engine is not None and self.engine.trained else None
@@ -217,6 +228,10 @@ class PeftModel(Model):
             raise OnefitError("To train a merged model, write it with save_pretrained and open that folder.")
         if not self._is_trainable:
             raise OnefitError(f"{self._adapter} was opened for inference. Pass is_trainable=True to train it.")
+
+    def _files(self) -> tuple[Path, ...]:
+        """A new adapter changes nothing yet."""
+        return super()._files() + ((self._adapter.resolve(),) if isinstance(self._adapter, Path) else ())
 
     def _describe(self, folder: Path) -> _core.ModelOptions:
         model = super()._describe(folder)

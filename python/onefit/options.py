@@ -14,7 +14,8 @@ from onefit.values import convert, describe, plain
 Struct = TypeVar("Struct")
 
 _REMEDIES = {
-    "report_to": "Pass a TrainerCallback whose on_log sends the metrics.",
+    "max_prompt_length": "Set max_length, which covers the prompt and the completion.",
+    "rpo_alpha": 'Add "sft" to loss_type, with its weight in loss_weights.',
     "push_to_hub": "Upload the output folder with `hf upload`.",
     "enable_lora": "Pass the adapter's folder, or a PeftModel, as the model.",
     "data_collator": "Choose the labels with completion_only_loss, assistant_only_loss or a `labels` column.",

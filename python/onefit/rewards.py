@@ -1,114 +1,112 @@
-"""Calls reward functions with the arguments that TRL gives them."""
+"""Scores completions: by Python functions, with the arguments that TRL gives them, and by reward models."""
 
 import functools
 import inspect
 import math
-import statistics
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from onefit import _core
-from onefit.callbacks import TrainerState
-from onefit.chat import is_conversation
+from onefit.awaiting import Awaiter
+from onefit.engine import StrPath
 from onefit.errors import OnefitError, blame
 from onefit.options import unsupported
-from onefit.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    import asyncio
+from onefit.prompts import Sample
+from onefit.reward_model import AutoModelForSequenceClassification, RewardModel, sequences_for
+from onefit.tokenizer import Tokenizer, check_tokenizer
 
 RewardFunction = Callable[..., Any]
+RewardSource: TypeAlias = RewardFunction | StrPath | RewardModel
+
+
+class _Scorer(NamedTuple):
+    place: int  # Among the engine's reward models.
+    tokenizer: "Tokenizer | None"
 
 
 class Rewards:
-    def __init__(
-        self,
-        functions: RewardFunction | Sequence[RewardFunction] | None,
-        rows: Sequence[Mapping[str, Any]],
-        tokenizer: "Tokenizer | None",
-    ) -> None:
-        self._functions: list[Any] = list(functions) if isinstance(functions, list | tuple) else [functions]
-        for function in self._functions or [None]:
-            if not callable(function) or hasattr(function, "state_dict"):
-                raise unsupported("reward_funcs", function, "Pass Python functions, and call a reward model from one.")
-        self.names = [_name(function) for function in self._functions]
-        self._rows = rows
-        self._columns = list(
-            dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
-        )
-        self._tokenizer = tokenizer
-        self._logged: defaultdict[str, list[float]] = defaultdict(list)
-        self._runner: asyncio.Runner | None = None
-        for name, function in zip(self.names, self._functions, strict=True):
-            with blame(f"The reward function {name} must take prompts, completions and **kwargs", TypeError):
-                inspect.signature(function).bind(**self._arguments([], None))
+    def __init__(self, sources: object, tokenizers: object, awaiter: Awaiter) -> None:
+        """Each of the first two is one item or a list. A tokenizer serves the reward model at its place."""
+        listed = _as_list(sources)
+        own_tokenizers = [None] * len(listed) if tokenizers is None else _as_list(tokenizers)
+        if len(own_tokenizers) != len(listed):
+            raise OnefitError(
+                f"reward_processing_classes must have one item for each of the {len(listed)} reward_funcs."
+            )
+        self.names: list[str] = []
+        self.models: list[RewardModel] = []
+        self._sources: list[RewardFunction | _Scorer] = []
+        self._awaiter = awaiter
+        for source, tokenizer in zip(listed or [None], own_tokenizers or [None], strict=True):
+            self._add(source, check_tokenizer("reward_processing_classes", tokenizer))
 
-    def score(self, rollouts: Sequence[_core.Rollout], state: TrainerState) -> list[list[float]]:
-        """For each function, one value a rollout. None becomes NaN."""
-        arguments = self._arguments(rollouts, state)
-        results = [function(**arguments) for function in self._functions]
-        if pending := {index: result for index, result in enumerate(results) if inspect.isawaitable(result)}:
-            for index, result in zip(pending, self._await(list(pending.values())), strict=True):
-                results[index] = result
+    def _add(self, source: Any, tokenizer: "Tokenizer | None") -> None:
+        if isinstance(source, str | os.PathLike):
+            source = AutoModelForSequenceClassification.from_pretrained(source)
+        if isinstance(source, RewardModel):
+            self.names.append(source.name_or_path.rstrip("/").rpartition("/")[2])
+            self._sources.append(_Scorer(len(self.models), source.find_tokenizer() if tokenizer is None else tokenizer))
+            self.models.append(source)
+        elif callable(source) and not hasattr(source, "state_dict"):
+            self.names.append(name_of(source))
+            self._sources.append(source)
+        else:
+            remedy = "Pass functions, or reward models by name or from onefit.AutoModelForSequenceClassification."
+            raise unsupported("reward_funcs", source and type(source).__name__, remedy)
+
+    def check(self, example: Sample, columns: Iterable[str], extras: Mapping[str, object]) -> None:
+        """Refuses what would fail at the first step."""
+        arguments = _arguments([example], columns, extras)
+        for name, source in zip(self.names, self._sources, strict=True):
+            if isinstance(source, _Scorer):
+                with blame(f"The reward model {name}"):
+                    sequences_for(source.tokenizer, [example])
+            else:
+                with blame(f"The reward function {name} must take prompts, completions and **kwargs", TypeError):
+                    inspect.signature(source).bind(**arguments)
+
+    def score(
+        self, engine: _core.Engine, samples: Sequence[Sample], columns: Iterable[str], extras: Mapping[str, object]
+    ) -> list[list[float]]:
+        """For each source, one value a sample. None becomes NaN."""
+        arguments = _arguments(samples, columns, extras)
+
+        def start(source: RewardFunction | _Scorer) -> object:
+            if isinstance(source, _Scorer):
+                return engine.score(source.place, sequences_for(source.tokenizer, samples))
+            try:
+                return source(**arguments)
+            except Exception as error:  # Raised below, as that of a coroutine is.
+                return error
+
+        results = self._awaiter.finish([start(source) for source in self._sources])
         return [_numbers(name, result) for name, result in zip(self.names, results, strict=True)]
 
-    def take_metrics(self) -> dict[str, float]:
-        """The means of what the functions gave to `log_metric` since the last call."""
-        means = {name: statistics.fmean(values) for name, values in self._logged.items()}
-        self._logged.clear()
-        return means
 
-    def close(self) -> None:
-        if self._runner is not None:
-            _in_thread(self._runner.close)
-            self._runner = None
-
-    def _arguments(self, rollouts: Sequence[_core.Rollout], state: TrainerState | None) -> dict[str, Any]:
-        rows = [self._rows[rollout.row] for rollout in rollouts]
-        ids = [rollout.tokens for rollout in rollouts]
-        texts = [""] * len(ids)
-        if ids and self._tokenizer is not None:
-            texts = self._tokenizer.batch_decode(ids, skip_special_tokens=True)
-        return {name: [row.get(name) for row in rows] for name in self._columns} | {
-            "prompts": [row["prompt"] for row in rows],
-            "completions": [
-                [{"role": "assistant", "content": text}] if is_conversation(row["prompt"]) else text
-                for row, text in zip(rows, texts, strict=True)
-            ],
-            "completion_ids": ids,
-            "trainer_state": state,
-            "log_metric": lambda name, value: self._logged[name].append(float(value)),
-            "log_extra": lambda column, values: None,  # It feeds only the table that log_completions prints.
-        }
-
-    def _await(self, pending: list[Awaitable[Any]]) -> list[Any]:
-        """One event loop serves the whole run, since clients stay tied to the loop that first used them."""
-        import asyncio
-
-        async def gather() -> list[Any]:
-            return await asyncio.gather(*pending)
-
-        runner = self._runner = self._runner or asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        results: list[Any] = _in_thread(lambda: runner.run(gather()))
-        return results
-
-
-def _in_thread(call: Callable[[], Any]) -> Any:
-    """The caller's thread may be running an event loop already, as a notebook's does."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(call).result()
-
-
-def _name(function: RewardFunction) -> str:
+def name_of(function: object) -> str:
     if isinstance(function, functools.partial):
-        return _name(function.func)
+        return name_of(function.func)
     return getattr(function, "__name__", type(function).__name__)
 
 
+def _as_list(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _arguments(samples: Sequence[Sample], columns: Iterable[str], extras: Mapping[str, object]) -> dict[str, object]:
+    return {
+        **{name: [sample.row.get(name) for sample in samples] for name in columns},
+        "prompts": [sample.prompt for sample in samples],
+        "completions": [sample.completion for sample in samples],
+        "completion_ids": [sample.ids for sample in samples],
+        **extras,
+    }
+
+
 def _numbers(name: str, values: Any) -> list[float]:
+    if isinstance(values, BaseException):
+        raise OnefitError(f"The reward function {name} raised {values!r}.") from values
     try:
         return [math.nan if value is None else float(value) for value in values]
     except (TypeError, ValueError) as error:

@@ -79,7 +79,7 @@ class SFTTrainer(Trainer[SFTConfig]):
     def evaluate(self, eval_dataset: Data | None = None, *, metric_key_prefix: str = "eval") -> Metrics:
         """Loss, entropy and token accuracy, over the constructor's `eval_dataset` unless another is given."""
         rows = None if eval_dataset is None else self._rows("eval_dataset", eval_dataset)
-        return self._core.evaluate(self._hooks(), rows, metric_key_prefix)
+        return self._evaluate(rows, metric_key_prefix)
 
     def _rows(self, name: str, data: Data | None) -> list[_core.Row]:
         return [_core.Row(*row) for row in self._encoder.encode(read_records(name, data, self._encoder.columns()))]

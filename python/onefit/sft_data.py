@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from onefit.chat import Template, is_conversation, read_json, read_messages
+from onefit.chat import Template, is_conversation, read_messages
 from onefit.data import Record
 from onefit.errors import OnefitError, blame
-from onefit.tokenizer import Tokenizer, check_text, encode, require, shared_prefix, token_ids
+from onefit.tokenizer import Tokenizer, check_text, encode, ended, shared_prefix, token_ids
 
 NO_LABEL = -100
 _BATCH_ROWS = 1024
@@ -87,17 +87,10 @@ class RowEncoder:
     def _plain(self, text: str, prompt: str | None = None) -> _Text:
         if self.assistant_only:
             raise OnefitError("assistant_only_loss needs messages, and this row is plain text.")
-        end = require(self.tokenizer).eos_token
-        if end is None:
-            raise OnefitError("The tokenizer has no end token to close the text with. Set eos_token.")
-        return _Text(text if text.endswith(end) else text + end, prompt=prompt)
+        return _Text(ended(self.tokenizer, text), prompt=prompt)
 
     def _chat(self, row: Mapping[str, Any], messages: list[Any], context: list[Any] | None = None) -> _Text:
-        variables = read_json("chat_template_kwargs", row.get("chat_template_kwargs", {}))
-        if not isinstance(variables, dict):
-            raise OnefitError("chat_template_kwargs must be a dict.")
-        tools = read_json("tools", row.get("tools")) or None
-        template = Template(require(self.tokenizer), **{"tools": tools, **variables})
+        template = Template.of_row(self.tokenizer, row)
         item = _Text(template.render(messages), templated=True, prompt=template.prompt(context) if context else None)
         if self.assistant_only:
             item.masks.append(template.assistant_mask(messages))

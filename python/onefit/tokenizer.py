@@ -63,6 +63,14 @@ def encode(tokenizer: "Tokenizer | None", texts: list[str], *, templated: bool) 
     return ids
 
 
+def ended(tokenizer: "Tokenizer | None", text: str) -> str:
+    """The text with the end token after it, so that the model learns to stop."""
+    end = require(tokenizer).eos_token
+    if end is None:
+        raise OnefitError("The tokenizer has no end token to close the text with. Set its eos_token.")
+    return text if text.endswith(end) else f"{text}{end}"
+
+
 def token_ids(name: str, value: Any) -> list[int]:
     """A list, array or tensor of whole numbers that fit the engine's 32 bits."""
     try:

@@ -2,8 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Real
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
 
 from onefit import _core
@@ -15,16 +14,16 @@ from onefit.llm import LLM
 from onefit.model import ModelLike, as_model, get_peft_model
 from onefit.options import refuse, report_unneeded, unsupported
 from onefit.plan import MemoryReport, Plan
+from onefit.reporting import make_reporters, numbers_of
 from onefit.tokenizer import Tokenizer, check_tokenizer
 from onefit.training_config import TrainingConfig
 
 Config = TypeVar("Config", bound=TrainingConfig)
 Metrics = dict[str, float]
-RewardHook = Callable[[Sequence[_core.Rollout]], list[list[float]]]
 
 _REFUSED_ARGUMENTS = (
     *("quantization_config", "optimizers", "optimizer_cls_and_kwargs", "compute_loss_func", "compute_metrics"),
-    *("preprocess_logits_for_metrics", "reward_processing_classes", "tools", "rollout_func", "environment_factory"),
+    *("preprocess_logits_for_metrics", "rollout_func", "environment_factory"),
 )
 _EVENT_ARGUMENTS = {_core.Event.log: "logs", _core.Event.evaluate: "metrics"}
 
@@ -63,6 +62,8 @@ class Trainer(Generic[Config]):
         report_unneeded(self.args.unneeded())
 
         self._callbacks = [checked_callback(callback) for callback in callbacks or ()]
+        self._reporters = make_reporters(self.args)
+        self._eval_prefix = "eval"
         self.model = as_model(model, **self.args.model_init_kwargs or {})
         if peft_config is not None:
             self.model = get_peft_model(self.model, peft_config)
@@ -94,6 +95,8 @@ class Trainer(Generic[Config]):
     def close(self) -> None:
         """Gives all memory back, that of `llm` included."""
         self.llm.close()
+        for reporter in self._reporters:
+            reporter.close()
 
     def __enter__(self) -> Self:
         return self
@@ -111,8 +114,11 @@ class Trainer(Generic[Config]):
             resume = _core.last_checkpoint(self.args.output_folder)
             if resume is None:
                 raise OnefitError(f"{self.args.output_dir} has no checkpoint. Leave out resume_from_checkpoint.")
-        with progress_bar("training", enabled=not self.args.disable_tqdm) as show:
-            metrics = self._core.train(self._hooks(show), os.path.expanduser(resume or ""))
+        try:
+            with progress_bar("training", enabled=not self.args.disable_tqdm) as show:
+                metrics = self._core.train(self._hooks(show), os.path.expanduser(resume or ""))
+        finally:
+            self._engine.tell_notes()  # Such as where the state was saved before an error.
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
     def save_model(self, output_dir: StrPath | None = None) -> None:
@@ -140,10 +146,19 @@ class Trainer(Generic[Config]):
         with blame(f"Cannot write {path}", OSError):
             path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
-    def _reward_hook(self) -> RewardHook | None:
-        return None
+    def _evaluate(self, data: Any, prefix: str) -> Metrics:
+        usual, self._eval_prefix = self._eval_prefix, prefix
+        try:
+            return self._core.evaluate(self._hooks(), data, prefix)
+        finally:
+            self._eval_prefix = usual
 
-    def _extra_logs(self) -> Metrics:
+    def _own_hooks(self) -> dict[str, Callable[..., Any] | None]:
+        """The arguments of `_core.Hooks` that differ between trainers."""
+        return {"reward": None}
+
+    def _on_log(self, evaluating: bool) -> Metrics:
+        """Metrics that only Python knows."""
         return {}
 
     def _hooks(self, show_progress: Callable[[int, int], None] | None = None) -> _core.Hooks:
@@ -154,7 +169,8 @@ class Trainer(Generic[Config]):
             if event == _core.Event.train_begin:
                 self._engine.trained = True
             if event == _core.Event.log:
-                metrics |= self._extra_logs()
+                prefix = f"{self._eval_prefix}_" if f"{self._eval_prefix}_loss" in metrics else ""
+                metrics |= {prefix + name: value for name, value in self._on_log(evaluating=bool(prefix)).items()}
             # The engine's own control is gone after this call, and a callback may keep what it is given.
             control = TrainerControl(**{name: getattr(core_control, name) for name in TrainerControl.__annotations__})
             extras = {_EVENT_ARGUMENTS[event]: metrics} if event in _EVENT_ARGUMENTS else {}
@@ -162,7 +178,7 @@ class Trainer(Generic[Config]):
             for name in TrainerControl.__annotations__:
                 setattr(core_control, name, bool(getattr(control, name)))
 
-            numbers = {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
+            numbers = numbers_of(metrics)
             if event == _core.Event.log:
                 log.info("step %d/%d  %s", self.state.global_step, self.state.max_steps, _one_line(numbers))
             if show_progress:
@@ -170,12 +186,12 @@ class Trainer(Generic[Config]):
             self._engine.tell_notes()
             return numbers
 
-        return _core.Hooks(on_event, self._engine.save_tokenizer, self._reward_hook())
+        return _core.Hooks(on_event, self._engine.save_tokenizer, **self._own_hooks())
 
     def _call(self, event: str, control: TrainerControl, **extras: object) -> TrainerControl:
         extras |= {"model": self.model, "processing_class": self.processing_class}
         extras |= dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
-        for callback in self._callbacks:
+        for callback in (*self._callbacks, *self._reporters):
             if method := getattr(callback, event, None):
                 control = method(self.args, self.state, control, **extras) or control
         return control

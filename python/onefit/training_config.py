@@ -10,6 +10,7 @@ from onefit import _core
 from onefit.engine import EngineConfig, StrPath
 from onefit.errors import OnefitError
 
+Tracker = Literal["tensorboard", "wandb", "trackio", "all", "none"]
 Strategy = Literal["no", "steps", "epoch"]
 PlainAdamW = Literal["adamw_torch_fused", "adamw_torch", "adamw_hf"]
 CompactAdamW = Literal["adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"]
@@ -48,7 +49,11 @@ class TrainingConfig(EngineConfig):
     logging_first_step: bool = False
     log_level: Literal["passive", "debug", "info", "warning", "error", "critical"] = "passive"
     disable_tqdm: bool | None = None
-    run_name: str | None = None  # For callbacks to read.
+    report_to: Tracker | list[Tracker] | None = "none"
+    run_name: str | None = None
+    project: str = "huggingface"
+    logging_dir: str | None = None  # TensorBoard's. Default: a folder in output_dir/runs.
+    trackio_space_id: str | None = None
     eval_strategy: Strategy = "no"
     eval_steps: float | None = None
     eval_on_start: bool = False
@@ -75,11 +80,9 @@ class TrainingConfig(EngineConfig):
         | {"ddp_static_graph", "average_tokens_across_devices", "eval_use_gather_object", "log_level_replica"}
         | {"log_on_each_node", "save_on_each_node"}
         # transformers' own loop does not read these either.
-        | {"do_train", "do_eval", "do_predict", "logging_dir", "overwrite_output_dir"}
+        | {"do_train", "do_eval", "do_predict", "overwrite_output_dir"}
     )
     REFUSED: ClassVar[Mapping[str, object]] = {
-        "report_to": "none",
-        "project": "huggingface",
         "hub_strategy": "every_save",
         "length_column_name": "length",
         "debug": "",
@@ -90,7 +93,7 @@ class TrainingConfig(EngineConfig):
         **dict.fromkeys(("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "router_aux_loss_coef")),
         **dict.fromkeys(("hub_model_id", "hub_private_repo", "hub_revision", "hub_token")),
         **dict.fromkeys(("include_for_metrics", "label_names", "neftune_noise_alpha", "optim_args")),
-        **dict.fromkeys(("optim_target_modules", "trackio_bucket_id", "trackio_space_id", "trackio_static_space_id")),
+        **dict.fromkeys(("optim_target_modules", "trackio_bucket_id", "trackio_static_space_id")),
     }
 
     def __init__(self, output_dir: StrPath | None = None, **options: Any) -> None:

@@ -4,15 +4,19 @@ import argparse
 import json
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from onefit.cli import generate, tools, train
 from onefit.cli.flags import add_flags, build, read_config
 from onefit.cli.generate import ChatFlags, PromptFlags, SamplingFlags
-from onefit.cli.inputs import DataFlags, LoraFlags, ModelFlags, RewardFlags
+from onefit.cli.inputs import DataFlags, LoraFlags, ModelFlags
+from onefit.cli.scoring import JudgeFlags, RewardFlags, ToolFlags
+from onefit.dpo import DPOConfig
 from onefit.errors import DoesNotFit, OnefitError
 from onefit.grpo import GRPOConfig
 from onefit.llm import LLMConfig
+from onefit.online_dpo import OnlineDPOConfig
 from onefit.options import Options
 from onefit.plan import Plan
 from onefit.sft import SFTConfig
@@ -25,10 +29,19 @@ class Command(NamedTuple):
     plan: Callable[..., Plan] | None = None
 
 
-_TRAINING = (ModelFlags, LoraFlags, DataFlags)
+def _training(summary: str, make: Callable[..., Any], *flags: type[Options]) -> Command:
+    return Command(
+        summary, (ModelFlags, LoraFlags, DataFlags, *flags), partial(train.run, make), partial(train.plan, make)
+    )
+
+
 COMMANDS = {
-    "sft": Command("fine-tune on examples", (*_TRAINING, SFTConfig), train.sft, train.plan_sft),
-    "grpo": Command("fine-tune on rewards", (*_TRAINING, RewardFlags, GRPOConfig), train.grpo, train.plan_grpo),
+    "sft": _training("fine-tune on examples", train.sft, SFTConfig),
+    "dpo": _training("fine-tune on pairs of a better and a worse answer", train.dpo, DPOConfig),
+    "grpo": _training("fine-tune on rewards", train.grpo, RewardFlags, ToolFlags, GRPOConfig),
+    "online-dpo": _training(
+        "fine-tune on a judge's verdicts", train.online_dpo, RewardFlags, JudgeFlags, OnlineDPOConfig
+    ),
     "generate": Command(
         "complete prompts", (ModelFlags, PromptFlags, SamplingFlags, LLMConfig), generate.generate, generate.plan
     ),
@@ -72,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, job, as_json, config = (values.pop(key, None) for key in ("command", "job", "json", "config"))
     command = COMMANDS[job or name]
     if RewardFlags not in command.flags:
-        # transformers spends seconds importing torch if it is installed. Only a user's reward function could need it.
+        # transformers spends seconds importing torch if it is installed. Only rewards, tools and judges need it.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
         options = build((read_config(config) if config else {}) | values, command.flags)

@@ -1,9 +1,6 @@
 """The flags with which `trl` names a model, an adapter, data and reward functions."""
 
-import importlib
-import os
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,7 +11,6 @@ from onefit.errors import OnefitError, blame
 from onefit.lora import LoraConfig
 from onefit.model import AutoModelForCausalLM, Model, PeftModel
 from onefit.options import Options, report_unneeded
-from onefit.rewards import RewardFunction
 
 
 @dataclass(init=False)
@@ -111,23 +107,3 @@ class DataFlags(Options):
         with blame(f"Cannot load the data set {name}", Exception):
             data: Data = datasets.load_dataset(name, self.dataset_config, split=getattr(self, split_flag))
         return data
-
-
-@dataclass(init=False)
-class RewardFlags(Options):
-    reward_funcs: list[str] | None = None  # Each is module.function.
-
-    REFUSED: ClassVar[Mapping[str, object]] = {"reward_model_name_or_path": None}
-
-    def functions(self) -> list[RewardFunction]:
-        if not self.reward_funcs:
-            raise OnefitError("Name the reward functions with --reward_funcs module.function.")
-        sys.path.insert(0, os.getcwd())
-        return [_import(path) for path in self.reward_funcs]
-
-
-def _import(path: str) -> RewardFunction:
-    module, _, name = path.rpartition(".")
-    with blame(f"--reward_funcs {path} must be module.function", ImportError, AttributeError, ValueError, TypeError):
-        function: RewardFunction = getattr(importlib.import_module(module), name)
-    return function

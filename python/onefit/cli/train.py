@@ -1,16 +1,18 @@
-"""`onefit sft` and `onefit grpo`, and their plans."""
+"""The training commands and their plans. With no data, a plan gets rows of the longest kind."""
 
 import tempfile
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from onefit.cli.inputs import DataFlags, LoraFlags, ModelFlags, RewardFlags
+from onefit.cli.inputs import DataFlags, LoraFlags, ModelFlags
+from onefit.cli.scoring import JudgeFlags, RewardFlags, ToolFlags
 from onefit.console import log
+from onefit.data import Data
+from onefit.dpo import DPOConfig, DPOTrainer
 from onefit.grpo import GRPOConfig, GRPOTrainer
 from onefit.model import Model
-from onefit.options import unsupported
+from onefit.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 from onefit.plan import Plan
-from onefit.rewards import RewardFunction
 from onefit.sft import SFTConfig, SFTTrainer
 from onefit.trainer import Trainer
 from onefit.training_config import TrainingConfig
@@ -18,83 +20,93 @@ from onefit.training_config import TrainingConfig
 _ASSUMED_TOKENS = 1024
 
 
-def sft(model: ModelFlags, lora: LoraFlags, data: DataFlags, config: SFTConfig) -> None:
-    _train(_sft_trainer(model, lora, data, config, plan_only=False))
+class Job(NamedTuple):
+    """What every training command opens first."""
+
+    model: Model
+    peft_config: object
+    data: DataFlags
+    config: TrainingConfig
+    plan_only: bool
+
+    def arguments(self, assumed_rows: Callable[[], Data]) -> dict[str, Any]:
+        config, data = self.config, self.data
+        evaluates = config.eval_strategy != "no" or config.eval_on_start or data.eval_dataset_name is not None
+        if self.plan_only and data.dataset_name is None:
+            rows = assumed_rows()
+            eval_rows = rows if evaluates else None
+        else:
+            rows, eval_rows = data.train_data(), data.eval_data() if evaluates else None
+        return {"args": config, "train_dataset": rows, "eval_dataset": eval_rows, "peft_config": self.peft_config}
+
+    def assumed_ids(self, unit: str, limit: int | None, beside: int = 0) -> list[int]:
+        """`beside` more tokens must fit in the sequence."""
+        longest = self.config.max_model_len or getattr(self.model.config, "max_position_embeddings", None)
+        limits = (_ASSUMED_TOKENS, limit, longest and longest - beside)
+        length = max(1, min(each for each in limits if each is not None))
+        log.info("No data was given, so the plan assumes %s tokens a %s.", f"{length:,}", unit)
+        return [0] * length
+
+    def rows_a_step(self) -> int:
+        return max(1, self.config.per_device_train_batch_size * self.config.gradient_accumulation_steps)
 
 
-def plan_sft(model: ModelFlags, lora: LoraFlags, data: DataFlags, config: SFTConfig) -> Plan:
-    return _sft_trainer(model, lora, data, config, plan_only=True).plan
+def sft(job: Job, config: SFTConfig) -> SFTTrainer:
+    def rows() -> Data:
+        ids = job.assumed_ids("row", config.max_length)
+        rows_a_pack = -(-(config.max_length or len(ids)) // len(ids)) if config.packing else 1
+        return [{"input_ids": ids}] * (job.rows_a_step() * rows_a_pack)
+
+    return SFTTrainer(job.model, **job.arguments(rows))
 
 
-def grpo(model: ModelFlags, lora: LoraFlags, data: DataFlags, rewards: RewardFlags, config: GRPOConfig) -> None:
-    _train(_grpo_trainer(model, lora, data, rewards, config, plan_only=False))
+def dpo(job: Job, config: DPOConfig) -> DPOTrainer:
+    def rows() -> Data:
+        ids = job.assumed_ids("row", config.max_length)
+        return [{"prompt": ids[:1], "chosen": ids[1:], "rejected": ids[1:]}] * job.rows_a_step()
+
+    return DPOTrainer(job.model, **job.arguments(rows))
 
 
-def plan_grpo(model: ModelFlags, lora: LoraFlags, data: DataFlags, rewards: RewardFlags, config: GRPOConfig) -> Plan:
-    return _grpo_trainer(model, lora, data, rewards, config, plan_only=True).plan
+def grpo(job: Job, rewards: RewardFlags, tools: ToolFlags, config: GRPOConfig) -> GRPOTrainer:
+    def rows() -> Data:
+        ids = job.assumed_ids("prompt", config.max_prompt_length, beside=config.max_completion_length)
+        sampled = config.per_device_train_batch_size * (config.steps_per_generation or 1)
+        return [{"prompt": ids}] * max(job.rows_a_step(), sampled, config.generation_batch_size or 0)
+
+    sources = rewards.sources(job.plan_only, config.reward_weights)
+    functions = None if job.plan_only and job.data.dataset_name is None else tools.functions()
+    return GRPOTrainer(job.model, sources, tools=functions, **job.arguments(rows))
 
 
-def _train(trainer: Trainer[Any]) -> None:
-    with trainer:
+def online_dpo(job: Job, rewards: RewardFlags, judge: JudgeFlags, config: OnlineDPOConfig) -> OnlineDPOTrainer:
+    def rows() -> Data:
+        ids = job.assumed_ids("prompt", config.max_length - config.max_new_tokens, beside=config.max_new_tokens)
+        return [{"prompt": ids}] * job.rows_a_step()
+
+    ranked_otherwise = (judge.judge or config.reward_model_path) and not rewards.given()
+    sources = None if ranked_otherwise else rewards.sources(job.plan_only, config.reward_weights)
+    return OnlineDPOTrainer(job.model, reward_funcs=sources, judge=judge.make(), **job.arguments(rows))
+
+
+def run(make: Callable[..., Trainer[Any]], *options: Any) -> None:
+    with _trainer(make, *options, plan_only=False) as trainer:
         print(trainer.plan, flush=True)
         trainer.train()
         trainer.save_model()
     log.info("Saved to %s.", trainer.args.output_dir)
 
 
-def _sft_trainer(
-    flags: ModelFlags, lora: LoraFlags, data: DataFlags, config: SFTConfig, *, plan_only: bool
-) -> SFTTrainer:
-    model = _open(flags, config, plan_only)
-    evaluates = config.eval_strategy != "no" or config.eval_on_start or data.eval_dataset_name is not None
-    if plan_only and data.dataset_name is None:
-        length = _assumed_length("row", [config.max_length, _longest_sequence(model, config)])
-        ids = [0] * length
-        rows_a_pack = -(-(config.max_length or length) // length) if config.packing else 1
-        rows: Any = [{"input_ids": ids, "labels": ids}] * (_rows_a_step(config) * rows_a_pack)
-        eval_rows = rows if evaluates else None
-    else:
-        rows, eval_rows = data.train_data(), data.eval_data() if evaluates else None
-    return SFTTrainer(model, config, train_dataset=rows, eval_dataset=eval_rows, peft_config=lora.config())
+def plan(make: Callable[..., Trainer[Any]], *options: Any) -> Plan:
+    return _trainer(make, *options, plan_only=True).plan
 
 
-def _grpo_trainer(
-    flags: ModelFlags, lora: LoraFlags, data: DataFlags, rewards: RewardFlags, config: GRPOConfig, *, plan_only: bool
-) -> GRPOTrainer:
-    if data.eval_dataset_name is not None:
-        raise unsupported("eval_dataset_name", data.eval_dataset_name)
-    model = _open(flags, config, plan_only)
-    if plan_only and not rewards.reward_funcs:
-        functions: list[RewardFunction] = [lambda **arguments: []] * len(config.reward_weights or [1])
-    else:
-        functions = rewards.functions()
-    if plan_only and data.dataset_name is None:
-        longest = _longest_sequence(model, config)
-        room = longest and longest - config.max_completion_length
-        rows: Any = [{"prompt": [0] * _assumed_length("prompt", [config.max_prompt_length, room])}] * _rows_a_step(
-            config
-        )
-    else:
-        rows = data.train_data()
-    return GRPOTrainer(model, functions, config, rows, peft_config=lora.config())
-
-
-def _open(flags: ModelFlags, config: TrainingConfig, plan_only: bool) -> Model:
+def _trainer(
+    make: Callable[..., Trainer[Any]], model: ModelFlags, lora: LoraFlags, data: DataFlags, *own: Any, plan_only: bool
+) -> Trainer[Any]:
+    """`own` are the command's own flags, and last its config."""
+    config: TrainingConfig = own[-1]
     if plan_only:
         config.output_dir = tempfile.gettempdir()  # A trainer creates its folder, and a plan must leave none behind.
     options, config.model_init_kwargs = config.model_init_kwargs or {}, None
-    return flags.open(plan_only=plan_only, **options)
-
-
-def _longest_sequence(model: Model, config: TrainingConfig) -> int | None:
-    return config.max_model_len or getattr(model.config, "max_position_embeddings", None)
-
-
-def _rows_a_step(config: TrainingConfig) -> int:
-    return max(1, config.per_device_train_batch_size * config.gradient_accumulation_steps)
-
-
-def _assumed_length(unit: str, limits: Sequence[int | None]) -> int:
-    length = max(1, min(limit for limit in (_ASSUMED_TOKENS, *limits) if limit is not None))
-    log.info("No data was given, so the plan assumes %s tokens a %s.", f"{length:,}", unit)
-    return length
+    return make(Job(model.open(plan_only=plan_only, **options), lora.config(), data, config, plan_only), *own)

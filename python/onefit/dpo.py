@@ -1,0 +1,84 @@
+"""Direct preference optimisation, on pairs that the data gives."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from onefit import _core
+from onefit.data import Data, read_records
+from onefit.dpo_data import COLUMNS, encode_pairs
+from onefit.model import ModelLike
+from onefit.options import refuse
+from onefit.tokenizer import Tokenizer
+from onefit.trainer import Metrics, Trainer
+from onefit.training_config import TrainingConfig
+
+Loss = Literal["sigmoid", "hinge", "ipo", "robust", "sft"]
+
+
+@dataclass(init=False)
+class DPOConfig(TrainingConfig):
+    learning_rate: float = 1e-6
+    max_length: int | None = 1024  # Of a prompt with one completion.
+    truncation_mode: Literal["keep_start", "keep_end"] = "keep_start"
+    beta: float = 0.1
+    loss_type: Loss | list[Loss] = "sigmoid"  # Several are summed.
+    loss_weights: list[float] | None = None
+    label_smoothing: float = 0.0  # Of "robust".
+    precompute_ref_log_probs: bool | None = None  # None means if that saves memory.
+    disable_dropout: bool = True
+    share_prompts: bool = True
+
+    UNNEEDED = frozenset(
+        {"activation_offloading", "dataset_num_proc", "pad_token", "padding_free", "precompute_ref_batch_size"}
+        | {"remove_unused_columns", "use_logits_to_keep"}
+    )
+    REFUSED: ClassVar[Mapping[str, object]] = {
+        "discopop_tau": 0.05,
+        "f_alpha_divergence_coef": 0.5,
+        "f_divergence_type": "reverse_kl",
+        "ref_model_mixup_alpha": 0.6,
+        "ref_model_sync_steps": 512,
+        **dict.fromkeys(("reference_free", "sync_ref_model", "use_weighting"), False),
+        **dict.fromkeys(("ld_alpha", "max_completion_length", "max_prompt_length", "rpo_alpha")),
+    }
+
+
+class DPOTrainer(Trainer[DPOConfig]):
+    """The reference is the model as it is before the first step."""
+
+    def __init__(
+        self,
+        model: ModelLike,
+        ref_model: "ModelLike | None" = None,
+        args: object = None,
+        data_collator: None = None,
+        train_dataset: Data | None = None,
+        eval_dataset: Data | None = None,
+        processing_class: "Tokenizer | None" = None,
+        *,
+        callbacks: Iterable[object] | None = None,
+        peft_config: object = None,
+        **options: Any,
+    ) -> None:
+        refuse(data_collator=data_collator)
+        super().__init__(DPOConfig, model, args, processing_class, callbacks, peft_config, options)
+        config = self.args
+        self.model.check_reference(ref_model)
+        pairs = self._pairs("train_dataset", train_dataset)
+        eval_pairs = [] if eval_dataset is None else self._pairs("eval_dataset", eval_dataset)
+        losses = config.loss_type if isinstance(config.loss_type, list) else [config.loss_type]
+        dpo = config.fill(_core.DpoOptions(), loss_type=losses, loss_weights=config.loss_weights or [])
+        placement = self.model.core_options(config, self.processing_class)
+        self._adopt(
+            _core.Trainer.dpo(*placement, config.train_options(), dpo, pairs, eval_pairs, self.model.trained_core())
+        )
+
+    def evaluate(self, eval_dataset: Data | None = None, *, metric_key_prefix: str = "eval") -> Metrics:
+        """Loss, rewards and accuracy, over the constructor's `eval_dataset` unless another is given."""
+        return self._evaluate(
+            None if eval_dataset is None else self._pairs("eval_dataset", eval_dataset), metric_key_prefix
+        )
+
+    def _pairs(self, name: str, data: Data | None) -> list[_core.Pair]:
+        return [_core.Pair(*pair) for pair in encode_pairs(read_records(name, data, COLUMNS), self.processing_class)]

@@ -1,0 +1,107 @@
+"""Online DPO: two completions for each prompt, ranked by a judge or by rewards."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from onefit import _core
+from onefit.data import Data
+from onefit.errors import OnefitError
+from onefit.judges import BasePairwiseJudge, PairRMJudge
+from onefit.model import ModelLike
+from onefit.online import OnlineConfig, OnlineTrainer
+from onefit.options import refuse, unsupported
+from onefit.prompts import as_text
+from onefit.rewards import RewardSource, name_of
+from onefit.tokenizer import Tokenizer
+
+
+@dataclass(init=False)
+class OnlineDPOConfig(OnlineConfig):
+    learning_rate: float = 5e-7
+    temperature: float = 0.9
+    max_new_tokens: int = 64
+    max_length: int = 512  # A prompt that leaves no room for `max_new_tokens` keeps its end.
+    beta: float | list[float] = 0.1  # Or one for each epoch.
+    loss_type: Literal["sigmoid", "ipo"] = "sigmoid"
+    missing_eos_penalty: float | None = None
+    disable_dropout: bool = True
+    reward_model_path: str | None = None  # Serves if the trainer is given neither a judge nor rewards.
+
+    UNNEEDED = frozenset({"dataset_num_proc"})
+    RENAMED: ClassVar[Mapping[str, str]] = {"max_completion_length": "max_new_tokens"}
+
+
+class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
+    """Takes a `judge`, or `reward_funcs` as GRPO does."""
+
+    def __init__(
+        self,
+        model: ModelLike,
+        ref_model: "ModelLike | None" = None,
+        reward_funcs: RewardSource | Sequence[RewardSource] | None = None,
+        args: object = None,
+        data_collator: None = None,
+        train_dataset: Data | None = None,
+        eval_dataset: Data | None = None,
+        processing_class: "Tokenizer | None" = None,
+        reward_processing_classes: "Tokenizer | Sequence[Tokenizer | None] | None" = None,
+        peft_config: object = None,
+        *,
+        judge: BasePairwiseJudge | None = None,
+        callbacks: Iterable[object] | None = None,
+        **options: Any,
+    ) -> None:
+        refuse(data_collator=data_collator)
+        # TRL 0.15 spelt these two in the singular.
+        sources = [each for each in (reward_funcs, options.pop("reward_model", None)) if each is not None]
+        tokenizers = options.pop("reward_processing_class", None) or reward_processing_classes
+        super().__init__(OnlineDPOConfig, model, args, processing_class, callbacks, peft_config, options)
+        config = self.args
+        self.model.check_reference(ref_model)
+        if not sources and config.reward_model_path:
+            sources = [config.reward_model_path]
+        if len(sources) + (judge is not None) != 1:
+            raise OnefitError("Give either a judge or reward_funcs, to rank the two completions of each prompt.")
+        if judge is not None and not callable(getattr(judge, "judge", None)):
+            raise unsupported("judge", judge, "Pass an instance of a subclass of BasePairwiseJudge.")
+        self.judge = judge
+        self._open(train_dataset, eval_dataset, (sources[0], tokenizers) if sources else None)
+
+        dpo = config.online_options(
+            _core.OnlineDpoOptions(),
+            self._rewards,
+            beta=config.beta if isinstance(config.beta, list) else [config.beta],
+            judge_name="" if judge is None else name_of(judge),
+        )
+        base, engine = self.model.core_options(config, self.processing_class)
+        if isinstance(judge, PairRMJudge):
+            engine.host_reserve = judge.memory_budget
+            engine.reserve_device = "" if judge.device.startswith("cpu") else judge.device
+        prompts = self._prompt_ids(self._train_prompts), self._prompt_ids(self._eval_prompts)
+        train = config.train_options()
+        self._adopt(_core.Trainer.online_dpo(base, engine, train, dpo, *prompts, self.model.trained_core()))
+        self._engine.prepare_stops([dpo.sampling])
+
+    def close(self) -> None:
+        super().close()
+        if isinstance(self.judge, PairRMJudge):
+            self.judge.close()
+
+    def _own_hooks(self) -> dict[str, Callable[..., Any] | None]:
+        if self.judge is not None:
+            return {"reward": None, "judge": self._rank}
+        return {"reward": lambda rollouts: self._score(rollouts, self._prompts_of(rollouts).samples(rollouts))}
+
+    def _rank(self, rollouts: Sequence[_core.Rollout]) -> list[int]:
+        assert self.judge is not None
+        samples, name = self._prompts_of(rollouts).samples(rollouts), name_of(self.judge)
+        texts = [as_text(sample.completion) for sample in samples]
+        pairs = [texts[first : first + 2] for first in range(0, len(texts), 2)]
+        try:
+            verdicts = list(self.judge.judge([as_text(sample.prompt) for sample in samples[::2]], pairs))
+        except Exception as error:
+            raise OnefitError(f"The judge {name} failed with {type(error).__name__}: {error}") from error
+        if wrong := [verdict for verdict in verdicts if verdict not in (0, 1, -1)]:
+            raise OnefitError(f"The judge {name} returned {wrong[0]!r}. It must give 0, 1 or -1 for each pair.")
+        return [int(verdict) for verdict in verdicts]

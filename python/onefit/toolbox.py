@@ -1,0 +1,106 @@
+"""Runs the Python tools that a model calls in a rollout, and gives their replies as tokens."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from onefit import _core
+from onefit.awaiting import Awaiter
+from onefit.chat import Message, Template
+from onefit.errors import OnefitError, blame
+from onefit.replies import parse_reply
+from onefit.tokenizer import Tokenizer, encode, special_tokens
+
+Tool = Callable[..., Any]
+
+_STAND_IN = "\ue000call\ue000"
+_CALL_ID = "call00000"  # Mistral's template wants nine letters or digits.
+
+
+def describe_tools(tools: Sequence[Tool]) -> list[dict[str, Any]]:
+    """Their JSON schemas, from type hints and docstrings."""
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    schemas = []
+    for tool in tools:
+        if not (inspect.isfunction(tool) or inspect.ismethod(tool)):
+            raise OnefitError(f"tools must be Python functions, not {tool!r}.")
+        # transformers reports a missing hint or docstring with classes that derive from Exception alone.
+        with blame(f"The tool {tool.__name__} needs type hints and a docstring with Args", Exception):
+            schemas.append(get_json_schema(tool))
+    return schemas
+
+
+class Toolbox:
+    def __init__(self, tools: Sequence[Tool], tokenizer: Tokenizer, template: Template, awaiter: Awaiter) -> None:
+        self._tools = {tool.__name__: tool for tool in tools}
+        self._tokenizer = tokenizer
+        self._template = template
+        self._awaiter = awaiter
+        self._specials = special_tokens(tokenizer)
+        self._replies: dict[tuple[int, int], list[Message]] = {}  # By rollout and turn.
+        self._calls = self._failures = 0
+        if len(self._tools) < len(tools):
+            raise OnefitError("Two of the tools have the same name. Rename one.")
+        self._suffix([{"role": "tool", "name": "", "content": ""}], ended=True)  # Refuses a template that cannot.
+
+    def respond(self, rollouts: Sequence[_core.Rollout]) -> list[list[int]]:
+        """For each rollout, what follows its last turn: the tools' replies and a generation prompt, or nothing."""
+        turns = [rollout.tokens[rollout.turn_starts[-1] :] for rollout in rollouts]
+        calls = [[call["function"] for call in self._read(turn).get("tool_calls", [])] for turn in turns]
+        results = self._awaiter.finish([self._start(call) for each in calls for call in each])
+        self._calls += len(results)
+        self._failures += sum(isinstance(result, Exception) for result in results)
+
+        texts = (str({"error": str(result)} if isinstance(result, Exception) else result) for result in results)
+        suffixes = []
+        for rollout, turn, each in zip(rollouts, turns, calls, strict=True):
+            replies = [{"role": "tool", "name": call["name"], "content": next(texts)} for call in each]
+            self._replies[rollout.index, len(rollout.turn_starts)] = replies
+            suffixes.append(self._suffix(replies, ended=turn[-1] in self._specials) if replies else [])
+        return suffixes
+
+    def messages(self, rollout: _core.Rollout) -> list[Message]:
+        """The whole completion, as reward functions get it."""
+        tokens, starts = rollout.tokens, rollout.turn_starts
+        messages = []
+        for turn, (start, end) in enumerate(zip(starts, [*starts[1:], len(tokens)], strict=True)):
+            messages += self._replies[rollout.index, turn] if turn % 2 else [self._read(tokens[start:end])]
+        return messages
+
+    def take_metrics(self, rollouts: int) -> dict[str, float]:
+        calls, failures, self._calls, self._failures = self._calls, self._failures, 0, 0
+        return {"tools/call_frequency": calls / rollouts, "tools/failure_frequency": failures / max(calls, 1)}
+
+    def _read(self, turn: list[int]) -> Message:
+        """Special tokens may mark a call, so they go only after parsing."""
+        body = turn[:-1] if turn and turn[-1] in self._specials else turn
+        decode = self._tokenizer.backend_tokenizer.decode
+        for skip_special_tokens in (False, True):
+            if "tool_calls" in (message := parse_reply(decode(body, skip_special_tokens=skip_special_tokens))):
+                break
+        return message
+
+    def _start(self, call: dict[str, Any]) -> object:
+        try:
+            if call["name"] not in self._tools:
+                raise ValueError(f"Tool {call['name']} not found.")
+            return self._tools[call["name"]](**call["arguments"])
+        except Exception as error:  # The model is told, and may try again.
+            return error
+
+    def _suffix(self, replies: list[Message], *, ended: bool) -> list[int]:
+        """The sampled tokens stay as they are, so only what the template writes after a calling turn is tokenised."""
+        call = {"type": "function", "id": _CALL_ID, "function": {"name": _STAND_IN, "arguments": {}}}
+        opening: list[Message] = [
+            {"role": "user", "content": "."},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        text = self._template.prompt([*opening, *(reply | {"tool_call_id": _CALL_ID} for reply in replies)])
+        after = text.partition(_STAND_IN)[2]
+        end_of_turn = re.search("|".join(map(re.escape, self._specials.values())), after)
+        if end_of_turn is None:
+            raise OnefitError("tools need a chat template that writes tool calls, and the tokenizer's does not.")
+        suffix = after[end_of_turn.end() if ended else end_of_turn.start() :]
+        return encode(self._tokenizer, [suffix.encode(errors="replace").decode()], templated=True)[0]
