@@ -27,7 +27,9 @@ int64_t on_gpu(const Other& /*op*/, const Target& /*target*/) {
 }
 
 int64_t on_gpu(const MatMul& /*op*/, const Target& target) { return target.sm >= 90 ? 32 * kMiB : 4 * kMiB; }
-int64_t on_gpu(const FusedLinear& op, const Target& /*target*/) { return op.in.rows * op.down.rows * kFloat; }
+int64_t on_gpu(const FusedLinear& op, const Target& /*target*/) {
+  return op.in.rows * op.down.rows * size_of(op.in.dtype);
+}
 int64_t on_gpu(const Attention& op, const Target& /*target*/) { return cudnn_tables(op.sequences.limits); }
 
 int64_t on_gpu(const AttentionBackward& op, const Target& target) {

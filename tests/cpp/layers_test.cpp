@@ -66,7 +66,7 @@ Table slope(Table x, const Table& d_out, const std::function<Table(const Table&)
 
 TEST_P(OpTest, MatMulInEveryForm) {
   const DType weights = GetParam().gpu ? dtype() : DType::bf16;
-  for (const auto& [m, n, k] : {std::array{1, 70, 50}, {7, 3, 5}, {16, 64, 128}, {40, 1100, 400}}) {
+  for (const auto& [m, n, k] : {std::array{1, 70, 50}, {7, 3, 5}, {16, 64, 128}, {21, 24, 9280}, {40, 1100, 400}}) {
     for (const Form form : {Form::nt, Form::nn, Form::tn}) {
       for (const auto& [b_type, out_type] : {std::pair{weights, dtype()}, {dtype(), DType::f32}}) {
         const Arena::Scope scope(device().arena());

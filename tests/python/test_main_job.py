@@ -57,7 +57,7 @@ def test_sft_follows_pytorch_then_grpo_raises_a_reward_and_the_model_shows_it(tm
     with oracle.grpo_trainer(model, times_the, prompts[:200], tmp_path, device, **options) as grpo:
 
         def held_out_reward():
-            outputs = oracle.generate(grpo.llm, prompts[200:], max_tokens=16, seed=0)
+            outputs = oracle.generate(grpo.llm, prompts[200:], max_tokens=16)
             return sum(times_the([output.outputs[0].text for output in outputs])) / len(outputs)
 
         before = held_out_reward()

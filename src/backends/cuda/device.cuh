@@ -110,14 +110,17 @@ __device__ __forceinline__ void prefetch([[maybe_unused]] const void* from, [[ma
 struct Grid {
   dim3 blocks, threads;
   size_t shared_bytes = 0;
+  unsigned cluster = 1;  ///< Blocks along x that run together. More than one needs Hopper.
 };
 
 template <class... Parameters, class... Arguments>
 void launch(const Context& context, void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) {
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid.blocks,    grid.threads, grid.shared_bytes,
-                                  context.stream, &early,       context.has_hopper_kernels ? 1U : 0U};
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
+  const unsigned count = !context.has_hopper_kernels ? 0 : grid.cluster == 1 ? 1 : 2;
+  const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes, context.stream, attributes, count};
   check(cudaLaunchKernelEx(&config, kernel, Parameters(arguments)...));
 }
 

@@ -133,6 +133,8 @@ void Products::run(const Context& context, const MatMul& op) {
   product.run(product.allows(known->second) ? known->second : product.best_algorithm());
 }
 
-void run(const Context& context, const MatMul& op) { context.products.run(context, op); }
+void run(const Context& context, const MatMul& op) {
+  if (!run_if_thin(context, op)) context.products.run(context, op);
+}
 
 }  // namespace onefit::cuda

@@ -24,4 +24,8 @@ class Products {
   std::map<std::array<int64_t, 13>, cublasLtMatmulAlgo_t> algorithms_;
 };
 
+/// Runs a product of few rows and few columns, such as LoRA's ranks in decoding, on a kernel of our own. Returns false,
+/// having done nothing, for any other.
+bool run_if_thin(const Context& context, const MatMul& op);
+
 }  // namespace onefit::cuda
