@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import peft
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -15,6 +16,9 @@ QUIET = {"disable_tqdm": True, "logging_steps": 1, "save_strategy": "no"}
 IN_ORDER = {"train_sampling_strategy": "sequential"}
 # After one step Adam's first moment is then the gradient itself, and the checkpoint holds it.
 KEEP_GRADIENT = {"max_steps": 1, "adam_beta1": 0.0, "max_grad_norm": 0.0, "save_strategy": "steps"}
+# The same after two steps, large ones. A large epsilon keeps Adam from blowing rounding up into whole steps.
+LAST_GRADIENT = KEEP_GRADIENT | {"max_steps": 2, "learning_rate": 2e-3, "adam_epsilon": 1e-2}
+TRL_ON_CPU = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
 
 
 def random_ids(lengths, seed=0, vocab=256):
@@ -33,14 +37,14 @@ def torch_model(folder, adapter=None, dtype=torch.float32):
     return (model if adapter is None else peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)).eval()
 
 
-def make_adapter(model_folder, folder, target_modules="all-linear", **options):
+def make_adapter(model_folder, folder, target_modules="all-linear", deviation=0.1, **options):
     """Saves a PEFT adapter in which B is not zero, so that every matrix has a gradient."""
     torch.manual_seed(0)
     config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=target_modules, task_type="CAUSAL_LM", **options)
     model = peft.get_peft_model(torch_model(model_folder), config)
     for name, weight in model.named_parameters():
         if "lora_B" in name:
-            torch.nn.init.normal_(weight, std=0.1)
+            torch.nn.init.normal_(weight, std=deviation)
     model.save_pretrained(folder)
     return Path(folder)
 
@@ -56,11 +60,13 @@ def sft_trainer(model, rows, output_dir, device, *, eval_rows=None, lora=None, c
     )
 
 
-def grpo_trainer(model, rewards, prompts, output_dir, device, *, lora=None, callbacks=None, **options):
+def grpo_trainer(
+    model, rewards, prompts, output_dir, device, *, eval_prompts=None, lora=None, callbacks=None, **options
+):
     small = {"dtype": "float32", "num_generations": 4, "max_completion_length": 12}
     args = onefit.GRPOConfig(output_dir, device=device, **(small | QUIET | options))
-    rows = [{"prompt": prompt} for prompt in prompts]
-    return onefit.GRPOTrainer(model, rewards, args, rows, peft_config=lora, callbacks=callbacks)
+    rows, eval_rows = (given and [{"prompt": prompt} for prompt in given] for given in (prompts, eval_prompts))
+    return onefit.GRPOTrainer(model, rewards, args, rows, eval_rows, peft_config=lora, callbacks=callbacks)
 
 
 def id_sum(completion_ids, **_):
@@ -124,9 +130,16 @@ def torch_gradients(model):
     return {name.replace(".default", ""): weight.grad.float() for name, weight in trained}
 
 
-def our_gradients(output_dir):
+class GradientKeeper(transformers.TrainerCallback):
+    """Keeps those of a TRL trainer's last step."""
+
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        self.gradients = {name: value.clone() for name, value in torch_gradients(model).items()}
+
+
+def our_gradients(output_dir, step=1):
     """Of a run with `KEEP_GRADIENT`."""
-    state = load_file(Path(output_dir) / "checkpoint-1" / "optimizer.safetensors")
+    state = load_file(Path(output_dir) / f"checkpoint-{step}" / "optimizer.safetensors")
     return {name.removesuffix(".exp_avg"): value for name, value in state.items() if name.endswith(".exp_avg")}
 
 
@@ -141,6 +154,14 @@ def logged(trainer, name):
 
 def assert_close(ours, theirs, tolerance=1e-4):
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
+
+
+def assert_same_logs(ours, theirs, but=frozenset()):
+    """Each step's entry has all that TRL's has, with the same values."""
+    for our_entry, their_entry in zip(ours.state.log_history[:-1], theirs.state.log_history[:-1], strict=True):
+        expected = {name: their_entry[name] for name in their_entry.keys() - {"step_time", *but}}
+        for name, value in expected.items():
+            assert our_entry[name] == pytest.approx(value, abs=1e-4, rel=1e-4), (name, our_entry[name], value)
 
 
 def assert_same_gradients(ours, theirs):

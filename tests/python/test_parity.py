@@ -7,14 +7,12 @@ import tiny
 import torch
 import transformers
 import trl
-from oracle import IN_ORDER, KEEP_GRADIENT, QUIET, assert_close, assert_same_gradients, logged
+from oracle import IN_ORDER, KEEP_GRADIENT, QUIET, TRL_ON_CPU, assert_close, assert_same_gradients, logged
 
 import onefit
 
 every_family = pytest.mark.parametrize("family", tiny.FAMILIES)
 lora_and_full = pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
-
-TRL_ON_CPU = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
 
 
 @pytest.fixture(scope="module")
@@ -140,66 +138,6 @@ def test_bfloat16_errs_at_most_twice_as_much_as_transformers(tiny_model, adapter
     ratios = errors(logprobs, oracle.our_gradients(tmp_path)) / errors(*reference(torch.bfloat16))
     assert ratios.min() > 0.01
     assert ratios.max() <= 2
-
-
-@pytest.mark.parametrize(
-    ("family", "lora", "options"),
-    [
-        ("llama", True, {}),
-        ("qwen3", False, {"temperature": 0.7, "scale_rewards": "batch", "gradient_accumulation_steps": 2}),
-        ("opt", True, {"scale_rewards": "none", "mask_truncated_completions": True, "reward_weights": [0.5, 2.0]}),
-    ],
-)
-def test_grpo_loss_and_gradient_equal_trl_on_the_same_rollouts(
-    tiny_model, adapter_for, device, tmp_path, family, lora, options
-):
-    folder = tiny_model(family)
-    adapter = adapter_for(folder, lora)
-    options = {"num_generations": 4, "max_completion_length": 12, "shuffle_dataset": False} | options
-    prompts = ["one", "a second prompt, which fills a page", "3", "four"]
-    rollouts = []
-
-    def length(completion_ids, **_):
-        rollouts[:] = completion_ids
-        return [None if index == 1 else len(ids) / 4 for index, ids in enumerate(completion_ids)]
-
-    rewards = [oracle.id_sum, length]
-    ending_early = {"logit_bias": {tiny.END_ID: 3.0, tiny.PAD_ID: -100.0}}
-    model = oracle.our_model(folder, adapter)
-    with oracle.grpo_trainer(
-        model, rewards, prompts, tmp_path, device, generation_kwargs=ending_early, **KEEP_GRADIENT, **options
-    ) as ours:
-        ours.train()
-    assert 0 < logged(ours, "completions/clipped_ratio")[0] < 1
-
-    class Replay(trl.GRPOTrainer):
-        def _generate_single_turn(self, *args, **kwargs):
-            return list(rollouts), None
-
-    gradients = {}
-
-    class KeepGradients(transformers.TrainerCallback):
-        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
-            gradients.update({name: value.clone() for name, value in oracle.torch_gradients(model).items()})
-
-    theirs = Replay(
-        oracle.torch_model(folder, adapter),
-        rewards,
-        trl.GRPOConfig(tmp_path / "trl", max_steps=1, max_grad_norm=0, **TRL_ON_CPU, **QUIET, **options),
-        datasets.Dataset.from_dict({"prompt": prompts}),
-        processing_class=tiny.make_tokenizer(),
-        callbacks=[KeepGradients()],
-    )
-    theirs.train()
-
-    assert_same_gradients(oracle.our_gradients(tmp_path), gradients)
-    our_log, their_log = ours.state.log_history[0], theirs.state.log_history[0]
-    compared = their_log.keys() - {"step_time"}
-    if "gradient_accumulation_steps" in options:
-        compared.remove("entropy")  # TRL's is a mean of the batches' means.
-    assert {name: our_log[name] for name in compared} == pytest.approx(
-        {name: their_log[name] for name in compared}, abs=1e-4, rel=1e-4
-    )
 
 
 @every_family
