@@ -79,7 +79,7 @@ def test_dpo_follows_trl(tiny_model, adapter, device, tmp_path, lora, options):
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 @pytest.mark.parametrize(
-    "options", [{}, {"loss_type": "ipo", "beta": 2.0, "missing_eos_penalty": 3.5, "learning_rate": 2e-4}], ids=str
+    "options", [{}, {"loss_type": "ipo", "beta": 0.5, "missing_eos_penalty": 3.5, "learning_rate": 2e-4}], ids=str
 )
 def test_online_dpo_follows_trl_on_the_same_completions(tiny_model, device, tmp_path, lora, options):
     # TRL's reference is the bare base, so the adapter starts with B at zero.

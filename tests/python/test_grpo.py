@@ -242,7 +242,7 @@ def test_a_reward_that_fails_costs_no_step(tiny_model, device, tmp_path, fault):
 
     unbroken = run("whole")
     failing = True
-    with pytest.raises((OnefitError, ZeroDivisionError)):
+    with pytest.raises(OnefitError, match="reward function flaky"):
         run("broken")
     assert [path.name for path in (tmp_path / "broken").glob("checkpoint-*")] == ["checkpoint-2"]
     failing = False

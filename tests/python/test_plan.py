@@ -256,7 +256,7 @@ def test_closing_gives_all_memory_back_with_no_garbage_collection(without_weight
         first = cycle()
         with pytest.raises(OnefitError, match="safetensors"):
             cycle(load_format="auto")
-        with pytest.raises(ZeroDivisionError):
+        with pytest.raises(OnefitError, match="failing raised ZeroDivisionError"):
             cycle(reward=failing)
         assert max(cycle() for _ in range(17)) - first < 32 * MIB
     finally:

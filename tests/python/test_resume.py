@@ -49,7 +49,7 @@ def contents(folder):
 
 
 def checkpoints(folder):
-    return sorted(path.name for path in Path(folder).iterdir())
+    return sorted(path.name for path in Path(folder).iterdir() if path.is_dir())
 
 
 @pytest.mark.parametrize(
