@@ -31,6 +31,11 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_ranker(tmp_path_factory):
+    return tiny.make_ranker(tmp_path_factory.mktemp("ranker"))
+
+
+@pytest.fixture(scope="session")
 def device():
     return os.environ.get("ONEFIT_TEST_DEVICE", "cpu")
 

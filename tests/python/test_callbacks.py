@@ -61,7 +61,7 @@ def test_a_callback_can_save_and_stop(make_sft, tmp_path):
 
     trainer = make_sft(ROWS, max_steps=9, callbacks=[at_step(2, save_and_stop)])
     assert trainer.train().global_step == 2
-    assert [folder.name for folder in (tmp_path / "out").iterdir()] == ["checkpoint-2"]
+    assert [folder.name for folder in (tmp_path / "out").glob("checkpoint*")] == ["checkpoint-2"]
     assert (tmp_path / "out" / "checkpoint-2" / "tokenizer.json").exists()
 
 

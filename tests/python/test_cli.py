@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 import subprocess
 import sys
@@ -16,6 +17,14 @@ from onefit.cli import COMMANDS, main
 MODELS = Path(__file__).parents[2] / "models"
 ROWS = [{"prompt": f"Say {word}:", "completion": f" {word}"} for word in ("one", "two", "three", "four")]
 REWARDS = "def length(completions, **kwargs):\n    return [len(text) for text in completions]\n"
+JUDGES = """
+class Picky:
+    def __init__(self, skip):
+        self.skip = skip
+
+    def judge(self, prompts, completions):
+        return [-1] * self.skip + [0] * (len(prompts) - self.skip)
+"""
 
 
 @pytest.fixture
@@ -97,6 +106,26 @@ def test_grpo_imports_its_reward_functions(run, model, caplog):
     assert len(load_file("out/adapter_model.safetensors")) == 4
 
 
+def test_dpo_reads_pairs_and_sums_losses(run, model):
+    Path("pairs.csv").write_text("prompt,chosen,rejected\nSky:,blue,green\n")
+    losses = "--loss_type sigmoid hinge --loss_weights 1 2"
+    run(f"dpo {model} --dataset_name pairs.csv {losses} --max_steps 1 --logging_steps 1")
+    first = json.loads(Path("trainer_output/metrics.jsonl").read_text().splitlines()[0])
+    assert first["loss"] == pytest.approx(math.log(2) + 2, abs=1e-5)
+
+
+def test_online_dpo_imports_its_judge(run, model):
+    Path("cli_judges.py").write_text(JUDGES)
+    sizes = "--max_new_tokens 4 --per_device_train_batch_size 4 --max_steps 1 --logging_steps 1 --beta 0.2 0.3"
+    run(
+        f"online-dpo {model} --dataset_name rows.jsonl --judge cli_judges.Picky {sizes}",
+        "--judge_kwargs",
+        '{"skip": 1}',
+    )
+    first = json.loads(Path("trainer_output/metrics.jsonl").read_text().splitlines()[0])
+    assert (first["skipped_pairs"], first["beta"]) == (0.25, pytest.approx(0.2))
+
+
 def test_generate_takes_prompts_as_text(run, model, make_llm):
     llm, line = make_llm(), f"generate {model} --temperature 0 --max-tokens 5"
     expected = [greedy_text(llm, prompt, max_tokens=5) + "\n" for prompt in ("007", "no: [")]
@@ -122,7 +151,18 @@ def test_plan_prints_the_trainers_plan_and_writes_nothing(run, model, make_sft):
     assert json.loads(printed.out) == make_sft(ROWS).plan.to_dict()
 
 
-@pytest.mark.parametrize("job", ["sft --use_peft", "sft --use_peft --packing", "grpo --use_peft", "generate", "chat"])
+@pytest.mark.parametrize(
+    "job",
+    [
+        "sft --use_peft",
+        "sft --use_peft --packing",
+        "grpo --use_peft",
+        "dpo --use_peft",
+        "online-dpo --use_peft --max_length 2048",
+        "generate",
+        "chat",
+    ],
+)
 def test_plan_needs_only_a_config_and_a_cards_name(job, run, caplog):
     plan = json.loads(run(f"plan {job} --model {MODELS / 'llama-3.1-8b'} --target a100-40gb --json").out)
     [device] = plan["devices"].values()

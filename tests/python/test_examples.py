@@ -66,3 +66,55 @@ def test_second_card_reports_the_true_bytes_on_that_device_alone(run_example, ti
     assert stored <= report["cpu:1"]["parts"]["weights"] <= 1.1 * stored  # The vocabulary is padded.
     assert f"cpu:1: weights take {report['cpu:1']['parts']['weights'] / 1024:.1f} KiB" in done.stderr
     assert "cpu:0" not in done.stderr
+
+
+def test_split_keeps_each_device_within_its_plan(run_example, tiny_model, device, tmp_path):
+    flags = ("--device", device, "--generation-device", "cpu:1", "--steps", 2, "--output-dir", tmp_path)
+    usage = re.findall(
+        r"(\S+): planned (\S+) MiB, peak (\S+)", run_example("split.py", "--model", tiny_model(), *flags).stdout
+    )
+    assert len(usage) == 2
+    assert all(0 < float(peak) <= float(planned) for _, planned, peak in usage)
+
+
+def test_judge_runs_trls_script_with_a_ranker(tiny_model, tiny_ranker, tmp_path):
+    pytest.importorskip("datasets")
+    (tmp_path / "data").mkdir()
+    row = json.dumps({"prompt": [{"role": "user", "content": "Hi"}]})
+    (tmp_path / "data" / "train.jsonl").write_text(f"{row}\n" * 8)
+    flags = (
+        "--model",
+        tiny_model(),
+        "--data",
+        tmp_path / "data",
+        "--ranker",
+        tiny_ranker,
+        "--output-dir",
+        tmp_path / "out",
+    )
+    subprocess.run([sys.executable, EXAMPLES / "judge.py", *flags], check=True)
+    before, after = (
+        load_file(folder / "model.safetensors") for folder in (tiny_model(), tmp_path / "out" / "checkpoint-3")
+    )
+    assert all((before[name] != after[name]).any() for name in before if "proj" in name)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("job", "batch", "metric"), [("grpo", 32, "reward"), ("online-dpo", 16, "objective/scores")])
+def test_the_real_model_learns_the_last_word(job, batch, metric, run_example, real_model, device, tmp_path):
+    run_example("last_word.py", tmp_path)
+    options = {
+        "config": EXAMPLES / "last_word.yaml",
+        "model_name_or_path": real_model,
+        "dataset_name": tmp_path / "train.jsonl",
+        "eval_dataset_name": tmp_path / "test.jsonl",
+        "per_device_train_batch_size": batch,
+        "max_steps": 10,
+        "device": device,
+        "output_dir": tmp_path,
+    }
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    subprocess.run([sys.executable, "-m", "onefit", job, *flags], cwd=EXAMPLES.parent, check=True)
+    entries = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    before, after = (entry[f"eval_{metric}"] for entry in entries if f"eval_{metric}" in entry)
+    assert after > before + 0.4

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import json
 import shutil
 import statistics
 
@@ -142,28 +143,66 @@ def test_a_bad_result_names_the_function(result, make_grpo):
         make_grpo([first_token, judge]).train()
 
 
-def test_a_functions_own_exception_reaches_the_caller(make_grpo):
-    with pytest.raises(KeyError, match="solution"):
-        make_grpo(lambda **kwargs: kwargs["solution"]).train()
+def test_a_function_that_raises_is_named_after_the_state_is_saved(make_grpo, tmp_path):
+    async def checker(trainer_state, **kwargs):
+        return kwargs["solution"] if trainer_state.global_step else first_token(**kwargs)
+
+    with pytest.raises(OnefitError, match=r"checker raised KeyError\('solution'\)") as raised:
+        make_grpo(checker).train()
+    assert isinstance(raised.value.__cause__, KeyError)
+    assert (tmp_path / "out" / "checkpoint-1").is_dir()
+
+
+def test_evaluation_scores_its_own_rows_and_logs_apart(make_grpo):
+    def echo(answer, log_metric, **kwargs):
+        log_metric("first", answer[0])
+        return answer
+
+    options = {"eval_strategy": "steps", "eval_steps": 2, "shuffle_dataset": False}
+    trainer = make_grpo(echo, eval_dataset=[{"prompt": "Ten", "answer": 10}], **options)
+    trainer.train()
+    training, evaluation = trainer.state.log_history[1:3]
+    assert (training["reward"], training["first"]) == (1.5, 1)
+    assert (evaluation["eval_reward"], evaluation["eval_first"]) == (10, 10)
+    other = trainer.evaluate([{"prompt": "Six", "answer": 6}], metric_key_prefix="test")
+    assert (other["test_reward"], trainer.evaluate()["eval_reward"]) == (6, 10)
+
+
+def test_sample_completions_are_printed_and_kept(make_grpo, tmp_path, capsys):
+    def noted(completions, log_extra, **kwargs):
+        log_extra("note", ["[bold]\x1b"] * 4)
+        texts.extend(completions)
+        return [0, 1, 5, 5]
+
+    texts = []
+    make_grpo(noted, log_completions=True, num_completions_to_print=1, max_steps=1, shuffle_dataset=False).train()
+    rows = [json.loads(line) for line in (tmp_path / "out" / "completions.jsonl").read_text().splitlines()]
+    assert [(row["prompt"], row["completion"]) for row in rows] == list(
+        zip(["One", "One", "Two", "Two"], texts, strict=True)
+    )
+    assert [row["advantage"] for row in rows] == pytest.approx([-0.707, 0.707, 0, 0], abs=1e-3)
+    printed = capsys.readouterr().err
+    assert "[bold]\\x1b" in printed
+    assert ("One" in printed, "Two" in printed) == (True, False)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"functions": None}, "reward_funcs=None"),
-        ({"functions": "some/reward-model"}, "Pass Python functions"),
+        ({"functions": [first_token, 5]}, "Pass functions, or reward models"),
         ({"functions": lambda completions: []}, r"must take prompts, completions and \*\*kwargs"),
         ({"functions": lambda solution, **kwargs: []}, "solution"),
         ({"rows": [ROWS[0], {"question": "Why?"}]}, "row 1: expected the column prompt"),
         ({"rows": [ROWS[0], {"prompt": ""}]}, r"\b1\b.*(empty|no token)"),
         ({"reward_weights": [1, 2]}, "reward_weights"),
         ({"num_generations": 3}, "num_generations"),
-        ({"steps_per_generation": 2}, "steps_per_generation"),
+        ({"generation_batch_size": 6}, "generation_batch_size=6"),
         ({"generation_kwargs": {"max_tokens": 3}}, "max_completion_length"),
         ({"generation_kwargs": {"num_beams": 3}}, "num_beams"),
-        ({"vllm_device": "cpu:7"}, "generation_device"),
+        ({"vllm_device": "abacus"}, "abacus"),
         ({"max_model_len": 3}, "max_model_len"),
-        ({"eval_dataset": ROWS}, "eval_dataset"),
+        ({"eval_strategy": "epoch"}, "eval_dataset"),
     ],
 )
 def test_a_mistake_is_refused_by_the_constructor(options, message, make_grpo):

@@ -27,21 +27,8 @@ def reference_ids(folder, prompt, count):
 def scripted_model(tmp_path_factory):
     """After a line break it says "one", " t", "wo th", "ree", the two bytes of "é", "!", and ends."""
     merges = [("o", "n"), ("on", "e"), ("Ġ", "t"), ("w", "o"), ("wo", "Ġt"), ("woĠt", "h"), ("r", "e"), ("re", "e")]
-    tokenizer = tiny.make_tokenizer(merges)
-    script = tokenizer.convert_tokens_to_ids(["Ċ", "one", "Ġt", "woĠth", "ree", "Ã", "©", "!", tiny.END])
-    folder = tiny.make_model(
-        tmp_path_factory.mktemp("scripted"), "llama", vocab=len(tokenizer), eos_token_id=script[-1]
-    )
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            weight.fill_("norm" in name)
-        for place, token in enumerate(script):
-            model.model.embed_tokens.weight[token, place] = 1
-            model.lm_head.weight[script[(place + 1) % len(script)], place] = 4
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+    script = ["Ċ", "one", "Ġt", "woĠth", "ree", "Ã", "©", "!", tiny.END]
+    return tiny.make_scripted_model(tmp_path_factory.mktemp("scripted"), tiny.make_tokenizer(merges), script)
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,11 @@ from onefit.llm import LLMConfig
 ROWS = [{"text": "one two"}, {"text": "three"}]
 
 
-@pytest.fixture(params=["SFTConfig", "GRPOConfig", "LoraConfig"])
+@pytest.fixture(params=["SFTConfig", "GRPOConfig", "DPOConfig", "OnlineDPOConfig", "LoraConfig"])
 def twins(request):
     """One of our configs, and the class that it stands in for."""
-    library = peft if request.param == "LoraConfig" else pytest.importorskip("trl")
+    module = {"LoraConfig": "peft", "OnlineDPOConfig": "trl.experimental.online_dpo"}.get(request.param, "trl")
+    library = pytest.importorskip(module)
     return getattr(onefit, request.param), getattr(library, request.param)
 
 
@@ -33,10 +34,12 @@ def test_every_option_of_the_original_has_an_answer(twins):
 
 def test_defaults_are_those_of_the_original(twins):
     ours, theirs = twins
-    filled_in_later = {"output_dir", "peft_type"}
+    filled_in_later = {"output_dir", "peft_type", "precompute_ref_log_probs"}
     defaults = {field.name: field.default for field in dataclasses.fields(theirs) if field.name not in filled_in_later}
     honoured = {name: default for name, default in defaults.items() if name in ours.types()}
-    different = {name for name, default in honoured.items() if default not in (None, getattr(ours(), name))}
+    different = {
+        name for name, default in honoured.items() if default not in (None, dataclasses.MISSING, getattr(ours(), name))
+    }
     assert different == set()
     ours(
         **{
@@ -67,13 +70,13 @@ def test_training_arguments_of_transformers_train(closing, tiny_model, tmp_path)
     [
         (SFTConfig, {"learning_rte": 1}, "no option learning_rte. Did you mean learning_rate?"),
         (SFTConfig, {"neftune_noise_alpha": 5}, "neftune_noise_alpha=5 is not supported"),
-        (SFTConfig, {"report_to": ["wandb"]}, "report_to=['wandb'] is not supported. Pass a TrainerCallback"),
+        (SFTConfig, {"report_to": ["mlflow"]}, "report_to=['mlflow'] is not supported. Give 'tensorboard' or"),
         (SFTConfig, {"optim": "sgd"}, "optim='sgd' is not supported. Give 'adamw_torch_fused' or"),
         (SFTConfig, {"max_steps": 2.5}, "max_steps=2.5 is not supported. Give a whole number."),
         (SFTConfig, {"max_steps": True}, "max_steps=True"),
         (SFTConfig, {"packing": "false"}, "Give True or False."),
         (SFTConfig, {"max_length": 8, "max_seq_length": 9}, "older spelling"),
-        (GRPOConfig, {"beta": 0.04}, "beta=0.04"),
+        (GRPOConfig, {"sync_ref_model": True}, "sync_ref_model=True"),
         (GRPOConfig, {"reward_weights": [1, "x"]}, "a list (each item a number)"),
         (LoraConfig, {"use_dora": True}, "use_dora=True"),
         (LoraConfig, {"task_type": "SEQ_CLS"}, "task_type='SEQ_CLS'"),
@@ -175,5 +178,5 @@ def test_a_change_to_a_handles_config_is_refused_unless_it_is_harmless(tiny_mode
 
 def test_the_manual_lists_every_honoured_option():
     manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
-    configs = (SFTConfig, GRPOConfig, LoraConfig, LLMConfig, SamplingParams)
+    configs = (SFTConfig, GRPOConfig, onefit.DPOConfig, onefit.OnlineDPOConfig, LoraConfig, LLMConfig, SamplingParams)
     assert [name for config in configs for name in config.types() if f"`{name}`" not in manual] == []

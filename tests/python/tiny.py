@@ -4,11 +4,13 @@ from pathlib import Path
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 PAD, START, END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
 PAD_ID, START_ID, END_ID = 256, 257, 258
 VOCAB = 259
+MARKERS = ["<|source|>", "<|candidate1|>", "<|candidate2|>"]  # PairRM's.
 
 # Like most stock templates, it has no {% generation %} tags.
 CHAT_TEMPLATE = """\
@@ -84,4 +86,59 @@ def make_model(folder, family, *, layers=2, vocab=VOCAB, dtype=torch.float32, se
                 weight.copy_(noise * 0.2 + (0 if name.endswith("bias") else 1))
     model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def make_scripted_model(folder, tokenizer, tokens):
+    """Saves a model that follows each of `tokens` with the next, and the last with the first."""
+    script = tokenizer.convert_tokens_to_ids(tokens)
+    make_model(folder, "llama", vocab=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.fill_("norm" in name)
+        for place, token in enumerate(script):
+            model.model.embed_tokens.weight[token, place] = 1
+            model.lm_head.weight[script[(place + 1) % len(script)], place] = 4
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return Path(folder)
+
+
+def ranker_head(config):
+    nn, size = torch.nn, config.hidden_size
+    return nn.Sequential(
+        nn.Dropout(), nn.Linear(2 * size, size), nn.Tanh(), nn.Dropout(), nn.Linear(size, config.n_tasks)
+    )
+
+
+def make_ranker(folder):
+    """Saves a random model with the architecture and the tensor names of llm-blender/PairRM-hf."""
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(MARKERS)
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        f"{START} $A {END}", special_tokens=[(START, START_ID), (END, END_ID)]
+    )
+    markers = ("source_prefix_id", "cand1_prefix_id", "cand2_prefix_id")
+    config = transformers.DebertaV2Config(
+        vocab_size=len(tokenizer),
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        initializer_range=0.3,
+        relative_attention=True,
+        position_biased_input=False,
+        position_buckets=16,
+        pos_att_type=["p2c", "c2p"],
+        share_att_key=True,
+        norm_rel_ebd="layer_norm",
+        n_tasks=1,
+        **dict(zip(markers, tokenizer.convert_tokens_to_ids(MARKERS), strict=True)),
+    )
+    torch.manual_seed(0)
+    parts = {"pretrained_model": transformers.DebertaV2Model(config), "head_layer": ranker_head(config)}
+    save_file(torch.nn.ModuleDict(parts).state_dict(), Path(folder) / "model.safetensors")
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return Path(folder)

@@ -1,0 +1,62 @@
+"""Metrics reach the JSON Lines file and the trackers. No tracker's service is contacted."""
+
+import json
+import sys
+from unittest import mock
+
+import pytest
+
+from onefit import OnefitError, TrainerCallback
+
+ROWS = [{"input_ids": [1, 2, 3]}] * 2
+EVALUATED = {"eval_dataset": ROWS, "eval_strategy": "steps", "eval_steps": 2}
+
+
+def test_every_run_leaves_its_history_as_json_lines(make_sft, tmp_path):
+    class Adder(TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            logs["undefined"] = float("nan")
+
+    trainer = make_sft(ROWS, callbacks=[Adder], **EVALUATED)
+    trainer.train()
+    lines = (tmp_path / "out" / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line) for line in lines] == [entry | {"undefined": None} for entry in trainer.state.log_history]
+
+
+def test_tensorboard_reads_what_was_logged(make_sft, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    with make_sft(ROWS, report_to="tensorboard", run_name="first", **EVALUATED) as trainer:
+        trainer.train()
+    reader = events.EventAccumulator(str(tmp_path / "out" / "runs" / "first")).Reload()
+    for tag, name in (("train/loss", "loss"), ("eval/loss", "eval_loss")):
+        read = {event.step: event.tensor_proto.float_val[0] for event in reader.Tensors(tag)}
+        assert read == pytest.approx(
+            {entry["step"]: entry[name] for entry in trainer.state.log_history if name in entry}
+        )
+
+
+@pytest.mark.parametrize("tracker", ["wandb", "trackio"])
+def test_a_tracker_is_called_as_its_signatures_ask(tracker, make_sft, monkeypatch):
+    package = pytest.importorskip(tracker)
+    run = mock.create_autospec(package.Run, instance=True)
+
+    def begin(*arguments, **options):
+        if tracker == "wandb":
+            monkeypatch.setattr(package, "run", run)
+        return run
+
+    monkeypatch.setattr(package, "init", mock.create_autospec(package.init, side_effect=begin))
+    options = {"report_to": [tracker], "run_name": "first", "model_init_kwargs": {"token": "hf_secret"}}
+    with make_sft(ROWS, **options) as trainer:
+        trainer.train()
+    [begun] = package.init.call_args_list
+    assert (begun.kwargs["name"], begun.kwargs["config"]["max_steps"]) == ("first", 2)
+    assert "hf_secret" not in repr(begun)
+    assert run.log.call_args_list[1].args[0]["train/loss"] == trainer.state.log_history[1]["loss"]
+    run.finish.assert_called_once()
+
+
+def test_a_tracker_that_is_not_installed_is_named_before_training(make_sft, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trackio", None)
+    with pytest.raises(OnefitError, match="pip install trackio"):
+        make_sft(ROWS, report_to="trackio")
