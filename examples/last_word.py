@@ -1,6 +1,6 @@
 """A task that a program can check: name the last of three words. Run this file to write its data to a folder.
 
-The held-out prompts draw on other words than the training prompts. docs/learning.md has the commands that train on them.
+The held-out prompts draw on other words than the training prompts. See docs/learning.md.
 """
 
 import json
