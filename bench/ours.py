@@ -63,7 +63,10 @@ def sft(work: Sft) -> Figures:
 
 
 def grpo(work: Grpo) -> Figures:
+    rewarded: list[float] = []
+
     def even_tokens(completion_ids: list[list[int]], **columns: object) -> list[float]:
+        rewarded.append(time.perf_counter())
         return [sum(token % 2 == 0 for token in ids) for ids in completion_ids]
 
     clock, figures = train(
@@ -71,13 +74,14 @@ def grpo(work: Grpo) -> Figures:
         onefit.GRPOConfig,
         work,
         reward_funcs=even_tokens,
-        train_dataset=[{"prompt": row} for row in work.token_rows([work.length] * work.prompts * work.steps)],
+        train_dataset=[{"prompt": row} for row in work.token_rows([work.prompt] * work.prompts * work.steps)],
         per_device_train_batch_size=work.prompts * work.group,
         num_generations=work.group,
         max_completion_length=work.length,
         generation_kwargs={"ignore_eos": True},
+        share_prompts=work.share_prompts,
     )
-    return {"result": clock.median_seconds(), **figures}
+    return {"result": clock.median_seconds(), "update_s": clock.ends[-1] - rewarded[-1], **figures}
 
 
 def generate(work: Generate) -> Figures:

@@ -80,7 +80,7 @@ def grpo(work: Grpo) -> float:
         return [sum(token % 2 == 0 for token in ids) for ids in completion_ids]
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # It would make a plan for every length of the cache.
-    prompts = [" ".join(map(str, row)) for row in work.token_rows([work.length] * work.prompts * work.steps)]
+    prompts = [" ".join(map(str, row)) for row in work.token_rows([work.prompt] * work.prompts * work.steps)]
     options = {
         "per_device_train_batch_size": 16,
         "gradient_accumulation_steps": work.prompts * work.group // 16,

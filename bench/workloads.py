@@ -86,15 +86,17 @@ class Grpo(Workload):
 
     prompts: int = 8
     group: int = 8
+    prompt: int = 256
     length: int = 256
     steps: int = 5
+    share_prompts: bool = True
 
     def limit(self) -> float:
         """Seconds a step, if each group's prompt is computed once."""
-        tokens = self.prompts * (1 + self.group) * self.length
-        context = self.length * (0.5 + 1.5 * self.group) / (1 + self.group)
-        rollout = self.shape.generation_seconds([(self.length, self.length)] * self.prompts, self.group)
-        return rollout + tokens * self.shape.training_flops(context, self.adapter) / FLOPS
+        tokens = self.prompt + self.group * self.length
+        context = (self.prompt**2 / 2 + self.group * self.length * (self.prompt + self.length / 2)) / tokens
+        rollout = self.shape.generation_seconds([(self.prompt, self.length)] * self.prompts, self.group)
+        return rollout + self.prompts * tokens * self.shape.training_flops(context, self.adapter) / FLOPS
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,8 @@ WORKLOADS: dict[str, Workload] = {
     "generate-8b-ragged": Generate(LARGE, prompts=256, ragged=True),
     "grpo-0.5b": Grpo(SMALL),
     "grpo-8b": Grpo(LARGE, steps=3),
+    "long-prompts-shared": Grpo(MEDIUM, prompt=2048, steps=2),
+    "long-prompts-apart": Grpo(MEDIUM, prompt=2048, steps=2, share_prompts=False),
     "start-generate": Start(MEDIUM, adapter=False),
     "start-sft": Start(MEDIUM, trains=True),
     "cpu-sft": Sft(DEMO, device="cpu", rows=4, length=256, steps=6),

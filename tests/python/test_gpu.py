@@ -9,6 +9,7 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
+import transformers
 
 import onefit
 
@@ -36,9 +37,12 @@ options = dict(output_dir=out, load_format="dummy", max_steps=12, save_steps=6, 
 options["peft_config"] = onefit.LoraConfig(r=16, target_modules="all-linear")
 if method == "sft":
     trainer = onefit.SFTTrainer(model, train_dataset=[{"input_ids": row} for row in rows], **options)
+elif method == "dpo":
+    pairs = [{"prompt": row, "chosen": row[:50], "rejected": row[-30:]} for row in rows]
+    trainer = onefit.DPOTrainer(model, train_dataset=pairs, **options)
 else:
     reward = lambda completion_ids, **columns: [sum(ids) % 7 for ids in completion_ids]
-    options |= dict(per_device_train_batch_size=16, max_completion_length=24, top_p=0.9)
+    options |= dict(per_device_train_batch_size=16, max_completion_length=24, top_p=0.9, beta=0.1, num_iterations=2)
     trainer = onefit.GRPOTrainer(model, reward, train_dataset=[{"prompt": row} for row in rows], **options)
 trainer.train()
 trainer.llm.generate([row[:100] for row in rows])
@@ -85,7 +89,7 @@ def python(script, *arguments, **environment):
     return done.stdout
 
 
-@pytest.mark.parametrize(("model", "method"), [("llama-3.2-1b", "sft"), ("qwen2-0.5b", "grpo")])
+@pytest.mark.parametrize(("model", "method"), [("llama-3.2-1b", "sft"), ("qwen2-0.5b", "grpo"), ("qwen2-0.5b", "dpo")])
 def test_the_driver_sees_the_planned_total_and_it_does_not_move(tmp_path, model, method):
     plan, report, (*held, after_closing) = json.loads(python(WATCHED_RUN, MODELS / model, method, tmp_path))
     print("MiB planned", plan["total"] / MIB, "held", [each / MIB for each in held], "closed", after_closing / MIB)
@@ -123,3 +127,46 @@ def test_tuned_decoding_errs_at_most_twice_as_much_as_transformers(tiny_model, t
     ours = torch.cat([oracle.drawn_logprobs(output.outputs[0]) for output in outputs])
     exact = reference(torch.float32)
     assert (ours - exact).norm() <= 2 * (reference(torch.bfloat16) - exact).norm()
+
+
+def test_shared_prompts_cost_no_accuracy_in_bfloat16(tiny_model, tmp_path):
+    folder = tiny_model("llama", hidden_size=256, head_dim=64)
+    parts = zip(*(oracle.random_ids([150, 20, 70], seed) for seed in range(3)), strict=True)
+    pairs = [dict(zip(("prompt", "chosen", "rejected"), each, strict=True)) for each in parts]
+
+    def gradient(device, dtype, share):
+        options = oracle.KEEP_GRADIENT | {"device": device, "dtype": dtype, "share_prompts": share}
+        with onefit.DPOTrainer(folder, train_dataset=pairs, output_dir=tmp_path, **options) as trainer:
+            trainer.train()
+        return torch.cat([each.flatten() for each in oracle.our_gradients(tmp_path).values()])
+
+    exact = gradient("cpu", "float32", False)
+    shared, apart = ((gradient("cuda:0", "bfloat16", share) - exact).norm() for share in (True, False))
+    assert shared <= 1.2 * apart <= 0.1 * exact.norm()
+
+
+def test_sampler_and_trainer_agree_as_well_as_transformers_does_with_itself(tmp_path):
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = transformers.AutoConfig.from_pretrained(MODELS / "qwen2-0.5b")
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.save_pretrained(tmp_path / "model")
+    prompts = oracle.random_ids([64] * 4, vocab=30000)
+    options = {"dtype": "auto", "max_steps": 1, "per_device_train_batch_size": 16, "max_completion_length": 64}
+    lora = onefit.LoraConfig(r=16, target_modules="all-linear")
+    with oracle.grpo_trainer(
+        tmp_path / "model", oracle.id_sum, prompts, tmp_path, "cuda:0", lora=lora, **options
+    ) as run:
+        run.train()
+    (ours,) = oracle.logged(run, "sampling/sampling_logp_difference/mean")
+
+    sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": 4, "max_new_tokens": 64}
+    with torch.no_grad(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        made = model.generate(
+            torch.tensor(prompts).cuda(), output_logits=True, return_dict_in_generate=True, **sampling
+        )
+        both = torch.stack(made.logits, 1), model(made.sequences).logits[:, 63:-1].float()
+    cached, whole = (logits.log_softmax(-1).gather(-1, made.sequences[:, 64:, None]) for logits in both)
+    theirs = (cached - whole).abs().mean().item()
+    print("gap", ours, "transformers", theirs)
+    assert ours <= theirs

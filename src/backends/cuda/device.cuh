@@ -210,6 +210,26 @@ using Pairs = Pack<uint32_t, 4>;
 
 __device__ __forceinline__ Pairs load_pairs(const Bf16* from) { return *reinterpret_cast<const Pairs*>(from); }
 
-__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+constexpr float kLog2E = 1.44269504F;
+
+/// 2^x in one instruction, which gives zero for what fp32 holds only as a subnormal.
+__device__ __forceinline__ float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + power_of_two(-kLog2E * x)); }
+
+/// to += values, atomically.
+template <int N>
+__device__ __forceinline__ void add_to(float* to, const Floats<N>& values) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (N % 4 == 0) {
+    for (int i = 0; i < N; i += 4)
+      atomicAdd(reinterpret_cast<float4*>(to + i), {values[i], values[i + 1], values[i + 2], values[i + 3]});
+  } else
+#endif
+    for (int i = 0; i < N; ++i) atomicAdd(to + i, values[i]);
+}
 
 }  // namespace onefit::cuda

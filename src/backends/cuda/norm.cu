@@ -106,10 +106,8 @@ void norm_parameter_gradients(const Context& context, const NormBackward& op) {
         bias_sum[i] += d[i];
       }
     }
-    for (int i = 0; i < N; ++i) {
-      atomicAdd(d_weight + col + i, weight_sum[i]);
-      if (d_bias != nullptr) atomicAdd(d_bias + col + i, bias_sum[i]);
-    }
+    add_to(d_weight + col, weight_sum);
+    if (d_bias != nullptr) add_to(d_bias + col, bias_sum);
   });
 }
 
@@ -125,11 +123,12 @@ void run(const Context& context, const Norm& op) {
 
 void run(const Context& context, const NormBackward& op) {
   const Runs runs(op.in, op.weight);
-  with_packs(op.in.dtype, in_packs(runs.width, op.d_in, op.d_out, op.in, op.weight), [&]<class T, int N>() {
-    if (op.d_weight) norm_parameter_gradients<T, N>(context, op);
-    launch(context, norm_input_gradient<T, N>, runs.grid(N), runs, op.d_in, op.d_out, op.in, op.weight.row<T>(),
-           op.stats.row<NormStats>(), op.centred, op.add);
-  });
+  with_packs(op.in.dtype, in_packs(runs.width, op.d_weight, op.d_bias, op.d_in, op.d_out, op.in, op.weight),
+             [&]<class T, int N>() {
+               if (op.d_weight) norm_parameter_gradients<T, N>(context, op);
+               launch(context, norm_input_gradient<T, N>, runs.grid(N), runs, op.d_in, op.d_out, op.in,
+                      op.weight.row<T>(), op.stats.row<NormStats>(), op.centred, op.add);
+             });
 }
 
 }  // namespace onefit::cuda

@@ -34,7 +34,7 @@ struct Merged {
   __device__ Merged(int count, int col, const Read& read) {
     for (int i = 0; i < count; ++i) top = fmaxf(top, read(i).top);
     for (int i = 0; i < count; ++i) {
-      const float weight = read(i).top == kLowest ? 0 : exp2f(read(i).top - top);
+      const float weight = read(i).top == kLowest ? 0 : power_of_two(read(i).top - top);
       sum += weight * read(i).sum[col];
       total += weight * read(i).total;
     }
@@ -98,10 +98,10 @@ struct WarpAttention {
     for (int i = 0; i < 4; ++i) scores[i] = seen(my_token(i)) ? scale * products[i / 2][i % 2] : kLowest;
     const float new_top =
         fmaxf(top, across_lanes<4>(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])), Max()));
-    const float keep = exp2f(top - new_top);
+    const float keep = power_of_two(top - new_top);
     top = new_top;
     total *= keep;
-    for (int i = 0; i < 4; ++i) total += scores[i] = exp2f(scores[i] - top);
+    for (int i = 0; i < 4; ++i) total += scores[i] = power_of_two(scores[i] - top);
     const auto early = same_bits<uint32_t>(__floats2bfloat162_rn(scores[0], scores[1]));
     const auto late = same_bits<uint32_t>(__floats2bfloat162_rn(scores[2], scores[3]));
 
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(256, 2) attend_to_pages(Paged op) {
     const Bf16* memory = op.cache[next];
     if (page + warps < to) next = pages[page + warps];
     mine.add(memory + key_offset, memory + value_offset, begin - page * kPageTokens, end - page * kPageTokens,
-             heads.scale() * 1.44269504F);
+             heads.scale() * kLog2E);
   }
   mine.write(warp_parts + warp * group, group);
   __syncthreads();

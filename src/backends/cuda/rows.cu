@@ -46,13 +46,13 @@ void gather(const Context& context, const GatherRows& op) {
   });
 }
 
-template <class T>
+template <class T, int N>
 void scatter_repeating(const Context& context, const ScatterRows& op) {
   const Matrix<float> table(op.table);
   const Matrix<T> in(op.in);
   const int32_t* indices = op.indices.row<int32_t>();
-  for_packs<1>(context, op.in, [=, skip = op.skip] __device__(int64_t row, int64_t col) {
-    if (indices[row] != skip) atomicAdd(table[indices[row]] + col, static_cast<float>(in[row][col]));
+  for_packs<N>(context, op.in, [=, skip = op.skip] __device__(int64_t row, int64_t col) {
+    if (indices[row] != skip) add_to(table[indices[row]] + col, load<N>(in[row] + col));
   });
 }
 
@@ -81,7 +81,7 @@ void sum_rows(const Context& context, const SumRows& op) {
       const Floats<N> more = load<N>(in[row] + col);
       for (int i = 0; i < N; ++i) sum[i] += more[i];
     }
-    for (int i = 0; i < N; ++i) atomicAdd(out + col + i, sum[i]);
+    add_to(out + col, sum);
   });
 }
 
@@ -138,12 +138,12 @@ void run(const Context& context, const GatherRows& op) {
 
 void run(const Context& context, const ScatterRows& op) {
   with_packs(op.in.dtype, in_packs(op.in.cols, op.in, op.table), [&]<class T, int N>() {
-    (op.table.dtype == DType::f32 ? scatter_repeating<T> : scatter_distinct<T, N>)(context, op);
+    (op.table.dtype == DType::f32 ? scatter_repeating<T, N> : scatter_distinct<T, N>)(context, op);
   });
 }
 
 void run(const Context& context, const SumRows& op) {
-  with_packs(op.in.dtype, in_packs(op.in.cols, op.in), [&]<class T, int N>() { sum_rows<T, N>(context, op); });
+  with_packs(op.in.dtype, in_packs(op.in.cols, op.out, op.in), [&]<class T, int N>() { sum_rows<T, N>(context, op); });
 }
 
 void run(const Context& context, const Dropout& op) {

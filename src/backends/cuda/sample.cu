@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kSearchThreads)
   if (sampler.top_k > 0 && sampler.top_k < cols)
     bound = search<N>(row, cols, bound, sampler.top_k, [](float) { return 1.F; });
   if (sampler.top_p < 1) {
-    const auto mass = [top, inverse = 1 / sampler.temperature](float x) { return __expf((x - top) * inverse); };
+    const auto mass = [top, scale = kLog2E / sampler.temperature](float x) { return power_of_two((x - top) * scale); };
     float total = 0;
     for_logits<N>(row, 0, cols, [&](int, const Floats<N>& values) {
       for (int i = 0; i < N; ++i) total += values[i] >= bound ? mass(values[i]) : 0;

@@ -5,6 +5,7 @@ namespace onefit::cuda {
 namespace {
 
 constexpr int kThreads = 1024;
+constexpr int kPiece = 1024;  // of a row, that one thread asks into the cache
 
 struct Softmax {
   float top;
@@ -16,10 +17,11 @@ struct Softmax {
 template <int N, class T, class Visit>
 __device__ __forceinline__ Softmax summarise(const T* row, int count, float inverse, const Visit& visit) {
   constexpr float kFloor = -1e30F;  // finite, so that nothing times it is NaN
+  const float scale = inverse * kLog2E;
   float top = kFloor, sum = 0, weighted = 0;
   const auto raise = [&](float new_top) {
-    const float shift = fmaxf((top - new_top) * inverse, kFloor);
-    const float keep = __expf(shift);
+    const float shift = fmaxf((top - new_top) * scale, kFloor);
+    const float keep = power_of_two(shift);
     weighted = keep * weighted + keep * shift * sum;
     sum *= keep;
     top = new_top;
@@ -28,15 +30,15 @@ __device__ __forceinline__ Softmax summarise(const T* row, int count, float inve
     visit(token, logits);
     if (const float high = largest(logits); high > top) raise(high);
     for (int i = 0; i < N; ++i) {
-      const float z = (logits[i] - top) * inverse;
-      const float mass = __expf(z);
+      const float z = (logits[i] - top) * scale;
+      const float mass = power_of_two(z);
       sum += mass;
       weighted += mass * fmaxf(z, kFloor);
     }
   });
   raise(across_block(top, Max()));
   sum = across_block(sum);
-  return {top, logf(sum), logf(sum) - across_block(weighted) / sum};
+  return {top, logf(sum), logf(sum) - across_block(weighted) / (sum * kLog2E)};
 }
 
 template <class T, int N>
@@ -45,6 +47,8 @@ __global__ void __launch_bounds__(kThreads)
                  int cols, float inverse) {
   await_inputs();
   T* row = logits[blockIdx.x];
+  if (const int first = threadIdx.x * kPiece; N == 8 && first + kPiece <= vocabulary)
+    prefetch(row + first, kPiece * sizeof(T));
   const int target = targets[blockIdx.x];
   const float own = row[target];
   const float just_below = value_of(order_of(own) - 1 - (own == 0));
@@ -63,11 +67,11 @@ __global__ void __launch_bounds__(kThreads)
   if (weights == nullptr) return;
 
   // From the end, which is the part still in the cache.
-  const float weight = weights[blockIdx.x] * inverse;
+  const float weight = weights[blockIdx.x] * inverse, scale = inverse * kLog2E, shift = softmax.log_sum * kLog2E;
 #pragma unroll 4
   for (int token = cols - N - threadIdx.x * N; token >= 0; token -= kThreads * N) {
     Floats<N> values = load<N>(row + token);
-    for (int i = 0; i < N; ++i) values[i] = weight * __expf((values[i] - softmax.top) * inverse - softmax.log_sum);
+    for (int i = 0; i < N; ++i) values[i] = weight * power_of_two((values[i] - softmax.top) * scale - shift);
     if (token + N > vocabulary || unsigned(target - token) < N) {
       for (int i = 0; i < N; ++i)
         values[i] = token + i >= vocabulary ? 0 : values[i] - (token + i == target ? weight : 0);
