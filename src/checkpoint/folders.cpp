@@ -82,11 +82,14 @@ void load_base(Device& device, Model& model, const ModelOptions& source, uint64_
   load_tensors(device, index_weights(source.folder), model.base_tensors());
 }
 
-void save_model(Device& device, const Model& model, const fs::path& folder) {
+void prepare_model_folder(const fs::path& folder) {
   require(!exists(folder / kAdapterConfig), folder.string(),
-          " holds an adapter, which transformers would apply on top of a model ",
-          "saved there. Choose another folder.");
+          " holds an adapter, which transformers would apply on top of a model saved there. Choose another folder.");
   prepare_folder(folder);
+}
+
+void save_model(Device& device, const Model& model, const fs::path& folder) {
+  prepare_model_folder(folder);
   const Blueprint& blueprint = model.blueprint();
   // An adapter on a tied head changes the head and not the embedding.
   const bool tied = model.spec().tied && !model.find(Role::head)->lora;

@@ -17,6 +17,9 @@ void check_base(const Model& model, const ModelOptions& source);
 /// Fills the zeroed model's base from the folder or, for a dummy, from the seed.
 void load_base(Device& device, Model& model, const ModelOptions& source, uint64_t seed);
 
+/// Creates the folder, and checks that a whole model can be saved in it.
+void prepare_model_folder(const fs::path& folder);
+
 /// Writes config.json and model.safetensors, with the adapter, if any, folded in.
 void save_model(Device& device, const Model& model, const fs::path& folder);
 

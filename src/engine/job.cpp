@@ -17,6 +17,9 @@ constexpr int64_t kTypicalLength = 4096;
 
 Blueprint read_blueprint(const ModelOptions& model) {
   Blueprint blueprint{read_model_spec(model.folder), {}};
+  for (const int32_t token : model.end_tokens) {
+    if (token >= 0 && token < blueprint.spec.vocabulary) add_end_token(blueprint.spec, token);
+  }
   require(!model.lora || model.adapter.empty(), "Give either a new adapter or a saved one, not both.");
   if (model.lora) blueprint.adapter = select_modules(blueprint.spec, *model.lora);
   if (!model.adapter.empty()) blueprint.adapter = select_modules(blueprint.spec, read_adapter_config(model.adapter));
@@ -27,7 +30,6 @@ Vocabulary make_vocabulary(const ModelSpec& spec, const ModelOptions& model) {
   require(model.tokenizer_size >= 0, "tokenizer_size cannot be negative.");
   const int64_t sampled = model.tokenizer_size > 0 ? std::min(model.tokenizer_size, spec.vocabulary) : spec.vocabulary;
   Tokens ends = spec.end_tokens;
-  ends.insert(ends.end(), model.end_tokens.begin(), model.end_tokens.end());
   std::erase_if(ends, [sampled](int32_t token) { return token < 0 || token >= sampled; });
   return {spec.vocabulary, sampled, ends, {}};
 }

@@ -1,6 +1,6 @@
 #include "onefit/trainer.h"
 
-#include "checkpoint/files.h"
+#include "checkpoint/folders.h"
 #include "engine/runtime.h"
 #include "train/loop.h"
 #include "train/methods.h"
@@ -53,7 +53,7 @@ Trainer Trainer::set_up(const ModelOptions& model, const EngineOptions& engine, 
   job.demand = method->demand();
   auto loop = std::make_shared<Loop>(train, std::move(method), job.source.name);
   const std::shared_ptr<Runtime> runtime = earlier != nullptr ? earlier->runtime_ : std::make_shared<Runtime>(job);
-  if (engine.target.empty()) prepare_folder(train.output_dir);
+  if (engine.target.empty()) (job.blueprint.adapter ? prepare_folder : prepare_model_folder)(train.output_dir);
   // Last, so that no refusal costs the earlier trainer its weights.
   if (earlier != nullptr) runtime->succeed(std::move(job));
   return {Engine(runtime), std::move(loop)};

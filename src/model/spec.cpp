@@ -1,5 +1,7 @@
 #include "model/spec.h"
 
+#include <algorithm>
+
 #include "base/json.h"
 #include "model/families.h"
 
@@ -63,7 +65,7 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, Task task) {
   if (!config.get("is_causal", true)) config.refuse("is_causal", "attention is always causal");
   for (const char* field : {"dropout", "attention_dropout", "layerdrop"}) {
     if (config.is_on(field))
-      spec.notes.push_back(concat("The model's own ", field, " (", config.object()[field], ") stays off."));
+      spec.notes.push_back(concat("The model's own ", field, " (", config.object()[field].dump(), ") stays off."));
   }
 
   const std::string dtype = config.get("dtype", config.get<std::string>("torch_dtype", "float32"));
@@ -78,6 +80,19 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, Task task) {
     add_end_tokens(generation, spec.end_tokens);
   }
   return spec;
+}
+
+void add_end_token(ModelSpec& spec, int32_t token) {
+  // transformers generates by generation_config.json if there is one.
+  std::string& text = spec.generation_config.empty() ? spec.config : spec.generation_config;
+  Json fields = Json::parse(text);
+  std::vector<int32_t> ends;
+  add_end_tokens(JsonFile("config", fields), ends);
+  if (std::ranges::find(ends, token) != ends.end()) return;
+  ends.insert(ends.begin(), token);
+  fields["eos_token_id"] = ends;
+  text = fields.dump();
+  spec.end_tokens.push_back(token);
 }
 
 }  // namespace onefit

@@ -81,4 +81,7 @@ enum class Task : uint8_t { language, reward };
 /// Reads config.json and generation_config.json. Refuses by name what would change the arithmetic and is not built.
 ModelSpec read_model_spec(const std::filesystem::path& folder, Task task = Task::language);
 
+/// Makes one more token end a completion, here and in a saved model.
+void add_end_token(ModelSpec& spec, int32_t token);
+
 }  // namespace onefit

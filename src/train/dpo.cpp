@@ -32,6 +32,12 @@ struct PairSet {
   Rows rows;
   std::vector<Contest> contests;
   bool has_reference = false;  // whether it has been computed ahead
+
+  bool is_like(const PairSet& other) const {
+    return std::ranges::equal(rows, other.rows, [](const Row& a, const Row& b) {
+      return a.input_ids == b.input_ids && a.labels == b.labels;
+    });
+  }
 };
 
 class Dpo final : public Method {
@@ -124,7 +130,8 @@ class Dpo final : public Method {
     std::vector<std::string> notes;
     PairSet given = data ? prepare("eval_dataset", data_as<std::vector<Pair>>(*data, "pairs"), notes) : PairSet();
     for (std::string& note : notes) host.note(std::move(note));
-    PairSet& set = data ? given : eval_;
+    // Pairs that the constructor had keep the reference scores that were computed for them.
+    PairSet& set = !data || given.is_like(eval_) ? eval_ : given.is_like(train_) ? train_ : given;
     require(!set.rows.empty(), kNothingToEvaluate);
     require(
         !ahead_ || set.has_reference || !has_begun_, "These pairs need the reference model, whose scores were ",

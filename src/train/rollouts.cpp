@@ -118,6 +118,13 @@ Demand Rollouts::demand(int64_t sampled, int64_t trained, int64_t group) const {
 Draw Rollouts::for_evaluation(const std::optional<Data>& given, int completions) const {
   const std::vector<Tokens>& prompts = given ? data_as<std::vector<Tokens>>(*given, "prompts") : eval_prompts_;
   require(!prompts.empty(), kNothingToEvaluate);
+  for (size_t i = 0; i < prompts.size(); ++i) {
+    const int64_t size = std::ssize(prompts[i]);
+    require(size <= longest_prompt_ || size + max_new_tokens_ <= max_model_len_, "Prompt ", i, " of eval_dataset has ",
+            size, " tokens, so max_model_len=", max_model_len_,
+            " would cut its completions short. Give the prompts to the ",
+            "trainer as eval_dataset, or set max_model_len=", size + max_new_tokens_, ".");
+  }
   check_prompts("eval_dataset", prompts);
   Draw draw{prompts, std::vector<int64_t>(prompts.size()), completions, true};
   std::iota(draw.examples.begin(), draw.examples.end(), 0);

@@ -166,11 +166,12 @@ def test_computing_the_reference_ahead_saves_its_memory_and_changes_nothing(tiny
         with dpo_trainer(tiny_model(), tmp_path, device, eval_pairs=PAIRS[1:], **LAST_GRADIENT, **options) as trainer:
             trainer.train()
             metrics = trainer.evaluate()
+            assert trainer.evaluate(PAIRS[1:])["eval_loss"] == pytest.approx(metrics["eval_loss"])
             if options:
-                assert trainer.evaluate(PAIRS[1:])["eval_loss"] == pytest.approx(metrics["eval_loss"])
+                assert trainer.evaluate(PAIRS[:0:-1])["eval_loss"] == pytest.approx(metrics["eval_loss"], abs=1e-5)
             else:
                 with pytest.raises(OnefitError, match="precompute_ref_log_probs=False"):
-                    trainer.evaluate(PAIRS[1:])
+                    trainer.evaluate(PAIRS[2:])
         return oracle.planned(trainer).minimum, metrics["eval_loss"]
 
     (ahead_bytes, ahead_loss), (held_bytes, held_loss) = run(), run(precompute_ref_log_probs=False)

@@ -258,3 +258,15 @@ def test_a_run_with_no_signal_says_so(tiny_model, device, tmp_path, caplog, sign
     with oracle.grpo_trainer(tiny_model(), reward, PROMPTS, tmp_path, device, max_steps=2) as trainer:
         trainer.train()
     assert ("No group has had any signal" in caplog.text) != signal
+
+
+def test_prompts_that_the_plan_would_cut_short_are_not_evaluated(tiny_model, device, tmp_path):
+    prompts, longer = oracle.random_ids([5, 5]), [{"prompt": list(range(10))}]
+    options = {"max_completion_length": 6, "generation_kwargs": {"ignore_eos": True}}
+    trainer = oracle.grpo_trainer(tiny_model(), oracle.id_sum, prompts, tmp_path, device, **options)
+    with trainer, pytest.raises(OnefitError, match="set max_model_len=16"):
+        trainer.evaluate(longer)
+    with oracle.grpo_trainer(
+        tiny_model(), oracle.id_sum, prompts, tmp_path, device, max_model_len=16, **options
+    ) as roomy:
+        assert roomy.evaluate(longer)["eval_completions/mean_length"] == 6

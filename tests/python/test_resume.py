@@ -1,6 +1,7 @@
 """A run that resumes is the run that never stopped, and no failure costs a checkpoint."""
 
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import oracle
 import pytest
+import tiny
 import torch
 from oracle import logged
 from safetensors.torch import load_file, save_file
@@ -226,3 +228,24 @@ def test_the_trainer_cannot_be_started_again_from_its_own_callback(tiny_model, d
     trainer = oracle.sft_trainer(tiny_model(), ROWS, tmp_path, device, callbacks=[Again()])
     with trainer, pytest.raises(OnefitError, match="from a callback"):
         trainer.train()
+
+
+def test_a_full_run_is_refused_at_once_if_its_folder_holds_an_adapter(tiny_model, device, tmp_path):
+    oracle.make_adapter(tiny_model(), tmp_path)
+    with pytest.raises(OnefitError, match="holds an adapter"):
+        oracle.sft_trainer(tiny_model(), ROWS, tmp_path, device)
+
+
+def test_a_saved_model_stops_at_the_end_token_that_it_was_trained_with(tiny_model, device, tmp_path):
+    with oracle.sft_trainer(tiny_model(), [{"text": "abc"}], tmp_path, device, eos_token=tiny.PAD) as trainer:
+        trainer.save_model()
+    assert oracle.torch_model(tmp_path).generation_config.eos_token_id == [tiny.PAD_ID, tiny.END_ID]
+
+
+def test_a_models_own_dropout_stays_off_and_the_run_says_so(tiny_model, device, tmp_path, caplog):
+    caplog.set_level(logging.INFO, onefit.__name__)
+    folder = tiny_model(attention_dropout=0.1)
+    with oracle.sft_trainer(folder, ROWS[:2], tmp_path, device, max_steps=1) as trainer:
+        loss = trainer.train().training_loss
+    assert "attention_dropout (0.1) stays off" in caplog.text
+    assert loss == pytest.approx(oracle.torch_loss(oracle.torch_model(folder), ROWS[:2]).item(), abs=1e-4)
