@@ -69,10 +69,13 @@ void save_checkpoint(Host& host, const Hooks& hooks, const TrainOptions& options
   remove_oldest(options, progress.state);
 }
 
-Progress load_checkpoint(Host& host, const fs::path& folder) {
+Progress load_checkpoint(Host& host, const Method& method, const fs::path& folder) {
   require(exists(folder / kStateFile), folder.string(), " is not a checkpoint: it has no ", kStateFile,
           ". Name one of the checkpoint-N folders.");
   Progress progress = read_progress(folder / kStateFile);
+  require(progress.method == method.name(), folder.string(), " is a checkpoint of ", progress.method, ", which ",
+          method.name(),
+          " cannot resume. Open that folder as the model or adapter, and start a new run in another output_dir.");
   require(exists(folder / kOptimizerFile), folder.string(), " has no ", kOptimizerFile,
           ", as with save_only_model=True. Open that folder as the model or adapter, and start a new run.");
   const TensorIndex index = index_file(folder / kOptimizerFile);

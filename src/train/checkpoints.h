@@ -16,6 +16,6 @@ void save_checkpoint(Host& host, const Hooks& hooks, const TrainOptions& options
                      const Method& method, const Progress& progress);
 
 /// Restores the weights and the optimiser. It checks every file first, so a damaged one changes nothing.
-Progress load_checkpoint(Host& host, const fs::path& folder);
+Progress load_checkpoint(Host& host, const Method& method, const fs::path& folder);
 
 }  // namespace onefit

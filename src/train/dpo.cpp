@@ -54,6 +54,7 @@ class Dpo final : public Method {
     if (!eval_pairs.empty()) eval_ = prepare("eval_dataset", eval_pairs, notes);
   }
 
+  std::string name() const override { return "DPO"; }
   Batching batching() const override { return batching_; }
 
   Demand demand() const override {
@@ -121,8 +122,10 @@ class Dpo final : public Method {
 
   std::vector<std::string> evaluation_metrics() const override {
     if (eval_.rows.empty()) return {};
-    return {"loss",         "entropy",        "mean_token_accuracy", "rewards/chosen",    "rewards/rejected",
-            "logps/chosen", "logps/rejected", "rewards/margins",     "rewards/accuracies"};
+    Averages blank;
+    blank.add("loss", 0);
+    add_metrics(std::vector<Contest>(1), blank);
+    return blank.names();
   }
 
   Metrics evaluate(Host& host, const Hooks& /*hooks*/, const Assignment& /*assignment*/,

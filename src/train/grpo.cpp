@@ -73,6 +73,7 @@ class Grpo final : public Method {
             batching_.examples, ". Add prompts, or lower per_device_train_batch_size or ", factor, ".");
   }
 
+  std::string name() const override { return "GRPO"; }
   Batching batching() const override { return batching_; }
 
   Demand demand() const override {
@@ -121,10 +122,12 @@ class Grpo final : public Method {
 
   std::vector<std::string> evaluation_metrics() const override {
     if (!rollouts_.can_evaluate()) return {};
-    std::vector<std::string> names{"loss", "reward", "reward_std", "entropy", "completions/mean_length"};
-    if (options_.beta != 0) names.emplace_back("kl");
-    for (const std::string& function : options_.reward_names) names.push_back(concat("rewards/", function, "/mean"));
-    return names;
+    Averages blank;
+    for (const char* own : {"loss", "frac_reward_zero_std"}) blank.add(own, 0);
+    add_length_metrics(std::vector<Episode>(1), blank);
+    add_reward_metrics(options_, Rewards(options_.reward_names.size()), {}, blank);
+    PolicyMetrics(options_).report(1, blank);
+    return blank.names();
   }
 
   Metrics evaluate(Host& host, const Hooks& hooks, const Assignment& assignment, std::optional<Data> data) override {

@@ -34,7 +34,7 @@ std::string best_metric_name(const TrainOptions& options, const std::vector<std:
   std::string name = options.metric_for_best_model.value_or("loss");
   if (name.starts_with(kPrefix)) name.erase(0, kPrefix.size());
   require(known.empty() || std::ranges::find(known, name) != known.end(), "metric_for_best_model=\"", name,
-          "\" is not measured; use one of: ", join(known), ".");
+          "\" cannot rank checkpoints; use one of: ", join(known), ".");
   return concat(kPrefix, name);
 }
 
@@ -60,6 +60,7 @@ Loop::Loop(TrainOptions options, std::unique_ptr<Method> method, std::string bas
 /// Goes on from that point, with this run's length and intervals.
 void Loop::adopt(Progress progress) {
   progress_ = std::move(progress);
+  progress_.method = method_->name();
   progress_.steps_per_epoch = batching_.steps_per_epoch();
   TrainerState& state = progress_.state;
   state.max_steps = max_steps_;
@@ -75,7 +76,7 @@ void Loop::start(Host& host, const fs::path& resume_from) {
   if (resume_from.empty()) {
     host.with_learner([](const Learner& learner) { learner.optimizer.reset(); });
   } else {
-    from = load_checkpoint(host, resume_from);
+    from = load_checkpoint(host, *method_, resume_from);
     if (from.steps_per_epoch != batching_.steps_per_epoch()) {
       host.note(concat("An epoch had ", from.steps_per_epoch, " steps in ", resume_from.string(), " and has ",
                        batching_.steps_per_epoch(), " now, so rows will not come in the order that run had."));

@@ -60,6 +60,9 @@ class Method {
  public:
   virtual ~Method() = default;
 
+  /// As checkpoints record it.
+  virtual std::string name() const = 0;
+
   virtual Batching batching() const = 0;
   virtual Demand demand() const = 0;
 
@@ -72,7 +75,7 @@ class Method {
   /// Adds the gradients of one step, and its own metrics. If it throws, no weight has changed.
   virtual StepResult add_step(Host& host, const Hooks& hooks, const Assignment& assignment, Averages& metrics) = 0;
 
-  /// What `evaluate` reports when it is given no data, or the chief of those. Empty if it then has nothing to evaluate.
+  /// What `evaluate` reports. Empty if it has no data of its own.
   virtual std::vector<std::string> evaluation_metrics() const = 0;
 
   /// Over `data`, or over the method's own.

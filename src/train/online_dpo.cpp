@@ -46,6 +46,7 @@ class OnlineDpo final : public Method {
     batching_.require_a_batch();
   }
 
+  std::string name() const override { return "Online DPO"; }
   Batching batching() const override { return batching_; }
 
   Demand demand() const override {
@@ -80,9 +81,11 @@ class OnlineDpo final : public Method {
 
   std::vector<std::string> evaluation_metrics() const override {
     if (!rollouts_.can_evaluate()) return {};
-    std::vector<std::string> names{"loss", "objective/kl", "rewards/margins", "rewards/accuracies"};
-    if (options_.judge_name.empty()) names.insert(names.end(), {"objective/scores", "objective/rlhf_reward"});
-    return names;
+    const Round round{
+        std::vector<Episode>(2), std::vector<double>(options_.judge_name.empty() ? 2 : 0), {0}, {Contest()}, {0}, {1}};
+    Averages blank;
+    blank.add("loss", report(round, 1, blank));
+    return blank.names();
   }
 
   Metrics evaluate(Host& host, const Hooks& hooks, const Assignment& assignment, std::optional<Data> data) override {

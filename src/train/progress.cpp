@@ -40,6 +40,13 @@ void Averages::add(const Metrics& values) {
   for (const auto& [name, value] : values) add(name, value);
 }
 
+std::vector<std::string> Averages::names() const {
+  std::vector<std::string> all;
+  all.reserve(sums.size());
+  for (const auto& [name, total] : sums) all.push_back(name);
+  return all;
+}
+
 Metrics Averages::take() {
   Metrics means;
   for (const auto& [name, total] : sums) means[name] = total.first / static_cast<double>(total.second);
@@ -52,6 +59,7 @@ void write_progress(const fs::path& path, const Progress& progress) {
   Json history = state.log_history;
   for (Json& entry : history) entry["step"] = entry["step"].get<int64_t>();
   write_json(path, {{kVersionField, kVersion},
+                    {"method", progress.method},
                     {"global_step", state.global_step},
                     {"max_steps", state.max_steps},
                     {"epoch", state.epoch},
@@ -76,6 +84,7 @@ Progress read_progress(const fs::path& path) {
   if (file.get<int>(kVersionField) != kVersion) file.refuse(kVersionField, concat("this build reads ", kVersion));
   // The length of the run and its intervals are those of the run that resumes.
   Progress progress;
+  progress.method = file.get<std::string>("method");
   TrainerState& state = progress.state;
   state.global_step = file.get<int64_t>("global_step");
   if (state.global_step < 0) file.refuse("global_step", "it cannot be negative");

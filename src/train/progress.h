@@ -17,11 +17,14 @@ struct Averages {
   void add(const std::string& name, double value);
   void add(const Metrics& values);
 
+  std::vector<std::string> names() const;
+
   /// Returns the means and starts afresh.
   Metrics take();
 };
 
 struct Progress {
+  std::string method;
   TrainerState state;
   Averages unlogged;
   double total_loss = 0;

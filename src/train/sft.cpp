@@ -38,6 +38,7 @@ class Sft final : public Method {
     if (!eval_rows.empty()) eval_packs_ = prepare_for_evaluation(std::move(eval_rows), notes);
   }
 
+  std::string name() const override { return "SFT"; }
   Batching batching() const override { return batching_; }
 
   Demand demand() const override {
@@ -73,10 +74,10 @@ class Sft final : public Method {
   }
 
   std::vector<std::string> evaluation_metrics() const override {
-    std::vector<std::string> names;
-    if (eval_packs_.empty()) return names;
-    for (const auto& [name, value] : metrics_of({})) names.push_back(name);
-    return names;
+    if (eval_packs_.empty()) return {};
+    Averages blank;
+    blank.add(metrics_of({}));
+    return blank.names();
   }
 
   Metrics evaluate(Host& host, const Hooks& /*hooks*/, const Assignment& /*assignment*/,

@@ -247,3 +247,16 @@ def test_each_epoch_has_its_own_beta(tiny_model, device, tmp_path):
 def test_new_tokens_that_fill_the_length_are_refused(tiny_model, device, tmp_path, limit):
     with pytest.raises(OnefitError, match=f"max_new_tokens=64 leaves no room .* {limit}=64"):
         online_trainer(tiny_model(), tmp_path, device, max_new_tokens=64, **{limit: 64})
+
+
+def test_online_dpo_evaluates_and_ranks_checkpoints_by_any_of_its_metrics(tiny_model, device, tmp_path):
+    metric = "eval_objective/scores_margin"
+    options = QUIET | {"eval_strategy": "steps", "metric_for_best_model": metric, "max_steps": 3, "max_new_tokens": 6}
+    rows = [{"prompt": prompt} for prompt in PROMPTS]
+    args = onefit.OnlineDPOConfig(tmp_path, device=device, **options)
+    with onefit.OnlineDPOTrainer(
+        tiny_model(), args=args, reward_funcs=oracle.id_sum, train_dataset=rows, eval_dataset=rows[:3]
+    ) as trainer:
+        trainer.train()
+    assert len(logged(trainer, metric)) == 3
+    assert trainer.state.best_metric == max(logged(trainer, metric)) > 0

@@ -177,8 +177,15 @@ def test_evaluation_measures_held_out_prompts_and_leaves_the_run_alone(tiny_mode
         return trainer
 
     plain = run()
-    trainer = run(eval_prompts=held_out, eval_strategy="steps", eval_steps=1, num_generations_eval=2)
+    trainer = run(
+        eval_prompts=held_out,
+        eval_strategy="steps",
+        eval_steps=1,
+        num_generations_eval=2,
+        metric_for_best_model="eval_completions/clipped_ratio",
+    )
     assert logged(trainer, "grad_norm") == pytest.approx(logged(plain, "grad_norm"), rel=1e-4)
+    assert trainer.state.best_metric == max(logged(trainer, "eval_completions/clipped_ratio"))
     assert [prompt for prompt, _ in seen] == [prompt for prompt in held_out for _ in range(2)]
 
     def logprobs(folder):

@@ -315,3 +315,11 @@ def test_each_remedy_in_a_refusal_fits(tmp_path):
             {"lora": LoraConfig(target_modules="all-linear")} if name == "peft_config" else {name: json.loads(value)}
         )
         assert make_trainer(**change).plan.fits
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in MODELS.iterdir() if path.is_dir()))
+def test_every_real_config_can_be_planned(tmp_path, name):
+    options = {"target": "h200", "dtype": "auto", "lora": LORA}
+    trainer = oracle.sft_trainer(MODELS / name, oracle.random_rows([64]), tmp_path, None, **options)
+    base = onefit.AutoModelForCausalLM.from_pretrained(MODELS / name)
+    assert planned(trainer).parts["weights"] == pytest.approx(2 * base.num_parameters(), rel=0.01)
