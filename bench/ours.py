@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from timing import Figures, StepClock, new_tokens_per_second
-from workloads import LORA, Generate, Grpo, Sft, Start, Workload
+from workloads import LORA, Generate, Grpo, Planning, Sft, Start, Workload
 
 import onefit
 
@@ -108,6 +108,16 @@ def start(work: Start) -> Figures:
         return {"result": time.perf_counter() - began}
 
 
+def plan(work: Planning) -> Figures:
+    args = onefit.GRPOConfig(
+        target="a100-80gb", per_device_train_batch_size=64, max_completion_length=768, **placement(work)
+    )
+    rows = [{"prompt": row} for row in work.token_rows([256] * 8)]
+    began = time.perf_counter()
+    onefit.GRPOTrainer(work.folder, lambda **columns: [], args, rows, peft_config=onefit.LoraConfig(**LORA))
+    return {"result": time.perf_counter() - began}
+
+
 def measure(work: Workload) -> Figures:
-    programs: dict[type, Any] = {Sft: sft, Grpo: grpo, Generate: generate, Start: start}
+    programs: dict[type, Any] = {Sft: sft, Grpo: grpo, Generate: generate, Start: start, Planning: plan}
     return dict(programs[type(work)](work))

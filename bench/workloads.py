@@ -106,6 +106,11 @@ class Start(Workload):
     trains: bool = False
 
 
+@dataclass(frozen=True)
+class Planning(Workload):
+    """Planning GRPO for 64 sequences of 1,024 tokens on an A100 that need not be there."""
+
+
 class Shape:
     """The work in a gated transformer."""
 
@@ -155,6 +160,7 @@ WORKLOADS: dict[str, Workload] = {
     "long-prompts-apart": Grpo(MEDIUM, prompt=2048, steps=2, share_prompts=False),
     "start-generate": Start(MEDIUM, adapter=False),
     "start-sft": Start(MEDIUM, trains=True),
+    "plan-32b": Planning("qwen2.5-32b", budget="68GiB"),
     "cpu-sft": Sft(DEMO, device="cpu", rows=4, length=256, steps=6),
     "cpu-generate": Generate(DEMO, device="cpu", length=64),
 }
