@@ -5,8 +5,8 @@ from onefit.dpo import DPOConfig, DPOTrainer
 from onefit.errors import DoesNotFit, OnefitError
 from onefit.grpo import GRPOConfig, GRPOTrainer
 from onefit.judges import BasePairwiseJudge, OpenAIPairwiseJudge, PairRMJudge
-from onefit.llm import LLM
-from onefit.lora import LoraConfig
+from onefit.llm import LLM, LoRARequest
+from onefit.lora import LoraConfig, TaskType
 from onefit.model import AutoModelForCausalLM, BitsAndBytesConfig, PeftModel, get_peft_model
 from onefit.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 from onefit.outputs import CompletionOutput, Logprob, RequestOutput
@@ -29,6 +29,7 @@ __all__ = [
     "DoesNotFit",
     "GRPOConfig",
     "GRPOTrainer",
+    "LoRARequest",
     "Logprob",
     "LoraConfig",
     "OnefitError",
@@ -42,6 +43,7 @@ __all__ = [
     "SFTConfig",
     "SFTTrainer",
     "SamplingParams",
+    "TaskType",
     "TrainerCallback",
     "TrainerControl",
     "TrainerState",

@@ -41,7 +41,7 @@ def _read_message(given: object) -> Message:
         if not isinstance(calls, list | tuple):
             raise OnefitError("tool_calls must be a list of dicts.")
         message["tool_calls"] = [_read_tool_call(call) for call in calls]
-    elif not given.keys() & {"content", "value"} and role != "assistant":
+    elif not given.keys() & {"content", "value"} and (role != "assistant" or message.keys() - {"role"}):
         raise OnefitError(f"the message has no content. Its keys are {list(given)}.")
     content = message.get("content", "")
     if isinstance(content, list):

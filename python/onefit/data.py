@@ -40,7 +40,7 @@ def read_records(name: str, data: Data | None, known: Collection[str]) -> list[R
             f"{name} must be a list of dicts, a datasets.Dataset or a file, not {type(data).__name__}. "
             "The plan needs the longest row, so make a list of a stream: list(stream.take(n))."
         )
-    with blame(name, OSError, ValueError, csv.Error):
+    with blame(name, OSError, ValueError):
         records = [Record(f"{name}, {place}", columns) for place, columns in rows]
     if not records:
         raise OnefitError(f"{name} has no rows.")
@@ -80,7 +80,10 @@ def _unpadded(value: Any, feature: Any) -> Any:
 def _read_file(path: Path) -> _Rows:
     if path.suffix.lower() not in _READERS:
         raise OnefitError(f"a data file's name must end in one of {', '.join(_READERS)}.")
-    yield from _READERS[path.suffix.lower()](path)
+    try:
+        yield from _READERS[path.suffix.lower()](path)
+    except UnicodeError as error:
+        raise OnefitError(f"{error}. Save the file as UTF-8.") from None
 
 
 def _read_json(path: Path) -> _Rows:
@@ -92,7 +95,7 @@ def _read_json(path: Path) -> _Rows:
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             with blame(f"line {number} is not valid JSON (give a row on each line, or one list of rows)", ValueError):
-                row = json.loads(line)
+                row = json.loads(line.lstrip("\N{BYTE ORDER MARK}"))  # Files that were joined keep theirs.
             yield f"line {number}", row
 
 
@@ -103,24 +106,35 @@ def _read_parquet(path: Path) -> _Rows:
     return _numbered(Dataset(parquet.read_table(path)))
 
 
+def _filled_lines(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=separator, strict=True)
+    try:
+        yield from ((reader.line_num, cells) for cells in reader if "".join(cells).strip())
+    except csv.Error as error:
+        remedy = "Put quotes around a cell that starts with one, and double those inside."
+        raise OnefitError(f"{error}, in line {reader.line_num}. {remedy}") from None
+
+
 def _read_table(path: Path) -> _Rows:
     """The header decides the separator. Every cell stays text."""
     csv.field_size_limit(sys.maxsize)
     with path.open(encoding="utf-8-sig") as file:
         ahead, lines = itertools.tee(file)
-        separator = max(",;\t|", key=next(filter(str.strip, ahead), "").count)
-        reader = csv.reader(lines, delimiter="\t" if path.suffix.lower() == ".tsv" else separator, strict=True)
-        filled = (cells for cells in reader if "".join(cells).strip())
-        header = next(filled, [])
+        first = next(filter(str.strip, ahead), "")
+        separator = "\t" if path.suffix.lower() == ".tsv" else max(",;\t|", key=first.count)
+        filled = _filled_lines(lines, separator)
+        if first.strip() == f"sep={separator}".strip():  # Excel's hint.
+            next(filled)
+        header = [name.strip() for name in next(filled, (0, []))[1]]
         if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
             raise OnefitError(f"the header has the column {repeated[0]} twice. Rename one.")
-        for cells in filled:
+        for number, cells in filled:
             if len(cells) != len(header):
                 raise OnefitError(
-                    f"line {reader.line_num} has {len(cells)} cells, and the header {header} has {len(header)}. "
+                    f"line {number} has {len(cells)} cells, and the header {header} has {len(header)}. "
                     "Put the header first, and quote each cell that holds the separator."
                 )
-            yield f"line {reader.line_num}", {name: cell for name, cell in zip(header, cells, strict=True) if name}
+            yield f"line {number}", {name: cell for name, cell in zip(header, cells, strict=True) if name}
 
 
 _READERS = {

@@ -31,7 +31,7 @@ class DPOConfig(TrainingConfig):
 
     UNNEEDED = frozenset(
         {"activation_offloading", "dataset_num_proc", "pad_token", "padding_free", "precompute_ref_batch_size"}
-        | {"remove_unused_columns", "use_logits_to_keep"}
+        | {"remove_unused_columns", "use_liger_loss", "use_logits_to_keep"}
     )
     REFUSED: ClassVar[Mapping[str, object]] = {
         "discopop_tau": 0.05,

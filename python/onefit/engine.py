@@ -82,7 +82,7 @@ class Engine:
     def tell_notes(self) -> None:
         notes = self.core.notes()
         for note in notes[self._notes_told :]:
-            log.info("%s", note)
+            log.warning("%s", note)
         self._notes_told = len(notes)
 
     def load(self) -> None:

@@ -48,11 +48,14 @@ class GRPOConfig(OnlineConfig):
     num_completions_to_print: int | None = None
     log_unique_prompts: bool = False
 
-    RENAMED: ClassVar[Mapping[str, str]] = dict.fromkeys(
-        ("vllm_max_model_len", "vllm_max_model_length"), "max_model_len"
-    )
+    RENAMED: ClassVar[Mapping[str, str]] = {
+        "vllm_max_model_len": "max_model_len",
+        "vllm_max_model_length": "max_model_len",
+        "wandb_log_unique_prompts": "log_unique_prompts",
+    }
     UNNEEDED = frozenset(
         {"use_transformers_paged", "use_transformers_continuous_batching", "transformers_continuous_batching_config"}
+        | {"use_liger_loss", "vllm_enable_prefix_caching"}
         # Sampler and trainer are one model, so there is nothing to correct.
         | {"vllm_importance_sampling_correction", "vllm_importance_sampling_mode", "vllm_importance_sampling_cap"}
         | {"vllm_importance_sampling_clip_max", "vllm_importance_sampling_clip_min"}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from onefit import _core
 from onefit.chat import Template, is_conversation, read_messages
@@ -84,6 +84,14 @@ class LLMConfig(EngineConfig):
         return Engine(_core.Engine(*model.core_options(self, tokenizer)), tokenizer)
 
 
+class LoRARequest(NamedTuple):
+    """vLLM's name for one request's adapter. Passing one is refused: an engine has one adapter or none."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str
+
+
 class LLM:
     """Generates from a hub name, a folder or a handle. The options are the fields of `LLMConfig`.
 
@@ -93,6 +101,7 @@ class LLM:
     def __init__(self, model: ModelLike, **options: Any) -> None:
         config = LLMConfig(**options)
         handle = as_model(model, **config.hub_options())
+        handle.check_current()
         if handle.engine is not None and handle.engine.trained:
             if options:
                 raise OnefitError(f"A trainer has placed this model already. Leave out {', '.join(options)}.")

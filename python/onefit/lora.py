@@ -2,10 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import ClassVar, Literal
 
 from onefit import _core
 from onefit.options import Options, unsupported
+
+
+class TaskType(StrEnum):
+    CAUSAL_LM = "CAUSAL_LM"
 
 
 @dataclass(init=False)

@@ -83,6 +83,7 @@ class Model:
         self.folder = source.folder
         self.config = ModelConfig(**read_json_object(self.folder / "config.json"))
         self.engine: Engine | None = None
+        self._adapted = False  # Whether an adapter that was put on this handle has been trained.
         self._source = source
         self._options = options
 
@@ -114,9 +115,7 @@ class Model:
             )
 
     def generate(self, *arguments: object, **options: object) -> NoReturn:
-        raise OnefitError(
-            "A handle does not generate. Use trainer.llm.generate(prompts) or LLM(model).generate(prompts)."
-        )
+        raise OnefitError("A handle does not generate. Use trainer.llm.generate(prompts), or an LLM.")
 
     def num_parameters(self, only_trainable: bool = False) -> int:
         counts = _core.count_parameters(self._describe(self.folder))
@@ -131,6 +130,7 @@ class Model:
         self._save(save_directory, merged=False)
 
     def _save(self, folder: StrPath, *, merged: bool) -> None:
+        self.check_current()
         if self.engine is not None and self.engine.trained:
             self.engine.save(folder, merged=merged)
             return
@@ -142,7 +142,19 @@ class Model:
         return find_tokenizer(self.folder)
 
     def check_trainable(self) -> None:
-        """A model with no adapter always is."""
+        self.check_current()
+
+    def check_current(self) -> None:
+        """PEFT changes a model in place, so a script may expect this handle to have the adapter."""
+        if self._adapted:
+            raise OnefitError(
+                f"{self!r} is the base of an adapter that has been trained. "
+                "Use trainer.model or trainer.llm for the trained model, or call from_pretrained again for the base."
+            )
+
+    def begin_training(self, engine: Engine) -> None:
+        """From here on the handle stands for the weights in `engine`."""
+        self.engine, engine.trained = engine, True
 
     def check_reference(self, ref_model: "ModelLike | None") -> None:
         """The reference is always this model as it is now, so `ref_model` may only say the same."""
@@ -198,7 +210,8 @@ class PeftModel(Model):
                 f"{base!r} stands for weights that another trainer holds, which leave no room for an adapter. "
                 "Save them with save_pretrained and open that folder, or call from_pretrained again to start afresh."
             )
-        vars(self).update(vars(base), engine=None)
+        vars(self).update(vars(base), engine=None, _adapted=False)
+        self._base = base
         self._adapter = adapter
         self._is_trainable = is_trainable
         self._merged = False
@@ -229,6 +242,10 @@ class PeftModel(Model):
         if not self._is_trainable:
             raise OnefitError(f"{self._adapter} was opened for inference. Pass is_trainable=True to train it.")
 
+    def begin_training(self, engine: Engine) -> None:
+        super().begin_training(engine)
+        self._base._adapted = True
+
     def _files(self) -> tuple[Path, ...]:
         """A new adapter changes nothing yet."""
         return super()._files() + ((self._adapter.resolve(),) if isinstance(self._adapter, Path) else ())
@@ -251,12 +268,16 @@ class AutoModelForCausalLM:
         source = load.source(pretrained_model_name_or_path)
         folder = source.folder
         adapter_config = folder / "adapter_config.json"
-        if (folder / "config.json").exists() or not adapter_config.exists():
+        if not adapter_config.exists():
             return Model(source, load)
         saved = read_json_object(adapter_config)
         base = saved.get("base_model_name_or_path")
         if not base or not isinstance(base, str):
             raise OnefitError(f"{adapter_config} names no base model. Use PeftModel.from_pretrained(base, adapter).")
+        if (folder / "config.json").exists() and Path(base).resolve() != folder.resolve():
+            raise OnefitError(
+                f"{folder} holds both a whole model and an adapter for {base}. Move one to another folder."
+            )
         base_source = LoadOptions.adopt(load, revision=saved.get("revision")).source(base)
         return PeftModel(Model(base_source, load), source.with_weights())
 

@@ -14,6 +14,7 @@ from onefit.options import refuse, unsupported
 from onefit.prompts import as_text
 from onefit.rewards import RewardSource, name_of
 from onefit.tokenizer import Tokenizer
+from onefit.values import plain
 
 
 @dataclass(init=False)
@@ -99,7 +100,8 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
         texts = [as_text(sample.completion) for sample in samples]
         pairs = [texts[first : first + 2] for first in range(0, len(texts), 2)]
         try:
-            verdicts = list(self.judge.judge([as_text(sample.prompt) for sample in samples[::2]], pairs))
+            given = self.judge.judge([as_text(sample.prompt) for sample in samples[::2]], pairs)
+            verdicts: list[Any] = [plain(verdict) for verdict in given]
         except Exception as error:
             raise OnefitError(f"The judge {name} failed with {type(error).__name__}: {error}") from error
         if wrong := [verdict for verdict in verdicts if verdict not in (0, 1, -1)]:

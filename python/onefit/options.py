@@ -18,6 +18,7 @@ _REMEDIES = {
     "rpo_alpha": 'Add "sft" to loss_type, with its weight in loss_weights.',
     "push_to_hub": "Upload the output folder with `hf upload`.",
     "enable_lora": "Pass the adapter's folder, or a PeftModel, as the model.",
+    "lora_request": "Pass the adapter's folder, or a PeftModel, as the model.",
     "data_collator": "Choose the labels with completion_only_loss, assistant_only_loss or a `labels` column.",
     "modules_to_save": "Leave it out, or train every weight.",
 }

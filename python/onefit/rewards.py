@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from onefit import _core
@@ -15,6 +15,7 @@ from onefit.options import unsupported
 from onefit.prompts import Sample
 from onefit.reward_model import AutoModelForSequenceClassification, RewardModel, sequences_for
 from onefit.tokenizer import Tokenizer, check_tokenizer
+from onefit.values import plain
 
 RewardFunction = Callable[..., Any]
 RewardSource: TypeAlias = RewardFunction | StrPath | RewardModel
@@ -63,7 +64,8 @@ class Rewards:
                 with blame(f"The reward model {name}"):
                     sequences_for(source.tokenizer, [example])
             else:
-                with blame(f"The reward function {name} must take prompts, completions and **kwargs", TypeError):
+                rule = f"must take prompts, completions and **kwargs, and the data's other columns are {list(columns)}"
+                with blame(f"The reward function {name} {rule}", TypeError):
                     inspect.signature(source).bind(**arguments)
 
     def score(
@@ -107,7 +109,9 @@ def _arguments(samples: Sequence[Sample], columns: Iterable[str], extras: Mappin
 def _numbers(name: str, values: Any) -> list[float]:
     if isinstance(values, BaseException):
         raise OnefitError(f"The reward function {name} raised {values!r}.") from values
-    try:
-        return [math.nan if value is None else float(value) for value in values]
-    except (TypeError, ValueError) as error:
-        raise OnefitError(f"The reward function {name} must return a number or None a completion ({error}).") from None
+    listed = plain(values)
+    # Anything else that can be iterated would give keys, characters or no order.
+    with blame(f"The reward function {name} must return a list with a number or None a completion", Exception):
+        if isinstance(listed, str | bytes) or not isinstance(listed, Sequence | Iterator):
+            raise OnefitError(f"it gave a {type(values).__name__}.")
+        return [math.nan if value is None else float(value) for value in listed]

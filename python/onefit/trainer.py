@@ -109,6 +109,11 @@ class Trainer(Generic[Config]):
 
     def train(self, resume_from_checkpoint: StrPath | bool | None = None) -> TrainOutput:
         """Resumes from a checkpoint folder or, given True, from the last one in `output_dir`."""
+        if not self._engine.trained and self.model.trained_core() is not None:
+            raise OnefitError(
+                f"Another trainer has trained {self.model!r} since this one was made. "
+                "To go on from its weights, make this trainer again."
+            )
         resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         if resume is True:
             resume = _core.last_checkpoint(self.args.output_folder)
@@ -167,7 +172,7 @@ class Trainer(Generic[Config]):
         def on_event(event: _core.Event, given: Mapping[str, float], core_control: _core.TrainerControl) -> Metrics:
             metrics = dict(given)
             if event == _core.Event.train_begin:
-                self._engine.trained = True
+                self.model.begin_training(self._engine)
             if event == _core.Event.log:
                 prefix = f"{self._eval_prefix}_" if f"{self._eval_prefix}_loss" in metrics else ""
                 metrics |= {prefix + name: value for name, value in self._on_log(evaluating=bool(prefix)).items()}

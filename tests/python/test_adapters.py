@@ -180,3 +180,30 @@ def test_saving_over_the_base_model_keeps_it_whole(trained, make_llm, tiny_model
     trainer = trained(base)
     trainer.save_merged(base)
     assert our_scores(trainer.llm) == their_scores(load(base))
+
+
+def test_a_base_handle_is_not_mistaken_for_its_trained_adapter(trained, make_sft, tiny_model, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(tiny_model())
+    trained(base)
+    for use in (lambda: LLM(base), lambda: base.save_pretrained(tmp_path), lambda: make_sft(ROWS, base)):
+        with pytest.raises(OnefitError, match=r"Use trainer\.model"):
+            use()
+
+
+def test_a_handle_follows_the_trainer_that_trains_it(make_sft, tiny_model, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model())
+    first, second = (make_sft(ROWS, model, learning_rate=1e-2) for _ in range(2))
+    first.train()
+    model.save_pretrained(tmp_path / "saved")
+    assert our_scores(first.llm) == their_scores(load(tmp_path / "saved"))
+    with pytest.raises(OnefitError, match="make this trainer again"):
+        second.train()
+
+
+def test_an_adapter_beside_a_whole_model_is_never_passed_over(adapter, make_llm, tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    theirs = save_peft_adapter(base, base)
+    assert our_scores(make_llm(base)) == their_scores(theirs)
+    shutil.copytree(tiny_model(), adapter, dirs_exist_ok=True)
+    with pytest.raises(OnefitError, match="both a whole model and an adapter"):
+        make_llm(adapter)

@@ -231,3 +231,13 @@ def test_importing_the_package_imports_no_other_package():
     code = "import sys; known = set(sys.modules); import onefit; print(*set(sys.modules) - known)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {name.partition(".")[0] for name in modules} - sys.stdlib_module_names == {"onefit"}
+
+
+def test_a_flag_wins_over_the_file_under_any_spelling(run, tiny_model):
+    Path("cli_rewards.py").write_text(REWARDS)
+    Path("job.yaml").write_text(
+        "model_name_or_path: absent\nreward_funcs: cli_rewards.length\nrun_name: 2024\nuse_peft: true"
+    )
+    line = f"plan grpo --config job.yaml --model {tiny_model()} --device cpu --max_completion_length 4 --json"
+    assert "adapter" in run(line).out
+    assert "adapter" not in run(line, "--no_use_peft", "--no_remove_unused_columns").out

@@ -134,7 +134,20 @@ def test_a_reward_rises_and_the_trained_model_generates(make_grpo):
     assert score() > before + 0.3
 
 
-@pytest.mark.parametrize("result", [None, 1.0, ["good"] * 4, [1.0] * 3, [float("inf")] * 4])
+@pytest.mark.parametrize(
+    "result",
+    [
+        None,
+        1.0,
+        "1010",
+        {0, 1, 2, 3},
+        dict.fromkeys(range(4), 5),
+        [10**400] * 4,
+        ["good"] * 4,
+        [1.0] * 3,
+        [float("inf")] * 4,
+    ],
+)
 def test_a_bad_result_names_the_function(result, make_grpo):
     def judge(**kwargs):
         return result

@@ -53,7 +53,7 @@ def test_a_judge_gets_text_and_may_skip_a_pair(make_online_dpo):
     assert trainer.state.log_history[0]["skipped_pairs"] == 0.5
 
 
-@pytest.mark.parametrize("answer", [KeyError("down"), None, [0], [0, 2], [0, 0.3], ["0", "1"]])
+@pytest.mark.parametrize("answer", [KeyError("down"), None, [0], [0, 2], [0, 0.3], ["0", "1"], torch.eye(2).numpy()])
 def test_a_judge_that_fails_is_named_after_the_state_is_saved(answer, make_online_dpo, tmp_path):
     with pytest.raises(OnefitError, match="Scripted"):
         make_online_dpo(judge=Scripted([0, 1], answer)).train()

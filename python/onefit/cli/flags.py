@@ -55,6 +55,11 @@ def add_flags(parser: argparse.ArgumentParser, classes: Iterable[type[Options]])
                 help=f"default: {getattr(cls, name)}" if shown else argparse.SUPPRESS,
                 **form,
             )
+            if bool in kinds and f"no_{name}" not in cls.names():
+                negations = (f"--no_{name}", f"--no-{name.replace('_', '-')}")
+                parser.add_argument(
+                    *negations, dest=name, action="store_false", default=argparse.SUPPRESS, help=argparse.SUPPRESS
+                )
 
 
 def read_config(path: str) -> Values:
@@ -65,12 +70,24 @@ def read_config(path: str) -> Values:
     return {str(name).replace("-", "_"): value for name, value in content.items()}
 
 
-def build(values: Values, classes: Sequence[type[Options]]) -> list[Any]:
+def build(from_file: Values, from_flags: Values, classes: Sequence[type[Options]]) -> list[Any]:
     """One object a class, each from the values that it knows. The last class answers for those that none knows."""
-    # YAML reads a bare `no` as False.
-    values = {name: "no" if value is False and name.endswith("_strategy") else value for name, value in values.items()}
-    rest = dict(values)
+    renamed = {old: new for cls in reversed(classes) for old, new in cls.RENAMED.items()}
+    types = {name: annotation for cls in reversed(classes) for name, annotation in cls.types().items()}
+    flagged = {renamed.get(name, name) for name in from_flags}
+    rest = {
+        name: _as_meant(value, _kinds(types.get(renamed.get(name, name), Any)))
+        for name, value in from_file.items()
+        if renamed.get(name, name) not in flagged
+    } | from_flags
     groups = [{name: rest.pop(name) for name in cls.names() if name in rest} for cls in classes]
     if rest:
         groups[-1] |= rest
     return [cls(**group) for cls, group in zip(classes, groups, strict=True)]
+
+
+def _as_meant(value: Any, kinds: set[Any]) -> Any:
+    """YAML reads a bare `no` as False and `2024` as a number, and people write a list of one as its item."""
+    if str in kinds and not kinds & {bool, int, float} and isinstance(value, int):
+        return "no" if value is False else str(value)
+    return [value] if list in kinds and str not in kinds and isinstance(value, str) else value
