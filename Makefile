@@ -16,7 +16,7 @@ NATIVE := $(shell find bindings examples include src tests -name '*.cpp' -o -nam
 install = $(PIP) install --no-build-isolation --editable . -Cbuild-dir=$(BUILD) -Ccmake.define.ONEFIT_TESTS=$(1) \
 	-Ccmake.define.ONEFIT_CUDA=$(CUDA) $(if $(ARCHS),'-Ccmake.define.ONEFIT_CUDA_ARCHS=$(ARCHS)')
 
-.PHONY: demo test test-long lint format build build-tests clean
+.PHONY: demo test test-long lint format build build-tests build-sanitized clean
 
 demo: build
 	.venv/bin/python examples/demo.py
@@ -26,7 +26,7 @@ test: .venv/group-test build-tests
 	.venv/bin/pytest
 
 test-long: export ONEFIT_LONG := 1
-test-long: test
+test-long: build-sanitized test
 	tests/install.sh without-nvcc
 	if command -v nvcc; then tests/install.sh with-nvcc; fi
 
@@ -50,6 +50,12 @@ build: .venv/tools
 build-tests: .venv/tools
 	@echo "Building the engine and its tests (CUDA=$(CUDA)). The first time takes some minutes."
 	$(call install,ON)
+
+# The file readers, for the long form of tests/python/test_fuzz.py.
+build-sanitized: .venv/tools
+	.venv/bin/cmake -S . -B build/sanitized -G Ninja -DONEFIT_CUDA=OFF -DONEFIT_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+		-DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python '-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all'
+	.venv/bin/cmake --build build/sanitized --target open_models
 
 clean:
 	rm -rf .venv build

@@ -1,3 +1,5 @@
+#include <nanobind/stl/pair.h>
+
 #include "common.h"
 
 namespace onefit::bindings {
@@ -16,8 +18,22 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(target_pattern))
         .def_rw(FIELD(exclude_modules))
         .def_rw(FIELD(exclude_pattern))
-        .def_rw(FIELD(layers_to_transform));
+        .def_rw(FIELD(layers_to_transform))
+        .def_rw(FIELD(rank_pattern))
+        .def_rw(FIELD(alpha_pattern))
+        .def_rw(FIELD(modules_to_save));
   }
+  {
+    using Bound = QuantizationOptions;
+    nb::class_<Bound>(module, "QuantizationOptions")
+        .def(nb::init<>())
+        .def_rw(FIELD(quant_type))
+        .def_rw(FIELD(double_quant))
+        .def_rw(FIELD(skip_modules));
+  }
+  using Sizes = std::vector<int64_t>;
+  nb::class_<TensorEntry>(module, "TensorEntry")
+      .def(nb::init<std::string, std::string, Sizes, Sizes, std::filesystem::path, int64_t>());
   {
     using Bound = ModelOptions;
     nb::class_<Bound>(module, "ModelOptions")
@@ -29,7 +45,10 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(lora))
         .def_rw(FIELD(adapter))
         .def_rw(FIELD(end_tokens))
-        .def_rw(FIELD(tokenizer_size));
+        .def_rw(FIELD(tokenizer_size))
+        .def_rw(FIELD(quantization))
+        .def_rw(FIELD(tensors))
+        .def_rw(FIELD(adapter_tensors));
   }
   {
     using Bound = EngineOptions;
@@ -47,7 +66,10 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(reserve_device))
         .def_rw(FIELD(max_logprobs))
         .def_rw(FIELD(enable_prefix_caching))
-        .def_rw(FIELD(seed));
+        .def_rw(FIELD(seed))
+        .def_rw(FIELD(wait_for_memory))
+        .def_rw(FIELD(on_wait))
+        .def_rw(FIELD(find_limits));
   }
 }
 
@@ -128,11 +150,11 @@ void bind_engine(nb::module_& module) {
   }
   module.def("count_parameters", &count_parameters);
   nb::class_<Engine>(module, "Engine")
-      .def(nb::init<const ModelOptions&, const EngineOptions&>())
+      .def(nb::init<const ModelOptions&, const EngineOptions&>(), WithoutGil())
       .def("plan", &Engine::plan, nb::rv_policy::copy)
       .def("notes", &Engine::notes)
       .def("adapted_modules", &Engine::adapted_modules)
-      .def("load", &Engine::load, WithoutGil())
+      .def("load", &Engine::load, nb::arg("listener").none() = nb::none(), WithoutGil())
       .def("memory", &Engine::memory, WithoutGil())
       .def("set_token_bytes", &set_token_bytes)
       .def("generate", &Engine::generate, nb::arg("requests"), nb::arg("listener").none(), WithoutGil())

@@ -37,6 +37,7 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(adam_beta1))
         .def_rw(FIELD(adam_beta2))
         .def_rw(FIELD(adam_epsilon))
+        .def_rw(FIELD(adam_8bit))
         .def_rw(FIELD(max_grad_norm))
         .def_rw(FIELD(logging_strategy))
         .def_rw(FIELD(logging_steps))

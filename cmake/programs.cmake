@@ -1,5 +1,5 @@
 # The C++ examples and tests.
-file(GLOB example_sources CONFIGURE_DEPENDS examples/cpp/*.cpp)
+file(GLOB example_sources CONFIGURE_DEPENDS examples/cpp/*.cpp tests/fuzz/*.cpp)
 foreach(source ${example_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -13,6 +14,9 @@
 namespace onefit {
 
 class Runtime;
+
+/// Hears how many bytes of the weights have been read, and of how many.
+using LoadListener = std::function<void(int64_t, int64_t)>;
 
 struct ParameterCount {
   int64_t total = 0;    ///< With the adapter's.
@@ -37,7 +41,7 @@ class Engine {
   std::vector<std::string> adapted_modules() const;
 
   /// Takes the planned memory and reads the weights. The first call that needs them does this itself.
-  void load();
+  void load(const LoadListener& listener = {});
 
   MemoryReport memory() const;
 

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace onefit {
@@ -15,17 +17,39 @@ struct LoraOptions {
   double lora_alpha = 8;
   double lora_dropout = 0;
   bool use_rslora = false;
-  /// Module names or their dotted endings. With neither this nor a pattern, the query and value projections.
+  /// Module names or their dotted endings. With neither this nor a pattern, what makes the queries and values.
   std::vector<std::string> target_modules;
   /// "all-linear", or a regular expression that must match a whole module name.
   std::string target_pattern;
   std::vector<std::string> exclude_modules;
   std::string exclude_pattern;
   std::vector<int> layers_to_transform;  ///< Empty means every layer.
+  /// Regular expressions for dotted endings. The first that matches a module gives its `r` or `lora_alpha`.
+  std::vector<std::pair<std::string, int>> rank_pattern;
+  std::vector<std::pair<std::string, double>> alpha_pattern;
+  std::vector<std::string> modules_to_save;  ///< Modules, or their parents, of which the adapter has a whole copy.
+};
+
+/// bitsandbytes' 4-bit settings.
+struct QuantizationOptions {
+  std::string quant_type = "nf4";  ///< Or "fp4".
+  bool double_quant = false;       ///< The scales of the blocks take 8 bits each, not 32.
+  /// The linear modules that stay as they are: endings, or regular expressions for beginnings. Default: the head.
+  std::optional<std::vector<std::string>> skip_modules;
+};
+
+/// Where a tensor lies in a file that has no safetensors header, such as PyTorch's .bin.
+struct TensorEntry {
+  std::string name;
+  std::string type;  ///< As safetensors spells it: "F32", "BF16", "F16", "U8".
+  std::vector<int64_t> shape;
+  std::vector<int64_t> strides;  ///< In elements.
+  std::filesystem::path file;
+  int64_t offset = 0;  ///< Of its first element, in bytes.
 };
 
 struct ModelOptions {
-  std::filesystem::path folder;     ///< A Hugging Face folder: config.json and safetensors.
+  std::filesystem::path folder;     ///< A Hugging Face folder: config.json and the weights.
   std::string name;                 ///< How saved adapters name their base. Default: the folder.
   std::string dtype = "auto";       ///< "auto", "bfloat16" or "float32".
   bool dummy = false;               ///< Seeded random weights in place of the files'.
@@ -33,6 +57,10 @@ struct ModelOptions {
   std::filesystem::path adapter;    ///< Or a saved one: a PEFT folder.
   std::vector<int32_t> end_tokens;  ///< End a completion, beside those that the folder names.
   int64_t tokenizer_size = 0;       ///< Ids from here on are never sampled. Zero allows the whole head.
+  /// Quantise while loading. Files that are in 4 bits already are read as they are.
+  std::optional<QuantizationOptions> quantization;
+  /// If given, these are read in place of the safetensors of `folder` and of `adapter`.
+  std::vector<TensorEntry> tensors, adapter_tensors;
 };
 
 struct EngineOptions {
@@ -48,7 +76,12 @@ struct EngineOptions {
   std::string reserve_device;  ///< and where. Default: the host.
   int max_logprobs = 20;
   bool enable_prefix_caching = true;
-  uint64_t seed = 0;  ///< Of dummy weights, of a new adapter, and of requests that bring none.
+  uint64_t seed = 0;           ///< Of dummy weights, of a new adapter, and of requests that bring none.
+  double wait_for_memory = 0;  ///< Seconds to wait for other processes to make room, when planning and when loading.
+  /// Called a few times a second while waiting, the first time with the reason. It may throw to give up.
+  std::function<void(const std::string&)> on_wait;
+  bool find_limits =
+      false;  ///< Adds to the plan's settings the longest row and the most sequences that the budget allows.
 };
 
 }  // namespace onefit

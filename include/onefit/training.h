@@ -54,6 +54,7 @@ struct TrainOptions {
   double adam_beta1 = 0.9;
   double adam_beta2 = 0.999;
   double adam_epsilon = 1e-8;
+  bool adam_8bit = false;    ///< The moments take a byte each, not four.
   double max_grad_norm = 1;  ///< Zero turns clipping off.
 
   std::string logging_strategy = "steps";  ///< Each strategy is "no", "steps" or "epoch".

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <limits>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
@@ -10,6 +11,9 @@
 #include "base/json_fwd.h"
 
 namespace onefit {
+
+/// Text that must hold one JSON object. `origin` names it in errors.
+Json parse_object(const std::string& origin, std::string_view text);
 
 /// A file that holds one JSON object. A null field counts as absent.
 class JsonFile {
@@ -27,6 +31,9 @@ class JsonFile {
   template <class T>
   T get(const std::string& key) const {
     require(has(key), origin_, " lacks the field ", key, ".");
+    if constexpr (std::is_arithmetic_v<T> && !std::is_same_v<T, bool>) {
+      check_number(key, std::numeric_limits<T>::max(), std::is_integral_v<T>);
+    }
     try {
       return object_[key].get<T>();
     } catch (const Json::exception&) {
@@ -48,6 +55,8 @@ class JsonFile {
   [[noreturn]] void refuse(const std::string& key, const std::string& reason) const;
 
  private:
+  void check_number(const std::string& key, double bound, bool whole) const;
+
   std::string origin_;
   Json object_;
 };

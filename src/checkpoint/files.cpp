@@ -35,11 +35,12 @@ void File::read(int64_t offset, std::span<std::byte> into) const {
   }
 }
 
-void File::write(std::span<const std::byte> bytes) const {
+void File::write(int64_t offset, std::span<const std::byte> bytes) const {
   while (!bytes.empty()) {
-    const ssize_t count = TEMP_FAILURE_RETRY(::write(descriptor_, bytes.data(), bytes.size()));
+    const ssize_t count = TEMP_FAILURE_RETRY(pwrite(descriptor_, bytes.data(), bytes.size(), offset));
     if (count < 0) fail_with_errno("write", path_);
     bytes = bytes.subspan(count);
+    offset += count;
   }
 }
 
@@ -88,7 +89,7 @@ void prepare_folder(const fs::path& folder) {
 void write_json(const fs::path& path, const Json& value) {
   Draft draft(path);
   const std::string text = value.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
-  File(draft.path(), O_WRONLY | O_CREAT).write(std::as_bytes(std::span(text)));
+  File(draft.path(), O_WRONLY | O_CREAT).write(0, std::as_bytes(std::span(text)));
   draft.publish();
 }
 

@@ -20,7 +20,7 @@ class File {
   ~File();
 
   void read(int64_t offset, std::span<std::byte> into) const;
-  void write(std::span<const std::byte> bytes) const;
+  void write(int64_t offset, std::span<const std::byte> bytes) const;
   void sync() const;
 
  private:

@@ -10,8 +10,6 @@
 namespace onefit {
 namespace {
 
-constexpr std::pair<DType, const char*> kTypeNames[] = {
-    {DType::f32, "F32"}, {DType::bf16, "BF16"}, {DType::f16, "F16"}, {DType::i16, "I16"}};
 constexpr uint64_t kMaxHeader = 100'000'000;  // the format's own limit
 
 Json read_header(const fs::path& path, int64_t& data_start) {
@@ -20,22 +18,15 @@ Json read_header(const fs::path& path, int64_t& data_start) {
   file.read(0, std::as_writable_bytes(std::span(&length, 1)));
   require(length <= kMaxHeader, path.string(),
           " is not a safetensors file. If it is a Git LFS pointer, fetch the file itself.");
+  require(sizeof(length) + length <= file_size(path), path.string(),
+          " is cut short within its header. Download or copy it again.");
   std::string text(length, ' ');
   file.read(sizeof(length), std::as_writable_bytes(std::span(text)));
   data_start = static_cast<int64_t>(sizeof(length) + length);
-  Json header = Json::parse(text, nullptr, false);
-  require(header.is_object(), path.string(), " has a damaged header; download or copy it again.");
-  return header;
+  return parse_object(concat(path.string(), " has a damaged header; download or copy it again. The header"), text);
 }
 
 }  // namespace
-
-const StoredTensor* TensorIndex::find(const std::string& name) const {
-  constexpr std::string_view kPrefix = "model.";
-  auto found = tensors.find(name);
-  if (found == tensors.end() && name.starts_with(kPrefix)) found = tensors.find(name.substr(kPrefix.size()));
-  return found == tensors.end() ? nullptr : &found->second;
-}
 
 TensorIndex index_file(const fs::path& path) {
   int64_t data_start = 0;
@@ -49,15 +40,13 @@ TensorIndex index_file(const fs::path& path) {
     require(begin >= 0 && begin <= end, entry.origin(), " has damaged offsets.");
     require(end <= data_size, path.string(), " is cut short: tensor ", name,
             " lies past its end. Download or copy it again.");
-    StoredTensor tensor{path, data_start + begin, entry.get<Shape>("shape"), entry.get<std::string>("dtype"), {}};
-    for (const auto& [dtype, type] : kTypeNames) {
-      if (tensor.type != type) continue;
-      tensor.dtype = dtype;
-      auto bytes = static_cast<double>(size_of(dtype));
-      for (const int64_t extent : tensor.shape) bytes *= static_cast<double>(extent);
-      require(bytes == static_cast<double>(end - begin), entry.origin(), " has a size that does not match its shape.");
-    }
-    index.tensors.emplace(name, std::move(tensor));
+    const auto shape = entry.get<Shape>("shape");
+    const StoredTensor tensor(
+        {name, entry.get<std::string>("dtype"), shape, dense_strides(shape), path, data_start + begin},
+        data_start + data_size);
+    require(!tensor.dtype || tensor.bytes() == end - begin, entry.origin(),
+            " has a size that does not match its shape.");
+    index.tensors.emplace(name, tensor);
   }
   return index;
 }
@@ -68,8 +57,8 @@ bool has_weights(const fs::path& folder) {
 
 TensorIndex index_weights(const fs::path& folder) {
   require(has_weights(folder), folder.string(),
-          " has no model.safetensors and no model.safetensors.index.json. Weights are read from ",
-          "safetensors only; load_format=\"dummy\" makes random ones.");
+          " has no model.safetensors, no pytorch_model.bin and no index of either. ",
+          "load_format=\"dummy\" makes random ones.");
   if (exists(folder / "model.safetensors")) return index_file(folder / "model.safetensors");
   std::set<std::string> shards;
   const JsonFile list(folder / "model.safetensors.index.json");
@@ -85,10 +74,8 @@ std::string make_header(const std::vector<HeaderEntry>& entries) {
   for (const HeaderEntry& entry : entries) {
     int64_t bytes = size_of(entry.dtype);
     for (const int64_t extent : entry.shape) bytes *= extent;
-    header[entry.name] = {{"shape", entry.shape}, {"data_offsets", {offset, offset + bytes}}};
-    for (const auto& [dtype, type] : kTypeNames) {
-      if (dtype == entry.dtype) header[entry.name]["dtype"] = type;
-    }
+    header[entry.name] = {
+        {"dtype", type_of(entry.dtype)}, {"shape", entry.shape}, {"data_offsets", {offset, offset + bytes}}};
     offset += bytes;
   }
   std::string text = header.dump();

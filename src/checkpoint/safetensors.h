@@ -1,33 +1,9 @@
-// The safetensors format: where each tensor lies in a set of files, and the header of a new one.
+// The safetensors format.
 #pragma once
 
-#include <map>
-#include <optional>
-#include <string>
-#include <vector>
-
-#include "base/tensor.h"
-#include "checkpoint/files.h"
+#include "checkpoint/tensor_index.h"
 
 namespace onefit {
-
-using Shape = std::vector<int64_t>;
-
-struct StoredTensor {
-  fs::path file;
-  int64_t offset = 0;
-  Shape shape;
-  std::string type;            ///< As the file spells it.
-  std::optional<DType> dtype;  ///< None for types that are not read.
-};
-
-struct TensorIndex {
-  std::string origin;  ///< The file or folder, for messages.
-  std::map<std::string, StoredTensor> tensors;
-
-  /// Also finds a tensor of a base model that was saved without its "model." prefix. Null if it is not there.
-  const StoredTensor* find(const std::string& name) const;
-};
 
 /// Reads the header, and checks that the file holds all that it promises.
 TensorIndex index_file(const fs::path& path);

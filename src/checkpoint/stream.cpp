@@ -4,12 +4,10 @@
 
 #include <algorithm>
 
+#include "checkpoint/load.h"
+
 namespace onefit {
 namespace {
-
-Shape shape_of(const NamedTensor& named) {
-  return named.is_vector ? Shape{named.tensor.cols} : Shape{named.tensor.rows, named.tensor.cols};
-}
 
 /// Two buffers of the arena, and the pieces of a tensor that fit in them.
 class Staging {
@@ -22,13 +20,17 @@ class Staging {
         as_stored_(take()),
         as_f32_(take()) {}
 
-  int64_t rows() const { return rows_; }
+  /// Of a tensor with four bits, only the shape.
+  Tensor piece(int64_t first) const {
+    Tensor part = tensor_;
+    part.rows = std::min(rows_, tensor_.rows - first);
+    return part ? tensor_.row_range(first, part.rows) : part;
+  }
 
   /// Calls `body(first row, piece)`.
   template <class Body>
   void for_pieces(const Body& body) const {
-    for (int64_t first = 0; first < tensor_.rows; first += rows_)
-      body(first, tensor_.row_range(first, std::min(rows_, tensor_.rows - first)));
+    for (int64_t first = 0; first < tensor_.rows; first += rows_) body(first, piece(first));
   }
 
   /// A place for the piece's bytes as a file has them.
@@ -44,11 +46,15 @@ class Staging {
 
   /// The piece, merged and converted, as contiguous bytes.
   Tensor prepare(const SavedTensor& saved, int64_t first, Tensor piece) const {
-    if (saved.fold != nullptr) {
+    const Packed* packed = saved.source.packed;
+    const LoraSlice* fold = saved.fold;
+    if (fold != nullptr || packed != nullptr) {
       const Tensor sum = as_f32_.head(piece.rows);
-      device_.run(Copy{sum, piece});
-      device_.run(MatMul{
-          sum, saved.fold->b.value.row_range(first, piece.rows), saved.fold->a.value, Form::nn, sum, {}, saved.scale});
+      device_.run(packed != nullptr ? Op(Dequantize{sum, *packed, first}) : Copy{sum, piece});
+      if (fold != nullptr) {
+        device_.run(MatMul{
+            sum, fold->b.value.row_range(first, piece.rows), fold->a.value, Form::nn, sum, {}, fold->shape.scale});
+      }
       piece = sum;
     }
     if (piece.dtype == saved.dtype && piece.contiguous()) return piece;
@@ -66,35 +72,19 @@ class Staging {
   Tensor as_stored_, as_f32_;
 };
 
+/// Writes some rows of a matrix into a file that has it transposed, from `offset` on.
+void write_as_columns(const File& file, int64_t offset, const Tensor& whole, int64_t first, int64_t rows,
+                      const Bytes& bytes) {
+  const int64_t size = std::ssize(bytes) / (rows * whole.cols);
+  Bytes column(rows * size);
+  for (int64_t col = 0; col < whole.cols; ++col) {
+    for (int64_t row = 0; row < rows; ++row)
+      std::memcpy(&column[row * size], &bytes[(row * whole.cols + col) * size], size);
+    file.write(offset + (col * whole.rows + first) * size, column);
+  }
+}
+
 }  // namespace
-
-void check_tensors(const TensorIndex& index, const std::vector<NamedTensor>& tensors) {
-  for (const NamedTensor& named : tensors) {
-    const StoredTensor* stored = index.find(named.name);
-    require(stored != nullptr, index.origin, " lacks the tensor ", named.name, ", which its config calls for.");
-    const std::string where = concat(stored->file.string(), ": tensor ", named.name);
-    require(stored->shape == shape_of(named), where, " has the shape [", join(stored->shape),
-            "], but the config calls for [", join(shape_of(named)), "].");
-    require(stored->dtype && (stored->dtype == DType::i16) == (named.tensor.dtype == DType::i16), where, " is ",
-            stored->type, "; weights are read from F32, BF16 and F16.");
-  }
-}
-
-void load_tensors(Device& device, const TensorIndex& index, const std::vector<NamedTensor>& tensors) {
-  check_tensors(index, tensors);
-  Bytes buffer;
-  for (const NamedTensor& named : tensors) {
-    const StoredTensor& stored = *index.find(named.name);
-    const DType dtype = stored.dtype.value();
-    const File file(stored.file, O_RDONLY);
-    const Staging staging(device, named.tensor);
-    staging.for_pieces([&](int64_t first, const Tensor& piece) {
-      buffer.resize(piece.count() * size_of(dtype));
-      file.read(stored.offset + first * piece.cols * size_of(dtype), buffer);
-      staging.receive(piece, dtype, buffer);
-    });
-  }
-}
 
 std::vector<SavedTensor> as_they_are(const std::vector<NamedTensor>& tensors) {
   std::vector<SavedTensor> saved;
@@ -106,25 +96,40 @@ std::vector<SavedTensor> as_they_are(const std::vector<NamedTensor>& tensors) {
 SavedTensor merged(const Module& module, const NamedTensor& slice, DType dtype) {
   if (!module.lora) return {slice, dtype};
   for (const LoraSlice& adapted : module.lora->slices) {
-    if (slice.name == adapted.name + ".weight") return {slice, dtype, &adapted, module.lora->scale};
+    if (slice.name == adapted.name + ".weight") return {slice, dtype, &adapted};
   }
   return {slice, dtype};
 }
 
-void save_tensors(Device& device, const fs::path& path, const std::vector<SavedTensor>& tensors) {
+void save_tensors(Device& device, const fs::path& path, const std::vector<SavedTensor>& tensors,
+                  const std::vector<RawTensor>& raw) {
   std::vector<HeaderEntry> entries;
-  entries.reserve(tensors.size());
+  entries.reserve(tensors.size() + raw.size());
   for (const SavedTensor& saved : tensors) entries.push_back({saved.source.name, saved.dtype, shape_of(saved.source)});
+  for (const RawTensor& each : raw) entries.push_back(each.entry);
   const std::string header = make_header(entries);
 
   Draft draft(path);
   const File file(draft.path(), O_WRONLY | O_CREAT);
-  file.write(std::as_bytes(std::span(header)));
+  file.write(0, std::as_bytes(std::span(header)));
+  int64_t offset = std::ssize(header);
   for (const SavedTensor& saved : tensors) {
-    const Staging staging(device, saved.source.tensor);
+    const Tensor& whole = saved.source.tensor;
+    const Staging staging(device, whole);
     staging.for_pieces([&](int64_t first, const Tensor& piece) {
-      file.write(device.download<std::byte>(staging.prepare(saved, first, piece)).get());
+      const Bytes bytes = device.download<std::byte>(staging.prepare(saved, first, piece)).get();
+      if (saved.source.transposed) return write_as_columns(file, offset, whole, first, piece.rows, bytes);
+      file.write(offset + first * whole.cols * size_of(saved.dtype), bytes);
     });
+    offset += whole.count() * size_of(saved.dtype);
+  }
+  for (const auto& [entry, data, text] : raw) {
+    file.write(offset, std::as_bytes(std::span(text)));
+    for (int64_t first = 0; first < data.bytes(); first += kStreamBytes) {
+      const int64_t size = std::min(kStreamBytes, data.bytes() - first);
+      file.write(offset + first, device.download<std::byte>({data.data + first, DType::u8, 1, size, size}).get());
+    }
+    offset += std::ssize(text) + data.bytes();
   }
   draft.publish();
 }
@@ -142,12 +147,14 @@ void copy_tensors(Device& to, const std::vector<NamedTensor>& targets, Device& f
   }
 }
 
-void rehearse_streaming(Device& device, const Model& model) {
+void rehearse_streaming(Device& device, const Model& model, const std::vector<NamedTensor>& state) {
+  rehearse_loading(device, model);
+  for (const NamedTensor& named : state) const Staging staging(device, named.tensor);
   for (const NamedTensor& named : model.adapter_tensors()) const Staging staging(device, named.tensor);
   for (const Module& module : model.modules()) {
     for (const NamedTensor& named : named_slices(module, false)) {
       const Staging staging(device, named.tensor);
-      staging.prepare(merged(module, named, model.blueprint().storage), 0, named.tensor.head(staging.rows()));
+      staging.prepare(merged(module, named, model.blueprint().storage), 0, staging.piece(0));
     }
   }
 }

@@ -1,4 +1,4 @@
-// Moving tensors between files and a device, a few rows at a time, through buffers of a fixed size.
+// Moving tensors from a device to a file or to another device, a few rows at a time, through buffers of a fixed size.
 #pragma once
 
 #include <vector>
@@ -11,17 +11,10 @@ namespace onefit {
 /// The size of the host's buffer, and the most that a device's staging buffers take.
 constexpr int64_t kStreamBytes = 4 * kMiB;
 
-/// Throws, naming the tensor, unless the files hold each of these with its shape.
-void check_tensors(const TensorIndex& index, const std::vector<NamedTensor>& tensors);
-
-/// Checks them all, then reads and converts each.
-void load_tensors(Device& device, const TensorIndex& index, const std::vector<NamedTensor>& tensors);
-
 struct SavedTensor {
   NamedTensor source;
   DType dtype;                      ///< In the file.
-  const LoraSlice* fold = nullptr;  ///< An adapter to add on the way, times `scale`.
-  float scale = 1;
+  const LoraSlice* fold = nullptr;  ///< An adapter to add on the way.
 };
 
 /// Each in the dtype that it has.
@@ -30,13 +23,21 @@ std::vector<SavedTensor> as_they_are(const std::vector<NamedTensor>& tensors);
 /// One of the module's `named_slices`, with its adapter if it has one.
 SavedTensor merged(const Module& module, const NamedTensor& slice, DType dtype);
 
-void save_tensors(Device& device, const fs::path& path, const std::vector<SavedTensor>& tensors);
+/// Bytes that go to a file as they are: those of a contiguous tensor, or else of `text`.
+struct RawTensor {
+  HeaderEntry entry;
+  Tensor data;
+  std::string text{};
+};
+
+void save_tensors(Device& device, const fs::path& path, const std::vector<SavedTensor>& tensors,
+                  const std::vector<RawTensor>& raw = {});
 
 /// From one device to another, converting on the way.
 void copy_tensors(Device& to, const std::vector<NamedTensor>& targets, Device& from,
                   const std::vector<NamedTensor>& sources);
 
-/// Takes the memory that loading or saving this model does, and runs the ops of one merge.
-void rehearse_streaming(Device& device, const Model& model);
+/// Takes the memory that loading or saving this model and an optimiser's `state` does, and runs the ops of one merge.
+void rehearse_streaming(Device& device, const Model& model, const std::vector<NamedTensor>& state = {});
 
 }  // namespace onefit

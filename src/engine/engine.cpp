@@ -1,5 +1,7 @@
 #include "onefit/engine.h"
 
+#include <ranges>
+
 #include "checkpoint/folders.h"
 #include "engine/runtime.h"
 
@@ -17,10 +19,11 @@ const std::vector<std::string>& Engine::notes() const { return runtime_->job().n
 std::vector<std::string> Engine::adapted_modules() const {
   const std::optional<AdapterSpec>& adapter = runtime_->job().blueprint.adapter;
   if (!adapter) return {};
-  return {adapter->modules.begin(), adapter->modules.end()};
+  const auto names = std::views::keys(adapter->modules);
+  return {names.begin(), names.end()};
 }
 
-void Engine::load() { runtime_->load(); }
+void Engine::load(const LoadListener& listener) { runtime_->load(listener); }
 
 MemoryReport Engine::memory() const { return runtime_->memory(); }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "checkpoint/bitsandbytes.h"
 #include "checkpoint/folders.h"
 #include "onefit/engine.h"
 
@@ -15,8 +16,8 @@ constexpr int64_t kLeastUsefulLength = 256;
 /// A full batch gets KV pages for sequences of this length; longer ones run fewer at a time.
 constexpr int64_t kTypicalLength = 4096;
 
-Blueprint read_blueprint(const ModelOptions& model) {
-  Blueprint blueprint{read_model_spec(model.folder), {}};
+Blueprint read_blueprint(const ModelOptions& model, int64_t max_model_len = 0) {
+  Blueprint blueprint{read_model_spec(model.folder, Task::language, max_model_len), {}};
   for (const int32_t token : model.end_tokens) {
     if (token >= 0 && token < blueprint.spec.vocabulary) add_end_token(blueprint.spec, token);
   }
@@ -46,15 +47,32 @@ void check_limits(const EngineOptions& options, const ModelSpec& spec) {
       require(*limit >= 1 && *limit <= kMostRows, name, " must be from 1 to ", kMostRows, ", not ", *limit, ".");
   }
   require(options.max_logprobs >= 0, "max_logprobs must be at least 0, not ", options.max_logprobs, ".");
+  require(options.wait_for_memory >= 0, "wait_for_memory must be at least 0, not ", options.wait_for_memory, ".");
 }
 
 bool is_same_adapter(const std::optional<AdapterSpec>& a, const std::optional<AdapterSpec>& b) {
   if (!a || !b) return !a && !b;
-  return a->modules == b->modules && a->options.r == b->options.r && a->scale() == b->scale() &&
-         a->options.lora_dropout == b->options.lora_dropout;
+  return a->modules == b->modules && a->whole == b->whole && a->options.lora_dropout == b->options.lora_dropout;
+}
+
+/// Files that have four bits are read as they are.
+void choose_packing(Blueprint& blueprint, const ModelOptions& source, const std::optional<TensorIndex>& weights) {
+  blueprint.packed = weights ? stored_packings(blueprint.spec, *weights) : std::map<std::string, Packing>();
+  const std::optional<QuantizationOptions> declared = declared_quantization(blueprint.spec);
+  if (const auto& wanted = declared && !weights ? declared : source.quantization; wanted && blueprint.packed.empty()) {
+    blueprint.packed = select_packed(blueprint, *wanted);
+  }
+  for (const auto& [name, packing] : blueprint.packed) {
+    require(blueprint.adapter || !blueprint.trainable,
+            "Weights with four bits cannot be trained themselves. Give a peft_config, or use a 16-bit model.");
+    require(!blueprint.adapter || !blueprint.adapter->whole.contains(name), "modules_to_save names ", name,
+            ", which the files hold in four bits.");
+  }
 }
 
 void choose_dtypes(Blueprint& blueprint, const ModelOptions& source, const Placement& placement) {
+  const std::optional<TensorIndex> weights = find_weights(source);
+  choose_packing(blueprint, source, weights);
   const Target& target = placement.target();
   require_one_of("dtype", source.dtype, {"auto", "bfloat16", "float32"});
   if (target.is_gpu()) {
@@ -69,11 +87,10 @@ void choose_dtypes(Blueprint& blueprint, const ModelOptions& source, const Place
     blueprint.storage = source.dtype == "float32" ? DType::f32 : DType::bf16;
     return;
   }
-  const bool on_disk = !source.dummy && has_weights(source.folder);
-  blueprint.storage =
-      on_disk ? stored_dtype(blueprint.spec, index_weights(source.folder)) : blueprint.spec.declared_dtype;
+  blueprint.storage = weights ? stored_dtype(blueprint.spec, *weights) : blueprint.spec.declared_dtype;
   // The optimiser keeps exact masters for bf16 only.
-  if (blueprint.storage == DType::f16 && blueprint.trainable && !blueprint.adapter) blueprint.storage = DType::f32;
+  const bool trains_matrices = blueprint.trainable && (!blueprint.adapter || !blueprint.adapter->whole.empty());
+  if (blueprint.storage == DType::f16 && trains_matrices) blueprint.storage = DType::f32;
 }
 
 }  // namespace
@@ -102,6 +119,7 @@ std::optional<Job> split_off_generation(Job& job, const std::string& earlier, in
   Job sampler{job.source, options, Placement(options, name == earlier ? inherited : 0), job.blueprint, job.vocabulary,
               {},         {}};
   choose_dtypes(sampler);
+  sampler.blueprint.parking = Parking::nothing;
   sampler.blueprint.trainable = false;
   sampler.demand.generation = job.demand.generation;
   sampler.demand.length_floor = job.demand.length_floor;
@@ -111,7 +129,7 @@ std::optional<Job> split_off_generation(Job& job, const std::string& earlier, in
 }
 
 Job open_job(const ModelOptions& model, const EngineOptions& options, bool trainable) {
-  Job job{model, options, Placement(options), read_blueprint(model), {}, {}, {}};
+  Job job{model, options, Placement(options), read_blueprint(model, options.max_model_len.value_or(0)), {}, {}, {}};
   const ModelSpec& spec = job.blueprint.spec;
   check_limits(options, spec);
   if (job.source.name.empty()) job.source.name = model.folder.string();
@@ -143,12 +161,23 @@ Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, Eng
   keep(job.blueprint.storage == held.storage, "its dtype must be ", name_of(held.storage));
   keep(model.folder == earlier.source.folder, "its model must be ", earlier.source.name);
   keep(is_same_adapter(job.blueprint.adapter, held.adapter), "it cannot add, drop or change an adapter");
+  keep(job.blueprint.packed == held.packed, "its quantization_config must be the same");
+  keep(job.blueprint.spec.max_positions == held.spec.max_positions,
+       "its max_model_len cannot change LongRoPE's factors");
+  job.inherits = true;
   job.placement = Placement(options, inherited);
   job.blueprint = held;
   job.weight_seed = earlier.weight_seed;
   job.source.dummy = earlier.source.dummy;
   job.vocabulary.bytes = earlier.vocabulary.bytes;
   return job;
+}
+
+void choose_moments(Job& job, bool compact) {
+  require(!job.inherits || job.blueprint.compact_moments == compact,
+          "This trainer takes over the weights of an earlier one, so ",
+          "its optim must have the same number of bits. To change that, save the model and open the saved folder.");
+  job.blueprint.compact_moments = compact;
 }
 
 ParameterCount count_parameters(const ModelOptions& model) {
@@ -159,9 +188,12 @@ ParameterCount count_parameters(const ModelOptions& model) {
   int64_t adapted = 0;
   for (const ModuleSpec& module : spec.table) {
     const int64_t biases = !module.bias ? 0 : module.kind == Kind::norm ? module.cols : module.rows();
-    if (!spec.tied || module.role != Role::head) base += module.rows() * module.cols + biases;
+    const int64_t count = module.rows() * module.cols + biases;
+    if (!spec.tied || module.role != Role::head) base += count;
+    if (adapter && blueprint.changes(module)) adapted += count;
     for (const Slice& slice : module.slices) {
-      if (adapter && adapter->modules.contains(slice.name)) adapted += adapter->options.r * (slice.rows + module.cols);
+      if (adapter && adapter->modules.contains(slice.name))
+        adapted += adapter->modules.at(slice.name).rank * (slice.rows + module.cols);
     }
   }
   return {.total = base + adapted, .trained = adapter ? adapted : base};

@@ -28,6 +28,7 @@ struct Job {
   uint64_t weight_seed = 0;               ///< Of dummy weights.
   bool generates = true;                  ///< False if another device does that for it.
   bool grows = false;                     ///< Whether it takes KV pages only as requests need them.
+  bool inherits = false;                  ///< Whether an earlier job has settled the blueprint.
 };
 
 /// Checks the options and reads the configs and the tensor headers. The demand is that of generation alone.
@@ -37,6 +38,9 @@ Job open_job(const ModelOptions& model, const EngineOptions& options, bool train
 /// dtype "auto" mean the earlier ones; any other change to the weights or their place is refused.
 Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, EngineOptions options);
 
+/// Has the optimiser keep its moments in 8 bits, or in 32.
+void choose_moments(Job& job, bool compact);
+
 /// Reads the configs of the demand's reward models.
 void open_reward_models(Job& job);
 
@@ -44,7 +48,7 @@ void open_reward_models(Job& job);
 /// has `inherited` bytes on the device called `earlier`.
 std::optional<Job> split_off_generation(Job& job, const std::string& earlier, int64_t inherited);
 
-/// Sets the arithmetic and the storage that `source.dtype` means on the job's device.
+/// Sets the arithmetic and the storage, four bits included, that the source means on the job's device.
 void choose_dtypes(Job& job);
 
 }  // namespace onefit

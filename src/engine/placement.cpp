@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
 #include "backends/cpu/cpu.h"
 #include "backends/cuda/cuda.h"
+#include "checkpoint/read_ahead.h"
 
 namespace onefit {
 namespace {
@@ -59,9 +61,15 @@ Placement::Placement(const EngineOptions& options, int64_t inherited)
   const double share = options.gpu_memory_utilization.value_or(1);
   require(cap > 0, "memory_budget must be above 0, not ", cap, ".");
   require(share > 0 && share <= 1, "gpu_memory_utilization must be above 0 and at most 1, not ", share, ".");
-  budget_ = std::min({info.free - (shares_memory_with(options.reserve_device) ? options.host_reserve : 0), cap,
-                      static_cast<int64_t>(share * static_cast<double>(info.total))});
+  kept_free_ =
+      (shares_memory_with(options.reserve_device) ? options.host_reserve : 0) + (gpu_ ? 0 : read_buffer_bytes(target_));
+  cap_ = std::min(cap, static_cast<int64_t>(share * static_cast<double>(info.total)));
+  budget_ = std::min(info.free - kept_free_, cap_);
 }
+
+int64_t Placement::room() const { return std::min(look().free - kept_free_, cap_); }
+
+bool Placement::can_park() const { return gpu_ || std::getenv("ONEFIT_PARK_ON_CPU") != nullptr; }
 
 bool Placement::shares_memory_with(const std::string& device) const {
   const auto [kind, index] = parse_device(device.empty() ? "cpu" : device);

@@ -24,6 +24,18 @@ class Placement {
   /// The most that the run may take, overhead included: the user's cap, or less if less was free.
   int64_t budget() const { return budget_; }
 
+  /// The most that it could take if the device were empty.
+  int64_t cap() const { return cap_; }
+
+  /// What `budget` would be now.
+  int64_t room() const;
+
+  /// The same in every process of the machine.
+  std::string address() const { return probe().address; }
+
+  /// Whether host memory is another pool, in which a run can park things.
+  bool can_park() const;
+
   int64_t inherited() const { return inherited_; }
 
   /// The most addresses that an arena here could come to need.
@@ -47,6 +59,8 @@ class Placement {
   bool imagined_;
   int64_t inherited_;
   Target target_;
+  int64_t kept_free_ = 0;  // for a judge, and on the CPU for the buffer of files
+  int64_t cap_ = 0;
   int64_t budget_ = 0;
 };
 

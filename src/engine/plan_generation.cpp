@@ -20,6 +20,14 @@ constexpr StepSize kOnCpu{32, 512};
 /// When memory is short, larger steps get at most this part of what is spare; KV pages get the rest.
 constexpr int64_t kStepShare = 4;
 
+int64_t wanted_pages(const GenerationDemand& demand, const GenerationSettings& settings) {
+  const int64_t shared = settings.prefix_caching ? std::max<int64_t>(0, demand.shared_prompt - 1) / kPageTokens : 0;
+  // A shorter prompt may end later in its page, and so leave each sequence one more of its own.
+  const int64_t own = pages_for(std::min(settings.length, demand.typical_length)) - shared + (shared > 0 ? 1 : 0);
+  return std::max(pages_for(settings.length),
+                  ceil_div(settings.sequences, demand.group) * shared + settings.sequences * own);
+}
+
 class Search {
  public:
   Search(const Job& job, Rehearsal& rehearsal)
@@ -37,8 +45,8 @@ class Search {
       const int64_t stack = candidate.footprint.bytes;
       const int64_t pages = (room - stack) / page_bytes_;
       const bool affordable = pages >= pages_for(length) && stack - least_stack <= (room - least_stack) / kStepShare;
-      if (affordable || pages >= wanted_pages(candidate.settings)) {
-        return with_pages(candidate, std::min(pages, wanted_pages(candidate.settings)));
+      if (affordable || pages >= wanted_pages(demand_, candidate.settings)) {
+        return with_pages(candidate, std::min(pages, wanted_pages(demand_, candidate.settings)));
       }
     }
     return with_pages(smallest, 0);
@@ -68,14 +76,6 @@ class Search {
     };
     if (longest_within(room) == demand_.most_length) return demand_.most_length;
     return longest_within(room - (room - least().footprint.bytes) / kStepShare);
-  }
-
-  int64_t wanted_pages(const GenerationSettings& settings) const {
-    const int64_t shared = settings.prefix_caching ? std::max<int64_t>(0, demand_.shared_prompt - 1) / kPageTokens : 0;
-    // A shorter prompt may end later in its page, and so leave each sequence one more of its own.
-    const int64_t own = pages_for(std::min(settings.length, demand_.typical_length)) - shared + (shared > 0 ? 1 : 0);
-    return std::max(pages_for(settings.length),
-                    ceil_div(settings.sequences, demand_.group) * shared + settings.sequences * own);
   }
 
   /// With no pages yet.
@@ -111,6 +111,14 @@ Choice<GenerationSettings> least_generation(const Job& job, Rehearsal& rehearsal
 
 Choice<GenerationSettings> choose_generation(const Job& job, Rehearsal& rehearsal, int64_t room) {
   return Search(job, rehearsal).best(room);
+}
+
+int64_t rollout_waves(const Job& job, const GenerationSettings& settings) {
+  const GenerationDemand& demand = job.demand.generation;
+  if (!demand.sequences) return 1;
+  GenerationSettings all = settings;
+  all.sequences = *demand.sequences;
+  return std::max(ceil_div(all.sequences, settings.sequences), ceil_div(wanted_pages(demand, all), settings.pages));
 }
 
 }  // namespace onefit

@@ -8,9 +8,6 @@
 namespace onefit {
 namespace {
 
-/// How much slower than the fastest plan a smaller one may be.
-constexpr double kTolerance = 1.03;
-
 /// A saving of less than this is not worth any time.
 constexpr double kSameSize = 1.01;
 
@@ -18,6 +15,7 @@ constexpr double kSameSize = 1.01;
 constexpr int64_t kMostTokens = 20480;
 constexpr int64_t kMostHeadRows = 4096;
 constexpr int64_t kLeastHeadRows = 16;
+constexpr int64_t kLeastTile = 128;
 
 /// Gathering the rows that have targets costs a pass, which a few left out do not repay.
 constexpr double kGatherBelow = 0.95;
@@ -42,6 +40,7 @@ class Search {
       : demand_(job.demand.training.value()),
         rehearsal_(rehearsal),
         layers_(std::ssize(job.blueprint.spec.layers)),
+        most_parked_(job.placement.can_park() ? std::max<int64_t>(0, layers_ - 2) : 0),
         groups_(typical_groups(demand_)),
         group_rows_(std::min(demand_.groups.most_rows, demand_.groups.size * demand_.length)),
         least_tokens_(std::max(demand_.length, demand_.groups.whole ? group_rows_ : 0)),
@@ -53,7 +52,10 @@ class Search {
 
   Candidate least() {
     const StepSettings settings = settings_for(least_tokens_, kLeastHeadRows);
-    return std::ranges::min({measure(settings, 0), measure(settings, layers_)}, {}, bytes_of);
+    std::vector candidates{measure(settings, {})};
+    for (const int64_t tile : tiles_for(settings))
+      candidates.push_back(measure(settings, {layers_, most_parked_, tile}));
+    return std::ranges::min(candidates, {}, bytes_of);
   }
 
   Candidate best(int64_t room) {
@@ -61,12 +63,21 @@ class Search {
     for (const int64_t tokens : token_counts()) {
       for (int64_t rows = kLeastHeadRows; rows == kLeastHeadRows || rows / 2 < std::min(tokens, kMostHeadRows);
            rows *= 2) {
-        candidates.push_back(measure(settings_for(tokens, rows), 0));
+        candidates.push_back(measure(settings_for(tokens, rows), {}));
       }
     }
     // The choice that ignores the room comes first, so that a plan which fits does not move with the free memory.
     const Candidate free_choice = smallest_of_fast(candidates);
-    return bytes_of(free_choice) <= room ? free_choice : smallest_of_fast(squeezed(std::move(candidates), room));
+    if (bytes_of(free_choice) <= room) return free_choice;
+    std::ranges::stable_sort(candidates, {}, seconds_of);
+    if (const std::vector<Candidate> fitting = squeezed(candidates, room); !fitting.empty())
+      return smallest_of_fast(fitting);
+    // Parking takes much pinned memory, so it comes only when nothing else will do, and for the smallest micro-batch.
+    for (const Candidate& candidate : candidates) {
+      if (candidate.settings.tokens > least_tokens_) continue;
+      if (const auto found = parking(candidate.settings, room)) return measure(candidate.settings, *found);
+    }
+    return least();
   }
 
  private:
@@ -110,8 +121,8 @@ class Search {
   }
 
   /// Its seconds are those of a typical optimiser step.
-  Candidate measure(StepSettings settings, int64_t recomputed_layers) {
-    settings.recomputed_layers = recomputed_layers;
+  Candidate measure(StepSettings settings, const Economies& economies) {
+    settings.economies = economies;
     int64_t count = 0;
     int64_t rows = 0;
     for (const std::vector<Part>& parts : split_groups(groups_, settings)) {
@@ -123,19 +134,55 @@ class Search {
     return {settings, footprint};
   }
 
-  /// Each candidate with the least recomputation that fits, but for those that cannot fit or cannot be chosen.
-  std::vector<Candidate> squeezed(std::vector<Candidate> candidates, int64_t room) {
-    std::ranges::stable_sort(candidates, {}, seconds_of);
+  /// None, then smaller and smaller ones.
+  static std::vector<int64_t> tiles_for(const StepSettings& settings) {
+    std::vector<int64_t> tiles{0};
+    for (const int64_t parts : {4, 16}) {
+      const int64_t tile = round_up(ceil_div(settings.tokens, parts), kLeastTile);
+      if (tile < settings.tokens && tile != tiles.back()) tiles.push_back(tile);
+    }
+    return tiles;
+  }
+
+  bool fits(const StepSettings& settings, const Economies& economies, int64_t room) {
+    return bytes_of(measure(settings, economies)) <= room;
+  }
+
+  /// The least recomputation that fits or, past all of it, the largest tile.
+  std::optional<Economies> recomputing(const StepSettings& settings, int64_t room) {
+    const auto fits_keeping = [&](int64_t kept) { return fits(settings, {layers_ - kept}, room); };
+    if (fits_keeping(0)) return Economies{layers_ - last_that_holds(0, layers_ - 1, fits_keeping)};
+    for (const int64_t tile : tiles_for(settings)) {
+      if (tile > 0 && fits(settings, {layers_, 0, tile}, room)) return Economies{layers_, 0, tile};
+    }
+    return {};
+  }
+
+  /// The tile with which the fewest layers need parking.
+  std::optional<Economies> parking(const StepSettings& settings, int64_t room) {
+    std::optional<Economies> best;
+    for (const int64_t tile : tiles_for(settings)) {
+      const auto fits_keeping = [&](int64_t kept) {
+        return fits(settings, {layers_, most_parked_ - kept, tile}, room);
+      };
+      if (!fits_keeping(0)) continue;
+      const int64_t parked = most_parked_ - last_that_holds(0, most_parked_, fits_keeping);
+      if (!best || parked < best->parked_layers) best = Economies{layers_, parked, tile};
+    }
+    return best;
+  }
+
+  /// The candidates, which are fastest first, each made to fit by `recomputing`, but for those that cannot fit or
+  /// cannot be chosen.
+  std::vector<Candidate> squeezed(const std::vector<Candidate>& candidates, int64_t room) {
     std::vector<Candidate> fitting;
     double fastest = std::numeric_limits<double>::infinity();
-    for (Candidate& candidate : candidates) {
-      if (seconds_of(candidate) > kTolerance * fastest) break;  // recomputation only adds to its time
+    for (Candidate candidate : candidates) {
+      if (seconds_of(candidate) > kTolerance * fastest) break;  // economies only add to its time
       if (bytes_of(candidate) > room) {
-        const auto fits_keeping = [&](int64_t kept) {
-          return bytes_of(measure(candidate.settings, layers_ - kept)) <= room;
-        };
-        if (!fits_keeping(0)) continue;
-        candidate = measure(candidate.settings, layers_ - last_that_holds(0, layers_ - 1, fits_keeping));
+        const std::optional<Economies> found = recomputing(candidate.settings, room);
+        if (!found) continue;
+        candidate = measure(candidate.settings, *found);
       }
       fastest = std::min(fastest, seconds_of(candidate));
       fitting.push_back(candidate);
@@ -146,6 +193,7 @@ class Search {
   const TrainingDemand& demand_;
   Rehearsal& rehearsal_;
   int64_t layers_;
+  int64_t most_parked_;
   std::vector<Group> groups_;  // of a typical step,
   Load typical_;               // and what they come to
   int64_t group_rows_;         // of the largest group

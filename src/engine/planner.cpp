@@ -2,13 +2,15 @@
 
 #include <algorithm>
 
+#include "backends/cpu/cpu.h"
+#include "checkpoint/read_ahead.h"
 #include "checkpoint/stream.h"
 #include "generate/generator.h"
 
 namespace onefit {
 namespace {
 
-Sizes describe_settings(const Layout& layout) {
+Sizes describe_settings(const Layout& layout, const Blueprint& blueprint) {
   Sizes settings;
   if (const auto& generation = layout.generation) {
     settings = {{"max_model_len", generation->length},
@@ -21,24 +23,48 @@ Sizes describe_settings(const Layout& layout) {
     settings.insert({{"longest_row", training->length},
                      {"micro_batch_tokens", training->tokens},
                      {"head_chunk_rows", training->head_rows},
-                     {"recomputed_layers", training->recomputed_layers}});
+                     {"recomputed_layers", training->economies.recomputed_layers}});
+    if (const int64_t rows = training->economies.mlp_tile; rows > 0) settings["mlp_tile_rows"] = rows;
+    if (const int64_t layers = training->economies.parked_layers; layers > 0) settings["parked_layer_inputs"] = layers;
   }
+  if (blueprint.parking >= Parking::embedding && blueprint.can_park_embedding()) settings["parked_embedding"] = 1;
+  if (blueprint.parking == Parking::optimizer) settings["parked_optimizer"] = 1;
   return settings;
 }
 
-}  // namespace
+/// Those that make a difference, cheapest first.
+std::vector<Parking> parking_levels(const Job& job) {
+  if (job.inherits || !job.placement.can_park()) return {job.blueprint.parking};
+  std::vector levels{Parking::nothing};
+  if (job.blueprint.can_park_embedding()) levels.push_back(Parking::embedding);
+  if (job.blueprint.trainable) levels.push_back(Parking::optimizer);
+  return levels;
+}
 
-int64_t minimum_budget(const Job& job, Rehearsal& rehearsal) {
+int64_t least_budget(const Job& job, Rehearsal& rehearsal) {
   const int64_t training = job.demand.training ? least_training(job, rehearsal).footprint.bytes : 0;
   const int64_t generation = job.generates ? least_generation(job, rehearsal).footprint.bytes : 0;
   return std::max({rehearsal.streaming().bytes, rehearsal.rewards().bytes, training, generation}) +
          job.placement.target().overhead();
 }
 
-Layout lay_out(const Job& job, Rehearsal& rehearsal) {
+/// A layout, and what its lack of room costs.
+struct Rated {
+  Layout layout;
+  Parking level = Parking::nothing;
+  int64_t waves = 1;
+  double seconds = 0;  ///< Of a training step.
+
+  bool is_cramped() const { return waves > 1 || (layout.training && layout.training->economies.recomputed_layers > 0); }
+  bool beats(const Rated& other) const {
+    return waves != other.waves ? waves < other.waves : kTolerance * seconds < other.seconds;
+  }
+};
+
+Rated lay_out_as_parked(const Job& job, Rehearsal& rehearsal, int64_t minimum) {
   DevicePlan device;
   device.overhead = job.placement.target().overhead();
-  device.minimum = minimum_budget(job, rehearsal);
+  device.minimum = minimum;
   device.budget = job.placement.budget();
   const int64_t room = std::max(device.budget, device.minimum) - device.overhead;
   const auto add_phase = [&device](const char* name, const Footprint& footprint) {
@@ -48,18 +74,23 @@ Layout lay_out(const Job& job, Rehearsal& rehearsal) {
     device.parts = footprint.parts;
   };
 
-  Layout layout;
+  Rated rated{.level = job.blueprint.parking};
+  Layout& layout = rated.layout;
   add_phase("load_and_save", rehearsal.streaming());
   if (job.demand.training) {
     const auto [settings, footprint] = choose_training(job, rehearsal, room);
     layout.training = settings;
+    layout.parking = settings.economies.parked_layers * parked_layer_bytes(rehearsal.model(), settings.tokens);
+    rated.seconds = footprint.seconds;
     add_phase("train", footprint);
   }
   if (!job.classifiers.empty()) add_phase("reward", rehearsal.rewards());
   if (job.generates) {
     const int64_t before = device.arena;
+    const bool incidental = job.demand.generation.incidental;
     const auto [settings, footprint] = choose_generation(
-        job, rehearsal, job.demand.generation.incidental ? std::max(before, device.minimum - device.overhead) : room);
+        job, rehearsal, incidental ? std::max(before, least_generation(job, rehearsal).footprint.bytes) : room);
+    if (!incidental) rated.waves = rollout_waves(job, settings);
     layout.generation = settings;
     add_phase("generate", footprint);
     layout.first_commit =
@@ -69,10 +100,49 @@ Layout lay_out(const Job& job, Rehearsal& rehearsal) {
   layout.arena = device.arena;
   if (!job.grows) layout.first_commit = layout.arena;
   layout.plan = {.fits = device.minimum <= device.budget,
-                 .host = kStreamBytes + job.demand.host_bytes,
-                 .settings = describe_settings(layout),
+                 .host = std::max(kStreamBytes, read_buffer_bytes(job.placement.target())) + job.demand.host_bytes +
+                         rehearsal.parked() + layout.parking,
+                 .settings = describe_settings(layout, job.blueprint),
                  .devices = {{job.placement.name(), device}}};
-  return layout;
+  return rated;
+}
+
+}  // namespace
+
+Job most_parked(Job job) {
+  job.blueprint.parking = parking_levels(job).back();
+  return job;
+}
+
+int64_t minimum_budget(const Job& job) {
+  const Job parked = most_parked(job);
+  Rehearsal rehearsal(parked);
+  return least_budget(parked, rehearsal);
+}
+
+int64_t host_shortfall(const Job& job, const Plan& plan) {
+  // On the CPU the budget has seen to it. The token ids are in memory already, and so is what an earlier job parked.
+  if (!job.placement.target().is_gpu() || job.placement.is_imagined()) return 0;
+  const int64_t held = job.demand.host_bytes + (job.placement.inherited() > 0 ? Rehearsal(job).parked() : 0);
+  return std::max<int64_t>(0, plan.host - held - cpu::probe().info.free);
+}
+
+Layout lay_out(Job& job) {
+  const int64_t minimum = minimum_budget(job);
+  const std::vector<Parking> levels = parking_levels(job);
+  std::optional<Rated> best;
+  for (const Parking level : levels) {
+    job.blueprint.parking = level;
+    Rehearsal rehearsal(job);
+    if (level != levels.back() && least_budget(job, rehearsal) > std::max(job.placement.budget(), minimum)) continue;
+    Rated rated = lay_out_as_parked(job, rehearsal, minimum);
+    const bool host_has_room = host_shortfall(job, rated.layout.plan) == 0;
+    rated.layout.plan.fits &= host_has_room;
+    if (!best || (host_has_room && (!best->layout.plan.fits || rated.beats(*best)))) best = std::move(rated);
+    if (!best->is_cramped()) break;
+  }
+  job.blueprint.parking = best.value().level;
+  return std::move(best->layout);
 }
 
 }  // namespace onefit

@@ -7,6 +7,9 @@
 
 namespace onefit {
 
+/// How much slower than the fastest plan a smaller one may be.
+constexpr double kTolerance = 1.03;
+
 template <class Settings>
 struct Choice {
   Settings settings;
@@ -25,6 +28,9 @@ Choice<GenerationSettings> least_generation(const Job& job, Rehearsal& rehearsal
 /// As long, as many and with as many pages as the demand has a use for and `room` allows.
 Choice<GenerationSettings> choose_generation(const Job& job, Rehearsal& rehearsal, int64_t room);
 
+/// How many turns a trainer's rollouts of one step take under these settings.
+int64_t rollout_waves(const Job& job, const GenerationSettings& settings);
+
 /// A plan, and the settings behind it.
 struct Layout {
   Plan plan;
@@ -32,13 +38,23 @@ struct Layout {
   std::optional<GenerationSettings> generation;
   int64_t arena = 0;
   int64_t first_commit = 0;  ///< What the run takes at its start. Only KV pages can come later.
+  int64_t parking = 0;       ///< Host memory for the inputs of parked layers.
 };
 
-/// The smallest budget with which the job can run, overhead included.
-int64_t minimum_budget(const Job& job, Rehearsal& rehearsal);
+/// The job with as much parked on the host as it can have.
+Job most_parked(Job job);
 
-/// The layout for the job's budget or, if that is under the minimum, the smallest one.
-Layout lay_out(const Job& job, Rehearsal& rehearsal);
+/// The smallest budget with which the job can run, overhead included.
+int64_t minimum_budget(const Job& job);
+
+/// The layout for the job's budget or, if that is under the minimum, the smallest one. It sets what the job parks.
+Layout lay_out(Job& job);
+
+/// The host memory that the plan has yet to take beyond what is free. Zero if it fits.
+int64_t host_shortfall(const Job& job, const Plan& plan);
+
+/// The longest row, and the most sequences at once, that the job's budget allows, as settings of a plan.
+Sizes find_limits(const Job& job, const Layout& layout);
 
 /// The last of the values from `low` to `high` that `holds` for. It must hold for `low`, and stop holding only once.
 template <class Predicate>

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "backends/cuda/cuda.h"
-#include "engine/planner.h"
+#include "engine/admission.h"
 
 namespace onefit {
 namespace {
@@ -33,8 +33,7 @@ class Remedies {
     Job changed = job_;
     apply(changed);
     choose_dtypes(changed);
-    Rehearsal rehearsal(changed);
-    const int64_t needed = minimum_budget(changed, rehearsal);
+    const int64_t needed = minimum_budget(changed);
     if (needed > changed.placement.budget()) return false;
     found_.push_back(concat(change, " (needs ", format_bytes(needed), ")"));
     return true;
@@ -77,13 +76,23 @@ void consider_other_weights(Remedies& remedies, const Job& job) {
   if (job.blueprint.storage == DType::f32 && (!target.is_gpu() || target.has_bf16())) {
     remedies.consider("dtype=\"bfloat16\"", [](Job& changed) { changed.source.dtype = "bfloat16"; });
   }
-  if (job.blueprint.trainable && !job.blueprint.adapter) {
-    remedies.consider("peft_config=LoraConfig(target_modules=\"all-linear\")", [](Job& changed) {
-      LoraOptions lora;
-      lora.target_pattern = "all-linear";
-      changed.blueprint.adapter = select_modules(changed.blueprint.spec, lora);
-    });
+  if (job.blueprint.trainable && !job.blueprint.compact_moments) {
+    remedies.consider("optim=\"adamw_8bit\"", [](Job& changed) { changed.blueprint.compact_moments = true; });
   }
+  const bool trains_all = job.blueprint.trainable && !job.blueprint.adapter;
+  const std::string lora = "peft_config=LoraConfig(target_modules=\"all-linear\")";
+  const auto add_lora = [trains_all](Job& changed) {
+    if (trains_all)
+      changed.blueprint.adapter = select_modules(changed.blueprint.spec, {.target_pattern = "all-linear"});
+  };
+  if ((trains_all && remedies.consider(lora, add_lora)) || !job.blueprint.packed.empty()) return;
+  remedies.consider(
+      concat(trains_all ? lora + " with " : "", "quantization_config=BitsAndBytesConfig(load_in_4bit=True, ",
+             "bnb_4bit_quant_type=\"nf4\", bnb_4bit_use_double_quant=True)"),
+      [&](Job& changed) {
+        add_lora(changed);
+        changed.source.quantization = {.double_quant = true};
+      });
 }
 
 void consider_shorter_sequences(Remedies& remedies, const Job& job) {
@@ -95,8 +104,7 @@ void consider_shorter_sequences(Remedies& remedies, const Job& job) {
   }
 }
 
-}  // namespace
-
+/// Counts `host_reserve` in the plan, or throws DoesNotFit if its device has not that much free.
 void set_reserve_aside(const EngineOptions& options, Plan& plan) {
   const int64_t bytes = options.host_reserve;
   require(bytes >= 0, "host_reserve cannot be negative.");
@@ -113,9 +121,16 @@ void set_reserve_aside(const EngineOptions& options, Plan& plan) {
                    plan);
 }
 
-void refuse_plan(const Job& job, const Plan& plan) {
+[[noreturn]] void refuse_plan(const Job& job, const Plan& plan) {
   const DeviceInfo device = job.placement.look();
   const DevicePlan& own = plan.devices.at(device.name);
+  if (own.minimum <= own.budget) {
+    throw DoesNotFit(
+        concat("To fit in ", format_bytes(own.budget), " of ", device.name, " this run needs ", format_bytes(plan.host),
+               " of host memory, which is ", format_bytes(host_shortfall(job, plan)),
+               " more than the machine or its container has free.\n", "Give it more of either, or shorter rows."),
+        plan);
+  }
   Remedies remedies(job);
   const bool capped = job.options.memory_budget || job.options.gpu_memory_utilization;
   consider_budget(remedies, job, own.minimum);
@@ -129,8 +144,38 @@ void refuse_plan(const Job& job, const Plan& plan) {
       concat(device.name, " has ", format_bytes(device.free), " free of ", format_bytes(device.total),
              capped ? concat(", and the budget allows ", format_bytes(own.budget)) : "", "; this run needs at least ",
              format_bytes(own.minimum), ", which is ", format_bytes(own.minimum - own.budget), " more.",
-             describe_others(device), "\n", remedies.text()),
+             describe_others(device), "\n", remedies.text(),
+             own.minimum <= job.placement.cap() && job.options.wait_for_memory == 0
+                 ? "\nwait_for_memory=SECONDS waits for other processes to make room."
+                 : ""),
       plan);
+}
+
+}  // namespace
+
+Layout lay_out_or_refuse(Job& job) {
+  Layout layout = lay_out(job);
+  for (Patience patience(job.options); !layout.plan.fits && !job.placement.is_imagined();) {
+    const DevicePlan own = layout.plan.devices.at(job.placement.name());
+    const DeviceInfo device = job.placement.look();
+    if (own.minimum <= own.budget || own.minimum > job.placement.cap() ||
+        !patience.wait(concat(device.name, " has ", format_bytes(device.free), " free, and this run needs at least ",
+                              format_bytes(own.minimum), ".", describe_others(device)))) {
+      break;
+    }
+    if (job.placement.room() < own.minimum) continue;
+    job.placement = Placement(job.options, job.placement.inherited());
+    layout = lay_out(job);
+  }
+  if (job.options.find_limits) layout.plan.settings.merge(find_limits(job, layout));
+  set_reserve_aside(job.options, layout.plan);
+  if (!layout.plan.fits) refuse_plan(job, layout.plan);
+  return layout;
+}
+
+void require_room(const Job& job, const Plan& plan, int64_t bytes) {
+  const Placement& placement = job.placement;
+  if (placement.look().free < bytes + placement.target().overhead()) refuse_commit(job, plan, bytes);
 }
 
 void refuse_commit(const Job& job, Plan plan, int64_t bytes) {
@@ -138,7 +183,7 @@ void refuse_commit(const Job& job, Plan plan, int64_t bytes) {
   plan.fits = false;
   throw DoesNotFit(concat(device.name, " cannot give the ", format_bytes(bytes), " that were planned: since then its ",
                           "free memory has fallen to ", format_bytes(device.free), ".", describe_others(device),
-                          "\nStart again, to plan for what is free now."),
+                          "\nStart again, to plan for what is free now, or set wait_for_memory."),
                    std::move(plan));
 }
 

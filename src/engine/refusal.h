@@ -1,15 +1,15 @@
 #pragma once
 
-#include "engine/job.h"
+#include "engine/planner.h"
 
 namespace onefit {
 
-/// Counts `host_reserve` in the plan, or throws DoesNotFit if its device has not that much free.
-void set_reserve_aside(const EngineOptions& options, Plan& plan);
+/// Lays the job out, and waits for room if it may. If it does not fit, throws DoesNotFit with the shortfall, who else
+/// holds memory, and the changes that would fit, each checked by planning it.
+Layout lay_out_or_refuse(Job& job);
 
-/// Throws DoesNotFit with the shortfall, who else holds memory, and the changes that would fit, each checked by
-/// planning it.
-[[noreturn]] void refuse_plan(const Job& job, const Plan& plan);
+/// `refuse_commit`, unless the device has those bytes free, and the overhead.
+void require_room(const Job& job, const Plan& plan, int64_t bytes);
 
 /// Throws DoesNotFit for a plan that did fit, when the device can no longer give its first `bytes`.
 [[noreturn]] void refuse_commit(const Job& job, Plan plan, int64_t bytes);

@@ -10,6 +10,7 @@ Rehearsal::Rehearsal(const Job& job, std::unique_ptr<DryBackend> backend)
       backend_(*backend),
       residents_(std::move(backend), job.placement.target(), DryBackend::kUnbounded, job.blueprint) {
   residents_.companions.emplace(residents_.device, residents_.model, job);
+  residents_.parking = residents_.device.host_memory(0);
 }
 
 Footprint Rehearsal::measure(const std::function<void()>& phase) {
@@ -21,7 +22,11 @@ Footprint Rehearsal::measure(const std::function<void()>& phase) {
 }
 
 Footprint Rehearsal::streaming() {
-  return measure([this] { rehearse_streaming(residents_.device, residents_.model); });
+  const std::optional<Optimizer>& optimizer = residents_.optimizer;
+  return measure([&] {
+    rehearse_streaming(residents_.device, residents_.model,
+                       optimizer ? optimizer->state_tensors() : std::vector<NamedTensor>());
+  });
 }
 
 Footprint Rehearsal::micro_batch(const StepSettings& settings, int64_t tokens, bool learning) {

@@ -25,6 +25,9 @@ class Rehearsal {
   const Model& model() const { return residents_.model; }
   const std::deque<RewardModel>& reward_models() const { return residents_.companions.value().reward_models(); }
 
+  /// The host memory that the residents hold.
+  int64_t parked() const { return residents_.device.parked(); }
+
   /// Loading, saving and merging.
   Footprint streaming();
 

@@ -5,8 +5,8 @@ namespace onefit {
 Companions::Companions(Device& device, const Model& policy, const Job& job)
     : device_(device), policy_(policy), bottom_(device.arena().top()), scope_(device.arena()) {
   if (job.demand.training && job.demand.training->reference) {
-    // A new adapter adds nothing yet, so the base alone is the policy at the start.
-    const bool is_new = job.source.lora && job.placement.inherited() == 0;
+    // New LoRA adds nothing yet, so the base alone is the policy at the start.
+    const bool is_new = job.source.lora && job.source.lora->modules_to_save.empty() && job.placement.inherited() == 0;
     reference_.emplace(is_new ? policy.bare() : policy.frozen());
   }
   for (const Classifier& classifier : job.classifiers) {
@@ -28,7 +28,13 @@ Residents::Residents(std::unique_ptr<Backend> backend, const Target& target, int
 }
 
 Learner Residents::learner(const StepSettings& settings) {
-  return {device, model, optimizer.value(), settings, companions.value().reference()};
+  return {device, model, optimizer.value(), settings, companions.value().reference(), parking.get()};
+}
+
+void Residents::clear(int64_t top) {
+  device.run(Fill{device.arena().range(0, top)});
+  model.clear_parked();
+  if (optimizer) optimizer->reset();
 }
 
 }  // namespace onefit

@@ -36,10 +36,14 @@ struct Residents {
 
   Learner learner(const StepSettings& settings);
 
+  /// Zeroes the policy and the optimiser, which end at `top` of the arena, with what they have parked.
+  void clear(int64_t top);
+
   Device device;
   Model model;
   std::optional<Optimizer> optimizer;
   std::optional<Companions> companions;
+  HostMemory parking;  ///< For the inputs of parked layers.
 };
 
 }  // namespace onefit

@@ -5,7 +5,9 @@
 
 #include "base/flag.h"
 #include "checkpoint/folders.h"
+#include "checkpoint/load.h"
 #include "checkpoint/stream.h"
+#include "engine/admission.h"
 #include "engine/refusal.h"
 #include "generate/request.h"
 
@@ -34,17 +36,17 @@ Runtime::Planned Runtime::make_plan(Job& job) const {
       sampler_ && sampler_->residents_
           ? split_off_generation(job, sampler_->job_.placement.name(), sampler_->residents_->device.committed())
           : split_off_generation(job, "", 0);
-  Rehearsal rehearsal(job);
-  if (!residents_) {
-    check_base(rehearsal.model(), job.source);
-    if (!job.source.adapter.empty()) index_adapter(rehearsal.model(), job.source.adapter);
+  {
+    const Rehearsal rehearsal(job);
+    if (!residents_) {
+      check_base(rehearsal.model(), job.source);
+      if (!job.source.adapter.empty()) index_adapter(rehearsal.model(), job.source.adapter, job.source.adapter_tensors);
+    }
+    for (const RewardModel& model : rehearsal.reward_models()) model.check();
   }
-  for (const RewardModel& model : rehearsal.reward_models()) model.check();
 
-  Planned planned{lay_out(job, rehearsal), nullptr};
+  Planned planned{lay_out_or_refuse(job), nullptr};
   Plan& plan = planned.layout.plan;
-  set_reserve_aside(job.options, plan);
-  if (!plan.fits) refuse_plan(job, plan);
   const GenerationDemand& demand = job.demand.generation;
   if (const auto& generation = planned.layout.generation;
       generation && !demand.incidental && generation->length < demand.most_length) {
@@ -73,37 +75,57 @@ Runtime::Turn Runtime::take_open_turn() {
   return turn;
 }
 
-void Runtime::load() {
+void Runtime::load(const LoadListener& listener) {
   const Turn turn = take_open_turn();
-  if (ready_) return;
-  if (sampler_) sampler_->load();
+  for (Patience patience(job_.options); !ready_;) {
+    try {
+      load_everywhere(listener);
+    } catch (const DoesNotFit& refusal) {
+      const std::string reason = refusal.what();
+      if (!patience.wait(reason.substr(0, reason.rfind('\n')))) throw;
+    }
+  }
+}
+
+/// On both devices or on neither.
+void Runtime::load_everywhere(const LoadListener& listener) {
+  if (!residents_) require_room(job_, plan(), layout_.first_commit);
+  if (sampler_ && !sampler_->ready_) sampler_->load_here(listener);
   try {
-    load_here();
+    load_here(listener);
   } catch (...) {
     if (sampler_) sampler_->unload();
     throw;
   }
 }
 
-void Runtime::load_here() {
+void Runtime::load_here(const LoadListener& listener) {
   if (residents_) {
     prepare(*residents_);
   } else {
-    // A trainer's successor may need a larger arena, and the weights cannot move.
-    reserved_ = std::max(layout_.arena, job_.blueprint.trainable ? job_.placement.address_space() : 0);
     // Until it is moved, a failure gives everything back.
-    auto residents =
-        std::make_unique<Residents>(job_.placement.make_backend(), job_.placement.target(), reserved_, job_.blueprint);
-    Device& device = residents->device;
-    commit(device, device.arena().top());  // apart from the rest, so that the rest can be released
-    prepare(*residents);
-    fill(*residents);
+    std::unique_ptr<Residents> residents = admit();
+    fill(*residents, listener);
     residents_ = std::move(residents);
   }
   residents_->companions.value().fill(job_.weight_seed);
   ready_ = true;
   entry_.set(residents_->device.committed());
   poison();
+}
+
+/// Takes all the memory that the run starts with, that of the driver included.
+std::unique_ptr<Residents> Runtime::admit() {
+  const Placement& placement = job_.placement;
+  const Doorway doorway(placement, layout_.first_commit + placement.target().overhead());
+  require_room(job_, plan(), layout_.first_commit);
+  // A trainer's successor may need a larger arena, and the weights cannot move.
+  reserved_ = std::max(layout_.arena, job_.blueprint.trainable ? placement.address_space() : 0);
+  auto residents = std::make_unique<Residents>(placement.make_backend(), placement.target(), reserved_, job_.blueprint);
+  Device& device = residents->device;
+  commit(device, device.arena().top());  // apart from the rest, so that the rest can be released
+  prepare(*residents);
+  return residents;
 }
 
 void Runtime::commit(Device& device, int64_t bytes) const {
@@ -116,8 +138,12 @@ void Runtime::prepare(Residents& residents) const {
   device.arena().set_capacity(layout_.arena);
   residents.companions.reset();
   commit(device, layout_.first_commit);
-  if (device.target().is_gpu())
-    device.run(Fill{device.arena().range(residents_ ? device.arena().top() : 0, device.committed())});
+  residents.parking.reset();
+  if (layout_.parking > 0) residents.parking = device.host_memory(layout_.parking);
+  if (device.target().is_gpu()) {
+    if (!residents_) residents.clear(device.arena().top());
+    device.run(Fill{device.arena().range(device.arena().top(), device.committed())});
+  }
   residents.companions.emplace(device, residents.model, job_);
   if (device.target().is_gpu()) warm_up(residents);
   device.arena().reset_peak();
@@ -142,16 +168,16 @@ void Runtime::warm_up(Residents& residents) const {
   if (layout_.generation) Generator(device, residents.model, *layout_.generation, job_.vocabulary).warm_up();
 }
 
-void Runtime::fill(Residents& residents) const {
+void Runtime::fill(Residents& residents, const LoadListener& listener) const {
   const ModelOptions& source = job_.source;
   Device& device = residents.device;
   Model& model = residents.model;
-  device.run(Fill{device.arena().range(0, device.arena().top())});
-  load_base(device, model, source, job_.weight_seed);
+  residents.clear(device.arena().top());
+  load_base(device, model, source, job_.weight_seed, listener);
   if (source.adapter.empty()) {
     model.start_adapter(job_.options.seed);
   } else {
-    load_tensors(device, index_adapter(model, source.adapter), model.adapter_tensors());
+    load_tensors(device, index_adapter(model, source.adapter, source.adapter_tensors), model.adapter_tensors());
   }
   model.refresh_adapter();
 }

@@ -9,6 +9,7 @@
 
 #include "engine/planner.h"
 #include "generate/generator.h"
+#include "onefit/engine.h"
 
 namespace onefit {
 
@@ -32,7 +33,7 @@ class Runtime {
   /// fit, nothing changes.
   void succeed(Job job);
 
-  void load();
+  void load(const LoadListener& listener = {});
   MemoryReport memory();
   void set_token_bytes(std::vector<std::string> table);
   std::vector<Result> generate(const std::vector<Request>& requests, Distribution reported,
@@ -65,9 +66,11 @@ class Runtime {
   void commit(Device& device, int64_t bytes) const;
   void prepare(Residents& residents) const;
   void warm_up(Residents& residents) const;
-  void fill(Residents& residents) const;
+  void fill(Residents& residents, const LoadListener& listener) const;
   void poison();
-  void load_here();
+  void load_everywhere(const LoadListener& listener);
+  void load_here(const LoadListener& listener);
+  std::unique_ptr<Residents> admit();
   void unload();
   void update_sampler();
 

@@ -47,6 +47,7 @@ Trainer Trainer::set_up(const ModelOptions& model, const EngineOptions& engine, 
                         const Engine* earlier, const MakeMethod& make) {
   check_options(train);
   Job job = earlier != nullptr ? earlier->runtime_->open_next(model, engine) : open_job(model, engine, true);
+  choose_moments(job, train.adam_8bit);
   std::unique_ptr<Method> method =
       make({job.vocabulary, job.blueprint.spec.max_positions, engine.max_model_len, job.blueprint.adapter.has_value()},
            job.notes);

@@ -19,16 +19,12 @@ int64_t most_asked(const std::vector<Spot>& spots, std::optional<int> SamplingPa
 
 Runner::Runner(Device& device, const Model& model, const GenerationSettings& settings, const Vocabulary& vocabulary,
                const Tensor& cache)
-    : device_(device),
-      model_(model),
-      head_(*model.find(Role::head)),
-      settings_(settings),
-      vocabulary_(vocabulary),
-      cache_(cache) {
+    : device_(device), model_(model), settings_(settings), vocabulary_(vocabulary), cache_(cache) {
   Arena& arena = device.arena();
   parcel_ = arena.take(Purpose::activations, DType::i32, 1, StepLayout::most_words(settings));
   edits_ = arena.take(Purpose::logits, DType::i32, settings.tokens, kWords<LogitEdit>);
-  logits_ = arena.take(Purpose::logits, model.blueprint().arithmetic, settings.sequences, head_.weight.value.rows);
+  logits_ = arena.take(Purpose::logits, model.blueprint().arithmetic, settings.sequences,
+                       model.find(Role::head)->weight.value.rows);
   draws_ = arena.take(Purpose::logits, DType::i32, settings.sequences, 1);
   scores_ = arena.take(Purpose::logits, DType::i32, settings.tokens, kWords<TokenScore>);
   top_ = arena.take(Purpose::logits, DType::i32, settings.tokens, settings.top_tokens * kWords<TopToken>);
@@ -67,7 +63,7 @@ StepInFlight Runner::launch(Step step, Distribution reported) {
   parcel.send(device_);
 
   StepInFlight launched;
-  const auto compute_logits = [&] {
+  const auto run_model = [&] {
     const Arena::Scope scope(device_.arena());
     if (sources.rows > 0) device_.run(GatherRows{batch.tokens.head(sources.rows), draws_, sources});
     Tape tape(device_, model_, batch, false);
@@ -75,10 +71,10 @@ StepInFlight Runner::launch(Step step, Distribution reported) {
     if (targets.rows > 0)
       launched.prompt_scores = score_prompts(layout, hidden.row_range(draws, targets.rows), targets);
     if (const int64_t rows = recorded ? hidden.rows : draws; rows > 0) {
-      project(device_, head_, logits_.head(rows), hidden.head(rows));
+      compute_logits(device_, model_, logits_.head(rows), hidden.head(rows));
     }
   };
-  recorded ? device_.replay(batch.tokens.rows, compute_logits) : compute_logits();
+  recorded ? device_.replay(batch.tokens.rows, run_model) : run_model();
   if (draws > 0) draw(layout, samplers, reported, launched);
   launched.drawn = std::move(layout.drawn);
   launched.scored = std::move(layout.scored);
@@ -89,7 +85,7 @@ ScoresInFlight Runner::score_prompts(const StepLayout& layout, const Tensor& hid
   const int64_t top = most_asked(layout.scored, &SamplingParams::prompt_logprobs);
   for (int64_t first = 0; first < hidden.rows; first += logits_.rows) {
     const Tensor logits = logits_.head(std::min(logits_.rows, hidden.rows - first));
-    project(device_, head_, logits, hidden.row_range(first, logits.rows));
+    compute_logits(device_, model_, logits, hidden.row_range(first, logits.rows));
     score(logits, targets.row_range(first, logits.rows), first, top, {vocabulary_.size});
   }
   return download_scores(hidden.rows, top);

@@ -41,7 +41,6 @@ class Runner {
 
   Device& device_;
   const Model& model_;
-  const Module& head_;
   const GenerationSettings& settings_;
   const Vocabulary& vocabulary_;
   Tensor cache_;

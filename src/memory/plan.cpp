@@ -21,7 +21,7 @@ std::string format_bytes(int64_t bytes) {
 std::string Plan::table() const {
   std::ostringstream text;
   const auto line = [&text](const std::string& name, const std::string& value, const std::string& remark = "") {
-    text << "  " << std::left << std::setw(24) << name << std::right << std::setw(11) << value
+    text << "  " << std::left << std::setw(26) << name << std::right << std::setw(11) << value
          << (remark.empty() ? "" : "  ") << remark << '\n';
   };
   for (const auto& [name, device] : devices) {
@@ -37,7 +37,7 @@ std::string Plan::table() const {
     line("minimum", format_bytes(device.minimum), "the smallest budget that runs");
   }
   text << "host\n";
-  line("buffers and token ids", format_bytes(host));
+  line("total", format_bytes(host), "buffers, token ids and what is parked");
   text << "settings\n";
   for (const auto& [name, value] : settings) line(name, std::to_string(value));
   std::string table = text.str();

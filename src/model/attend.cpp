@@ -56,11 +56,13 @@ void attend_backward(Device& device, const Batch& batch, const Attention& forwar
 }  // namespace
 
 Value& Tape::attend(Value& qkv, int layer) {
-  const Heads heads = model_.spec().layers[layer].heads;
+  const LayerSpec& spec = model_.spec().layers[layer];
+  const Heads heads = spec.heads;
   const Tensor q = qkv.data.col_range(0, heads.query_cols());
   const Tensor k = qkv.data.col_range(q.cols, heads.kv_cols());
   const Tensor v = qkv.data.col_range(q.cols + k.cols, k.cols);
-  const Rope rope{qkv.data, q, k, v, batch_.positions, model_.frequencies(), heads};
+  Rope rope{qkv.data, q, k, v, batch_.positions, model_.frequencies(spec), heads};
+  if (spec.rotation) rope.amplitude = model_.spec().rotations[*spec.rotation].amplitude;
   Value& out = derive(qkv, take(q.rows, q.cols), false);
   out.needed_again = true;
   if (batch_.cache) {

@@ -3,159 +3,162 @@
 
 #include <strings.h>
 
-#include "base/json.h"
+#include <algorithm>
+#include <cmath>
+
+#include "model/family_parts.h"
 #include "model/rope.h"
 
 namespace onefit {
 namespace {
 
-int64_t size_field(const JsonFile& config, const char* key, std::optional<int64_t> fallback = {}) {
-  const int64_t value = fallback ? config.get<int64_t>(key, *fallback) : config.get<int64_t>(key);
-  const int64_t most = std::string_view(key) == "num_hidden_layers" ? 4096 : int64_t{1} << 28;
-  if (value < 1 || value > most) config.refuse(key, concat("it must be from 1 to ", most));
-  return value;
-}
+/// A family's description in the making.
+struct Draft {
+  const JsonFile& config;  ///< With the family's defaults.
+  int64_t max_model_len;
+  ModelSpec spec{};
 
-Activation activation_field(const JsonFile& config, const char* key, const std::string& fallback) {
-  const std::string name = config.get(key, fallback);
-  if (name != "silu" && name != "swish" && name != "relu") config.refuse(key, "only silu and relu are built");
-  return name == "relu" ? Activation::relu : Activation::silu;
-}
-
-Heads heads_of(const JsonFile& config, int64_t hidden, std::optional<int64_t> kv = {},
-               std::optional<int64_t> dim = {}) {
-  const int64_t query = size_field(config, "num_attention_heads");
-  const Heads heads{static_cast<int>(query),
-                    static_cast<int>(size_field(config, "num_key_value_heads", kv.value_or(query))),
-                    static_cast<int>(size_field(config, "head_dim", dim.value_or(hidden / query)))};
-  if (heads.query % heads.kv != 0) config.refuse("num_key_value_heads", "it must divide num_attention_heads");
-  require(heads.dim % 2 == 0 && heads.dim <= kMaxHeadDim, config.origin(), ": head_dim is ", heads.dim,
-          "; it must be even and at most ", kMaxHeadDim, ".");
-  return heads;
-}
-
-/// Adds a layer's modules to the table, with their names under `prefix`.
-void add_layer(ModelSpec& spec, const LayerSpec& layer, const std::string& prefix, std::vector<ModuleSpec> modules) {
-  for (ModuleSpec& module : modules) {
-    module.layer = static_cast<int>(spec.layers.size());
-    for (Slice& slice : module.slices) slice.name = concat(prefix, module.layer, ".", slice.name);
-    spec.table.push_back(std::move(module));
+  void rotate_by(Json rope) {
+    const JsonFile parameters(concat(config.origin(), ": RoPE"), std::move(rope));
+    add_rotation(spec, parameters, spec.layers[0].heads.dim, max_model_len);
   }
-  spec.layers.push_back(layer);
-}
 
-std::vector<Slice> qkv_slices(const Heads& heads) {
-  return {{"self_attn.q_proj", heads.query_cols()},
-          {"self_attn.k_proj", heads.kv_cols()},
-          {"self_attn.v_proj", heads.kv_cols()}};
-}
+  void like_llama(const Variant& variant) {
+    llama_like(config, variant, spec);
+    const Json rope = rope_parameters(config);
+    // transformers' own code for these families turns whole heads, whatever the config says.
+    if (rope.value("partial_rotary_factor", Json(1)) != 1) {
+      fail(config.origin(), ": partial_rotary_factor must be 1 in this family.");
+    }
+    rotate_by(rope);
+  }
 
-/// How a relative of Llama differs from it. The defaults stand in for fields that a config leaves out.
-struct Variant {
-  bool qkv_bias = false;
-  bool out_bias = false;
-  bool mlp_bias = false;
-  bool head_norms = false;
-  int window = 0;
-  int64_t first_windowed_layer = 0;
-  int64_t default_positions = 32768;
-  std::optional<int64_t> default_kv_heads{};
-  std::optional<int64_t> default_head_dim{};
+  Variant with_biases() const {
+    const bool bias = config.is_on("attention_bias");
+    return {.qkv_bias = bias, .out_bias = bias};
+  }
 };
 
-bool is_windowed(const JsonFile& config, const Variant& variant, int64_t layer) {
-  if (!config.has("layer_types")) return layer >= variant.first_windowed_layer;
-  const auto types = config.get<std::vector<std::string>>("layer_types");
-  if (layer >= std::ssize(types) || (types[layer] != "full_attention" && types[layer] != "sliding_attention")) {
-    config.refuse("layer_types", "each layer must be full_attention or sliding_attention");
+bool always(int64_t /*layer*/) { return true; }
+
+void llama(Draft& draft) {
+  Variant variant = draft.with_biases();
+  variant.mlp_bias = draft.config.is_on("mlp_bias");
+  draft.like_llama(variant);
+}
+
+void mistral(Draft& draft) { draft.like_llama({.windowed = always}); }
+
+void qwen(Draft& draft, Variant variant) {
+  if (draft.config.is_on("use_sliding_window")) {
+    variant.windowed = [first = draft.config.get("max_window_layers", 28)](int64_t layer) { return layer >= first; };
   }
-  return types[layer] == "sliding_attention";
+  draft.like_llama(variant);
 }
 
-void llama_like(const JsonFile& config, const Variant& variant, ModelSpec& spec) {
-  const int64_t hidden = size_field(config, "hidden_size");
-  const int64_t inner = size_field(config, "intermediate_size");
-  Heads heads = heads_of(config, hidden, variant.default_kv_heads, variant.default_head_dim);
-  spec.vocabulary = size_field(config, "vocab_size");
-  spec.max_positions = size_field(config, "max_position_embeddings", variant.default_positions);
-  spec.frequencies = rope_frequencies(config, heads.dim);
-  spec.norm_epsilon = config.get("rms_norm_eps", 1e-6F);
-  spec.tied = config.get("tie_word_embeddings", false);
-  spec.padding_token = config.get("pad_token_id", -1);
+void qwen2(Draft& draft) { qwen(draft, {.qkv_bias = true}); }
 
-  spec.table.push_back({Role::embedding, Kind::embedding, {{"model.embed_tokens", spec.vocabulary}}, hidden});
-  for (int64_t layer = 0; layer < size_field(config, "num_hidden_layers"); ++layer) {
-    std::vector<ModuleSpec> modules{
-        {Role::attention_norm, Kind::norm, {{"input_layernorm"}}, hidden},
-        {Role::qkv, Kind::linear, qkv_slices(heads), hidden, variant.qkv_bias},
-        {Role::attention_out, Kind::linear, {{"self_attn.o_proj", hidden}}, heads.query_cols(), variant.out_bias},
-        {Role::mlp_norm, Kind::norm, {{"post_attention_layernorm"}}, hidden},
-        {Role::mlp_in, Kind::linear, {{"mlp.gate_proj", inner}, {"mlp.up_proj", inner}}, hidden, variant.mlp_bias},
-        {Role::mlp_out, Kind::linear, {{"mlp.down_proj", hidden}}, inner, variant.mlp_bias},
-    };
-    if (variant.head_norms) {
-      modules.push_back({Role::query_norm, Kind::norm, {{"self_attn.q_norm"}}, heads.dim});
-      modules.push_back({Role::key_norm, Kind::norm, {{"self_attn.k_norm"}}, heads.dim});
-    }
-    heads.window = is_windowed(config, variant, layer) ? variant.window : 0;
-    add_layer(spec, {heads, activation_field(config, "hidden_act", "silu")}, "model.layers.", std::move(modules));
-  }
-  spec.table.push_back({Role::final_norm, Kind::norm, {{"model.norm"}}, hidden});
-  spec.table.push_back({Role::head, Kind::linear, {{"lm_head", spec.vocabulary}}, hidden});
-}
-
-/// A null window is none; an absent one is transformers' default.
-int window_field(const JsonFile& config) {
-  return config.object().contains("sliding_window") ? config.get("sliding_window", 0) : 4096;
-}
-
-Variant qwen_variant(const JsonFile& config) {
-  return {.window = config.is_on("use_sliding_window") ? window_field(config) : 0,
-          .first_windowed_layer = config.get("max_window_layers", 28),
-          .default_kv_heads = 32};
-}
-
-void llama(const JsonFile& config, ModelSpec& spec) {
-  const bool bias = config.is_on("attention_bias");
-  llama_like(config,
-             {.qkv_bias = bias, .out_bias = bias, .mlp_bias = config.is_on("mlp_bias"), .default_positions = 2048},
-             spec);
-}
-
-void mistral(const JsonFile& config, ModelSpec& spec) {
-  llama_like(config, {.window = window_field(config), .default_positions = 131072, .default_kv_heads = 8}, spec);
-}
-
-void qwen2(const JsonFile& config, ModelSpec& spec) {
-  Variant variant = qwen_variant(config);
-  variant.qkv_bias = true;
-  llama_like(config, variant, spec);
-}
-
-void qwen3(const JsonFile& config, ModelSpec& spec) {
-  Variant variant = qwen_variant(config);
-  variant.qkv_bias = variant.out_bias = config.is_on("attention_bias");
+void qwen3(Draft& draft) {
+  Variant variant = draft.with_biases();
   variant.head_norms = true;
-  variant.default_head_dim = 128;
-  llama_like(config, variant, spec);
+  qwen(draft, variant);
 }
 
-void opt(const JsonFile& config, ModelSpec& spec) {
+void smollm3(Draft& draft) {
+  const JsonFile& config = draft.config;
+  const auto rotated = config.find<std::vector<int64_t>>("no_rope_layers");  // 1 where a layer does have RoPE
+  const auto lacks_rope = [&](int64_t layer) {
+    if (!rotated) return (layer + 1) % size_field(config, "no_rope_layer_interval") == 0;
+    if (layer >= std::ssize(*rotated)) config.refuse("no_rope_layers", "it must have a number for each layer");
+    return (*rotated)[layer] == 0;
+  };
+  Variant variant = draft.with_biases();
+  variant.mlp_bias = config.is_on("mlp_bias");
+  variant.windowed = [&](int64_t layer) { return config.is_on("use_sliding_window") && lacks_rope(layer); };
+  draft.like_llama(variant);
+  for (int64_t index = 0; LayerSpec & layer : draft.spec.layers) {
+    if (lacks_rope(index++)) layer.rotation.reset();
+  }
+}
+
+void phi3(Draft& draft) {
+  llama_like(draft.config, {.joined = true, .windowed = always}, draft.spec);
+  Json rope = rope_parameters(draft.config);
+  if (rope["rope_type"] == "su" || rope["rope_type"] == "yarn") rope["rope_type"] = "longrope";  // its earlier names
+  draft.rotate_by(rope);
+  draft.spec.default_targets = {"qkv_proj"};
+}
+
+/// Of each run of `period` layers, all but the last have the sliding window.
+Variant gemma_variant(const Draft& draft, int64_t period) {
+  Variant variant = draft.with_biases();
+  variant.output_norms = true;
+  variant.activation_key = "hidden_activation";
+  variant.windowed = [period](int64_t layer) { return (layer + 1) % period != 0; };
+  return variant;
+}
+
+void scale_like_gemma(Draft& draft) {
+  const JsonFile& config = draft.config;
+  ModelSpec& spec = draft.spec;
+  spec.embedding_scale = std::sqrt(static_cast<float>(size_field(config, "hidden_size")));
+  spec.gain_offset = 1;
+  spec.logit_cap = positive_field(config, "final_logit_softcapping");
+  for (LayerSpec& layer : spec.layers) {
+    layer.heads.query_scale = 1 / std::sqrt(static_cast<float>(size_field(config, "query_pre_attn_scalar")));
+    layer.heads.score_cap = positive_field(config, "attn_logit_softcapping");
+  }
+}
+
+void gemma2(Draft& draft) {
+  draft.like_llama(gemma_variant(draft, 2));
+  scale_like_gemma(draft);
+}
+
+void gemma3_under(Draft& draft, const char* prefix) {
+  const JsonFile& config = draft.config;
+  Variant variant = gemma_variant(draft, size_field(config, "sliding_window_pattern"));
+  variant.head_norms = true;
+  variant.prefix = prefix;
+  llama_like(config, variant, draft.spec);
+  scale_like_gemma(draft);
+
+  // Full layers have the first rotation and sliding ones the second.
+  const JsonFile by_kind(concat(config.origin(), ": rope_parameters"),
+                         config.get<Json::object_t>("rope_parameters", {}));
+  const auto rotate = [&](const char* kind, const char* theta_key, const Json::object_t& scaling) {
+    Json rope{{"rope_theta", config.get<double>(theta_key)}};
+    rope.update(by_kind.get<Json::object_t>(kind, {}));
+    rope.update(scaling);
+    draft.rotate_by(rope_parameters({config.origin(), {{"rope_parameters", rope}}}));
+  };
+  rotate("full_attention", "rope_theta", config.get<Json::object_t>("rope_scaling", {}));
+  rotate("sliding_attention", "rope_local_base_freq", {});
+  for (int64_t index = 0; LayerSpec & layer : draft.spec.layers)
+    layer.rotation = is_sliding(config, variant, index++) ? 1 : 0;
+}
+
+void gemma3_text(Draft& draft) { gemma3_under(draft, "model."); }
+void gemma3(Draft& draft) { gemma3_under(draft, kLanguageModelPrefix); }
+
+void opt(Draft& draft) {
+  const JsonFile& config = draft.config;
+  ModelSpec& spec = draft.spec;
   if (!config.get("layer_norm_elementwise_affine", true))
     config.refuse("layer_norm_elementwise_affine", "norms need weights");
   const int64_t hidden = size_field(config, "hidden_size");
   const int64_t inner = size_field(config, "ffn_dim");
-  const int64_t embedded = size_field(config, "word_embed_proj_dim", hidden);
+  const int64_t embedded = config.has("word_embed_proj_dim") ? size_field(config, "word_embed_proj_dim") : hidden;
   const bool bias = config.get("enable_bias", true);
-  const LayerSpec layer{heads_of(config, hidden), activation_field(config, "activation_function", "relu"), false,
+  const LayerSpec layer{heads_of(config, hidden), activation_field(config, "activation_function"), false,
                         config.get("do_layer_norm_before", true)};
-  spec.vocabulary = size_field(config, "vocab_size");
-  spec.max_positions = size_field(config, "max_position_embeddings", 2048);
+  spec.vocabulary = size_field(config, "vocab_size", kMostTokens);
+  spec.max_positions = size_field(config, "max_position_embeddings", kMostTokens);
   spec.position_offset = 2;
   spec.norm_epsilon = 1e-5F;
   spec.centred_norms = true;
-  spec.tied = config.get("tie_word_embeddings", true);
-  spec.padding_token = config.get("pad_token_id", config.object().contains("pad_token_id") ? -1 : 1);
+  spec.tied = config.is_on("tie_word_embeddings");
+  spec.padding_token = config.get("pad_token_id", -1);
 
   const int64_t positions = spec.max_positions + spec.position_offset;
   spec.table.push_back({Role::embedding, Kind::embedding, {{"model.decoder.embed_tokens", spec.vocabulary}}, embedded});
@@ -164,7 +167,7 @@ void opt(const JsonFile& config, ModelSpec& spec) {
     spec.table.push_back({Role::project_in, Kind::linear, {{"model.decoder.project_in", hidden}}, embedded});
     spec.table.push_back({Role::project_out, Kind::linear, {{"model.decoder.project_out", embedded}}, hidden});
   }
-  for (int64_t i = 0; i < size_field(config, "num_hidden_layers"); ++i) {
+  for (int64_t i = 0; i < size_field(config, "num_hidden_layers", kMostLayers); ++i) {
     add_layer(spec, layer, "model.decoder.layers.",
               {
                   {Role::attention_norm, Kind::norm, {{"self_attn_layer_norm"}}, hidden, true},
@@ -181,46 +184,171 @@ void opt(const JsonFile& config, ModelSpec& spec) {
   spec.table.push_back({Role::head, Kind::linear, {{"lm_head", spec.vocabulary}}, embedded});
 }
 
+void gpt2(Draft& draft) {
+  const JsonFile& config = draft.config;
+  ModelSpec& spec = draft.spec;
+  const int64_t hidden = size_field(config, "n_embd");
+  const int64_t inner = config.has("n_inner") ? size_field(config, "n_inner") : 4 * hidden;
+  LayerSpec layer{heads_of(config, hidden, "n_head"), activation_field(config, "activation_function"), false};
+  if (layer.heads.kv_cols() != hidden || layer.heads.group() != 1)
+    config.refuse("n_head", "the heads must share n_embd evenly");
+  const float scale = config.get("scale_attn_weights", true) ? layer.heads.scale() : 1;
+  spec.vocabulary = size_field(config, "vocab_size", kMostTokens);
+  spec.max_positions = size_field(config, "n_positions", kMostTokens);
+  spec.norm_epsilon = config.get("layer_norm_epsilon", 1e-5F);
+  spec.centred_norms = true;
+  spec.tied = config.is_on("tie_word_embeddings");
+  spec.default_targets = {"c_attn"};
+
+  spec.table.push_back({Role::embedding, Kind::embedding, {{"transformer.wte", spec.vocabulary}}, hidden});
+  spec.table.push_back({Role::positions, Kind::embedding, {{"transformer.wpe", spec.max_positions}}, hidden});
+  for (int64_t i = 0; i < size_field(config, "n_layer", kMostLayers); ++i) {
+    layer.heads.query_scale = scale / static_cast<float>(config.is_on("scale_attn_by_inverse_layer_idx") ? i + 1 : 1);
+    add_layer(spec, layer, "transformer.h.",
+              {
+                  {Role::attention_norm, Kind::norm, {{"ln_1"}}, hidden, true},
+                  {Role::qkv, Kind::linear, {{"attn.c_attn", 3 * hidden}}, hidden, true, true},
+                  {Role::attention_out, Kind::linear, {{"attn.c_proj", hidden}}, hidden, true, true},
+                  {Role::mlp_norm, Kind::norm, {{"ln_2"}}, hidden, true},
+                  {Role::mlp_in, Kind::linear, {{"mlp.c_fc", inner}}, hidden, true, true},
+                  {Role::mlp_out, Kind::linear, {{"mlp.c_proj", hidden}}, inner, true, true},
+              });
+  }
+  spec.table.push_back({Role::final_norm, Kind::norm, {{"transformer.ln_f"}}, hidden, true});
+  spec.table.push_back({Role::head, Kind::linear, {{"lm_head", spec.vocabulary}}, hidden});
+}
+
 struct Family {
   const char* model_type;
   const char* class_prefix;
-  void (*describe)(const JsonFile&, ModelSpec&);
+  void (*describe)(Draft&);
+  const char* defaults;  ///< transformers' values for fields that a config may leave out.
+  const char* language_class = "ForCausalLM";
+  const char* reward_class = "ForSequenceClassification";
 };
 
+constexpr const char* kGemma3Defaults = R"({"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4,
+    "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 131072, "pad_token_id": 0,
+    "tie_word_embeddings": true, "query_pre_attn_scalar": 256, "sliding_window": 4096, "sliding_window_pattern": 6,
+    "final_logit_softcapping": null, "rope_theta": 1e6, "rope_local_base_freq": 1e4})";
+
 constexpr Family kFamilies[] = {
-    {"llama", "Llama", llama}, {"mistral", "Mistral", mistral}, {"opt", "OPT", opt},
-    {"qwen2", "Qwen2", qwen2}, {"qwen3", "Qwen3", qwen3},
+    {"gemma2", "Gemma2", gemma2,
+     R"({"num_key_value_heads": 4, "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "pad_token_id": 0,
+         "max_position_embeddings": 8192, "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
+         "sliding_window": 4096, "final_logit_softcapping": 30, "attn_logit_softcapping": 50})"},
+    {"gemma3", "Gemma3", gemma3, kGemma3Defaults, "ForConditionalGeneration"},
+    {"gemma3_text", "Gemma3", gemma3_text, kGemma3Defaults, "ForCausalLM", "TextForSequenceClassification"},
+    {"gpt2", "GPT2", gpt2, R"({"n_positions": 1024, "activation_function": "gelu_new", "tie_word_embeddings": true})",
+     "LMHeadModel"},
+    {"llama", "Llama", llama, R"({"hidden_act": "silu", "max_position_embeddings": 2048})"},
+    {"mistral", "Mistral", mistral,
+     R"({"hidden_act": "silu", "max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096})"},
+    {"opt", "OPT", opt,
+     R"({"activation_function": "relu", "max_position_embeddings": 2048, "tie_word_embeddings": true,
+         "pad_token_id": 1})"},
+    {"phi3", "Phi3", phi3,
+     R"({"hidden_act": "silu", "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
+         "rms_norm_eps": 1e-5, "pad_token_id": 32000})"},
+    {"qwen2", "Qwen2", qwen2,
+     R"({"hidden_act": "silu", "max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096})"},
+    {"qwen3", "Qwen3", qwen3,
+     R"({"hidden_act": "silu", "max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096,
+         "head_dim": 128})"},
+    {"smollm3", "SmolLM3", smollm3,
+     R"({"hidden_act": "silu", "max_position_embeddings": 32768, "num_key_value_heads": 4, "rope_theta": 2e6,
+         "tie_word_embeddings": true, "pad_token_id": 128004, "no_rope_layers": null, "no_rope_layer_interval": 4})"},
 };
+
+/// Fields by which other families and forks change the arithmetic. A config that turns one on is not what it says,
+/// unless its family has a default for it.
+constexpr const char* kForeignFields[] = {
+    "quantization",
+    "compression_config",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "logit_scale",
+    "logits_scaling",
+    "embedding_multiplier",
+    "attention_multiplier",
+    "residual_multiplier",
+    "query_pre_attn_scalar",
+    "scale_emb",
+    "scale_depth",
+    "scale_embedding",
+    "clip_qkv",
+    "alibi",
+    "use_qk_norm",
+    "qk_layernorm",
+    "parallel_attn",
+    "use_parallel_residual",
+    "rope_interleaved",
+    "no_rope_layers",
+    "num_local_experts",
+    "num_experts",
+    "dual_chunk_attention_config",
+    "attention_chunk_size",
+    "use_mrope",
+    "add_cross_attention",
+    "use_bidirectional_attention",
+};
+
+const Family& find_family(const JsonFile& config, Task task) {
+  const auto architectures = config.get<std::vector<std::string>>("architectures", {});
+  const auto* family = std::ranges::find(kFamilies, config.get<std::string>("model_type"), &Family::model_type);
+  if (family == std::end(kFamilies)) {
+    std::vector<const char*> known;
+    for (const Family& each : kFamilies) known.push_back(each.model_type);
+    config.refuse("model_type", concat(architectures.empty() ? "" : architectures[0] + " is not built. ",
+                                       "The families are: ", join(known)));
+  }
+  const std::string wanted =
+      concat(family->class_prefix, task == Task::reward ? family->reward_class : family->language_class);
+  // Early Llama files spell it LLaMAForCausalLM.
+  if (!architectures.empty() && strcasecmp(architectures[0].c_str(), wanted.c_str()) != 0) {
+    config.refuse("architectures", concat(task == Task::reward ? "a reward model" : "a model to train or generate with",
+                                          " of this model_type must be a ", wanted));
+  }
+  return *family;
+}
+
+/// Of a model that also sees images only the text model is run, and saved as one.
+Json text_fields(const JsonFile& config, const Family& family) {
+  if (family.describe != gemma3) return config.object();
+  Json fields = config.get<Json::object_t>("text_config");
+  fields.update({{"model_type", "gemma3_text"}, {"architectures", {"Gemma3ForCausalLM"}}});
+  if (config.has("eos_token_id")) fields["eos_token_id"] = config.object()["eos_token_id"];
+  return fields;
+}
 
 void replace_head_with_score(const JsonFile& config, ModelSpec& spec) {
   const size_t labels = config.has("id2label") ? config.object()["id2label"].size() : config.get("num_labels", 2);
   require(labels == 1, config.origin(), " has ", labels, " labels, but a reward model must give one value.");
   spec.table.back().slices = {{"score", 1}};
   spec.tied = false;
+  if (config.has("pad_token_id")) spec.padding_token = config.get<int32_t>("pad_token_id");
 }
 
 }  // namespace
 
-void describe_family(const JsonFile& config, Task task, ModelSpec& spec) {
-  const auto architectures = config.get<std::vector<std::string>>("architectures", {});
-  std::vector<std::string> known;
-  for (const Family& family : kFamilies) {
-    known.emplace_back(family.model_type);
-    if (config.get<std::string>("model_type") != family.model_type) continue;
-    const std::string wanted =
-        concat(family.class_prefix, task == Task::reward ? "ForSequenceClassification" : "ForCausalLM");
-    // Early Llama files spell it LLaMAForCausalLM.
-    if (!architectures.empty() && strcasecmp(architectures[0].c_str(), wanted.c_str()) != 0) {
-      config.refuse("architectures",
-                    concat(task == Task::reward ? "a reward model" : "a model to train or generate with",
-                           " of this model_type must be a ", wanted));
-    }
-    family.describe(config, spec);
-    if (task == Task::reward) replace_head_with_score(config, spec);
-    return;
+ModelSpec describe_family(const JsonFile& config, Task task, int64_t max_model_len) {
+  const Family& family = find_family(config, task);
+  const Json given = text_fields(config, family);
+  const Json defaults = Json::parse(family.defaults);
+  Json fields = defaults;
+  fields.update(given);
+  const JsonFile completed(config.origin(), fields);
+  for (const char* field : kForeignFields) {
+    if (completed.is_on(field) && !defaults.contains(field))
+      completed.refuse(field, "it changes the arithmetic in a way that is not built");
   }
-  config.refuse("model_type", concat(architectures.empty() ? "" : architectures[0] + " is not built. ",
-                                     "The families are: ", join(known)));
+  if (!completed.get("is_causal", true)) completed.refuse("is_causal", "attention is always causal");
+
+  Draft draft{completed, max_model_len};
+  draft.spec.config = given.dump();
+  family.describe(draft);
+  if (task == Task::reward) replace_head_with_score(config, draft.spec);
+  return std::move(draft.spec);
 }
 
 }  // namespace onefit

@@ -5,7 +5,7 @@
 
 namespace onefit {
 
-/// Fills in the layers, the table and what else the config's `model_type` decides.
-void describe_family(const JsonFile& config, Task task, ModelSpec& spec);
+/// The layers, the table and what else the config's `model_type` decides.
+ModelSpec describe_family(const JsonFile& config, Task task, int64_t max_model_len);
 
 }  // namespace onefit

@@ -1,42 +1,66 @@
 #include "model/forward.h"
 
+#include <array>
+
 namespace onefit {
 namespace {
 
-Value& run_layer(Tape& tape, Value& input, int index) {
-  const LayerSpec& layer = tape.model().spec().layers[index];
+/// h + out(mix(h)), with norms at the start of the branch and perhaps at its end, or after the sum.
+template <class Mix>
+Value& run_branch(Tape& tape, Value& stream, int index, std::array<Role, 3> roles, const Mix& mix) {
+  const auto module = [&](int role) { return tape.model().find(roles[role], index); };
+  const Module* norm = module(0);
+  const Module& out = *module(1);
+  const Module* out_norm = module(2);
+  return tape.block(stream, [&](Value& h) -> Value& {
+    if (!tape.model().spec().layers[index].norm_first) {
+      return tape.norm(*norm, tape.add_linear(h, out, mix(h, nullptr), false), true);
+    }
+    if (out_norm != nullptr) return tape.add_normed(h, *out_norm, tape.linear(out, mix(h, norm)));
+    return tape.add_linear(h, out, mix(h, norm), out.spec->role == Role::mlp_out);
+  });
+}
+
+Value& run_attention(Tape& tape, Value& stream, int index) {
   const auto module = [&](Role role) { return tape.model().find(role, index); };
+  const Heads& heads = tape.model().spec().layers[index].heads;
+  return run_branch(tape, stream, index, {Role::attention_norm, Role::attention_out, Role::attention_out_norm},
+                    [&](Value& x, const Module* norm) -> Value& {
+                      Value& qkv = tape.linear(*module(Role::qkv), x, norm);
+                      if (module(Role::query_norm) == nullptr) return tape.attend(qkv, index);
+                      return tape.attend(
+                          tape.norm_heads(*module(Role::query_norm), *module(Role::key_norm), qkv, heads), index);
+                    });
+}
 
-  // h + out(mix(h)), with the norm at the start of the branch or after the sum.
-  const auto residual = [&](Value& stream, Role norm, const auto& mix, Role out) -> Value& {
-    return tape.block(stream, false, [&](Value& h) -> Value& {
-      if (layer.norm_first) return tape.add_linear(h, *module(out), mix(h, module(norm)), out == Role::mlp_out);
-      return tape.norm(*module(norm), tape.add_linear(h, *module(out), mix(h, nullptr), false), true);
-    });
-  };
-  const auto attention = [&](Value& x, const Module* norm) -> Value& {
-    Value& qkv = tape.linear(*module(Role::qkv), x, norm);
-    if (module(Role::query_norm) == nullptr) return tape.attend(qkv, index);
-    return tape.attend(tape.norm_heads(*module(Role::query_norm), *module(Role::key_norm), qkv, layer.heads), index);
-  };
-  const auto mlp = [&](Value& x, const Module* norm) -> Value& {
-    return tape.linear(*module(Role::mlp_in), x, norm, &layer);
-  };
-
-  Value& attended = residual(input, Role::attention_norm, attention, Role::attention_out);
-  return residual(attended, Role::mlp_norm, mlp, Role::mlp_out);
+Value& run_mlp(Tape& tape, Value& stream, int index) {
+  const Model& model = tape.model();
+  return run_branch(tape, stream, index, {Role::mlp_norm, Role::mlp_out, Role::mlp_out_norm},
+                    [&](Value& x, const Module* norm) -> Value& {
+                      return tape.linear(*model.find(Role::mlp_in, index), x, norm, &model.spec().layers[index]);
+                    });
 }
 
 }  // namespace
 
-Value& forward(Tape& tape, int64_t recomputed_layers) {
+int64_t parked_layer_bytes(const Model& model, int64_t capacity) {
+  const int64_t cols = model.find(Role::qkv, 0)->spec->cols + model.spare_cols();
+  return round_up(capacity * cols * size_of(model.blueprint().arithmetic), Arena::kAlignment);
+}
+
+Value& forward(Tape& tape, const Economies& economies, std::byte* parking) {
   const Model& model = tape.model();
   Value* h = &tape.embed_tokens(*model.find(Role::embedding));
   if (const Module* widen = model.find(Role::project_in)) h = &tape.linear(*widen, *h);
   if (const Module* table = model.find(Role::positions)) tape.add_positions(*table, *h);
   for (int layer = 0; layer < std::ssize(model.spec().layers); ++layer) {
-    h = &tape.block(*h, layer < recomputed_layers,
-                    [&tape, layer](Value& x) -> Value& { return run_layer(tape, x, layer); });
+    const auto run_layer = [&tape, layer, tile = economies.mlp_tile](Value& x) -> Value& {
+      return tape.tiled(run_attention(tape, x, layer), tile,
+                        [&tape, layer](Value& y) -> Value& { return run_mlp(tape, y, layer); });
+    };
+    std::byte* place =
+        layer < economies.parked_layers ? parking + layer * parked_layer_bytes(model, tape.capacity()) : nullptr;
+    h = layer < economies.recomputed_layers ? &tape.recomputed(*h, place, run_layer) : &tape.block(*h, run_layer);
   }
   h = &tape.select_wanted(*h);
   if (const Module* norm = model.find(Role::final_norm)) h = &tape.norm(*norm, *h, true);

@@ -4,8 +4,18 @@
 
 namespace onefit {
 
-/// The one forward pass, from tokens to what the head reads for the wanted rows. A recording tape keeps nothing of the
-/// first `recomputed_layers` but their inputs.
-Value& forward(Tape& tape, int64_t recomputed_layers = 0);
+/// Ways to hold less at a time. None changes a result.
+struct Economies {
+  int64_t recomputed_layers = 0;  ///< A recording tape keeps nothing of the first so many but their inputs,
+  int64_t parked_layers = 0;      ///< and of so many, at least two fewer, keeps even those on the host.
+  int64_t mlp_tile = 0;           ///< The rows that go through a recomputed layer's MLP at once. Zero is all.
+};
+
+/// The host memory that one parked layer takes.
+int64_t parked_layer_bytes(const Model& model, int64_t capacity);
+
+/// The one forward pass, from tokens to what the head reads for the wanted rows. `parking` has room for the parked
+/// layers.
+Value& forward(Tape& tape, const Economies& economies = {}, std::byte* parking = nullptr);
 
 }  // namespace onefit

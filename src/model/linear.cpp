@@ -1,5 +1,6 @@
 #include "model/linear.h"
 
+#include "model/panels.h"
 #include "ops/workspace.h"
 
 namespace onefit {
@@ -35,7 +36,7 @@ void add_lora_gradients(Device& device, const Lora& lora, const Tensor& dy, cons
   device.run(MatMul{ranks_beside(dy, lora), dy, lora.up, Form::nn});
   for (const LoraSlice& slice : lora.slices) {
     add_outer_product(device, slice.b.grad, dy.col_range(slice.first_row, slice.b.grad.rows), ranks_beside(x, slice),
-                      lora.scale);
+                      slice.shape.scale);
   }
   if (!dropout.row_keys) return add_outer_product(device, lora.stacked_a.grad, ranks_beside(dy, lora), x);
   for_masks(device, lora, x, dropout, [&](const LoraSlice& slice, const Tensor& dropped, const auto& mask) {
@@ -51,7 +52,8 @@ bool is_trained(const Module& module) { return module.weight.grad || (module.lor
 void project_ranks(Device& device, const Module& module, const Tensor& x, const InputDropout& dropout) {
   if (!module.lora) return;
   const Lora& lora = *module.lora;
-  if (!dropout.row_keys) return device.run(MatMul{ranks_beside(x, lora), x, lora.down});
+  if (!dropout.row_keys)
+    return device.run(MatMul{.out = ranks_beside(x, lora), .a = x, .b = lora.down, .settled = true});
   for_masks(device, lora, x, dropout, [&](const LoraSlice& slice, const Tensor& dropped, const auto& mask) {
     mask(dropped, x, false);
     device.run(MatMul{ranks_beside(x, slice), dropped, down_of(lora, slice)});
@@ -60,21 +62,42 @@ void project_ranks(Device& device, const Module& module, const Tensor& x, const 
 
 FusedLinear as_fused(const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend) {
   const std::optional<Lora>& lora = module.lora;
-  return {
-      out, x, module.weight.value, module.bias.value, addend, lora ? lora->down : Tensor{}, lora ? lora->up : Tensor{}};
+  return {.out = out,
+          .in = x,
+          .weight = module.weight.value,
+          .bias = module.bias.value,
+          .addend = addend,
+          .down = lora ? lora->down : Tensor{},
+          .up = lora ? lora->up : Tensor{},
+          .packed = module.packed};
 }
 
 void project(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
              const InputDropout& dropout) {
   const std::optional<Lora>& lora = module.lora;
-  if (const FusedLinear fused = as_fused(module, out, x, addend); !lora && can_fuse(device.target(), fused)) {
+  if (const FusedLinear fused = as_fused(module, out, x, addend);
+      !lora && fused.weight && can_fuse(device.target(), fused)) {
     return device.run(fused);
   }
   project_ranks(device, module, x, dropout);
+  if (!module.weight.value) {
+    return for_panels(
+        device, module, x.dtype, lora ? Margin::up : Margin::none, [&](int64_t first, const Tensor& panel) {
+          const auto part = [&](const Tensor& t) { return t ? t.col_range(first, panel.rows) : t; };
+          device.run(
+              MatMul{part(out), x.col_range(0, panel.cols), panel, Form::nt, part(addend), part(module.bias.value)});
+        });
+  }
   if (lora && lora->wide)
     return device.run(MatMul{out, with_ranks(x, *lora), lora->wide, Form::nt, addend, module.bias.value});
   device.run(MatMul{out, x, module.weight.value, Form::nt, addend, module.bias.value});
   if (lora) device.run(MatMul{out, ranks_beside(x, *lora), lora->up, Form::nt, out});
+}
+
+void compute_logits(Device& device, const Model& model, const Tensor& logits, const Tensor& hidden,
+                    const InputDropout& dropout) {
+  project(device, *model.find(Role::head), logits, hidden, {}, dropout);
+  if (const float cap = model.spec().logit_cap; cap > 0) device.run(SoftCap{logits, cap});
 }
 
 void project_backward(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& dy,
@@ -86,10 +109,16 @@ void project_backward(Device& device, const Module& module, const Tensor& dx, bo
   if (!dx) return;
 
   const Tensor addend = add ? dx : Tensor{};
-  if (lora && lora->tall && !dropout.row_keys)
-    return device.run(MatMul{dx, with_ranks(dy, *lora), lora->tall, Form::nn, addend});
-  device.run(MatMul{dx, dy, module.weight.value, Form::nn, addend});
-  if (!lora) return;
+  const bool rides = lora && !dropout.row_keys && (lora->tall || !module.weight.value);
+  if (!module.weight.value) {
+    for_panels(device, module, dx.dtype, rides ? Margin::down : Margin::none, [&](int64_t first, const Tensor& panel) {
+      device.run(MatMul{dx, dy.col_range(first, panel.rows), panel, Form::nn, first == 0 ? addend : dx});
+    });
+  } else {
+    device.run(
+        MatMul{dx, rides ? with_ranks(dy, *lora) : dy, rides ? lora->tall : module.weight.value, Form::nn, addend});
+  }
+  if (!lora || rides) return;
   if (!dropout.row_keys) return device.run(MatMul{dx, ranks_beside(dy, *lora), lora->down, Form::nn, dx});
   for_masks(device, *lora, x, dropout, [&](const LoraSlice& slice, const Tensor& d_dropped, const auto& mask) {
     device.run(MatMul{d_dropped, ranks_beside(dy, slice), down_of(*lora, slice), Form::nn});

@@ -22,7 +22,11 @@ void project_ranks(Device& device, const Module& module, const Tensor& x, const 
 void project(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend = {},
              const InputDropout& dropout = {});
 
-/// The same as one op, which leaves nothing for backward. See `can_fuse`.
+/// The head's product, and its cap if the model has one.
+void compute_logits(Device& device, const Model& model, const Tensor& logits, const Tensor& hidden,
+                    const InputDropout& dropout = {});
+
+/// `project` as one op, which leaves nothing for backward. See `can_fuse`.
 FusedLinear as_fused(const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend = {});
 
 /// Adds to the gradients of what the module trains, then sets `dx`, or adds to it. `dx` may be absent or be `x`.

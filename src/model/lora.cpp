@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <regex>
+
+#include "model/patterns.h"
 
 namespace onefit {
 namespace {
@@ -16,12 +17,7 @@ class Selector {
  public:
   Selector(const char* option, const std::vector<std::string>& endings, const std::string& pattern)
       : endings_(endings) {
-    try {
-      if (!pattern.empty()) pattern_.emplace(pattern);
-    } catch (const std::regex_error& error) {
-      fail(option, "=\"", pattern, "\" is not a regular expression that can be read here (", error.what(),
-           "); give a list of names.");
-    }
+    if (!pattern.empty()) pattern_ = compile_pattern(option, pattern);
   }
 
   bool matches(const std::string& name) const {
@@ -32,6 +28,27 @@ class Selector {
  private:
   const std::vector<std::string>& endings_;
   std::optional<std::regex> pattern_;
+};
+
+/// PEFT's `rank_pattern` and `alpha_pattern`.
+template <class T>
+class Overrides {
+ public:
+  Overrides(const char* option, const std::vector<std::pair<std::string, T>>& values, T usual) : usual_(usual) {
+    for (const auto& [pattern, value] : values)
+      values_.emplace_back(compile_pattern(option, pattern, R"((?:.*\.)?)"), value);
+  }
+
+  T of(const std::string& name) const {
+    for (const auto& [pattern, value] : values_) {
+      if (std::regex_match(name, pattern)) return value;
+    }
+    return usual_;
+  }
+
+ private:
+  std::vector<std::pair<std::regex, T>> values_;
+  T usual_;
 };
 
 std::string describe_choices(const ModelSpec& model) {
@@ -52,8 +69,6 @@ bool names_a_module(const ModelSpec& model, const std::string& ending) {
 }
 
 void check_ranges(const ModelSpec& model, const LoraOptions& options) {
-  require(options.r >= 1 && options.r <= 4096, "r must be from 1 to 4096, not ", options.r, ".");
-  require(std::isfinite(options.lora_alpha), "lora_alpha must be finite.");
   require(options.lora_dropout >= 0 && options.lora_dropout < 1, "lora_dropout must be at least 0 and below 1, not ",
           options.lora_dropout, ".");
   for (const std::string& ending : options.target_modules) {
@@ -66,35 +81,65 @@ void check_ranges(const ModelSpec& model, const LoraOptions& options) {
   }
 }
 
-}  // namespace
-
-float AdapterSpec::scale() const {
-  return static_cast<float>(options.lora_alpha / (options.use_rslora ? std::sqrt(options.r) : options.r));
+std::set<std::string> select_whole(const ModelSpec& model, const std::vector<std::string>& wanted) {
+  std::set<std::string> whole;
+  for (const std::string& part : wanted) {
+    const auto is_within = [&part](const Slice& slice) {
+      return concat(".", slice.name, ".").find(concat(".", part, ".")) != std::string::npos;
+    };
+    bool found = false;
+    for (const ModuleSpec& module : model.table) {
+      for (const Slice& slice : module.slices) {
+        if (is_within(slice)) whole.insert(slice.name);
+      }
+      found = found || std::ranges::any_of(module.slices, is_within);
+    }
+    require(found, "modules_to_save: no module is called \"", part, "\".");
+  }
+  for (const ModuleSpec& module : model.table) {
+    const std::string& first = module.slices[0].name;
+    for (const Slice& slice : module.slices) {
+      require(whole.contains(slice.name) == whole.contains(first), "modules_to_save must name both ", first, " and ",
+              slice.name, " or neither, since they are one matrix here.");
+    }
+  }
+  return whole;
 }
 
+LoraShape shape_of(int rank, double alpha, bool rslora) {
+  require(rank >= 1 && rank <= 4096, "r must be from 1 to 4096, not ", rank, ".");
+  require(std::abs(alpha) < 1e30, "lora_alpha must be finite.");
+  return {rank, alpha, static_cast<float>(alpha / (rslora ? std::sqrt(rank) : rank))};
+}
+
+}  // namespace
+
 AdapterSpec select_modules(const ModelSpec& model, LoraOptions options) {
-  if (options.target_modules.empty() && options.target_pattern.empty()) options.target_modules = {"q_proj", "v_proj"};
+  if (options.target_modules.empty() && options.target_pattern.empty()) options.target_modules = model.default_targets;
   check_ranges(model, options);
   const bool all_linear = options.target_pattern == "all-linear";
   const Selector targets("target_modules", options.target_modules, options.target_pattern);
   const Selector excluded("exclude_modules", options.exclude_modules, options.exclude_pattern);
+  const Overrides ranks("rank_pattern", options.rank_pattern, options.r);
+  const Overrides alphas("alpha_pattern", options.alpha_pattern, options.lora_alpha);
   const std::vector<int>& layers = options.layers_to_transform;
+  std::set<std::string> whole = select_whole(model, options.modules_to_save);
 
-  std::set<std::string> selected;
+  std::map<std::string, LoraShape> selected;
   for (const ModuleSpec& module : model.table) {
     if (!layers.empty() && std::ranges::find(layers, module.layer) == layers.end()) continue;
     for (const Slice& slice : module.slices) {
       const bool wanted =
           all_linear ? module.kind == Kind::linear && module.role != Role::head : targets.matches(slice.name);
-      if (!wanted || excluded.matches(slice.name)) continue;
+      if (!wanted || excluded.matches(slice.name) || whole.contains(slice.name)) continue;
       require(module.kind == Kind::linear, "target_modules selects ", slice.name,
-              ", but LoRA is built for linear modules only.");
-      selected.insert(slice.name);
+              ", but LoRA is built for linear modules only. Name it in modules_to_save to train all of it.");
+      selected[slice.name] = shape_of(ranks.of(slice.name), alphas.of(slice.name), options.use_rslora);
     }
   }
   require(!selected.empty(), "target_modules=\"", options.target_pattern, join(options.target_modules),
           "\" selects no module. ", describe_choices(model));
-  return {std::move(options), std::move(selected)};
+  return {std::move(options), std::move(selected), std::move(whole)};
 }
 
 }  // namespace onefit

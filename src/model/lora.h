@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <string>
 
@@ -8,16 +9,28 @@
 
 namespace onefit {
 
+/// LoRA on one module.
+struct LoraShape {
+  int64_t rank = 0;
+  double alpha = 0;
+  float scale = 1;  ///< What multiplies B · A.
+
+  /// Products want multiples of 8. The extra ranks start at zero, and their gradient keeps them there.
+  int64_t padded_rank() const { return round_up(rank, 8); }
+
+  bool operator==(const LoraShape&) const = default;
+};
+
 /// An adapter's settings, and the modules of one model that they select.
 struct AdapterSpec {
   LoraOptions options;
-  std::set<std::string> modules;
+  std::map<std::string, LoraShape> modules;
+  std::set<std::string> whole;  ///< Modules whose own weights are trained, and saved with the adapter.
 
-  /// Products want multiples of 8. The extra ranks start at zero, and their gradient keeps them there.
-  int64_t padded_rank() const { return round_up(options.r, 8); }
-
-  /// What multiplies B · A.
-  float scale() const;
+  /// Zero if the module has no LoRA.
+  int64_t padded_rank(const std::string& name) const {
+    return modules.contains(name) ? modules.at(name).padded_rank() : 0;
+  }
 };
 
 /// Selects modules by PEFT's rules. A target that selects nothing is an error.

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "ops/codes.h"
+
 namespace onefit {
 namespace {
 
@@ -15,24 +17,35 @@ constexpr int64_t kVocabularyStep = 64;
 
 constexpr int64_t kRefreshRecording = -1;
 
-bool is_tied_head(const ModelSpec& model, const ModuleSpec& module) { return model.tied && module.role == Role::head; }
+constexpr const char* kPeftPrefix = "base_model.model.";
+
+/// The module's weights and biases as files name them.
+std::vector<NamedTensor> named_tensors(const Module& module, bool bias, const char* prefix) {
+  std::vector<NamedTensor> tensors = named_slices(module, bias);
+  for (NamedTensor& named : tensors) named.name.insert(0, prefix);
+  return tensors;
+}
+
+void append(std::vector<NamedTensor>& tensors, const Module& module, const char* prefix = "") {
+  for (const bool bias : {false, true})
+    std::ranges::move(named_tensors(module, bias, prefix), std::back_inserter(tensors));
+}
 
 }  // namespace
 
 Model::Model(Device& device, const Blueprint& blueprint) : device_(device), blueprint_(blueprint) {
-  if (!spec().frequencies.empty()) {
-    frequencies_ = device.arena().take(Purpose::weights, DType::f32, 1, std::ssize(spec().frequencies));
+  for (const Rotation& rotation : spec().rotations) {
+    frequencies_.push_back(device.arena().take(Purpose::weights, DType::f32, 1, std::ssize(rotation.frequencies)));
   }
   for (const ModuleSpec& row : spec().table) {
     index_[{row.role, row.layer}] = modules_.size();
     take_weights(modules_.emplace_back(Module{&row, {}, {}, {}}));
   }
-  if (blueprint.adapter) {
-    take_adapter();
-  } else if (blueprint.trainable) {
-    take_gradients();
-  }
+  if (blueprint.adapter) take_adapter();
+  if (blueprint.trainable) take_gradients();
 }
+
+bool Model::is_tied_head(const Module& module) const { return module.spec->role == Role::head && blueprint_.is_tied(); }
 
 const Module* Model::find(Role role, int layer) const {
   const auto found = index_.find({role, layer});
@@ -40,10 +53,41 @@ const Module* Model::find(Role role, int layer) const {
 }
 
 int64_t Model::ranks_of(const ModuleSpec& spec) const {
-  if (!blueprint_.adapter) return 0;
-  const AdapterSpec& adapter = *blueprint_.adapter;
-  return adapter.padded_rank() *
-         std::ranges::count_if(spec.slices, [&](const Slice& s) { return adapter.modules.contains(s.name); });
+  int64_t ranks = 0;
+  for (const Slice& slice : spec.slices) ranks += blueprint_.adapter ? blueprint_.adapter->padded_rank(slice.name) : 0;
+  return ranks;
+}
+
+Tensor Model::take_matrix(const ModuleSpec& row, DType dtype, int64_t rows) {
+  if (row.role != Role::embedding || blueprint_.parking < Parking::embedding || !blueprint_.can_park_embedding()) {
+    return device_.arena().take(Purpose::weights, dtype, rows, row.cols);
+  }
+  parked_ = device_.park(rows * row.cols * size_of(dtype));
+  return {parked_.get(), dtype, rows, row.cols, row.cols};
+}
+
+void Model::take_packed(Module& module, int64_t rows) {
+  const int64_t cols = module.spec->cols;
+  const auto take = [this](DType dtype, int64_t count) {
+    return device_.arena().take(Purpose::weights, dtype, 1, count);
+  };
+  module.weight.value = {nullptr, blueprint_.storage, rows, cols, cols};
+  for (const Slice& slice : module.spec->slices) {
+    const auto found = blueprint_.packed.find(slice.name);
+    Packed& packed = module.packed.emplace_back(Packed{slice.rows, cols});
+    module.unpacked.push_back(
+        found == blueprint_.packed.end() ? take_matrix(*module.spec, blueprint_.storage, slice.rows) : Tensor{});
+    if (module.unpacked.back()) continue;
+    const Packing& packing = found->second;
+    packed.block = packing.block;
+    packed.codes = take(DType::u8, ceil_div(slice.rows * cols, 2));
+    packed.book = take(DType::f32, 16);
+    packed.scales = take(packing.nested ? DType::u8 : DType::f32, packed.blocks());
+    if (!packing.nested) continue;
+    packed.nested_book = take(DType::f32, 256);
+    packed.nested_scales = take(DType::f32, ceil_div(packed.blocks(), kNestedBlock));
+    packed.offset = take(DType::f32, 1);
+  }
 }
 
 void Model::take_weights(Module& module) {
@@ -58,7 +102,9 @@ void Model::take_weights(Module& module) {
     module.bias.value =
         arena.take(Purpose::weights, blueprint_.arithmetic, 1, row.kind == Kind::norm ? row.cols : rows);
 
-  if (ranks > 0 && dtype == blueprint_.arithmetic && row.role != Role::head) {
+  const bool packed =
+      std::ranges::any_of(row.slices, [this](const Slice& s) { return blueprint_.packed.contains(s.name); });
+  if (ranks > 0 && dtype == blueprint_.arithmetic && row.role != Role::head && !packed) {
     const int64_t before = arena.top();
     const Tensor tall = arena.take(Purpose::adapter, dtype, rows + ranks, row.cols, round_up(ranks, kMarginCols));
     const Tensor weight = module.weight.value = tall.head(rows);
@@ -71,8 +117,11 @@ void Model::take_weights(Module& module) {
     lora.tall = tall;
     return;
   }
-  module.weight.value = is_tied_head(spec(), row) ? find(Role::embedding)->weight.value
-                                                  : arena.take(Purpose::weights, dtype, rows, row.cols);
+  if (packed) {
+    take_packed(module, rows);
+  } else {
+    module.weight.value = is_tied_head(module) ? find(Role::embedding)->weight.value : take_matrix(row, dtype, rows);
+  }
   if (ranks > 0) {
     Lora& lora = module.lora.emplace();
     lora.down = arena.take(Purpose::adapter, blueprint_.arithmetic, ranks, row.cols);
@@ -82,11 +131,9 @@ void Model::take_weights(Module& module) {
 
 void Model::take_adapter() {
   const AdapterSpec& adapter = *blueprint_.adapter;
-  const int64_t rank = adapter.padded_rank();
   int64_t count = 0;
   for (const ModuleSpec& row : spec().table) {
-    for (const Slice& slice : row.slices)
-      count += adapter.modules.contains(slice.name) ? rank * (row.cols + slice.rows) : 0;
+    for (const Slice& slice : row.slices) count += adapter.padded_rank(slice.name) * (row.cols + slice.rows);
   }
   adapter_.value = device_.arena().take(Purpose::adapter, DType::f32, 1, count);
   if (blueprint_.trainable) adapter_.grad = device_.arena().take(Purpose::gradients, DType::f32, 1, count);
@@ -100,15 +147,16 @@ void Model::take_adapter() {
   for (Module& module : modules_) {
     if (!module.lora) continue;
     Lora& lora = *module.lora;
-    lora.scale = adapter.scale();
     lora.key = derive_key(0, &module - modules_.data());
     const Parameter a = lora.stacked_a = next(lora.ranks(), module.spec->cols);
     int64_t first_row = 0;
+    int64_t first_rank = 0;
     for (const Slice& slice : module.spec->slices) {
-      const int64_t first_rank = rank * std::ssize(lora.slices);
-      if (adapter.modules.contains(slice.name)) {
+      if (const int64_t rank = adapter.padded_rank(slice.name); rank > 0) {
         const Parameter own_a{a.value.row_range(first_rank, rank), a.grad.row_range(first_rank, rank)};
-        lora.slices.push_back({slice.name, first_row, first_rank, own_a, next(slice.rows, rank)});
+        lora.slices.push_back(
+            {slice.name, first_row, first_rank, adapter.modules.at(slice.name), own_a, next(slice.rows, rank)});
+        first_rank += rank;
       }
       first_row += slice.rows;
     }
@@ -120,8 +168,8 @@ void Model::take_gradients() {
     return device_.arena().take(Purpose::gradients, DType::f32, value.rows, value.cols);
   };
   for (Module& module : modules_) {
-    module.weight.grad =
-        is_tied_head(spec(), *module.spec) ? find(Role::embedding)->weight.grad : take(module.weight.value);
+    if (!blueprint_.changes(*module.spec)) continue;
+    module.weight.grad = is_tied_head(module) ? find(Role::embedding)->weight.grad : take(module.weight.value);
     if (module.bias.value) module.bias.grad = take(module.bias.value);
   }
 }
@@ -134,10 +182,17 @@ std::vector<NamedTensor> named_slices(const Module& module, bool bias) {
   if (spec.kind == Kind::norm) return {{spec.slices[0].name + suffix, whole, true}};
   std::vector<NamedTensor> tensors;
   int64_t first = 0;
-  for (const Slice& slice : spec.slices) {
-    tensors.push_back(
-        {slice.name + suffix, bias ? whole.col_range(first, slice.rows) : whole.row_range(first, slice.rows), bias});
-    first += slice.rows;
+  for (size_t i = 0; i < spec.slices.size(); first += spec.slices[i++].rows) {
+    const auto& [name, rows] = spec.slices[i];
+    NamedTensor& named = tensors.emplace_back(NamedTensor{name + suffix, {}, bias, spec.transposed && !bias});
+    if (bias || whole) {
+      named.tensor = bias ? whole.col_range(first, rows) : whole.row_range(first, rows);
+    } else if (module.unpacked[i]) {
+      named.tensor = module.unpacked[i];
+    } else {
+      named.tensor = {nullptr, whole.dtype, rows, whole.cols, whole.cols};
+      named.packed = &module.packed[i];
+    }
   }
   return tensors;
 }
@@ -145,32 +200,43 @@ std::vector<NamedTensor> named_slices(const Module& module, bool bias) {
 std::vector<NamedTensor> Model::base_tensors() const {
   std::vector<NamedTensor> tensors;
   for (const Module& module : modules_) {
-    if (is_tied_head(spec(), *module.spec)) continue;
-    for (const bool bias : {false, true}) std::ranges::move(named_slices(module, bias), std::back_inserter(tensors));
+    if (is_tied_head(module)) continue;
+    append(tensors, module);
+    if (module.spec->role == Role::head && spec().tied) tensors.back().name = tensors.front().name;
   }
   return tensors;
 }
 
-std::vector<NamedTensor> Model::adapter_tensors() const {
+std::vector<NamedTensor> Model::lora_tensors() const {
   std::vector<NamedTensor> tensors;
   for (const Module& module : modules_) {
     if (!module.lora) continue;
-    const int64_t rank = blueprint_.adapter->options.r;
     for (const LoraSlice& slice : module.lora->slices) {
-      tensors.push_back({concat("base_model.model.", slice.name, ".lora_A.weight"), slice.a.value.head(rank)});
-      tensors.push_back({concat("base_model.model.", slice.name, ".lora_B.weight"), slice.b.value.col_range(0, rank)});
+      const int64_t rank = slice.shape.rank;
+      tensors.push_back({concat(kPeftPrefix, slice.name, ".lora_A.weight"), slice.a.value.head(rank)});
+      tensors.push_back({concat(kPeftPrefix, slice.name, ".lora_B.weight"), slice.b.value.col_range(0, rank)});
     }
   }
   return tensors;
 }
 
-std::vector<Trainable> Model::trainables() const {
-  if (blueprint_.adapter) return {{adapter_, true, adapter_tensors()}};
-  std::vector<Trainable> runs;
+std::vector<NamedTensor> Model::adapter_tensors() const {
+  std::vector<NamedTensor> tensors = lora_tensors();
   for (const Module& module : modules_) {
-    if (is_tied_head(spec(), *module.spec)) continue;
-    runs.push_back({module.weight, module.spec->kind != Kind::norm, named_slices(module, false)});
-    if (module.bias.value) runs.push_back({module.bias, false, named_slices(module, true)});
+    if (blueprint_.adapter && blueprint_.changes(*module.spec)) append(tensors, module, kPeftPrefix);
+  }
+  return tensors;
+}
+
+std::vector<Trainable> Model::trainables() const {
+  std::vector<Trainable> runs;
+  if (blueprint_.adapter) runs.push_back({adapter_, true, lora_tensors()});
+  const char* prefix = blueprint_.adapter ? kPeftPrefix : "";
+  for (const Module& module : modules_) {
+    if (!module.weight.grad || is_tied_head(module)) continue;
+    const Kind kind = module.spec->kind;
+    runs.push_back({module.weight, kind != Kind::norm, named_tensors(module, false, prefix), kind == Kind::embedding});
+    if (module.bias.value) runs.push_back({module.bias, false, named_tensors(module, true, prefix)});
   }
   return runs;
 }
@@ -189,9 +255,8 @@ Model Model::frozen() const {
   for (Module& module : copy.modules_) {
     if (module.lora) {
       module.lora = Lora{.down = like(module.lora->down), .up = like(module.lora->up)};
-    } else if (!blueprint_.adapter) {
-      module.weight = is_tied_head(spec(), *module.spec) ? copy.find(Role::embedding)->weight
-                                                         : Parameter{like(module.weight.value)};
+    } else if (blueprint_.changes(*module.spec)) {
+      module.weight = is_tied_head(module) ? copy.find(Role::embedding)->weight : Parameter{like(module.weight.value)};
       module.bias = {like(module.bias.value)};
     }
   }
@@ -213,17 +278,20 @@ void Model::freeze(const Model& original) {
   }
 }
 
-void Model::set_constants() {
-  if (frequencies_) device_.upload(frequencies_, spec().frequencies);
+void Model::clear_parked() {
+  if (parked_) device_.run(Fill{find(Role::embedding)->weight.value});
 }
 
-void Model::randomise_base(uint64_t seed) {
-  constexpr float kRadius = 0.0346F;  // a deviation of 0.02, as transformers starts with
-  uint64_t key = derive_key(seed, Stream::weights);
-  for (const NamedTensor& named : base_tensors()) {
-    const bool is_gain = named.is_vector && named.name.ends_with(".weight");
-    key = derive_key(key, 0);
-    device_.run(FillRandom{named.tensor, key, is_gain ? 1.F : 0.F, named.is_vector ? 0 : kRadius});
+void Model::set_constants() {
+  for (size_t i = 0; i < frequencies_.size(); ++i) device_.upload(frequencies_[i], spec().rotations[i].frequencies);
+  const auto nested_book = dynamic_book(true);
+  for (const Module& module : modules_) {
+    for (size_t i = 0; i < module.packed.size(); ++i) {
+      const Packed& packed = module.packed[i];
+      if (packed.book)
+        device_.upload(packed.book, blueprint_.packed.at(module.spec->slices[i].name).fp4 ? fp4_book() : nf4_book());
+      if (packed.nested_book) device_.upload(packed.nested_book, nested_book);
+    }
   }
 }
 
@@ -231,7 +299,7 @@ void Model::start_adapter(uint64_t seed) {
   for (const Module& module : modules_) {
     if (!module.lora) continue;
     for (const LoraSlice& slice : module.lora->slices) {
-      const Tensor a = slice.a.value.head(blueprint_.adapter->options.r);
+      const Tensor a = slice.a.value.head(slice.shape.rank);
       const uint64_t key = derive_key(derive_key(seed, Stream::adapter), module.lora->key + slice.first_row);
       device_.run(FillRandom{a, key, 0, 1 / std::sqrt(static_cast<float>(a.cols))});
     }
@@ -248,7 +316,7 @@ void Model::refresh_adapter() {
       for (const LoraSlice& slice : lora.slices) {
         const Tensor& b = slice.b.value;
         device_.run(
-            Copy{lora.up.row_range(slice.first_row, b.rows).col_range(slice.first_rank, b.cols), b, lora.scale});
+            Copy{lora.up.row_range(slice.first_row, b.rows).col_range(slice.first_rank, b.cols), b, slice.shape.scale});
       }
     }
   });

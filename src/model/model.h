@@ -6,20 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "model/lora.h"
-#include "model/spec.h"
+#include "model/blueprint.h"
 #include "ops/device.h"
 
 namespace onefit {
-
-/// All that decides a model's bytes. It is known before any weight is read.
-struct Blueprint {
-  ModelSpec spec;
-  std::optional<AdapterSpec> adapter;
-  DType arithmetic = DType::f32;  ///< Of activations, norms and biases.
-  DType storage = DType::f32;     ///< Of matrices.
-  bool trainable = false;         ///< The adapter if there is one, else everything.
-};
 
 struct Parameter {
   Tensor value;
@@ -31,6 +21,7 @@ struct LoraSlice {
   std::string name;
   int64_t first_row = 0;   ///< In the module's matrix.
   int64_t first_rank = 0;  ///< Among the module's ranks.
+  LoraShape shape;
   Parameter a, b;
 };
 
@@ -46,8 +37,7 @@ struct Lora {
   Parameter stacked_a;
   Tensor down, up;
   Tensor wide, tall;  ///< [W, up] and [W; down]; absent if they lie apart.
-  float scale = 1;
-  uint64_t key = 0;  ///< Tells modules apart when drawing random numbers.
+  uint64_t key = 0;   ///< Tells modules apart when drawing random numbers.
 
   int64_t ranks() const { return down.rows; }
 };
@@ -56,6 +46,10 @@ struct Module {
   const ModuleSpec* spec = nullptr;
   Parameter weight, bias;
   std::optional<Lora> lora;
+  /// If any slice has four bits, `weight` is only a shape, and each slice is in one of these two and absent in the
+  /// other.
+  std::vector<Packed> packed{};
+  std::vector<Tensor> unpacked{};
 };
 
 /// A tensor as files name it.
@@ -63,6 +57,8 @@ struct NamedTensor {
   std::string name;
   Tensor tensor;
   bool is_vector = false;
+  bool transposed = false;         ///< Files have its columns as their rows.
+  const Packed* packed = nullptr;  ///< If it has four bits. `tensor` is then only a shape.
 };
 
 /// A contiguous run of trained values, which the optimiser treats as one.
@@ -70,6 +66,7 @@ struct Trainable {
   Parameter parameter;
   bool decays = true;
   std::vector<NamedTensor> parts;
+  bool is_embedding = false;
 };
 
 class Model {
@@ -84,26 +81,30 @@ class Model {
   /// Null if the family has none.
   const Module* find(Role role, int layer = kNoLayer) const;
 
-  const Tensor& frequencies() const { return frequencies_; }
+  /// Absent if the layer has no RoPE.
+  Tensor frequencies(const LayerSpec& layer) const { return layer.rotation ? frequencies_[*layer.rotation] : Tensor{}; }
 
   /// The columns that every activation keeps free on its right for LoRA's ranks.
   int64_t spare_cols() const { return spare_cols_; }
 
-  /// What a checkpoint holds, of the base and of the adapter. A tied head is left out.
+  /// What a checkpoint holds, of the base and of the adapter. A tied head is left out, or goes by the embedding's
+  /// name if it has a copy of its own.
   std::vector<NamedTensor> base_tensors() const;
   std::vector<NamedTensor> adapter_tensors() const;
   std::vector<Trainable> trainables() const;
 
-  /// The same weights without the adapter. It takes no memory.
+  /// The same weights without LoRA. It takes no memory.
   Model bare() const;
 
   /// A model that shares what training leaves alone, and takes memory for its own copy of the rest. `freeze` fills it.
   Model frozen() const;
   void freeze(const Model& original);
 
+  /// Zeroes what it keeps outside the arena.
+  void clear_parked();
+
   /// Uploads what the config alone decides.
   void set_constants();
-  void randomise_base(uint64_t seed);
 
   /// PEFT's start: A uniform, B zero.
   void start_adapter(uint64_t seed);
@@ -112,8 +113,12 @@ class Model {
   void refresh_adapter();
 
  private:
+  std::vector<NamedTensor> lora_tensors() const;
   int64_t ranks_of(const ModuleSpec& spec) const;
   void take_weights(Module& module);
+  void take_packed(Module& module, int64_t rows);
+  Tensor take_matrix(const ModuleSpec& row, DType dtype, int64_t rows);
+  bool is_tied_head(const Module& module) const;
   void take_adapter();
   void take_gradients();
 
@@ -122,7 +127,8 @@ class Model {
   std::vector<Module> modules_;
   std::map<std::pair<Role, int>, size_t> index_;
   Parameter adapter_;  // every master, end to end
-  Tensor frequencies_;
+  std::vector<Tensor> frequencies_;
+  HostMemory parked_;
   int64_t spare_cols_ = 0;
 };
 

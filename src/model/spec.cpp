@@ -8,38 +8,6 @@
 namespace onefit {
 namespace {
 
-/// Fields by which other families and forks change the arithmetic. A config that turns one on is not what it says.
-constexpr const char* kForeignFields[] = {
-    "quantization_config",
-    "quantization",
-    "compression_config",
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "logit_scale",
-    "logits_scaling",
-    "embedding_multiplier",
-    "attention_multiplier",
-    "residual_multiplier",
-    "query_pre_attn_scalar",
-    "scale_emb",
-    "scale_depth",
-    "scale_embedding",
-    "clip_qkv",
-    "alibi",
-    "use_qk_norm",
-    "qk_layernorm",
-    "parallel_attn",
-    "use_parallel_residual",
-    "rope_interleaved",
-    "no_rope_layers",
-    "num_local_experts",
-    "num_experts",
-    "dual_chunk_attention_config",
-    "attention_chunk_size",
-    "use_mrope",
-    "use_bidirectional_attention",
-};
-
 void add_end_tokens(const JsonFile& config, std::vector<int32_t>& tokens) {
   if (!config.has("eos_token_id")) return;
   if (!config.object()["eos_token_id"].is_array()) return tokens.push_back(config.get<int32_t>("eos_token_id"));
@@ -54,16 +22,18 @@ int64_t ModuleSpec::rows() const {
   return total;
 }
 
-ModelSpec read_model_spec(const std::filesystem::path& folder, Task task) {
+ModelSpec read_model_spec(const std::filesystem::path& folder, Task task, int64_t max_model_len) {
   const JsonFile config(folder / "config.json");
-  ModelSpec spec;
-  spec.config = config.object().dump();
-  describe_family(config, task, spec);
-  for (const char* field : kForeignFields) {
-    if (config.is_on(field)) config.refuse(field, "it changes the arithmetic in a way that is not built");
+  ModelSpec spec = describe_family(config, task, max_model_len);
+  if (config.is_on("quantization_config")) {
+    // The files' tensors say which matrices have four bits.
+    const JsonFile packing(concat(config.origin(), ": quantization_config"),
+                           config.get<Json::object_t>("quantization_config"));
+    if (packing.get<std::string>("quant_method", "bitsandbytes") != "bitsandbytes" || !packing.is_on("load_in_4bit")) {
+      config.refuse("quantization_config", "of quantised files only bitsandbytes' 4-bit ones are read");
+    }
   }
-  if (!config.get("is_causal", true)) config.refuse("is_causal", "attention is always causal");
-  for (const char* field : {"dropout", "attention_dropout", "layerdrop"}) {
+  for (const char* field : {"dropout", "attention_dropout", "layerdrop", "attn_pdrop", "embd_pdrop", "resid_pdrop"}) {
     if (config.is_on(field))
       spec.notes.push_back(concat("The model's own ", field, " (", config.object()[field].dump(), ") stays off."));
   }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,9 +21,11 @@ enum class Role : uint8_t {
   query_norm,
   key_norm,
   attention_out,
+  attention_out_norm,
   mlp_norm,
   mlp_in,
   mlp_out,
+  mlp_out_norm,
   final_norm,
   project_out,
   head,
@@ -38,6 +41,9 @@ struct Slice {
 
 constexpr int kNoLayer = -1;
 
+/// What stands for "model." in the names of a text model that is part of a larger one.
+constexpr const char* kLanguageModelPrefix = "model.language_model.";
+
 /// A row of the parameter table, which drives planning, loading, saving and LoRA.
 struct ModuleSpec {
   Role role;
@@ -45,16 +51,24 @@ struct ModuleSpec {
   std::vector<Slice> slices;
   int64_t cols = 0;
   bool bias = false;
+  bool transposed = false;  ///< Files keep it as [input, output].
   int layer = kNoLayer;
 
   int64_t rows() const;
+};
+
+/// RoPE.
+struct Rotation {
+  std::vector<float> frequencies;  ///< The angle by which each pair of a head's first dimensions turns per position.
+  float amplitude = 1;
 };
 
 struct LayerSpec {
   Heads heads;
   Activation activation = Activation::silu;
   bool gated = true;
-  bool norm_first = true;  ///< Otherwise the norm follows the residual sum.
+  bool norm_first = true;            ///< Otherwise the norm follows the residual sum.
+  std::optional<size_t> rotation{};  ///< Among the model's.
 };
 
 struct ModelSpec {
@@ -64,13 +78,17 @@ struct ModelSpec {
   std::vector<ModuleSpec> table;
   int64_t vocabulary = 0;
   int64_t max_positions = 0;
-  int64_t position_offset = 0;     ///< The row of the position table that position 0 reads.
-  std::vector<float> frequencies;  ///< Of RoPE; empty without it.
+  int64_t position_offset = 0;  ///< The row of the position table that position 0 reads.
+  std::vector<Rotation> rotations;
+  float embedding_scale = 1;
+  float logit_cap = 0;  ///< See `SoftCap`. Zero is none.
   float norm_epsilon = 0;
   bool centred_norms = false;
+  float gain_offset = 0;       ///< Added to the weights of norms.
   bool tied = false;           ///< The head is the embedding.
   int32_t padding_token = -1;  ///< Its embedding gets no gradient.
   DType declared_dtype = DType::f32;
+  std::vector<std::string> default_targets{"q_proj", "v_proj"};  ///< Of LoRA.
   std::vector<int32_t> end_tokens;
   std::vector<std::string> notes;
 };
@@ -79,7 +97,8 @@ struct ModelSpec {
 enum class Task : uint8_t { language, reward };
 
 /// Reads config.json and generation_config.json. Refuses by name what would change the arithmetic and is not built.
-ModelSpec read_model_spec(const std::filesystem::path& folder, Task task = Task::language);
+/// Only LongRoPE reads `max_model_len`.
+ModelSpec read_model_spec(const std::filesystem::path& folder, Task task = Task::language, int64_t max_model_len = 0);
 
 /// Makes one more token end a completion, here and in a saved model.
 void add_end_token(ModelSpec& spec, int32_t token);

@@ -1,22 +1,14 @@
 #include "model/tape.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "ops/workspace.h"
 
 namespace onefit {
-namespace {
-
-void unwind(const std::vector<std::function<void()>>& steps) {
-  std::for_each(steps.rbegin(), steps.rend(), [](const auto& step) { step(); });
-}
-
-}  // namespace
 
 Tensor Tape::take(int64_t rows, int64_t cols) {
   const DType dtype = model_.blueprint().arithmetic;
-  return device_.arena().take(Purpose::activations, dtype, batch_.capacity, cols, model_.spare_cols()).head(rows);
+  return device_.arena().take(Purpose::activations, dtype, capacity_, cols, model_.spare_cols()).head(rows);
 }
 
 Value& Tape::derive(const Value& from, const Tensor& data, bool trained) {
@@ -29,14 +21,19 @@ void Tape::record(const Value& out, std::function<void()> step) {
 
 InputDropout Tape::dropout_of(const Value& x) const {
   const std::optional<AdapterSpec>& adapter = model_.blueprint().adapter;
-  return {x.dropout_keys, adapter ? static_cast<float>(adapter->options.lora_dropout) : 0, batch_.capacity};
+  return {x.dropout_keys, adapter ? static_cast<float>(adapter->options.lora_dropout) : 0, capacity_};
 }
 
 Value& Tape::embed_tokens(const Module& table) {
   const Value ids{batch_.tokens, {}, batch_.dropout_keys};
   Value& out = derive(ids, take(ids.data.rows, table.spec->cols), is_trained(table));
   device_.run(GatherRows{out.data, table.weight.value, batch_.tokens});
-  record(out, [this, &table, &out] {
+  const auto scale = [this](const Tensor& t) {
+    if (const float factor = model_.spec().embedding_scale; factor != 1) device_.run(Copy{t, t, factor});
+  };
+  scale(out.data);
+  record(out, [this, scale, &table, &out] {
+    scale(out.grad);
     device_.run(ScatterRows{table.weight.grad, out.grad, batch_.tokens, model_.spec().padding_token});
   });
   return out;
@@ -48,6 +45,7 @@ void Tape::add_positions(const Module& table, Value& x) {
   };
   device_.run(GatherRows{x.data, from_zero(table.weight.value), batch_.positions, true});
   if (!is_trained(table)) return;
+  x.wants_grad = recording_;
   record(x, [=, this, &table, &x] {
     device_.run(ScatterRows{from_zero(table.weight.grad), x.grad, batch_.positions});
   });
@@ -68,14 +66,18 @@ bool Tape::fuses(const Module& module, const Value& x) const {
 
 Value& Tape::linear(const Module& module, Value& x, const Module* norm, const LayerSpec* activation) {
   const bool swiglu = activation != nullptr && activation->gated && activation->activation == Activation::silu;
-  if (fuses(module, x) && !model_.spec().centred_norms && (activation == nullptr || swiglu)) {
-    FusedLinear fused = as_fused(module, take(x.data.rows, module.spec->rows() / (swiglu ? 2 : 1)), x.data);
-    if (norm != nullptr) fused.norm_weight = norm->weight.value;
-    fused.epsilon = model_.spec().norm_epsilon;
-    device_.run(fused);
-    return derive(x, fused.out, false);
+  const ModelSpec& spec = model_.spec();
+  const bool fused = fuses(module, x);
+  const bool fused_norm = fused && norm != nullptr && !spec.centred_norms && spec.gain_offset == 0;
+  Value& in = norm == nullptr || fused_norm ? x : this->norm(*norm, x, false);
+  if (fused) {
+    FusedLinear op = as_fused(module, take(x.data.rows, module.spec->rows() / (swiglu ? 2 : 1)), in.data);
+    if (fused_norm) op.norm_weight = norm->weight.value;
+    op.epsilon = spec.norm_epsilon;
+    device_.run(op);
+    Value& out = derive(x, op.out, false);
+    return activation == nullptr || swiglu ? out : activate(out, *activation);
   }
-  Value& in = norm == nullptr ? x : this->norm(*norm, x, false);
   Value& out = derive(in, take(in.data.rows, module.spec->rows()), is_trained(module));
   project(device_, module, out.data, in.data, {}, dropout_of(in));
   record_linear(module, in, out, nullptr);
@@ -101,13 +103,14 @@ std::function<void(const Tensor&, const Tensor&, bool)> Tape::normalise(const Mo
                                                                         const Tensor& in) {
   const ModelSpec& spec = model_.spec();
   const int64_t stats_cols = 2 * in.cols / module.spec->cols;
-  const Tensor stats =
-      recording_ ? device_.arena().take(Purpose::activations, DType::f32, batch_.capacity, stats_cols).head(in.rows)
-                 : Tensor{};
-  device_.run(Norm{out, in, module.weight.value, module.bias.value, stats, spec.norm_epsilon, spec.centred_norms});
+  const Tensor stats = recording_
+                           ? device_.arena().take(Purpose::activations, DType::f32, capacity_, stats_cols).head(in.rows)
+                           : Tensor{};
+  device_.run(Norm{out, in, module.weight.value, module.bias.value, stats, spec.norm_epsilon, spec.centred_norms,
+                   spec.gain_offset});
   return [=, this, &module, &spec](const Tensor& d_in, const Tensor& d_out, bool add) {
     device_.run(NormBackward{d_in, module.weight.grad, module.bias.grad, d_out, in, module.weight.value, stats,
-                             spec.centred_norms, add});
+                             spec.centred_norms, add, spec.gain_offset});
   };
 }
 
@@ -121,11 +124,25 @@ Value& Tape::norm(const Module& module, Value& x, bool replace) {
   return out;
 }
 
+Value& Tape::add_normed(Value& residual, const Module& norm, Value& x) {
+  const Tensor normed = recording_ ? take(x.data.rows, x.data.cols) : x.data;
+  Value& out = derive(x, recording_ ? normed : residual.data, is_trained(norm) || residual.wants_grad);
+  const auto back = normalise(norm, normed, x.data);
+  device_.run(Copy{.out = out.data, .in = recording_ ? residual.data : normed, .add = true});
+  record(out, [this, back, &residual, &x, &out] {
+    residual.grad = out.grad;
+    x.grad = take(x.data.rows, x.data.cols);
+    back(x.grad, out.grad, false);
+  });
+  return out;
+}
+
 Value& Tape::norm_heads(const Module& query, const Module& key, Value& qkv, const Heads& heads) {
   const auto q_of = [heads](const Tensor& t) { return t.col_range(0, heads.query_cols()); };
   const auto k_of = [heads](const Tensor& t) { return t.col_range(heads.query_cols(), heads.kv_cols()); };
   const auto v_of = [heads](const Tensor& t) { return t.col_range(t.cols - heads.kv_cols(), heads.kv_cols()); };
-  Value& out = derive(qkv, recording_ ? take(qkv.data.rows, qkv.data.cols) : qkv.data, is_trained(query));
+  Value& out =
+      derive(qkv, recording_ ? take(qkv.data.rows, qkv.data.cols) : qkv.data, is_trained(query) || is_trained(key));
   const auto q_back = normalise(query, q_of(out.data), q_of(qkv.data));
   const auto k_back = normalise(key, k_of(out.data), k_of(qkv.data));
   if (recording_) device_.run(Copy{v_of(out.data), v_of(qkv.data)});
@@ -160,45 +177,6 @@ Value& Tape::select_wanted(Value& x) {
   return out;
 }
 
-/// Records `body` on a list of its own.
-Value& Tape::record_apart(Steps& steps, Value& x, const Block& body) {
-  steps.swap(steps_);
-  Value& out = body(x);
-  steps.swap(steps_);
-  return out;
-}
-
-Value& Tape::block(Value& x, bool recompute, const Block& body) {
-  if (!recording_) {
-    const Arena::Scope scope(device_.arena());
-    return body(x);
-  }
-  if (!recompute) {
-    Steps steps;
-    Value& out = record_apart(steps, x, body);
-    record(out, [this, steps = std::move(steps)] {
-      const Arena::Scope scope(device_.arena());
-      unwind(steps);
-    });
-    return out;
-  }
-
-  Value& out = derive(x, take(x.data.rows, x.data.cols), true);
-  device_.run(Copy{out.data, x.data});
-  recording_ = false;
-  block(out, false, body);
-  recording_ = true;
-  record(out, [this, &x, &out, body] {
-    const Arena::Scope scope(device_.arena());
-    Steps steps;
-    recomputing_ = true;
-    record_apart(steps, x, body).grad = out.grad;
-    recomputing_ = false;
-    unwind(steps);
-  });
-  return out;
-}
-
 void Tape::score(Value& hidden, const Tensor& scores, const Tensor& targets, const Tensor& weights,
                  Distribution distribution, int64_t chunk) {
   const Module& head = *model_.find(Role::head);
@@ -211,16 +189,11 @@ void Tape::score(Value& hidden, const Tensor& scores, const Tensor& targets, con
     const auto part = [=](const Tensor& t) { return t.row_range(first, rows); };
     const Tensor logits = buffer.head(rows);
     const InputDropout dropout{part(hidden.dropout_keys), dropout_of(hidden).rate, chunk};
-    project(device_, head, logits, part(hidden.data), {}, dropout);
+    compute_logits(device_, model_, logits, part(hidden.data), dropout);
     device_.run(ScoreLogits{part(scores), logits, part(targets), recording_ ? part(weights) : Tensor{},
-                            distribution.vocabulary, distribution.temperature});
+                            distribution.vocabulary, distribution.temperature, model_.spec().logit_cap});
     if (recording_) project_backward(device_, head, part(hidden.grad), false, logits, part(hidden.data), dropout);
   }
-}
-
-void Tape::backward() {
-  const Steps steps = std::exchange(steps_, {});
-  unwind(steps);
 }
 
 }  // namespace onefit

@@ -35,9 +35,10 @@ class Tape {
   using Block = std::function<Value&(Value&)>;
 
   Tape(Device& device, const Model& model, const Batch& batch, bool recording)
-      : device_(device), model_(model), batch_(batch), recording_(recording) {}
+      : device_(device), model_(model), batch_(batch), recording_(recording), capacity_(batch.capacity) {}
 
   const Model& model() const { return model_; }
+  int64_t capacity() const { return capacity_; }
 
   Value& embed_tokens(const Module& table);
   void add_positions(const Module& table, Value& x);
@@ -48,6 +49,9 @@ class Tape {
   /// residual + module(x). If it `ends_block`, a recomputation skips the product, whose result it has no use for.
   Value& add_linear(Value& residual, const Module& module, Value& x, bool ends_block);
 
+  /// residual + norm(x).
+  Value& add_normed(Value& residual, const Module& norm, Value& x);
+
   /// With `replace`, `x` is not read again.
   Value& norm(const Module& module, Value& x, bool replace);
   Value& norm_heads(const Module& query, const Module& key, Value& qkv, const Heads& heads);
@@ -57,8 +61,16 @@ class Tape {
 
   Value& select_wanted(Value& x);
 
-  /// Runs `body` on the residual stream. With `recompute` only its input is kept, and backward runs it again.
-  Value& block(Value& x, bool recompute, const Block& body);
+  /// Runs `body` on the residual stream.
+  Value& block(Value& x, const Block& body);
+
+  /// The same, but only its input is kept, and backward runs it again. With `parking`, which is host memory, not even
+  /// that stays on the device; the next two blocks must then be recomputed too.
+  Value& recomputed(Value& x, std::byte* parking, const Block& body);
+
+  /// For a block that treats each row alone, and ends the one around it. Where activations are not being kept, it runs
+  /// on `tile` rows at a time, unless that is zero.
+  Value& tiled(Value& x, int64_t tile, const Block& body);
 
   /// Writes a `TokenScore` for each row's target, holding the logits of only `chunk` rows at a time. While recording it
   /// also starts the gradient of -sum(weights * logprob), chunk by chunk.
@@ -71,10 +83,16 @@ class Tape {
  private:
   using Steps = std::vector<std::function<void()>>;
 
+  struct Parked {
+    Tensor place, host;
+  };
+
   Tensor take(int64_t rows, int64_t cols);
   Value& derive(const Value& from, const Tensor& data, bool trained);
   void record(const Value& out, std::function<void()> step);
   Value& record_apart(Steps& steps, Value& x, const Block& body);
+  void replay_and_unwind(Value& x, const Tensor& grad, const Block& body);
+  void for_tiles(const Value& x, int64_t tile, const std::function<void(Value&, int64_t)>& body);
   InputDropout dropout_of(const Value& x) const;
   bool fuses(const Module& module, const Value& x) const;
   Value& activate(Value& x, const LayerSpec& layer);
@@ -88,6 +106,8 @@ class Tape {
   const Batch& batch_;
   bool recording_;
   bool recomputing_ = false;
+  int64_t capacity_;  // the batch's, or a tile's
+  Parked parked_;     // the input of the last block
   std::deque<Value> values_;
   Steps steps_;
 };

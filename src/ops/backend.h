@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <future>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -14,6 +15,7 @@
 namespace onefit {
 
 using Bytes = std::vector<std::byte>;
+using HostMemory = std::shared_ptr<std::byte>;
 
 /// One device's memory and ops. Work runs in the order given, and may still be running when a call returns.
 /// Any thread may call, one at a time.
@@ -38,6 +40,15 @@ class Backend {
   /// The bytes as they are at this point of the work. Only taking the result waits for the device.
   virtual std::future<Bytes> download(const std::byte* from, int64_t bytes) = 0;
 
+  /// Host memory that `Transfer` reaches at full speed. Ops may also read and write it where it lies, at the speed of
+  /// the link. It is not cleared. Letting it go waits for the work so far, and must come before this object ends.
+  virtual HostMemory host_memory(int64_t bytes) = 0;
+
+  /// Waiting for the result, on any thread, waits for the work so far, but for transfers not yet awaited.
+  virtual std::future<void> fence() {
+    return std::async(std::launch::deferred, [] {});
+  }
+
   /// Runs `ops`, or a recording of what it ran for this key before. It must give the same ops every time, and no
   /// copies.
   virtual void replay(int64_t /*key*/, const std::function<void()>& ops) { ops(); }
@@ -47,7 +58,8 @@ class Backend {
 struct DeviceState {
   Target target;
   DeviceInfo info;
-  int64_t own = 0;  ///< What the driver charges to this process; zero if it does not say.
+  int64_t own = 0;               ///< What the driver charges to this process; zero if it does not say.
+  std::string address = "host";  ///< Names its memory in every process of the machine.
 };
 
 }  // namespace onefit

@@ -1,6 +1,8 @@
 // Shape checks, made once above the back ends.
+#include <bit>
 #include <typeinfo>
 
+#include "ops/codes.h"
 #include "ops/ops.h"
 
 namespace onefit {
@@ -20,12 +22,41 @@ bool is_cache(const Tensor& t, DType dtype, const Heads& heads) { return is(t, d
 bool valid(const Fill& op) { return op.out.contiguous(); }
 bool valid(const FillRandom& op) { return op.out.dtype <= DType::f16; }
 bool valid(const Copy& op) {
-  return same_shape(op.out, op.in) && op.out.dtype <= DType::f16 && op.in.dtype <= DType::f16;
+  if (op.out.dtype > DType::f16) return alike(op.out, op.in) && op.scale == 1 && !op.add;
+  return op.in.dtype <= DType::f16 && same_shape(op.out, op.in);
 }
+bool valid(const Transfer& op) { return op.out.bytes() == op.in.bytes() && op.out.contiguous() && op.in.contiguous(); }
+bool valid(const AwaitTransfers& /*op*/) { return true; }
 bool valid(const GatherRows& op) { return op.out.cols == op.table.cols && indexes(op.indices, op.out.rows); }
 bool valid(const ScatterRows& op) { return op.in.cols == op.table.cols && indexes(op.indices, op.in.rows); }
 bool valid(const SumRows& op) { return is(op.out, DType::f32, 1, op.in.cols); }
 bool valid(const Dropout& op) { return alike(op.out, op.in) && indexes(op.row_keys, op.in.rows) && op.rate < 1; }
+
+bool valid_codes(const Tensor& codes, const Tensor& book, int64_t count, int block) {
+  return is(codes, DType::u8, 1, ceil_div(count, 2)) && is(book, DType::f32, 1, 16) && block >= 32 &&
+         std::has_single_bit(static_cast<unsigned>(block));
+}
+
+bool valid_packed(const Packed& p) {
+  return valid_codes(p.codes, p.book, p.rows * p.cols, p.block) &&
+         is(p.scales, p.nested_scales ? DType::u8 : DType::f32, 1, p.blocks()) &&
+         (!p.nested_scales || (is(p.nested_scales, DType::f32, 1, ceil_div(p.blocks(), kNestedBlock)) &&
+                               is(p.nested_book, DType::f32, 1, 256) && is(p.offset, DType::f32, 1, 1)));
+}
+
+bool valid(const Quantize& op) {
+  return valid_codes(op.codes, op.book, op.in.count(), op.block) && op.in.contiguous() && op.in.dtype <= DType::f16 &&
+         is(op.scales, DType::f32, 1, ceil_div(op.in.count(), op.block));
+}
+
+bool valid(const QuantizeScales& op) {
+  return valid_packed(op.out) && op.out.nested_scales && is(op.scales, DType::f32, 1, op.out.blocks());
+}
+
+bool valid(const Dequantize& op) {
+  return valid_packed(op.in) && op.out.cols == op.in.cols && op.first_row + op.out.rows <= op.in.rows &&
+         op.out.dtype <= DType::bf16;
+}
 
 bool valid(const MatMul& op) {
   const bool b_transposed = op.form == Form::nt;
@@ -39,7 +70,14 @@ bool valid(const FusedLinear& op) {
   const auto absent_or = [&op](const Tensor& t, int64_t rows, int64_t cols) {
     return !t || is(t, op.in.dtype, rows, cols);
   };
-  return is(op.weight, op.in.dtype, op.out.cols * (op.gated() ? 2 : 1), op.in.cols) &&
+  int64_t packed_rows = 0;
+  for (const Packed& slice : op.packed) {
+    if (!valid_packed(slice) || slice.cols != op.in.cols) return false;
+    packed_rows += slice.rows;
+  }
+  return (op.weight || packed_rows == op.weight.rows) &&
+         is(op.weight, op.packed.empty() ? op.in.dtype : op.weight.dtype, op.out.cols * (op.gated() ? 2 : 1),
+            op.in.cols) &&
          absent_or(op.out, op.in.rows, op.out.cols) && absent_or(op.bias, 1, op.weight.rows) &&
          absent_or(op.addend, op.out.rows, op.weight.rows) && absent_or(op.down, op.up.cols, op.in.cols) &&
          absent_or(op.up, op.weight.rows, op.down.rows) && absent_or(op.norm_weight, 1, op.in.cols);
@@ -72,7 +110,7 @@ bool valid(const Rope& op) {
   const int64_t rows = op.q.rows;
   return valid_heads(op.q, op.k, op.v, op.heads) && op.k.rows == rows && op.heads.dim % 2 == 0 &&
          is(op.out, op.q.dtype, rows, op.q.cols + 2 * op.k.cols) && indexes(op.positions, rows) &&
-         (!op.frequencies || is(op.frequencies, DType::f32, 1, op.heads.dim / 2)) &&
+         (!op.frequencies || (op.frequencies.dtype == DType::f32 && op.frequencies.cols <= op.heads.dim / 2)) &&
          (!op.cache || (is_cache(op.cache, op.q.dtype, op.heads) && indexes(op.slots, rows)));
 }
 
@@ -101,6 +139,8 @@ bool valid(const PagedAttention& op) {
          (!op.rope || (valid(*op.rope) && op.rope->q.data == op.q.data && op.rope->out.data == op.q.data));
 }
 
+bool valid(const SoftCap& op) { return op.cap > 0; }
+
 bool valid(const ScoreLogits& op) {
   const int64_t rows = op.logits.rows;
   return is_dense(op.scores, DType::i32, rows, kWords<TokenScore>) && indexes(op.targets, rows) &&
@@ -121,8 +161,12 @@ bool valid(const SumSquares& op) {
 
 bool valid(const AdamW& op) {
   const auto matches = [&op](const Tensor& t, DType dtype) { return is_dense(t, dtype, op.value.rows, op.value.cols); };
+  const DType moments = op.books ? DType::u8 : DType::f32;
+  const auto scales = [&op](const Tensor& t) { return is(t, DType::f32, 1, ceil_div(op.value.count(), kNestedBlock)); };
   return matches(op.value, op.low ? DType::bf16 : DType::f32) && (!op.low || matches(op.low, DType::i16)) &&
-         matches(op.grad, DType::f32) && matches(op.mean, DType::f32) && matches(op.variance, DType::f32);
+         matches(op.grad, DType::f32) && matches(op.mean, moments) && matches(op.variance, moments) &&
+         (!op.books ||
+          (is_dense(op.books, DType::f32, 2, 256) && scales(op.mean_scales) && scales(op.variance_scales)));
 }
 
 }  // namespace

@@ -62,6 +62,16 @@ class Device {
     return Download<T>(backend_->download(from.data, from.bytes()));
   }
 
+  HostMemory host_memory(int64_t bytes) { return backend_->host_memory(bytes); }
+
+  /// Host memory for something that stays as long as the device does. `parked` is the sum of it.
+  HostMemory park(int64_t bytes) {
+    parked_ += bytes;
+    return host_memory(bytes);
+  }
+  int64_t parked() const { return parked_; }
+
+  std::future<void> fence() { return backend_->fence(); }
   void replay(int64_t key, const std::function<void()>& ops) { backend_->replay(key, ops); }
 
  private:
@@ -69,6 +79,7 @@ class Device {
   Target target_;
   Arena arena_;
   int64_t committed_ = 0;
+  int64_t parked_ = 0;
 };
 
 }  // namespace onefit

@@ -9,7 +9,43 @@
 
 namespace onefit {
 
-enum class Activation : uint8_t { silu, relu };
+enum class Activation : uint8_t { silu, relu, gelu, gelu_tanh };
+
+/// An activation is x times a factor between 0 and 1.
+struct Gate {
+  float factor;
+  float slope;  ///< Of the activation.
+};
+
+ONEFIT_SHARED Gate gelu_gate(float x) {
+  const float factor = 0.5F * erfcf(-0.70710678F * x);
+  return {factor, factor + 0.39894228F * x * expf(-0.5F * x * x)};
+}
+
+/// Each back end brings its own sigmoid, which also serves for tanh: (1 + tanh(u)) / 2 is sigmoid(2u).
+template <Activation kFunction, class Sigmoid>
+ONEFIT_SHARED Gate gate_of(float x, const Sigmoid& sigmoid) {
+  if constexpr (kFunction == Activation::gelu) return gelu_gate(x);
+  if constexpr (kFunction == Activation::relu) return {static_cast<float>(x > 0), static_cast<float>(x > 0)};
+  constexpr float kLinear = kFunction == Activation::silu ? 1 : 1.59576912F;
+  constexpr float kCubic = kFunction == Activation::silu ? 0 : 0.044715F * kLinear;
+  const float square = kCubic > 0 ? kCubic * x * x : 0;
+  const float factor = sigmoid(x * (kLinear + square));
+  return {factor, factor * (1 + x * (1 - factor) * (kLinear + 3 * square))};
+}
+
+/// Calls `body.operator()<kFunction>()`.
+template <class Body>
+void with_activation(Activation function, const Body& body) {
+  if (function == Activation::silu) return body.template operator()<Activation::silu>();
+  if (function == Activation::relu) return body.template operator()<Activation::relu>();
+  if (function == Activation::gelu) return body.template operator()<Activation::gelu>();
+  body.template operator()<Activation::gelu_tanh>();
+}
+
+/// A cap of zero is none.
+ONEFIT_SHARED float soft_cap(float x, float cap) { return cap > 0 ? cap * tanhf(x / cap) : x; }
+ONEFIT_SHARED float soft_cap_slope(float capped, float cap) { return cap > 0 ? 1 - capped * capped / (cap * cap) : 1; }
 
 struct NormStats {
   float mean;

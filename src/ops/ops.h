@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <variant>
 
 #include "base/tensor.h"
@@ -26,13 +27,23 @@ struct FillRandom {
   uint64_t key = 0;
   float centre = 0;
   float radius = 1;
+  int64_t first_row = 0;  ///< Where `out` starts in a larger matrix.
 };
 
-/// out = scale * in, between any two floating dtypes.
+/// out = scale * in, or += with `add`, between any two floating dtypes. Integers are copied as they are.
 struct Copy {
   Tensor out, in;
   float scale = 1;
+  bool add = false;
 };
+
+/// Copies between the arena and `Backend::host_memory`, either way. It starts when the work before it has ended, and
+/// runs beside the work after it, up to an `AwaitTransfers`. Transfers keep their order. Both sides are contiguous.
+struct Transfer {
+  Tensor out, in;
+};
+
+struct AwaitTransfers {};
 
 /// out[i] = table[indices[i]], or += with `add`. A negative index leaves its row alone. Also copies i32.
 struct GatherRows {
@@ -59,6 +70,41 @@ struct Dropout {
   bool add = false;
 };
 
+// Four bits -----------------------------------------------------------------------------------------------------------
+
+/// A matrix as bitsandbytes stores it. Its elements, row after row, are cut into blocks, and each is its code's entry
+/// in the book times its block's scale. Every tensor here is one row.
+struct Packed {
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int block = 64;  ///< A power of two, from 32 on.
+  Tensor codes;    ///< u8: two a byte, the even element in the high half.
+  Tensor book;     ///< 16 floats.
+  Tensor scales;   ///< fp32, or u8 with the three below: nested_book[scales[b]] * nested_scales[b / 256] + offset.
+  Tensor nested_book{}, nested_scales{}, offset{};
+
+  int64_t blocks() const { return ceil_div(rows * cols, block); }
+};
+
+/// The codes and fp32 scales of a run of whole blocks, of which a matrix's last may be short. `in` is contiguous.
+struct Quantize {
+  Tensor codes, scales, in, book;
+  int block = 64;
+};
+
+/// Fills `out.scales`, `out.nested_scales` and `out.offset` from the fp32 scales of all its blocks.
+struct QuantizeScales {
+  Packed out;
+  Tensor scales;
+};
+
+/// out = the rows of `in` from `first_row` on.
+struct Dequantize {
+  Tensor out;
+  Packed in;
+  int64_t first_row = 0;
+};
+
 // Layers --------------------------------------------------------------------------------------------------------------
 
 /// Which operand of a product is transposed.
@@ -71,6 +117,7 @@ struct MatMul {
   Form form = Form::nt;
   Tensor addend{}, bias{};
   float scale = 1;
+  bool settled = false;  ///< The op before this one does not write `b`, which may then be read while that one runs.
 
   int64_t depth() const { return form == Form::tn ? a.rows : a.cols; }
 };
@@ -83,7 +130,11 @@ struct FusedLinear {
   Tensor out, in, weight;
   Tensor bias{}, addend{}, down{}, up{}, norm_weight{};
   float epsilon = 0;
+  /// Up to `kMostSlices` matrices that are stacked in the place of `weight`, which then has a shape but no data.
+  /// Their books have the same entries.
+  std::span<const Packed> packed{};
 
+  static constexpr int kMostSlices = 3;
   bool gated() const { return weight.rows == 2 * out.cols; }
 };
 
@@ -93,6 +144,7 @@ struct Norm {
   Tensor stats;  ///< Optional output: a `NormStats` for each run, as fp32 pairs.
   float epsilon = 0;
   bool centred = false;
+  float gain_offset = 0;  ///< Added to each weight.
 };
 
 /// d_in = the gradient, or += with `add`; `d_in` may be `d_out`. The optional fp32 `d_weight` and `d_bias` accumulate.
@@ -100,6 +152,7 @@ struct NormBackward {
   Tensor d_in, d_weight, d_bias, d_out, in, weight, stats;
   bool centred = false;
   bool add = false;
+  float gain_offset = 0;
 };
 
 /// out = f(in), where a gated `in` is [gate, up] and gives f(gate) * up.
@@ -128,13 +181,15 @@ struct Heads {
   int query = 0;
   int kv = 0;
   int dim = 0;
-  int window = 0;  ///< A token sees this many positions, its own among them. Zero is all.
+  int window = 0;         ///< A token sees this many positions, its own among them. Zero is all.
+  float query_scale = 0;  ///< Of the scores. Zero is 1 / sqrt(dim).
+  float score_cap = 0;    ///< Scaled scores become cap * tanh(score / cap). Zero leaves them.
 
   int64_t query_cols() const { return int64_t{query} * dim; }
   int64_t kv_cols() const { return int64_t{kv} * dim; }
   int64_t page_size() const { return 2 * kv_cols() * kPageTokens; }
   ONEFIT_SHARED int group() const { return query / kv; }
-  ONEFIT_SHARED float scale() const { return 1 / sqrtf(static_cast<float>(dim)); }
+  ONEFIT_SHARED float scale() const { return query_scale > 0 ? query_scale : 1 / sqrtf(static_cast<float>(dim)); }
   ONEFIT_SHARED int first_visible(int position) const {
     return window > 0 && position >= window ? position - window + 1 : 0;
   }
@@ -142,13 +197,15 @@ struct Heads {
   ONEFIT_SHARED int page_offset(int head, int token) const { return (head * kPageTokens + token % kPageTokens) * dim; }
 };
 
-/// out = [rotated q, rotated k, v], which may be in place. Without `frequencies` nothing is rotated. With `cache`, k
-/// and v also go to token `slots[i]` of it, unless that is negative.
+/// out = [rotated q, rotated k, v], which may be in place. With n `frequencies`, the first 2n elements of each head are
+/// rotated and multiplied by `amplitude`. With `cache`, k and v also go to token `slots[i]` of it, unless that is
+/// negative. `inverse` gives the gradient.
 struct Rope {
   Tensor out, q, k, v, positions, frequencies;
   Heads heads;
   bool inverse = false;
   Tensor cache{}, slots{};
+  float amplitude = 1;
 };
 
 /// out[i] = [k, v] of the cache's token `slots[i]`.
@@ -198,12 +255,19 @@ struct PagedAttention {
 
 // Logits --------------------------------------------------------------------------------------------------------------
 
+/// logits = cap * tanh(logits / cap).
+struct SoftCap {
+  Tensor logits;
+  float cap = 1;
+};
+
 /// A `TokenScore` a row, for its target under softmax(logits / temperature) over the first `vocabulary` columns.
 /// With `weights`, the logits become the gradient of -sum(weight * logprob), which is zero in the other columns.
 struct ScoreLogits {
   Tensor scores, logits, targets, weights;
   int64_t vocabulary = 0;
   float temperature = 1;
+  float cap = 0;  ///< Of a `SoftCap` that made these logits: the gradient is then that of its input.
 };
 
 /// The likeliest tokens of each row in order, as many `TopToken`s as fill a row of `out`.
@@ -236,11 +300,15 @@ struct SumSquares {
 struct AdamW {
   Tensor value, low, grad, mean, variance, sum_squares;
   AdamSettings settings;
+  /// For u8 moments: a moment is its code's entry in its book times the scale of its run of `kNestedBlock`. `books` has
+  /// a row for the mean and one for the variance. Zeroed codes and scales are moments of zero.
+  Tensor mean_scales{}, variance_scales{}, books{};
 };
 
-using Op = std::variant<Fill, FillRandom, Copy, GatherRows, ScatterRows, SumRows, Dropout, MatMul, FusedLinear, Norm,
-                        NormBackward, Activate, ActivateBackward, Rope, GatherCache, Attention, AttentionBackward,
-                        PagedAttention, ScoreLogits, TopLogits, EditLogits, Sample, SumSquares, AdamW>;
+using Op = std::variant<Fill, FillRandom, Copy, Transfer, AwaitTransfers, Quantize, QuantizeScales, Dequantize, SoftCap,
+                        GatherRows, ScatterRows, SumRows, Dropout, MatMul, FusedLinear, Norm, NormBackward, Activate,
+                        ActivateBackward, Rope, GatherCache, Attention, AttentionBackward, PagedAttention, ScoreLogits,
+                        TopLogits, EditLogits, Sample, SumSquares, AdamW>;
 
 /// Throws if the shapes or dtypes disagree, so that back ends need not look.
 void check_shapes(const Op& op);

@@ -15,11 +15,20 @@ int64_t on_cpu(const Other& /*op*/) {
   return 0;
 }
 int64_t on_cpu(const MatMul& op) { return op.b.dtype == DType::f32 ? 0 : kCpuPanelCols * kCpuPanelDepth * kFloat; }
-int64_t on_cpu(const FusedLinear& op) { return op.in.rows * (op.in.cols + op.down.rows + op.weight.rows) * kFloat; }
+int64_t on_cpu(const FusedLinear& op) { return op.in.cols * kFloat; }
 int64_t on_cpu(const Attention& op) { return kCpuQueryBlock * op.sequences.limits.length * kFloat; }
 int64_t on_cpu(const AttentionBackward& op) { return 2 * on_cpu(op.forward); }
 int64_t on_cpu(const PagedAttention& op) { return op.heads.group() * round_up(op.max_length, kPageTokens) * kFloat; }
 int64_t on_cpu(const Sample& op) { return op.logits.cols * kFloat; }
+
+/// What the threads have in common, after their own parts.
+template <class Other>
+int64_t shared_on_cpu(const Other& /*op*/) {
+  return 0;
+}
+int64_t shared_on_cpu(const FusedLinear& op) {
+  return kFusedRows * (op.in.cols + op.down.rows + op.weight.rows) * kFloat;
+}
 
 template <class Other>
 int64_t on_gpu(const Other& /*op*/, const Target& /*target*/) {
@@ -28,7 +37,8 @@ int64_t on_gpu(const Other& /*op*/, const Target& /*target*/) {
 
 int64_t on_gpu(const MatMul& /*op*/, const Target& target) { return target.sm >= 90 ? 32 * kMiB : 4 * kMiB; }
 int64_t on_gpu(const FusedLinear& op, const Target& /*target*/) {
-  return op.in.rows * op.down.rows * size_of(op.in.dtype);
+  return (op.packed.empty() ? op.in.rows * op.down.rows : kFusedPackedRows * (op.down.rows + op.in.cols)) *
+         size_of(op.in.dtype);
 }
 int64_t on_gpu(const Attention& op, const Target& /*target*/) { return cudnn_tables(op.sequences.limits); }
 
@@ -50,6 +60,7 @@ int64_t on_gpu(const PagedAttention& op, const Target& target) {
   return 4 * int64_t{target.processors} * op.heads.group() * (op.heads.dim + 2) * kFloat;
 }
 
+int64_t on_gpu(const QuantizeScales& /*op*/, const Target& /*target*/) { return kSumParts * int64_t{sizeof(double)}; }
 int64_t on_gpu(const SumSquares& /*op*/, const Target& /*target*/) { return kSumParts * kFloat; }
 int64_t on_gpu(const Sample& op, const Target& /*target*/) { return op.logits.rows * (kSampleSplits + 1) * 8; }
 
@@ -58,19 +69,30 @@ int64_t on_gpu(const Sample& op, const Target& /*target*/) { return op.logits.ro
 int64_t workspace_bytes(const Op& op, const Target& target) {
   return std::visit(
       [&target](const auto& arguments) {
-        return target.is_gpu() ? on_gpu(arguments, target) : on_cpu(arguments) * target.processors;
+        if (target.is_gpu()) return on_gpu(arguments, target);
+        return on_cpu(arguments) * target.processors + shared_on_cpu(arguments);
       },
       op);
 }
 
 bool can_fuse(const Target& target, const FusedLinear& op) {
+  if (!op.weight) {
+    int64_t rows = 0;
+    for (const Packed& slice : op.packed) rows += slice.codes ? slice.rows : 0;
+    if (rows != op.weight.rows) return false;
+    if (!target.is_gpu()) return op.in.rows <= kFusedRows;
+    const auto in_tiles = [](const Packed& slice) { return slice.rows % 16 == 0 && slice.block >= 64; };
+    return target.has_bf16() && op.in.dtype == DType::bf16 && op.in.rows <= kFusedPackedRows && op.in.cols % 64 == 0 &&
+           op.packed.size() <= FusedLinear::kMostSlices && std::ranges::all_of(op.packed, in_tiles);
+  }
   return target.has_bf16() && op.in.dtype == DType::bf16 && op.weight.dtype == DType::bf16 &&
          op.in.rows <= kFusedRows && op.in.cols % 64 == 0 && op.weight.rows % 16 == 0;
 }
 
 CudnnLayout cudnn_layout(const Target& target, DType dtype, const Heads& heads) {
   const bool packed = target.sm / 10 == 9 || target.sm / 10 == 10;
-  if (!target.has_bf16() || dtype != DType::bf16 || heads.dim % 16 != 0 || heads.dim > 128) return CudnnLayout::none;
+  const bool takes_size = (heads.dim % 16 == 0 && heads.dim <= 128) || (heads.dim == 256 && target.sm == 90);
+  if (!target.has_bf16() || dtype != DType::bf16 || !takes_size || heads.score_cap > 0) return CudnnLayout::none;
   return packed ? CudnnLayout::packed : CudnnLayout::padded;
 }
 

@@ -29,6 +29,9 @@ constexpr int64_t kCpuQueryBlock = 64;
 /// The most rows of a `FusedLinear` on a GPU. With more, cuBLASLt and small kernels around it are faster.
 constexpr int64_t kFusedRows = 8;
 
+/// The same for 4-bit weights, which cuBLASLt could take only after they are unpacked.
+constexpr int64_t kFusedPackedRows = 128;
+
 /// The most blocks that share a row when a GPU samples.
 constexpr int64_t kSampleSplits = 32;
 

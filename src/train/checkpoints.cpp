@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "checkpoint/folders.h"
+#include "checkpoint/load.h"
 #include "checkpoint/stream.h"
 #include "onefit/trainer.h"
 
@@ -82,7 +83,7 @@ Progress load_checkpoint(Host& host, const Method& method, const fs::path& folde
   host.with_learner([&](const Learner& learner) {
     const std::vector<NamedTensor> state = learner.optimizer.state_tensors();
     require(index.tensors.size() == state.size(), index.origin, " holds ", index.tensors.size(),
-            " tensors, but this run has ", state.size(), ". Resume with the same model, adapter and dtype.");
+            " tensors, but this run has ", state.size(), ". Resume with the same model, adapter, dtype and optim.");
     check_tensors(index, state);
     load_trained(learner.device, learner.model, folder);
     learner.optimizer.reset();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "model/model.h"
@@ -20,20 +21,27 @@ class Optimizer {
   /// Forgets all earlier updates.
   void reset();
 
-  /// Under each weight's own name: `.exp_avg`, `.exp_avg_sq` and, for a bf16 weight, `.low_bits`.
+  /// Under each weight's own name: `.exp_avg`, `.exp_avg_sq` and, for a bf16 weight, `.low_bits`. Moments of
+  /// 8 bits are saved for a whole run of weights, under the name of its first, as `_codes` and `_scales`.
   std::vector<NamedTensor> state_tensors() const;
 
  private:
   struct Group {
     Trainable trained;
     Tensor mean, variance;
-    Tensor low;  // see SplitFloat
+    Tensor low;                               // see SplitFloat
+    Tensor mean_scales{}, variance_scales{};  // if the moments have 8 bits; they then have a row for each scale
+
+    std::array<Tensor*, 5> state() { return {&mean, &variance, &low, &mean_scales, &variance_scales}; }
   };
+
+  void place_state();
 
   Device& device_;
   Model& model_;
   std::vector<Group> groups_;
-  Tensor sum_squares_;
+  Tensor sum_squares_, books_;
+  HostMemory parked_;
 };
 
 }  // namespace onefit

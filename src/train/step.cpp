@@ -1,6 +1,5 @@
 #include "train/step.h"
 
-#include "model/forward.h"
 #include "train/micro_batch.h"
 
 namespace onefit {
@@ -12,6 +11,7 @@ class Pass {
   Pass(const Learner& learner, const Model& model, const std::vector<Passage>& passages, Distribution distribution)
       : device_(learner.device),
         settings_(learner.settings),
+        parking_(learner.parking),
         model_(model),
         passages_(passages),
         distribution_(distribution),
@@ -48,7 +48,7 @@ class Pass {
     parcel.send(device_);
 
     Tape tape(device_, model_, batch, learning_);
-    Value& hidden = forward(tape, settings_.recomputed_layers);
+    Value& hidden = forward(tape, settings_.economies, parking_);
     if (weigher_) {
       Value unrecorded{hidden.data, {}, hidden.dropout_keys};
       Tape(device_, model_, batch, false).score(unrecorded, scores, targets, {}, distribution_, settings_.head_rows);
@@ -103,6 +103,7 @@ class Pass {
 
   Device& device_;
   const StepSettings& settings_;
+  std::byte* parking_;
   const Model& model_;
   const std::vector<Passage>& passages_;
   Distribution distribution_;

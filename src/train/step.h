@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "model/tape.h"
+#include "model/forward.h"
 #include "train/optimizer.h"
 #include "train/rows.h"
 
@@ -19,7 +19,7 @@ struct StepSettings {
   int64_t sequences = 0;  ///< In a micro-batch. A shared prompt counts as one.
   int64_t keys = 0;       ///< In a micro-batch, where each completion has a copy of its shared prompt's.
   int64_t head_rows = 0;  ///< Whose logits are held at once.
-  int64_t recomputed_layers = 0;
+  Economies economies{};
   bool gather_targets = false;  ///< Whether enough rows have no target to be worth leaving out before the head.
   bool share_prompts = false;
   bool dropout = true;  ///< Whether an adapter's is applied.
@@ -34,6 +34,7 @@ struct Learner {
   Optimizer& optimizer;
   StepSettings settings;
   const Model* reference = nullptr;  ///< The policy as it was before any training, if the demand asked for it.
+  std::byte* parking = nullptr;      ///< Host memory for the settings' parked layers.
 };
 
 /// A row with at least one target, and the weight of each of its targets.

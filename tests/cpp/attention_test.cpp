@@ -7,7 +7,8 @@
 namespace onefit::test {
 namespace {
 
-const std::vector<Heads> kHeads{{4, 2, 2}, {2, 2, 24, 5}, {7, 1, 64}, {4, 4, 64, 37}, {8, 2, 128}};
+const std::vector<Heads> kHeads{{4, 2, 2},   {2, 2, 24, 5},          {7, 1, 64},           {4, 4, 64, 37},
+                                {8, 2, 128}, {2, 1, 64, 0, 0.2F, 3}, {2, 1, 96, 0, 0.05F}, {4, 1, 256, 40}};
 
 /// Attention and its gradients, from the definition.
 struct Reference {
@@ -18,7 +19,8 @@ struct Reference {
   /// One query, whose sequence has the keys from `begin` to `end`.
   void attend(int64_t row, int64_t begin, int64_t end) {
     if (heads.window > 0) begin = std::max(begin, end - heads.window);
-    const double scale = 1 / std::sqrt(heads.dim);
+    const double scale = heads.query_scale > 0 ? heads.query_scale : 1 / std::sqrt(heads.dim);
+    const double cap = heads.score_cap;
     for (int64_t head = 0; head < heads.query; ++head) {
       const int64_t own = head * heads.dim;
       const int64_t shared = head / (heads.query / heads.kv) * heads.dim;
@@ -26,14 +28,19 @@ struct Reference {
         return std::inner_product(b, b + heads.dim, &a(row, own), 0.0);
       };
       std::vector<double> p;
-      for (int64_t key = begin; key < end; ++key) p.push_back(std::exp(scale * dot(q, &k(key, shared))));
+      std::vector<double> slopes;
+      for (int64_t key = begin; key < end; ++key) {
+        const double score = scale * dot(q, &k(key, shared));
+        p.push_back(std::exp(cap > 0 ? cap * std::tanh(score / cap) : score));
+        slopes.push_back(cap > 0 ? scale / std::pow(std::cosh(score / cap), 2) : scale);
+      }
       const double total = std::accumulate(p.begin(), p.end(), 0.0);
       for (int64_t key = begin; key < end; ++key) {
         for (int i = 0; i < heads.dim; ++i) out(row, own + i) += p[key - begin] / total * v(key, shared + i);
       }
       for (int64_t key = begin; key < end; ++key) {
         const double d_score =
-            scale * p[key - begin] / total * (dot(d_out, &v(key, shared)) - dot(d_out, &out(row, own)));
+            slopes[key - begin] * p[key - begin] / total * (dot(d_out, &v(key, shared)) - dot(d_out, &out(row, own)));
         for (int i = 0; i < heads.dim; ++i) {
           d_q(row, own + i) += d_score * k(key, shared + i);
           d_k(key, shared + i) += d_score * q(row, own + i);
@@ -99,6 +106,28 @@ TEST_P(OpTest, RopeTurnsAndTurnsBack) {
     rope.inverse = true;
     run(rope);
     EXPECT_TRUE(matches(rope.out, x, 3));
+  }
+}
+
+TEST_P(OpTest, RopeOfPartOfEachHead) {
+  const std::vector positions{0, 3, 500};
+  const Heads heads{2, 1, 64};
+  for (const int turning : {3, 24}) {
+    const Tensor qkv = random(3, 4 * heads.dim);
+    const Table x = get(qkv);
+    const std::vector<float> frequencies = frequencies_of({.dim = 2 * turning});
+    Rope rope = in_place(qkv, records(positions), records(frequencies), heads);
+    rope.out = blank(3, qkv.cols);
+    rope.amplitude = 1.5F;
+    run(rope);
+    EXPECT_TRUE(matches(rope.out, {3, qkv.cols, [&](int64_t i, int64_t j) {
+                                     const int64_t at = j % heads.dim;
+                                     if (j >= 3 * heads.dim || at >= 2 * turning) return x(i, j);
+                                     const double angle = positions[i] * static_cast<double>(frequencies[at % turning]);
+                                     return 1.5 *
+                                            (x(i, j) * std::cos(angle) +
+                                             (at < turning ? -x(i, j + turning) : x(i, j - turning)) * std::sin(angle));
+                                   }}));
   }
 }
 

@@ -1,50 +1,11 @@
 #include <array>
 #include <cmath>
 
-#include "harness.h"
+#include "formulas.h"
 #include "ops/workspace.h"
 
 namespace onefit::test {
 namespace {
-
-Table product(const Table& a, const Table& b, Form form = Form::nt) {
-  return {form == Form::tn ? a.cols : a.rows, form == Form::nt ? b.rows : b.cols, [&](int64_t i, int64_t j) {
-            double sum = 0;
-            for (int64_t k = 0; k < (form == Form::tn ? a.rows : a.cols); ++k) {
-              sum += (form == Form::tn ? a(k, i) : a(i, k)) * (form == Form::nt ? b(j, k) : b(k, j));
-            }
-            return sum;
-          }};
-}
-
-/// Adds `more`, whose one row may stand for all.
-void add(Table& sum, const Table& more) {
-  for (size_t i = 0; i < sum.values.size(); ++i) sum.values[i] += more.values[i % more.values.size()];
-}
-
-Table normalised(const Table& x, const Table& weight, bool centred) {
-  Table out(x.rows, x.cols);
-  const auto width = static_cast<double>(weight.cols);
-  for (size_t first = 0; first < x.values.size(); first += weight.cols) {
-    const std::span run(&x.values[first], weight.cols);
-    double mean = 0;
-    double variance = 0;
-    for (const double value : run) mean += centred ? value / width : 0;
-    for (const double value : run) variance += (value - mean) * (value - mean) / width;
-    for (int64_t i = 0; i < weight.cols; ++i)
-      out.values[first + i] = (run[i] - mean) / std::sqrt(variance + 1e-3) * weight(0, i);
-  }
-  return out;
-}
-
-Table activated(const Table& x, Activation function, bool gated) {
-  const int64_t cols = gated ? x.cols / 2 : x.cols;
-  return {x.rows, cols, [&](int64_t i, int64_t j) {
-            const double value =
-                function == Activation::relu ? std::max(x(i, j), 0.0) : x(i, j) / (1 + std::exp(-x(i, j)));
-            return gated ? value * x(i, cols + j) : value;
-          }};
-}
 
 /// The gradient of sum(d_out * function(x)), by central differences.
 Table slope(Table x, const Table& d_out, const std::function<Table(const Table&)>& function) {
@@ -74,7 +35,7 @@ TEST_P(OpTest, MatMulInEveryForm) {
         const Tensor b = form == Form::nt ? random(n, k, 1, b_type) : random(k, n, 1, b_type);
         const Tensor out = blank(m, n, out_type);
         Table expected = product(get(a), get(b), form);
-        run(MatMul{out, a, b, form});
+        run(MatMul{.out = out, .a = a, .b = b, .form = form, .settled = true});
         EXPECT_TRUE(matches(out, expected));
 
         const Tensor bias = form == Form::nt && out_type == dtype() ? random(1, n, 10) : Tensor{};
@@ -125,9 +86,11 @@ TEST_P(OpTest, NormAndItsGradient) {
                     centred ? random(1, width) : Tensor{},
                     blank(rows, int64_t{2} * runs, DType::f32, 0),
                     1e-3F,
-                    centred};
+                    centred,
+                    centred ? 0.F : 1.F};
       const Table x = get(op.in);
-      const Table weight = get(op.weight);
+      Table weight = get(op.weight);
+      for (double& gain : weight.values) gain += op.gain_offset;
       Table expected = normalised(x, weight, centred);
       if (centred) add(expected, get(op.bias));
       run(op);
@@ -135,8 +98,16 @@ TEST_P(OpTest, NormAndItsGradient) {
 
       const Tensor d_out = random(rows, cols);
       const auto zeros = [&] { return put({1, weight.cols}, DType::f32); };
-      const NormBackward back{
-          centred ? d_out : random(rows, cols), zeros(), zeros(), d_out, op.in, op.weight, op.stats, centred, !centred};
+      const NormBackward back{centred ? d_out : random(rows, cols),
+                              zeros(),
+                              zeros(),
+                              d_out,
+                              op.in,
+                              op.weight,
+                              op.stats,
+                              centred,
+                              !centred,
+                              op.gain_offset};
       const Table d = get(d_out);
       Table d_in = slope(x, d, [&](const Table& t) { return normalised(t, weight, centred); });
       if (back.add) add(d_in, get(back.d_in));
@@ -160,7 +131,7 @@ TEST_P(OpTest, NormOfManyRowsInPlace) {
 
 TEST_P(OpTest, ActivationsAndTheirGradients) {
   for (const int64_t cols : {5, 40}) {
-    for (const Activation function : {Activation::silu, Activation::relu}) {
+    for (const Activation function : {Activation::silu, Activation::relu, Activation::gelu, Activation::gelu_tanh}) {
       for (const bool gated : {false, true}) {
         const Tensor in = random(3, gated ? 2 * cols : cols, 3);
         const Tensor out = blank(3, cols);

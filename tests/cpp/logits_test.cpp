@@ -66,6 +66,22 @@ TEST_P(OpTest, ScoreLogitsAndItsGradient) {
   }
 }
 
+TEST_P(OpTest, CappedLogitsAndTheirGradient) {
+  const Tensor logits = random(1, 64, 3);
+  const Table x = get(logits);
+  run(SoftCap{logits, 4});
+  EXPECT_TRUE(matches(logits, {1, 64, [&](int64_t, int64_t j) { return 4 * std::tanh(x(0, j) / 4); }}));
+  const std::vector<double> p = softmax(get(logits), 0, 60, 1);
+  run(ScoreLogits{records(std::vector<TokenScore>(1)), logits, records(std::vector{7}), records(std::vector{1.F}), 60,
+                  1, 4});
+  EXPECT_TRUE(matches(logits,
+                      {1, 64,
+                       [&](int64_t, int64_t j) {
+                         return j < 60 ? (p[j] - (j == 7 ? 1 : 0)) / std::pow(std::cosh(x(0, j) / 4), 2) : 0;
+                       }},
+                      4));
+}
+
 TEST_P(OpTest, TopLogitsInOrder) {
   const Tensor logits = random(2, 9001, 2, dtype(), 7);
   const Tensor out = blank(2, 20 * kWords<TopToken>, DType::i32, 0);

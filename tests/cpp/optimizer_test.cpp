@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "harness.h"
+#include "ops/codes.h"
 
 namespace onefit::test {
 namespace {
@@ -52,6 +53,42 @@ TEST_P(OpTest, AdamWClipsDecaysAndClears) {
     EXPECT_TRUE(matches(op.value, value)) << "a gradient of NaN changes nothing";
     EXPECT_TRUE(matches(op.grad, {1, count}));
   }
+}
+
+TEST_P(OpTest, AdamWInEightBitsStaysNearThatInThirtyTwo) {
+  constexpr int64_t kCount = 5000;
+  const auto zeros = [&](int64_t cols, DType type = DType::f32) { return put({1, cols}, type, 0); };
+  const Tensor books = blank(2, 256, DType::f32, 0);
+  device().upload(books, std::array{dynamic_book(true), dynamic_book(false)});
+  AdamW plain{zeros(kCount), {}, zeros(kCount), zeros(kCount), zeros(kCount), zeros(1), {}};
+  AdamW compact{zeros(kCount, DType::bf16),
+                zeros(kCount, DType::i16),
+                zeros(kCount),
+                zeros(kCount, DType::u8),
+                zeros(kCount, DType::u8),
+                zeros(1),
+                {},
+                zeros(20),
+                zeros(20),
+                books};
+  for (int step = 1; step <= 10; ++step) {
+    const Tensor grad = random(1, kCount, 1, DType::f32);
+    for (AdamW* op : {&plain, &compact}) {
+      op->settings = adam_at(step, 0.1, 0, 0);
+      run(Copy{op->grad, grad});
+      run(*op);
+    }
+  }
+  const std::vector<double> exact = get(plain.value).values;
+  const std::vector<double> found = get(compact.value).values;
+  double size = 0;
+  double error = 0;
+  for (int64_t i = 0; i < kCount; ++i) {
+    size += exact[i] * exact[i];
+    error += std::pow(found[i] - exact[i], 2);
+  }
+  EXPECT_LT(std::sqrt(error / size), 0.05);
+  EXPECT_TRUE(matches(compact.grad, {1, kCount}));
 }
 
 TEST_P(OpTest, SmallUpdatesAddUpInBf16) {

@@ -14,6 +14,30 @@ TEST_P(OpTest, TransfersKeepTheirOrder) {
   EXPECT_TRUE(before.get() == values);
 }
 
+TEST_P(OpTest, HostMemoryByTransferAndInPlace) {
+  const Tensor x = random(500, 512, 1, dtype(), 0);
+  const Table before = get(x);
+  const HostMemory memory = device().host_memory(x.bytes());
+  Tensor host = x;
+  host.data = memory.get();
+  run(Transfer{host, x});
+  run(AwaitTransfers{});
+  run(Copy{.out = host, .in = x, .scale = 3, .add = true});
+  run(Transfer{x, host});
+  run(AwaitTransfers{});
+  device().fence().get();
+  EXPECT_TRUE(matches(x, {500, 512, [&](int64_t i, int64_t j) { return 4 * before(i, j); }}));
+}
+
+TEST_P(OpTest, CopyKeepsIntegers) {
+  const std::vector values{1, -2, 16777217, 4, 5, 6};
+  const Tensor spaced = blank(2, 3, DType::i32);
+  const Tensor out = blank(2, 3, DType::i32, 0);
+  run(Copy{spaced, records(values).view(0, 2, 3)});
+  run(Copy{out, spaced});
+  EXPECT_EQ(read<int32_t>(out), values);
+}
+
 TEST_P(OpTest, ReplayRunsOnceEachTime) {
   const Tensor x = put({2, 8, [](int64_t, int64_t) { return 1; }});
   for (int i = 0; i < 3; ++i) device().replay(0, [&] { run(Copy{x, x, 2}); });

@@ -20,6 +20,10 @@ VECTORISED void softmax(float* scores, int64_t begin, int64_t end, int64_t count
   std::fill(scores + end, scores + count, 0.F);
 }
 
+void cap_scores(float* scores, int64_t count, float cap) {
+  if (cap > 0) std::transform(scores, scores + count, scores, [cap](float x) { return soft_cap(x, cap); });
+}
+
 /// Turns the gradient of the probabilities into that of the scores.
 VECTORISED void softmax_backward(float* gradient, const float* probabilities, int64_t count) {
   const float along = dot(gradient, probabilities, count);
@@ -42,9 +46,23 @@ struct Block {
   }
   Tensor square(float* memory) const { return {reinterpret_cast<std::byte*>(memory), DType::f32, queries, keys, keys}; }
 
-  Tensor probabilities(const Attention& op, float* memory) const {
+  Tensor capped_scores(const Attention& op, float* memory) const {
     const Tensor scores = square(memory);
     multiply(scores, of_queries(op.q), of_keys(op.k), Form::nt, heads.scale(), 0);
+    cap_scores(memory, scores.count(), heads.score_cap);
+    return scores;
+  }
+
+  /// From the gradient of the capped scores to that of the raw ones.
+  void uncap(const Tensor& gradient, const Attention& op, float* memory) const {
+    if (heads.score_cap == 0) return;
+    capped_scores(op, memory);
+    for (int64_t i = 0; i < gradient.count(); ++i)
+      gradient.row<float>()[i] *= soft_cap_slope(memory[i], heads.score_cap);
+  }
+
+  Tensor probabilities(const Attention& op, float* memory) const {
+    const Tensor scores = capped_scores(op, memory);
     for (int i = 0; i < queries; ++i) {
       const int position = first_position + i;
       softmax(scores.row<float>(i), heads.first_visible(position) - first_key, position + 1 - first_key, keys);
@@ -78,7 +96,10 @@ VECTORISED void attend_to_pages(const PagedAttention& op, int64_t row, int kv_he
     const float* key = op.cache.row<float>(pages[token / kPageTokens]) + heads.page_offset(kv_head, token);
     for (int h = 0; h < heads.group(); ++h) scores[h * length + token] = heads.scale() * dot(q + h * dim, key, dim);
   }
-  for (int h = 0; h < heads.group(); ++h) softmax(scores + h * length, first, length, length);
+  for (int h = 0; h < heads.group(); ++h) {
+    cap_scores(scores + h * length + first, length - first, heads.score_cap);
+    softmax(scores + h * length, first, length, length);
+  }
   std::fill_n(out, heads.group() * dim, 0.F);
   for (int token = first; token < length; ++token) {
     const float* value = op.cache.row<float>(pages[token / kPageTokens]) + heads.page_offset(heads.kv + kv_head, token);
@@ -119,6 +140,7 @@ void run(const Context& context, const AttentionBackward& op) {
         for (int64_t i = 0; i < block.queries; ++i) {
           softmax_backward(d_scores.row<float>(i), probabilities.row<float>(i), block.keys);
         }
+        block.uncap(d_scores, forward, context.scratch(thread));
         multiply(block.of_queries(op.d_q), d_scores, block.of_keys(forward.k), Form::nn, heads.scale(), 0);
         multiply(block.of_keys(op.d_k), d_scores, block.of_queries(forward.q), Form::tn, heads.scale(), 1);
       });

@@ -53,6 +53,12 @@ class CpuBackend final : public Backend {
     return ready.get_future();
   }
 
+  HostMemory host_memory(int64_t bytes) override {
+    void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    require(memory != MAP_FAILED, "Cannot take ", format_bytes(bytes), " of host memory.");
+    return {static_cast<std::byte*>(memory), [bytes](std::byte* taken) { munmap(taken, bytes); }};
+  }
+
  private:
   Pool pool_;
   std::byte* base_ = nullptr;

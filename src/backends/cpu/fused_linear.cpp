@@ -4,7 +4,8 @@
 namespace onefit::cpu {
 
 void run(const Context& context, const FusedLinear& op) {
-  std::byte* next = context.workspace.data();
+  // The workspace starts with a row of weights for each thread.
+  std::byte* next = context.workspace.data() + context.pool.size() * op.in.cols * sizeof(float);
   const auto take = [&](int64_t cols) {
     const Tensor taken{next, DType::f32, op.in.rows, cols, cols};
     next += taken.bytes();
@@ -13,7 +14,11 @@ void run(const Context& context, const FusedLinear& op) {
   const Tensor x = op.norm_weight ? take(op.in.cols) : op.in;
   const Tensor y = op.gated() ? take(op.weight.rows) : op.out;
   if (op.norm_weight) run(context, Norm{x, op.in, op.norm_weight, {}, {}, op.epsilon});
-  run(context, MatMul{y, x, op.weight, Form::nt, op.addend, op.bias});
+  if (op.packed.empty()) {
+    run(context, MatMul{y, x, op.weight, Form::nt, op.addend, op.bias});
+  } else {
+    multiply_packed(context, y, x, op);
+  }
   if (op.down) {
     const Tensor ranks = take(op.down.rows);
     run(context, MatMul{ranks, x, op.down});

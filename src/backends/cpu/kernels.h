@@ -32,9 +32,17 @@ void make_blas_serial();
 /// out = scale * a · b + keep * out in fp32, on the calling thread.
 void multiply(const Tensor& out, const Tensor& a, const Tensor& b, Form form, float scale, float keep);
 
+/// out = in · `op.packed`ᵀ + `op.bias` + `op.addend`. Each thread unpacks a row at a time, at the workspace's start.
+void multiply_packed(const Context& context, const Tensor& out, const Tensor& in, const FusedLinear& op);
+
 void run(const Context& context, const Fill& op);
 void run(const Context& context, const FillRandom& op);
 void run(const Context& context, const Copy& op);
+void run(const Context& context, const Transfer& op);
+inline void run(const Context& /*context*/, const AwaitTransfers& /*op*/) {}
+void run(const Context& context, const Quantize& op);
+void run(const Context& context, const QuantizeScales& op);
+void run(const Context& context, const Dequantize& op);
 void run(const Context& context, const GatherRows& op);
 void run(const Context& context, const ScatterRows& op);
 void run(const Context& context, const SumRows& op);
@@ -50,6 +58,7 @@ void run(const Context& context, const GatherCache& op);
 void run(const Context& context, const Attention& op);
 void run(const Context& context, const AttentionBackward& op);
 void run(const Context& context, const PagedAttention& op);
+void run(const Context& context, const SoftCap& op);
 void run(const Context& context, const ScoreLogits& op);
 void run(const Context& context, const TopLogits& op);
 void run(const Context& context, const EditLogits& op);

@@ -52,10 +52,13 @@ VECTORISED void score_row(const ScoreLogits& op, int64_t row) {
   *op.scores.row<TokenScore>(row) = {(own - softmax.top) * inverse - softmax.log_sum, softmax.entropy, ahead + 1};
   if (!op.weights) return;
   const float weight = *op.weights.row<float>(row) * inverse;
+  const float cap = op.cap;
 #pragma omp simd
-  for (int i = 0; i < count; ++i)
-    logits[i] = weight * exponential((logits[i] - softmax.top) * inverse - softmax.log_sum);
-  logits[target] -= weight;
+  for (int i = 0; i < count; ++i) {
+    const float probability = exponential((logits[i] - softmax.top) * inverse - softmax.log_sum);
+    logits[i] = weight * probability * soft_cap_slope(logits[i], cap);
+  }
+  logits[target] -= weight * soft_cap_slope(own, cap);
   std::fill(logits + count, logits + op.logits.cols, 0.F);
 }
 
@@ -104,6 +107,12 @@ int32_t draw(std::span<const float> logits, const Sampler& sampler, float bound)
 }
 
 }  // namespace
+
+void run(const Context& context, const SoftCap& op) {
+  context.for_rows(op.logits, [&op](int64_t row) {
+    for (float& logit : std::span(op.logits.row<float>(row), op.logits.cols)) logit = soft_cap(logit, op.cap);
+  });
+}
 
 void run(const Context& context, const ScoreLogits& op) {
   context.for_rows(op.logits, [&op](int64_t row) { score_row(op, row); });

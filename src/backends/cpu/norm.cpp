@@ -8,6 +8,7 @@ VECTORISED void normalise(const Norm& op, int64_t row, int64_t run) {
   const int64_t width = op.weight.cols;
   const float* in = op.in.row<float>(row) + run * width;
   const float* weight = op.weight.row<float>();
+  const float offset = op.gain_offset;
   float* out = op.out.row<float>(row) + run * width;
   float sum = 0;
   if (op.centred) {
@@ -20,7 +21,7 @@ VECTORISED void normalise(const Norm& op, int64_t row, int64_t run) {
   for (int64_t i = 0; i < width; ++i) squares += (in[i] - mean) * (in[i] - mean);
   const float inverse = 1 / std::sqrt(squares / static_cast<float>(width) + op.epsilon);
 #pragma omp simd
-  for (int64_t i = 0; i < width; ++i) out[i] = (in[i] - mean) * inverse * weight[i];
+  for (int64_t i = 0; i < width; ++i) out[i] = (in[i] - mean) * inverse * (weight[i] + offset);
   if (op.bias) convert(out, op.bias.row<float>(), width, 1, true);
   if (op.stats) op.stats.row<NormStats>(row)[run] = {mean, inverse};
 }
@@ -47,13 +48,14 @@ VECTORISED void input_gradient(const NormBackward& op, int64_t row, int64_t run)
   const float* in = op.in.row<float>(row) + run * width;
   const float* d_out = op.d_out.row<float>(row) + run * width;
   const float* weight = op.weight.row<float>();
+  const float offset = op.gain_offset;
   float* d_in = op.d_in.row<float>(row) + run * width;
   float sum = 0;
   float along = 0;
 #pragma omp simd reduction(+ : sum, along)
   for (int64_t i = 0; i < width; ++i) {
-    sum += d_out[i] * weight[i];
-    along += d_out[i] * weight[i] * (in[i] - mean) * inverse;
+    sum += d_out[i] * (weight[i] + offset);
+    along += d_out[i] * (weight[i] + offset) * (in[i] - mean) * inverse;
   }
   const float shift = op.centred ? sum / static_cast<float>(width) : 0;
   const float slope = along / static_cast<float>(width) * inverse;
@@ -61,7 +63,7 @@ VECTORISED void input_gradient(const NormBackward& op, int64_t row, int64_t run)
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) {
     const float before = d_in[i];
-    d_in[i] = (add ? before : 0) + inverse * (d_out[i] * weight[i] - shift - (in[i] - mean) * slope);
+    d_in[i] = (add ? before : 0) + inverse * (d_out[i] * (weight[i] + offset) - shift - (in[i] - mean) * slope);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/vector.h"
+#include "ops/codes.h"
 
 namespace onefit::cpu {
 namespace {
@@ -14,25 +15,57 @@ VECTORISED double sum_squares(const float* x, int64_t begin, int64_t end) {
   return sum;
 }
 
-VECTORISED void update(const AdamW& op, float clip, int64_t begin, int64_t end) {
+/// `mean` and `variance` start at element `first`.
+VECTORISED void update(const AdamW& op, float clip, int64_t first, int64_t count, float* mean, float* variance) {
   const AdamSettings settings = op.settings;
-  const float* grad = op.grad.row<float>();
-  float* mean = op.mean.row<float>();
-  float* variance = op.variance.row<float>();
+  const float* grad = op.grad.row<float>() + first;
   if (!op.low) {
-    float* value = op.value.row<float>();
+    float* value = op.value.row<float>() + first;
 #pragma omp simd
-    for (int64_t i = begin; i < end; ++i) value[i] = settings.update(value[i], clip * grad[i], mean[i], variance[i]);
+    for (int64_t i = 0; i < count; ++i) value[i] = settings.update(value[i], clip * grad[i], mean[i], variance[i]);
     return;
   }
-  auto* high = op.value.row<uint16_t>();
-  auto* low = op.low.row<int16_t>();
-  for (int64_t i = begin; i < end; ++i) {
+  auto* high = op.value.row<uint16_t>() + first;
+  auto* low = op.low.row<int16_t>() + first;
+  for (int64_t i = 0; i < count; ++i) {
     const SplitFloat next =
         split_float(settings.update(join_float({high[i], low[i]}), clip * grad[i], mean[i], variance[i]));
     high[i] = next.high;
     low[i] = next.low;
   }
+}
+
+/// One run of an 8-bit moment, in fp32 for the time of an update.
+struct Moment {
+  std::span<uint8_t> codes;
+  float& scale;
+  const float* book;
+  std::array<float, kNestedBlock> values{};
+
+  float* decode() {
+    std::ranges::transform(codes, values.begin(), [this](uint8_t code) { return book[code] * scale; });
+    return values.data();
+  }
+
+  void encode() {
+    scale = 0;
+    for (const float value : values) scale = std::max(scale, std::abs(value));
+    for (size_t i = 0; i < codes.size(); ++i) codes[i] = moment_code(book, values[i], scale);
+  }
+};
+
+void update_run(const AdamW& op, float clip, int64_t run) {
+  const int64_t first = run * kNestedBlock;
+  const int64_t count = std::min<int64_t>(kNestedBlock, op.value.count() - first);
+  if (!op.books) return update(op, clip, first, count, op.mean.row<float>() + first, op.variance.row<float>() + first);
+  const auto moment = [&](const Tensor& codes, const Tensor& scales, int book) {
+    return Moment{std::span(codes.row<uint8_t>() + first, count), scales.row<float>()[run], op.books.row<float>(book)};
+  };
+  Moment mean = moment(op.mean, op.mean_scales, 0);
+  Moment variance = moment(op.variance, op.variance_scales, 1);
+  update(op, clip, first, count, mean.decode(), variance.decode());
+  mean.encode();
+  variance.encode();
 }
 
 }  // namespace
@@ -49,9 +82,12 @@ void run(const Context& context, const SumSquares& op) {
 
 void run(const Context& context, const AdamW& op) {
   const float squares = *op.sum_squares.row<float>();
-  context.pool.split(op.value.count(), 4, [&](int64_t begin, int64_t end) {
-    if (std::isfinite(squares)) update(op, op.settings.clip_factor(squares), begin, end);
-    std::fill(op.grad.row<float>() + begin, op.grad.row<float>() + end, 0.F);
+  const int64_t count = op.value.count();
+  context.pool.split(ceil_div(count, kNestedBlock), int64_t{4} * kNestedBlock, [&](int64_t begin, int64_t end) {
+    for (int64_t run = begin; run < end && std::isfinite(squares); ++run)
+      update_run(op, op.settings.clip_factor(squares), run);
+    float* grad = op.grad.row<float>();
+    std::fill(grad + std::min(count, begin * kNestedBlock), grad + std::min(count, end * kNestedBlock), 0.F);
   });
 }
 

@@ -12,14 +12,14 @@ float* cached(const Tensor& cache, const Heads& heads, int head, int32_t slot) {
 }
 
 VECTORISED void rotate_row(const Rope& op, int64_t row) {
-  const int half = op.heads.dim / 2;
+  const int64_t half = op.frequencies.cols;
   std::array<float, kMaxHeadDim / 2> cos;
   std::array<float, kMaxHeadDim / 2> sin;
   const auto position = static_cast<float>(*op.positions.row<int32_t>(row) * (op.inverse ? -1 : 1));
   for (int i = 0; i < half; ++i) {
-    const float angle = op.frequencies ? position * op.frequencies.row<float>()[i] : 0;
-    cos[i] = std::cos(angle);
-    sin[i] = std::sin(angle);
+    const float angle = position * op.frequencies.row<float>()[i];
+    cos[i] = op.amplitude * std::cos(angle);
+    sin[i] = op.amplitude * std::sin(angle);
   }
   float* out = op.out.row<float>(row);
   for (const Tensor* part : {&op.q, &op.k}) {
@@ -32,6 +32,7 @@ VECTORISED void rotate_row(const Rope& op, int64_t row) {
         out[i] = x * cos[i] - y * sin[i];
         out[half + i] = y * cos[i] + x * sin[i];
       }
+      if (out != in) std::copy(in + 2 * half, in + op.heads.dim, out + 2 * half);
     }
   }
   if (out != op.v.row<float>(row)) std::copy_n(op.v.row<float>(row), op.v.cols, out);

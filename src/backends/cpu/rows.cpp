@@ -10,7 +10,7 @@ namespace {
 template <class T>
 VECTORISED void fill_row(const FillRandom& op, int64_t row) {
   T* out = op.out.row<T>(row);
-  const uint64_t key = derive_key(op.key, row);
+  const uint64_t key = derive_key(op.key, op.first_row + row);
   const auto cols = static_cast<int>(op.out.cols);
   const float centre = op.centre;
   const float radius = op.radius;
@@ -45,11 +45,23 @@ void run(const Context& context, const FillRandom& op) {
 }
 
 void run(const Context& context, const Copy& op) {
+  if (op.out.dtype > DType::f16) {
+    return context.for_rows(op.out, [&op](int64_t row) {
+      std::memcpy(op.out.row<std::byte>(row), op.in.row<std::byte>(row), op.in.cols * size_of(op.in.dtype));
+    });
+  }
   with_element(op.out.dtype, [&]<class To>(To) {
     with_element(op.in.dtype, [&]<class From>(From) {
-      context.for_rows(
-          op.out, [&op](int64_t row) { convert(op.out.row<To>(row), op.in.row<From>(row), op.in.cols, op.scale); });
+      context.for_rows(op.out, [&op](int64_t row) {
+        convert(op.out.row<To>(row), op.in.row<From>(row), op.in.cols, op.scale, op.add);
+      });
     });
+  });
+}
+
+void run(const Context& context, const Transfer& op) {
+  context.pool.split(op.out.bytes(), 1, [&op](int64_t begin, int64_t end) {
+    std::memcpy(op.out.data + begin, op.in.data + begin, end - begin);
   });
 }
 

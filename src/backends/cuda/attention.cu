@@ -1,4 +1,5 @@
-// Attention for what cuDNN and the tensor-core kernel do not take: fp32, and any head size. A warp serves one vector.
+// Attention for what cuDNN and the tensor-core kernel do not take: fp32, capped scores and any head size.
+// A warp serves one vector.
 #include "backends/cuda/cudnn_attention.h"
 #include "backends/cuda/device.cuh"
 
@@ -38,6 +39,10 @@ struct Vector {
     for (int i = 0; i < kEach; ++i) items[i] = keep * items[i] + weight * other.items[i];
   }
 };
+
+__device__ __forceinline__ float score_of(const Heads& heads, const Vector& query, const Vector& key) {
+  return soft_cap(heads.scale() * query.dot(key), heads.score_cap);
+}
 
 /// A softmax-weighted sum that takes one key at a time.
 struct RunningSoftmax {
@@ -79,14 +84,14 @@ struct Extent {
 };
 
 template <class T>
-struct Packed {
+struct Problem {
   Matrix<T> out, q, k, v;
   const int32_t* query_starts;
   const int32_t* key_starts;
   int count;
   Heads heads;
 
-  explicit Packed(const Attention& op)
+  explicit Problem(const Attention& op)
       : out(op.out),
         q(op.q),
         k(op.k),
@@ -119,7 +124,7 @@ struct Packed {
     const Vector query = at(q, item.row, item.head);
     for (int row = extent.first_key + heads.first_visible(position); row <= extent.first_key + position; ++row) {
       const Vector key = at(k, row, kv_head);
-      body(heads.scale() * query.dot(key), key, at(v, row, kv_head));
+      body(score_of(heads, query, key), key, at(v, row, kv_head));
     }
   }
 
@@ -131,7 +136,7 @@ struct Packed {
 };
 
 template <class T>
-__global__ void attend_packed(Packed<T> op) {
+__global__ void attend_packed(Problem<T> op) {
   await_inputs();
   const Item item(op.heads.query);
   if (item.row >= op.query_starts[op.count]) return;
@@ -141,7 +146,7 @@ __global__ void attend_packed(Packed<T> op) {
 
 /// Also leaves, for each query and head, the log of the softmax's sum and the product of the output and its gradient.
 template <class T>
-__global__ void query_gradient(Packed<T> op, Matrix<T> d_q, Matrix<T> d_out, float* log_sums, float* products) {
+__global__ void query_gradient(Problem<T> op, Matrix<T> d_q, Matrix<T> d_out, float* log_sums, float* products) {
   await_inputs();
   const Item item(op.heads.query);
   if (item.row >= op.query_starts[op.count]) return;
@@ -151,13 +156,13 @@ __global__ void query_gradient(Packed<T> op, Matrix<T> d_q, Matrix<T> d_out, flo
   const float product = products[item.row * op.heads.query + item.head] = d.dot(softmax.sum) / softmax.total;
   Vector sum;
   op.for_keys(item, [&](float score, const Vector& key, const Vector& value) {
-    sum.blend(1, expf(score - log_sum) * (d.dot(value) - product), key);
+    sum.blend(1, expf(score - log_sum) * (d.dot(value) - product) * soft_cap_slope(score, op.heads.score_cap), key);
   });
   sum.store(d_q[item.row] + item.head * op.heads.dim, op.heads.dim, op.heads.scale());
 }
 
 template <class T>
-__global__ void key_gradient(Packed<T> op, Matrix<T> d_k, Matrix<T> d_v, Matrix<T> d_out, const float* log_sums,
+__global__ void key_gradient(Problem<T> op, Matrix<T> d_k, Matrix<T> d_v, Matrix<T> d_out, const float* log_sums,
                              const float* products) {
   await_inputs();
   const Heads heads = op.heads;
@@ -170,9 +175,11 @@ __global__ void key_gradient(Packed<T> op, Matrix<T> d_k, Matrix<T> d_v, Matrix<
        row < extent.end_query && heads.first_visible(extent.position_of(row)) <= item.row - extent.first_key; ++row) {
     for (int head = item.head * heads.group(); head < (item.head + 1) * heads.group(); ++head) {
       const Vector query = op.at(op.q, row, head), d = op.at(d_out, row, head);
-      const float probability = expf(heads.scale() * query.dot(key) - log_sums[row * heads.query + head]);
+      const float score = score_of(heads, query, key);
+      const float probability = expf(score - log_sums[row * heads.query + head]);
       value_sum.blend(1, probability, d);
-      key_sum.blend(1, probability * (d.dot(value) - products[row * heads.query + head]), query);
+      const float d_score = probability * (d.dot(value) - products[row * heads.query + head]);
+      key_sum.blend(1, d_score * soft_cap_slope(score, heads.score_cap), query);
     }
   }
   key_sum.store(d_k[item.row] + item.head * heads.dim, heads.dim, heads.scale());
@@ -193,7 +200,7 @@ __global__ void attend_paged(Matrix<T> out, Matrix<T> q, Matrix<T> cache, const 
     const auto cached = [&](int first_head) {
       return Vector::from(page + heads.page_offset(first_head + item.head / heads.group(), token), heads.dim);
     };
-    softmax.add(heads.scale() * query.dot(cached(0)), cached(heads.kv));
+    softmax.add(score_of(heads, query, cached(0)), cached(heads.kv));
   }
   softmax.sum.store(out[item.row] + item.head * heads.dim, heads.dim, 1 / softmax.total);
 }

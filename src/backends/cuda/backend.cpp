@@ -51,6 +51,7 @@ Recording record(cudaStream_t stream, const std::function<void()>& ops) {
 /// All that must be made and ended with the context current.
 struct Resources {
   Stream stream = make_stream();
+  Stream side_stream = make_stream();
   Counters counters = make_counters(stream.get());
   Transfers transfers{stream.get()};
   Products products;
@@ -70,14 +71,7 @@ class CudaBackend final : public Backend {
   CudaBackend& operator=(const CudaBackend&) = delete;
 
   ~CudaBackend() override {
-    try {
-      const Current current(context_);
-      cudaStreamSynchronize(own_->stream.get());
-      own_.reset();
-    } catch (const Error&) {
-      // The driver has shut down with the process, and has taken everything with it.
-      static_cast<void>(own_.release());
-    }
+    if (!quietly([this] { own_.reset(); })) static_cast<void>(own_.release());
   }
 
   std::byte* reserve(int64_t bytes) override {
@@ -92,15 +86,15 @@ class CudaBackend final : public Backend {
 
   void release(int64_t bytes) override {
     const Current current(context_);
-    check(cudaStreamSynchronize(own_->stream.get()));
+    finish();
     own_->recordings.clear();
     own_->arena.value().release(bytes);
   }
 
   void run(const Op& op, std::span<std::byte> workspace) override {
     const Current current(context_);
-    const Context context{own_->stream.get(),   target_,        has_hopper_kernels_, workspace,
-                          own_->counters.get(), own_->products, own_->cudnn};
+    const Context context{own_->stream.get(), own_->side_stream.get(), target_,        has_hopper_kernels_,
+                          workspace,          own_->counters.get(),    own_->products, own_->cudnn};
     std::visit([&context](const auto& arguments) { cuda::run(context, arguments); }, op);
   }
 
@@ -117,6 +111,29 @@ class CudaBackend final : public Backend {
     });
   }
 
+  HostMemory host_memory(int64_t bytes) override {
+    const Current current(context_);
+    void* memory = nullptr;
+    const cudaError_t status = cudaHostAlloc(&memory, bytes, cudaHostAllocMapped);
+    cudaGetLastError();  // or the next launch would report it
+    require(status == cudaSuccess, "Cannot pin ", format_bytes(bytes), " of host memory: ", cudaGetErrorString(status),
+            ".");
+    return {static_cast<std::byte*>(memory), [this](std::byte* taken) { quietly([&] { cudaFreeHost(taken); }); }};
+  }
+
+  std::future<void> fence() override {
+    const Current current(context_);
+    const std::shared_ptr<CUevent_st> event(make_event(cudaEventDisableTiming).release(), [this](cudaEvent_t made) {
+      const Current ending(context_);
+      cudaEventDestroy(made);
+    });
+    check(cudaEventRecord(event.get(), own_->stream.get()));
+    return std::async(std::launch::deferred, [this, event] {
+      const Current waiting(context_);
+      check(cudaEventSynchronize(event.get()));
+    });
+  }
+
   void replay(int64_t key, const std::function<void()>& ops) override {
     const Current current(context_);
     Recording& recording = own_->recordings[key];
@@ -128,6 +145,24 @@ class CudaBackend final : public Backend {
 
  private:
   using Current = PrimaryContext::Current;
+
+  /// A failure of the work shows again in the next call.
+  void finish() {
+    for (const Stream* stream : {&own_->side_stream, &own_->stream}) cudaStreamSynchronize(stream->get());
+  }
+
+  /// Lets something go once the work so far has ended. False if the driver has shut down with the process, and has
+  /// taken everything with it.
+  bool quietly(const std::function<void()>& let_go) {
+    try {
+      const Current current(context_);
+      finish();
+      let_go();
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  }
 
   CUdevice device_;
   Target target_;

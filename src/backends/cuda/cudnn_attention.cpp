@@ -26,6 +26,7 @@ void check_cudnn(cudnnStatus_t status) {
 /// All that a plan depends on.
 struct Shape {
   int query_heads, kv_heads, dim, window;
+  float scale;
   int64_t sequences, query_length, key_length, query_rows, key_rows;
   int64_t q_stride, kv_stride, out_stride;
   bool padded;     // see `CudnnLayout`
@@ -51,6 +52,7 @@ Shape shape_of(const Attention& op, CudnnLayout layout, bool backward) {
           op.heads.kv,
           op.heads.dim,
           op.heads.window < length ? op.heads.window : 0,
+          op.heads.scale(),
           padded ? padded_group(limits) : limits.sequences,
           std::clamp<int64_t>(limits.query_rows, 2, length),
           length,
@@ -135,7 +137,7 @@ class Builder {
 
   template <class Options>
   Options masked(Options options) {
-    options.set_attn_scale(Heads{.dim = shape_.dim}.scale())
+    options.set_attn_scale(shape_.scale)
         .set_padding_mask(true)
         .set_seq_len_q(column(kQueryLengths, shape_.sequences, fe::DataType_t::INT32))
         .set_seq_len_kv(column(kKeyLengths, shape_.sequences, fe::DataType_t::INT32))

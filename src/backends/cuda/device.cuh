@@ -91,6 +91,12 @@ void with_activations(DType dtype, const Body& body) {
   with_packs(dtype, false, [&]<class T, int>() { body.template operator()<T>(); });
 }
 
+template <class Body>
+void with_storage(DType dtype, const Body& body) {
+  if (dtype == DType::f16) return body.template operator()<__half>();
+  with_activations(dtype, body);
+}
+
 /// Every kernel calls this before it reads what another may have written, or writes anything. From Hopper on a kernel
 /// starts while the one before it is still running, so that its launch, and what it does before this call, is free.
 __device__ __forceinline__ void await_inputs() {

@@ -37,6 +37,12 @@ Event make_event(unsigned flags) {
   return Event(event);
 }
 
+void follow(cudaStream_t follower, cudaStream_t leader) {
+  const Event event = make_event(cudaEventDisableTiming);
+  check(cudaEventRecord(event.get(), leader));
+  check(cudaStreamWaitEvent(follower, event.get()));
+}
+
 CUdevice device_at(int index) {
   check(cuInit(0));
   int version = 0;

@@ -26,6 +26,9 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<Handle, des
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 Event make_event(unsigned flags);
 
+/// Makes what `follower` gets from now on wait for what `leader` has got so far.
+void follow(cudaStream_t follower, cudaStream_t leader);
+
 CUdevice device_at(int index);
 
 /// Holds a device's primary context, which it shares with any other CUDA library in the process.

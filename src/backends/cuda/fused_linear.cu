@@ -169,6 +169,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) fused_linear(Linear op) {
   if (row < op.rows && col < op.cols) op.out[row][col] = value;
 }
 
+}  // namespace
+
 void run_ranks(const Context& context, const Tensor& out, const Tensor& in, const Tensor& down, const Tensor& gain) {
   const unsigned splits =
       context.has_hopper_kernels ? std::min<unsigned>(blocks_for(in.cols, kWarps * kStep), kMostSplits) : 1;
@@ -177,10 +179,8 @@ void run_ranks(const Context& context, const Tensor& out, const Tensor& in, cons
          down, gain.row<Bf16>(), out.rows, out.cols, in.cols);
 }
 
-}  // namespace
-
 bool run_if_thin(const Context& context, const MatMul& op) {
-  const bool thin = context.has_hopper_kernels && op.form == Form::nt && op.out.dtype == DType::bf16 &&
+  const bool thin = context.has_hopper_kernels && op.settled && op.form == Form::nt && op.out.dtype == DType::bf16 &&
                     op.out.rows <= 128 && op.out.cols <= 64 && op.out.cols % 8 == 0 && op.depth() % kStep == 0 &&
                     in_packs(8, op.a, op.b) && !op.addend && !op.bias && op.scale == 1;
   if (thin) run_ranks(context, op.out, op.a, op.b, {});
@@ -190,6 +190,7 @@ bool run_if_thin(const Context& context, const MatMul& op) {
 void run(const Context& context, const FusedLinear& op) {
   expect(can_fuse(context.target, op) && in_packs(op.down.rows, op.in, op.weight, op.down, op.up, op.norm_weight),
          "a product that can be fused");
+  if (!op.packed.empty()) return run_packed(context, op);
   const Tensor ranks{context.workspace.data(), DType::bf16, op.in.rows, op.down.rows, op.down.rows};
   if (op.down) run_ranks(context, ranks, op.in, op.down, op.norm_weight);
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };

@@ -16,6 +16,7 @@ constexpr int64_t kCounters = 16384;
 
 struct Context {
   cudaStream_t stream;
+  cudaStream_t side_stream;  ///< Of `Transfer`s.
   const Target& target;
   bool has_hopper_kernels;
   std::span<std::byte> workspace;
@@ -38,6 +39,11 @@ void copy_words(cudaStream_t stream, std::byte* to, const std::byte* from, int64
 void run(const Context& context, const Fill& op);
 void run(const Context& context, const FillRandom& op);
 void run(const Context& context, const Copy& op);
+void run(const Context& context, const Transfer& op);
+void run(const Context& context, const AwaitTransfers& op);
+void run(const Context& context, const Quantize& op);
+void run(const Context& context, const QuantizeScales& op);
+void run(const Context& context, const Dequantize& op);
 void run(const Context& context, const GatherRows& op);
 void run(const Context& context, const ScatterRows& op);
 void run(const Context& context, const SumRows& op);
@@ -53,12 +59,19 @@ void run(const Context& context, const GatherCache& op);
 void run(const Context& context, const Attention& op);
 void run(const Context& context, const AttentionBackward& op);
 void run(const Context& context, const PagedAttention& op);
+void run(const Context& context, const SoftCap& op);
 void run(const Context& context, const ScoreLogits& op);
 void run(const Context& context, const TopLogits& op);
 void run(const Context& context, const EditLogits& op);
 void run(const Context& context, const Sample& op);
 void run(const Context& context, const SumSquares& op);
 void run(const Context& context, const AdamW& op);
+
+/// out = (in * gain) · downᵀ, for few rows and few ranks. `gain` may be absent.
+void run_ranks(const Context& context, const Tensor& out, const Tensor& in, const Tensor& down, const Tensor& gain);
+
+/// A `FusedLinear` whose weights have four bits.
+void run_packed(const Context& context, const FusedLinear& op);
 
 /// Paged attention for any dtype and head size, after its `rope`.
 void run_general(const Context& context, const PagedAttention& op);

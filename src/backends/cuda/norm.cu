@@ -28,9 +28,16 @@ struct Runs {
   }
 };
 
+template <int N, class T>
+__device__ __forceinline__ Floats<N> load_gain(const T* weight, float offset) {
+  Floats<N> gain = load<N>(weight);
+  for (int i = 0; i < N; ++i) gain[i] += offset;
+  return gain;
+}
+
 template <class T, int N>
 __global__ void normalise(Runs runs, Matrix<T> out, Matrix<T> in, const T* weight, const T* bias, NormStats* stats,
-                          float epsilon, bool centred) {
+                          float epsilon, bool centred, float gain_offset) {
   await_inputs();
   const int64_t run = runs.mine();
   if (run >= runs.count) return;
@@ -49,7 +56,7 @@ __global__ void normalise(Runs runs, Matrix<T> out, Matrix<T> in, const T* weigh
   if (stats != nullptr && threadIdx.x == 0) stats[run] = {mean, inverse};
   for (int col = threadIdx.x * N; col < runs.width; col += blockDim.x * N) {
     const Floats<N> values = load<N>(x + col);
-    const Floats<N> gain = load<N>(weight + col);
+    const Floats<N> gain = load_gain<N>(weight + col, gain_offset);
     Floats<N> result = bias != nullptr ? load<N>(bias + col) : Floats<N>{};
     for (int i = 0; i < N; ++i) result[i] += (values[i] - mean) * inverse * gain[i];
     store(runs.of(out, run) + col, result);
@@ -58,7 +65,7 @@ __global__ void normalise(Runs runs, Matrix<T> out, Matrix<T> in, const T* weigh
 
 template <class T, int N>
 __global__ void norm_input_gradient(Runs runs, Matrix<T> d_in, Matrix<T> d_out, Matrix<T> in, const T* weight,
-                                    const NormStats* stats, bool centred, bool add) {
+                                    const NormStats* stats, bool centred, bool add, float gain_offset) {
   await_inputs();
   const int64_t run = runs.mine();
   if (run >= runs.count) return;
@@ -71,7 +78,7 @@ __global__ void norm_input_gradient(Runs runs, Matrix<T> d_in, Matrix<T> d_out, 
   float along = 0;
 #pragma unroll 2
   for (int col = threadIdx.x * N; col < runs.width; col += blockDim.x * N) {
-    const Floats<N> values = load<N>(x + col), d = load<N>(dy + col), gain = load<N>(weight + col);
+    const Floats<N> values = load<N>(x + col), d = load<N>(dy + col), gain = load_gain<N>(weight + col, gain_offset);
     for (int i = 0; i < N; ++i) {
       sum += d[i] * gain[i];
       along += d[i] * gain[i] * (values[i] - mean);
@@ -80,7 +87,7 @@ __global__ void norm_input_gradient(Runs runs, Matrix<T> d_in, Matrix<T> d_out, 
   const float shift = centred ? across_block(sum) / runs.width : 0;
   const float slope = across_block(along) / runs.width * inverse * inverse;
   for (int col = threadIdx.x * N; col < runs.width; col += blockDim.x * N) {
-    const Floats<N> values = load<N>(x + col), d = load<N>(dy + col), gain = load<N>(weight + col);
+    const Floats<N> values = load<N>(x + col), d = load<N>(dy + col), gain = load_gain<N>(weight + col, gain_offset);
     Floats<N> result = add ? load<N>(dx + col) : Floats<N>{};
     for (int i = 0; i < N; ++i) result[i] += inverse * (d[i] * gain[i] - shift - (values[i] - mean) * slope);
     store(dx + col, result);
@@ -117,7 +124,7 @@ void run(const Context& context, const Norm& op) {
   const Runs runs(op.in, op.weight);
   with_packs(op.in.dtype, in_packs(runs.width, op.out, op.in, op.weight, op.bias), [&]<class T, int N>() {
     launch(context, normalise<T, N>, runs.grid(N), runs, op.out, op.in, op.weight.row<T>(), op.bias.row<T>(),
-           op.stats.row<NormStats>(), op.epsilon, op.centred);
+           op.stats.row<NormStats>(), op.epsilon, op.centred, op.gain_offset);
   });
 }
 
@@ -127,7 +134,7 @@ void run(const Context& context, const NormBackward& op) {
              [&]<class T, int N>() {
                if (op.d_weight) norm_parameter_gradients<T, N>(context, op);
                launch(context, norm_input_gradient<T, N>, runs.grid(N), runs, op.d_in, op.d_out, op.in,
-                      op.weight.row<T>(), op.stats.row<NormStats>(), op.centred, op.add);
+                      op.weight.row<T>(), op.stats.row<NormStats>(), op.centred, op.add, op.gain_offset);
              });
 }
 

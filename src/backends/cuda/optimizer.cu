@@ -1,4 +1,5 @@
 #include "backends/cuda/device.cuh"
+#include "ops/codes.h"
 #include "ops/workspace.h"
 
 namespace onefit::cuda {
@@ -64,6 +65,42 @@ __global__ void adamw(float* whole, uint16_t* high, int16_t* low, float* grad, f
   }
 }
 
+struct CompactMoment {
+  uint8_t* codes;
+  float* scales;
+  const float* book;
+
+  __device__ float decode(int64_t at) const { return book[codes[at]] * scales[blockIdx.x]; }
+
+  /// The whole block must call it.
+  __device__ void encode(int64_t at, bool real, float value) const {
+    const float scale = across_block(fabsf(value), Max());
+    if (real) codes[at] = moment_code(book, value, scale);
+    if (threadIdx.x == 0) scales[blockIdx.x] = scale;
+  }
+};
+
+/// A block for each run that shares its scales.
+__global__ void compact_adamw(float* whole, uint16_t* high, int16_t* low, float* grad, CompactMoment mean,
+                              CompactMoment variance, const float* sum_squares, int64_t count, AdamSettings settings) {
+  await_inputs();
+  const int64_t at = int64_t{blockIdx.x} * kNestedBlock + threadIdx.x;
+  const bool real = at < count;
+  const float g = real ? settings.clip_factor(*sum_squares) * grad[at] : 0;
+  if (real) grad[at] = 0;
+  if (!isfinite(*sum_squares)) return;
+  float m = real ? mean.decode(at) : 0, v = real ? variance.decode(at) : 0;
+  if (real && low == nullptr) {
+    whole[at] = settings.update(whole[at], g, m, v);
+  } else if (real) {
+    const SplitFloat next = split_float(settings.update(join_float({high[at], low[at]}), g, m, v));
+    high[at] = next.high;
+    low[at] = next.low;
+  }
+  mean.encode(at, real, m);
+  variance.encode(at, real, v);
+}
+
 }  // namespace
 
 void run(const Context& context, const SumSquares& op) {
@@ -73,6 +110,13 @@ void run(const Context& context, const SumSquares& op) {
 }
 
 void run(const Context& context, const AdamW& op) {
+  if (op.books) {
+    const CompactMoment mean{op.mean.row<uint8_t>(), op.mean_scales.row<float>(), op.books.row<float>(0)};
+    const CompactMoment variance{op.variance.row<uint8_t>(), op.variance_scales.row<float>(), op.books.row<float>(1)};
+    return launch(context, compact_adamw, {blocks_for(op.value.count(), kNestedBlock), kNestedBlock},
+                  op.value.row<float>(), op.value.row<uint16_t>(), op.low.row<int16_t>(), op.grad.row<float>(), mean,
+                  variance, op.sum_squares.row<float>(), op.value.count(), op.settings);
+  }
   launch(context, in_fours(op.value, op.low, op.grad, op.mean, op.variance) ? adamw<4> : adamw<1>,
          {blocks_for(op.value.count(), 32 * kThreads), kThreads}, op.value.row<float>(), op.value.row<uint16_t>(),
          op.low.row<int16_t>(), op.grad.row<float>(), op.mean.row<float>(), op.variance.row<float>(),

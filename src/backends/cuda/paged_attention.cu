@@ -75,7 +75,8 @@ struct WarpAttention {
   float top = kLowest, total = 0;  // of head g
 
   /// Takes the page's tokens from `begin` to `end`. The others may hold anything, and are not read.
-  __device__ __forceinline__ void add(const Bf16* keys, const Bf16* values, int begin, int end, float scale) {
+  __device__ __forceinline__ void add(const Bf16* keys, const Bf16* values, int begin, int end, float scale,
+                                      float cap) {
     const auto seen = [=](int token) { return token >= begin && token < end; };
     const auto read = [=](const Bf16* from, int token, int col) {
       return seen(token) ? load_pairs(from + token * kDim + col) : Pairs{};
@@ -95,7 +96,9 @@ struct WarpAttention {
           key[half][chunk][pair + 1]);
     }
     float scores[4];
-    for (int i = 0; i < 4; ++i) scores[i] = seen(my_token(i)) ? scale * products[i / 2][i % 2] : kLowest;
+    for (int i = 0; i < 4; ++i) {
+      scores[i] = seen(my_token(i)) ? kLog2E * soft_cap(scale * products[i / 2][i % 2], cap) : kLowest;
+    }
     const float new_top =
         fmaxf(top, across_lanes<4>(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])), Max()));
     const float keep = power_of_two(top - new_top);
@@ -134,7 +137,7 @@ struct WarpAttention {
 };
 
 template <int kDim>
-__global__ void __launch_bounds__(256, 2) attend_to_pages(Paged op) {
+__global__ void __launch_bounds__(256, kDim > 128 ? 1 : 2) attend_to_pages(Paged op) {
   __shared__ alignas(16) Bf16 queries[kMostHeads][kDim];
   extern __shared__ float shared[];
   auto* warp_parts = reinterpret_cast<Part<kDim>*>(shared);
@@ -166,7 +169,7 @@ __global__ void __launch_bounds__(256, 2) attend_to_pages(Paged op) {
     const Bf16* memory = op.cache[next];
     if (page + warps < to) next = pages[page + warps];
     mine.add(memory + key_offset, memory + value_offset, begin - page * kPageTokens, end - page * kPageTokens,
-             heads.scale() * kLog2E);
+             heads.scale(), heads.score_cap);
   }
   mine.write(warp_parts + warp * group, group);
   __syncthreads();
@@ -197,12 +200,13 @@ __global__ void __launch_bounds__(256, 2) attend_to_pages(Paged op) {
 
 void run(const Context& context, const PagedAttention& op) {
   const Heads& heads = op.heads;
-  if (op.q.dtype != DType::bf16 || (heads.dim != 64 && heads.dim != 128) || heads.group() > kMostHeads ||
-      !in_packs(heads.dim, op.cache)) {
-    if (op.rope) run(context, *op.rope);
-    return run_general(context, op);
-  }
-  const Rope rope = op.rope.value_or(Rope{});
+  // Shared memory has room for half as many heads of the largest size.
+  const bool tuned = op.q.dtype == DType::bf16 && (heads.dim == 64 || heads.dim == 128 || heads.dim == 256) &&
+                     heads.group() <= kMostHeads / (heads.dim == 256 ? 2 : 1) && in_packs(heads.dim, op.cache);
+  const bool plain_rope = op.rope && op.rope->amplitude == 1 && op.rope->frequencies.cols % (heads.dim / 2) == 0;
+  if (op.rope && !(tuned && plain_rope)) run(context, *op.rope);
+  if (!tuned) return run_general(context, op);
+  const Rope rope = plain_rope ? *op.rope : Rope{};
   const Paged paged{op.out,
                     op.q,
                     rope.k,
@@ -220,7 +224,10 @@ void run(const Context& context, const PagedAttention& op) {
   const unsigned warps = pairs <= 2U * context.target.processors ? 8 : 4;
   const auto splits = static_cast<unsigned>(
       std::min(paged_splits(context.target, op), ceil_div(op.max_length, kPageTokens * warps * kPagesPerWarp)));
-  launch(context, heads.dim == 64 ? attend_to_pages<64> : attend_to_pages<128>,
+  launch(context,
+         heads.dim == 64    ? attend_to_pages<64>
+         : heads.dim == 128 ? attend_to_pages<128>
+                            : attend_to_pages<256>,
          {{pairs, splits}, warps * kWarp, warps * heads.group() * (heads.dim + 2) * sizeof(float)}, paged);
 }
 

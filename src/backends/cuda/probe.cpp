@@ -26,14 +26,18 @@ void check_nvml(nvmlReturn_t status) {
   if (status != NVML_SUCCESS) fail("NVML failed: ", NVML(nvmlErrorString)(status), ".");
 }
 
+std::string bus_address(CUdevice device) {
+  std::array<char, 32> address{};
+  check(cuDeviceGetPCIBusId(address.data(), address.size(), device));
+  return address.data();
+}
+
 /// NVML numbers the cards in its own way and ignores CUDA_VISIBLE_DEVICES, so they are matched by address.
 nvmlDevice_t find_card(CUdevice device) {
   static const nvmlReturn_t started = NVML(nvmlInit_v2)();
   check_nvml(started);
-  std::array<char, 32> address{};
-  check(cuDeviceGetPCIBusId(address.data(), address.size(), device));
   nvmlDevice_t card = nullptr;
-  check_nvml(NVML(nvmlDeviceGetHandleByPciBusId_v2)(address.data(), &card));
+  check_nvml(NVML(nvmlDeviceGetHandleByPciBusId_v2)(bus_address(device).c_str(), &card));
   return card;
 }
 
@@ -61,6 +65,7 @@ DeviceState probe_device(int index) {
 
   DeviceState state{describe(device)};
   state.info = {concat("cuda:", index), state.target.name, state.target.memory, static_cast<int64_t>(memory.free), {}};
+  state.address = bus_address(device);
   for (const Process& process : list_processes(card)) {
     if (process.pid == getpid()) {
       state.own = process.bytes;

@@ -4,17 +4,21 @@
 namespace onefit::cuda {
 namespace {
 
-/// A block a row, so that its angles are computed once for all heads.
+/// A block a row, so that its angles are computed once for all heads. A thread takes two packs of a head: two that
+/// turn together or, after the first `turning` pairs, two that stay.
 template <class T, int N>
 __global__ void rotate(Matrix<T> out, Matrix<T> q, Matrix<T> k, Matrix<T> v, Matrix<T> cache, const int32_t* positions,
-                       const int32_t* slots, const float* frequencies, Heads heads, int direction) {
+                       const int32_t* slots, const float* frequencies, Heads heads, int direction, int turning,
+                       float amplitude) {
   __shared__ alignas(16) float cosines[kMaxHeadDim / 2], sines[kMaxHeadDim / 2];
   await_inputs();
   const int64_t row = blockIdx.x;
   const int half = heads.dim / 2;
-  if (threadIdx.x < half) {
-    const float angle = frequencies == nullptr ? 0 : direction * positions[row] * frequencies[threadIdx.x];
-    sincosf(angle, &sines[threadIdx.x], &cosines[threadIdx.x]);
+  if (threadIdx.x < turning) {
+    float sine, cosine;
+    sincosf(direction * positions[row] * frequencies[threadIdx.x], &sine, &cosine);
+    sines[threadIdx.x] = amplitude * sine;
+    cosines[threadIdx.x] = amplitude * cosine;
   }
   __syncthreads();
 
@@ -28,8 +32,9 @@ __global__ void rotate(Matrix<T> out, Matrix<T> q, Matrix<T> k, Matrix<T> v, Mat
     const T* in = head < heads.query ? q[row] + head * heads.dim
                   : head < rotated   ? k[row] + (head - heads.query) * heads.dim
                                      : v[row] + (head - rotated) * heads.dim;
-    Floats<N> x = load<N>(in + col), y = load<N>(in + half + col);
-    if (head < rotated) {
+    const int first = col < turning ? col : turning + col, second = (col < turning ? turning : half) + col;
+    Floats<N> x = load<N>(in + first), y = load<N>(in + second);
+    if (head < rotated && col < turning) {
       const Floats<N> cosine = load<N>(cosines + col), sine = load<N>(sines + col);
       for (int i = 0; i < N; ++i) {
         const float turned = x[i] * cosine[i] - y[i] * sine[i];
@@ -38,8 +43,8 @@ __global__ void rotate(Matrix<T> out, Matrix<T> q, Matrix<T> k, Matrix<T> v, Mat
       }
     }
     const auto put = [&](T* to) {
-      store(to + col, x);
-      store(to + half + col, y);
+      store(to + first, x);
+      store(to + second, y);
     };
     put(out[row] + head * heads.dim);
     if (slot >= 0 && head >= heads.query) put(cache[slot / kPageTokens] + heads.page_offset(head - heads.query, slot));
@@ -59,11 +64,13 @@ void gather_cache(const Context& context, const GatherCache& op) {
 }  // namespace
 
 void run(const Context& context, const Rope& op) {
-  with_packs(op.q.dtype, in_packs(op.heads.dim / 2, op.out, op.q, op.k, op.v, op.cache), [&]<class T, int N>() {
-    launch(context, rotate<T, N>, {static_cast<unsigned>(op.q.rows), kMaxHeadDim / 2}, op.out, op.q, op.k, op.v,
-           op.cache, op.positions.row<int32_t>(), op.slots.row<int32_t>(), op.frequencies.row<float>(), op.heads,
-           op.inverse ? -1 : 1);
-  });
+  const int64_t turning = op.frequencies.cols;
+  with_packs(op.q.dtype, in_packs(op.heads.dim / 2 | turning, op.out, op.q, op.k, op.v, op.cache),
+             [&]<class T, int N>() {
+               launch(context, rotate<T, N>, {static_cast<unsigned>(op.q.rows), kMaxHeadDim / 2}, op.out, op.q, op.k,
+                      op.v, op.cache, op.positions.row<int32_t>(), op.slots.row<int32_t>(), op.frequencies.row<float>(),
+                      op.heads, op.inverse ? -1 : 1, turning, op.amplitude);
+             });
 }
 
 void run(const Context& context, const GatherCache& op) {

@@ -4,12 +4,6 @@
 namespace onefit::cuda {
 namespace {
 
-template <class Body>
-void with_storage(DType dtype, const Body& body) {
-  if (dtype == DType::f16) return body.template operator()<__half>();
-  with_activations(dtype, body);
-}
-
 __global__ void move_words(uint32_t* to, const uint32_t* from, int64_t count) {
   const int64_t index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index < count) to[index] = from[index];
@@ -19,15 +13,21 @@ template <class T>
 void fill_random(const Context& context, const FillRandom& op) {
   const Matrix<T> out(op.out);
   for_packs<1>(context, op.out, [=] __device__(int64_t row, int64_t col) {
-    out[row][col] = static_cast<T>(uniform_element(derive_key(op.key, row), col, op.centre, op.radius));
+    out[row][col] = static_cast<T>(uniform_element(derive_key(op.key, op.first_row + row), col, op.centre, op.radius));
   });
 }
 
 template <class To, class From, int N>
-void copy(const Context& context, Matrix<To> out, Matrix<From> in, const Tensor& shape, float scale) {
-  for_packs<N>(context, shape, [=] __device__(int64_t row, int64_t col) {
+void copy(const Context& context, const Copy& op) {
+  const Matrix<To> out(op.out);
+  const Matrix<From> in(op.in);
+  for_packs<N>(context, op.in, [=, scale = op.scale, add = op.add] __device__(int64_t row, int64_t col) {
     Floats<N> values = load<N>(in[row] + col);
     for (int i = 0; i < N; ++i) values[i] *= scale;
+    if (add) {
+      const Floats<N> before = load<N>(out[row] + col);
+      for (int i = 0; i < N; ++i) values[i] += before[i];
+    }
     store(out[row] + col, values);
   });
 }
@@ -121,10 +121,18 @@ void run(const Context& context, const FillRandom& op) {
 }
 
 void run(const Context& context, const Copy& op) {
+  if (op.out.dtype > DType::f16) {
+    const int64_t size = size_of(op.out.dtype);
+    if (op.out.contiguous() && op.in.contiguous()) {
+      return check(cudaMemcpyAsync(op.out.data, op.in.data, op.in.bytes(), cudaMemcpyDefault, context.stream));
+    }
+    return check(cudaMemcpy2DAsync(op.out.data, op.out.stride * size, op.in.data, op.in.stride * size,
+                                   op.in.cols * size, op.in.rows, cudaMemcpyDefault, context.stream));
+  }
   with_storage(op.out.dtype, [&]<class To>() {
     with_storage(op.in.dtype, [&]<class From>() {
       const auto function = in_packs(op.in.cols, op.out, op.in) ? copy<To, From, 8> : copy<To, From, 1>;
-      function(context, op.out, op.in, op.in, op.scale);
+      function(context, op);
     });
   });
 }

@@ -44,7 +44,7 @@ __device__ __forceinline__ Softmax summarise(const T* row, int count, float inve
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
     score_logits(TokenScore* scores, Matrix<T> logits, const int32_t* targets, const float* weights, int vocabulary,
-                 int cols, float inverse) {
+                 int cols, float inverse, float cap) {
   await_inputs();
   T* row = logits[blockIdx.x];
   if (const int first = threadIdx.x * kPiece; N == 8 && first + kPiece <= vocabulary)
@@ -70,11 +70,15 @@ __global__ void __launch_bounds__(kThreads)
   const float weight = weights[blockIdx.x] * inverse, scale = inverse * kLog2E, shift = softmax.log_sum * kLog2E;
 #pragma unroll 4
   for (int token = cols - N - threadIdx.x * N; token >= 0; token -= kThreads * N) {
-    Floats<N> values = load<N>(row + token);
-    for (int i = 0; i < N; ++i) values[i] = weight * power_of_two((values[i] - softmax.top) * scale - shift);
+    const Floats<N> given = load<N>(row + token);
+    Floats<N> values;
+    for (int i = 0; i < N; ++i) values[i] = weight * power_of_two((given[i] - softmax.top) * scale - shift);
     if (token + N > vocabulary || unsigned(target - token) < N) {
       for (int i = 0; i < N; ++i)
         values[i] = token + i >= vocabulary ? 0 : values[i] - (token + i == target ? weight : 0);
+    }
+    if (cap > 0) {
+      for (int i = 0; i < N; ++i) values[i] *= token + i < vocabulary ? soft_cap_slope(given[i], cap) : 0;
     }
     store(row + token, values);
   }
@@ -100,13 +104,28 @@ __global__ void __launch_bounds__(kThreads) top_logits(Matrix<int32_t> out, Matr
   }
 }
 
+template <class T, int N>
+void cap_logits(const Context& context, const SoftCap& op) {
+  const Matrix<T> logits(op.logits);
+  for_packs<N>(context, op.logits, [=, cap = op.cap] __device__(int64_t row, int64_t col) {
+    Floats<N> values = load<N>(logits[row] + col);
+    for (int i = 0; i < N; ++i) values[i] = soft_cap(values[i], cap);
+    store(logits[row] + col, values);
+  });
+}
+
 }  // namespace
+
+void run(const Context& context, const SoftCap& op) {
+  with_packs(op.logits.dtype, in_packs(op.logits.cols, op.logits),
+             [&]<class T, int N>() { cap_logits<T, N>(context, op); });
+}
 
 void run(const Context& context, const ScoreLogits& op) {
   with_packs(op.logits.dtype, in_packs(op.weights ? op.logits.cols : 8, op.logits), [&]<class T, int N>() {
     launch(context, score_logits<T, N>, {blocks_for(op.logits.rows, 1), kThreads}, op.scores.row<TokenScore>(),
            op.logits, op.targets.row<int32_t>(), op.weights.row<float>(), op.vocabulary, op.logits.cols,
-           1 / op.temperature);
+           1 / op.temperature, op.cap);
   });
 }
 

@@ -67,4 +67,11 @@ std::future<Bytes> Transfers::download(const std::byte* from, int64_t bytes) {
   });
 }
 
+void run(const Context& context, const Transfer& op) {
+  follow(context.side_stream, context.stream);
+  check(cudaMemcpyAsync(op.out.data, op.in.data, op.out.bytes(), cudaMemcpyDefault, context.side_stream));
+}
+
+void run(const Context& context, const AwaitTransfers& /*op*/) { follow(context.stream, context.side_stream); }
+
 }  // namespace onefit::cuda

@@ -5,6 +5,11 @@
 namespace onefit {
 namespace {
 
+constexpr double kLinkBytesPerSecond = 2.4e10;  // PCIe 4
+
+/// Above every arena. Never read, like their addresses.
+std::byte* host_address() { return reinterpret_cast<std::byte*>(2 * DryBackend::kUnbounded); }
+
 struct Work {
   int64_t bytes = 0;
   double flops = 0;
@@ -33,6 +38,7 @@ Work work_of(const AttentionBackward& op) {
 }
 
 Work work_of(const Copy& op) { return {op.out.bytes() + op.in.bytes()}; }
+Work work_of(const Dequantize& op) { return {op.out.bytes() + op.out.count() / 2}; }
 Work work_of(const Dropout& op) { return {2 * op.in.bytes()}; }
 Work work_of(const Norm& op) { return {2 * op.in.bytes()}; }
 Work work_of(const NormBackward& op) { return {4 * op.in.bytes()}; }
@@ -61,7 +67,17 @@ std::byte* DryBackend::reserve(int64_t /*bytes*/) {
   return reinterpret_cast<std::byte*>(kMiB);  // NOLINT(performance-no-int-to-ptr): never read, only not null
 }
 
+HostMemory DryBackend::host_memory(int64_t /*bytes*/) { return {HostMemory(), host_address()}; }
+
 void DryBackend::run(const Op& op, std::span<std::byte> /*workspace*/) {
+  if (const auto* transfer = std::get_if<Transfer>(&op)) {
+    const double rate = gpu_ ? kLinkBytesPerSecond : bytes_per_second_;
+    transfers_end_ = std::max(transfers_end_, seconds_) + static_cast<double>(transfer->in.bytes()) / rate;
+  }
+  if (std::holds_alternative<AwaitTransfers>(op)) seconds_ = std::max(seconds_, transfers_end_);
+  if (const auto* update = std::get_if<AdamW>(&op); update != nullptr && update->mean.data >= host_address()) {
+    seconds_ += static_cast<double>(2 * update->mean.bytes() + update->low.bytes()) / kLinkBytesPerSecond;
+  }
   const Work work = std::visit([](const auto& arguments) { return work_of(arguments); }, op);
   const double computing = work.flops / (work.dtype == DType::bf16 ? bf16_flops_ : f32_flops_);
   const double moving = static_cast<double>(work.bytes) / bytes_per_second_;

@@ -20,11 +20,13 @@ class DryBackend final : public Backend {
   void run(const Op& op, std::span<std::byte> workspace) override;
   void upload(std::byte* /*to*/, std::span<const std::byte> /*from*/) override { seconds_ += launch_seconds_; }
   std::future<Bytes> download(const std::byte* from, int64_t bytes) override;
+  HostMemory host_memory(int64_t bytes) override;
 
  private:
   bool gpu_;
   double bf16_flops_, f32_flops_, bytes_per_second_, launch_seconds_;
   double seconds_ = 0;
+  double transfers_end_ = 0;
 };
 
 }  // namespace onefit

@@ -1,0 +1,117 @@
+// Into and out of four bits, and products that read them.
+#include <array>
+#include <cstring>
+#include <numeric>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/vector.h"
+#include "ops/codes.h"
+
+namespace onefit::cpu {
+namespace {
+
+template <class T>
+void quantize_block(const Quantize& op, const SortedBook& book, int64_t block) {
+  const T* in = op.in.row<T>() + block * op.block;
+  const int64_t count = std::min<int64_t>(op.block, op.in.count() - block * op.block);
+  float scale = 0;
+  for (int64_t i = 0; i < count; ++i) scale = std::max(scale, std::abs(widen(in[i])));
+  op.scales.row<float>()[block] = scale;
+  const auto code = [&](int64_t i) { return book.code_of(i < count ? widen(in[i]) : 0, scale, count == op.block); };
+  uint8_t* codes = op.codes.row<uint8_t>() + block * op.block / 2;
+  for (int64_t i = 0; i < count; i += 2) codes[i / 2] = static_cast<uint8_t>(code(i) << 4 | code(i + 1));
+}
+
+/// Unpacks by bytes, from a table of the two entries that each stands for.
+class Unpacker {
+ public:
+  explicit Unpacker(const Packed& packed) : view_(packed), cols_(packed.cols) {
+    for (size_t byte = 0; byte < pairs_.size(); ++byte) pairs_[byte] = {view_.book[byte / 16], view_.book[byte % 16]};
+  }
+
+  template <class T>
+  VECTORISED void unpack(T* out, int64_t row) const {
+    constexpr int64_t kRun = 32;  // the smallest block
+    for (int64_t col = 0; col < cols_;) {
+      const int64_t at = row * cols_ + col;
+      if (at % kRun != 0 || col + kRun > cols_) {
+        store(out[col++], view_.book[view_.code(at)] * view_.scale(at));
+        continue;
+      }
+      const float scale = view_.scale(at);
+      std::array<float, kRun> entries;
+      for (int64_t i = 0; i < kRun / 2; ++i)
+        std::memcpy(&entries[2 * i], &pairs_[view_.codes[at / 2 + i]], sizeof(pairs_[0]));
+#pragma omp simd
+      for (int64_t i = 0; i < kRun; ++i) store(out[col + i], entries[i] * scale);
+      col += kRun;
+    }
+  }
+
+ private:
+  PackedView view_;
+  int64_t cols_;
+  std::array<std::array<float, 2>, 256> pairs_;
+};
+
+VECTORISED void multiply_row(const Tensor& out, const Tensor& in, const FusedLinear& op, int64_t col,
+                             const float* weights) {
+  const float bias = op.bias ? op.bias.row<float>()[col] : 0;
+  for (int64_t row = 0; row < in.rows; ++row) {
+    const float addend = op.addend ? op.addend.row<float>(row)[col] : 0;
+    out.row<float>(row)[col] = dot(in.row<float>(row), weights, in.cols) + bias + addend;
+  }
+}
+
+}  // namespace
+
+void run(const Context& context, const Quantize& op) {
+  SortedBook book{};
+  for (int code = 0; code < 16; ++code) book.place(op.book.row<float>(), code);
+  with_element(op.in.dtype, [&]<class T>(T) {
+    context.pool.split(op.scales.cols, op.block, [&](int64_t begin, int64_t end) {
+      for (int64_t block = begin; block < end; ++block) quantize_block<T>(op, book, block);
+    });
+  });
+}
+
+void run(const Context& /*context*/, const QuantizeScales& op) {
+  const float* scales = op.scales.row<float>();
+  const int64_t count = op.scales.cols;
+  const auto offset = static_cast<float>(std::accumulate(scales, scales + count, 0.0) / static_cast<double>(count));
+  *op.out.offset.row<float>() = offset;
+  for (int64_t first = 0; first < count; first += kNestedBlock) {
+    const int64_t end = std::min(count, first + kNestedBlock);
+    float top = 0;
+    for (int64_t i = first; i < end; ++i) top = std::max(top, std::abs(scales[i] - offset));
+    op.out.nested_scales.row<float>()[first / kNestedBlock] = top;
+    for (int64_t i = first; i < end; ++i) {
+      op.out.scales.row<uint8_t>()[i] = nested_code(op.out.nested_book.row<float>(), scales[i] - offset, top);
+    }
+  }
+}
+
+void run(const Context& context, const Dequantize& op) {
+  const Unpacker unpacker(op.in);
+  with_element(op.out.dtype, [&]<class T>(T) {
+    context.for_rows(op.out, [&](int64_t row) { unpacker.unpack(op.out.row<T>(row), op.first_row + row); });
+  });
+}
+
+void multiply_packed(const Context& context, const Tensor& out, const Tensor& in, const FusedLinear& op) {
+  constexpr int64_t kRows = 64;  // of a task
+  int64_t first_col = 0;
+  for (const Packed& slice : op.packed) {
+    const Unpacker unpacker(slice);
+    context.pool.run(ceil_div(slice.rows, kRows), [&](int64_t task, int thread) {
+      float* weights = context.scratch(0) + thread * in.cols;
+      for (int64_t row = task * kRows; row < std::min(slice.rows, (task + 1) * kRows); ++row) {
+        unpacker.unpack(weights, row);
+        multiply_row(out, in, op, first_col + row, weights);
+      }
+    });
+    first_col += slice.rows;
+  }
+}
+
+}  // namespace onefit::cpu

@@ -1,0 +1,91 @@
+// Into and out of four bits.
+#include "backends/cuda/device.cuh"
+#include "ops/codes.h"
+#include "ops/workspace.h"
+
+namespace onefit::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+
+/// A warp takes one block of the matrix at a time.
+template <class T>
+__global__ void quantize(uint8_t* codes, float* scales, const T* in, const float* entries, int64_t count, int block) {
+  __shared__ SortedBook book;
+  await_inputs();
+  if (threadIdx.y == 0 && threadIdx.x < 16) book.place(entries, threadIdx.x);
+  __syncthreads();
+  for (int64_t index = int64_t{blockIdx.x} * kWarps + threadIdx.y; index * block < count; index += gridDim.x * kWarps) {
+    const int64_t first = index * block;
+    const int size = min(int64_t{block}, count - first);
+    const auto element = [&](int i) { return i < size ? static_cast<float>(in[first + i]) : 0.F; };
+    float scale = 0;
+    for (int i = threadIdx.x; i < size; i += kWarp) scale = fmaxf(scale, fabsf(element(i)));
+    scale = across_lanes(scale, Max());
+    if (threadIdx.x == 0) scales[index] = scale;
+    const auto code = [&](int i) { return book.code_of(element(i), scale, size == block); };
+    for (int i = 2 * threadIdx.x; i < size; i += 2 * kWarp) codes[(first + i) / 2] = code(i) << 4 | code(i + 1);
+  }
+}
+
+/// The last block adds up the others' parts, so the order of the sum is fixed.
+__global__ void average(float* mean, const float* in, int64_t count, double* parts, unsigned* counter) {
+  await_inputs();
+  double sum = 0;
+  for (int64_t at = blockIdx.x * blockDim.x + threadIdx.x; at < count; at += gridDim.x * blockDim.x) sum += in[at];
+  parts[blockIdx.x] = across_block(sum);
+  if (!arrives_last(counter, gridDim.x)) return;
+  sum = 0;
+  for (int i = threadIdx.x; i < gridDim.x; i += blockDim.x) sum += __ldcg(parts + i);
+  sum = across_block(sum);
+  if (threadIdx.x == 0) *mean = sum / count;
+}
+
+__global__ void quantize_scales(uint8_t* codes, float* nested_scales, const float* scales, const float* offset,
+                                const float* book, int64_t count) {
+  await_inputs();
+  const int64_t at = int64_t{blockIdx.x} * kNestedBlock + threadIdx.x;
+  const float centred = at < count ? scales[at] - *offset : 0;
+  const float top = across_block(fabsf(centred), Max());
+  if (threadIdx.x == 0) nested_scales[blockIdx.x] = top;
+  if (at < count) codes[at] = nested_code(book, centred, top);
+}
+
+template <class T, int N>
+void dequantize(const Context& context, const Dequantize& op) {
+  const Matrix<T> out(op.out);
+  const PackedView in(op.in);
+  for_packs<N>(context, op.out, [=, first_row = op.first_row, cols = op.in.cols] __device__(int64_t row, int64_t col) {
+    const int64_t first = (first_row + row) * cols + col;
+    const uint32_t word = N == 8 ? *reinterpret_cast<const uint32_t*>(in.codes + first / 2) : in.code(first) << 4;
+    const float scale = in.scale(first);
+    Floats<N> values;
+    for (int i = 0; i < N; ++i) values[i] = in.book[word >> 4 * (i ^ 1) & 15] * scale;
+    store(out[row] + col, values);
+  });
+}
+
+}  // namespace
+
+void run(const Context& context, const Quantize& op) {
+  with_storage(op.in.dtype, [&]<class T>() {
+    launch(context, quantize<T>, {blocks_for(op.scales.cols, 4 * kWarps), {kWarp, kWarps}}, op.codes.row<uint8_t>(),
+           op.scales.row<float>(), op.in.row<T>(), op.book.row<float>(), op.in.count(), op.block);
+  });
+}
+
+void run(const Context& context, const QuantizeScales& op) {
+  const Packed& out = op.out;
+  const int64_t count = op.scales.cols;
+  const unsigned runs = blocks_for(count, kNestedBlock);
+  launch(context, average, {std::min<unsigned>(runs, kSumParts), kNestedBlock}, out.offset.row<float>(),
+         op.scales.row<float>(), count, context.scratch<double>(), context.counters);
+  launch(context, quantize_scales, {runs, kNestedBlock}, out.scales.row<uint8_t>(), out.nested_scales.row<float>(),
+         op.scales.row<float>(), out.offset.row<float>(), out.nested_book.row<float>(), count);
+}
+
+void run(const Context& context, const Dequantize& op) {
+  with_packs(op.out.dtype, in_packs(op.out.cols, op.out), [&]<class T, int N>() { dequantize<T, N>(context, op); });
+}
+
+}  // namespace onefit::cuda

@@ -1,0 +1,120 @@
+#include "checkpoint/tensor_index.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "model/spec.h"
+
+namespace onefit {
+namespace {
+
+constexpr std::pair<DType, const char*> kTypeNames[] = {{DType::f32, "F32"}, {DType::bf16, "BF16"}, {DType::f16, "F16"},
+                                                        {DType::i32, "I32"}, {DType::i16, "I16"},   {DType::u8, "U8"}};
+
+/// The start of one of our names, and what a file may have in its place.
+constexpr std::pair<std::string_view, const char*> kOtherPrefixes[] = {{"", ""},
+                                                                       {"model.", ""},
+                                                                       {"transformer.", ""},
+                                                                       {kLanguageModelPrefix, "language_model.model."},
+                                                                       {kLanguageModelPrefix, "model."},
+                                                                       {"lm_head.", "language_model.lm_head."}};
+
+/// Far more elements than any file has, and few enough that their bytes can be counted.
+constexpr double kMostElements = 0x1p56;
+
+}  // namespace
+
+const char* type_of(DType dtype) {
+  return std::ranges::find(kTypeNames, dtype, &std::pair<DType, const char*>::first)->second;
+}
+
+std::optional<DType> dtype_of(const std::string& type) {
+  const auto* found = std::ranges::find(kTypeNames, type, &std::pair<DType, const char*>::second);
+  return found == std::end(kTypeNames) ? std::nullopt : std::optional(found->first);
+}
+
+Shape dense_strides(const Shape& shape) {
+  Shape strides(shape.size());
+  double stride = 1;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    strides[axis] = static_cast<int64_t>(stride);
+    stride = std::clamp(stride * static_cast<double>(shape[axis]), 0.0, kMostElements);
+  }
+  return strides;
+}
+
+StoredTensor::StoredTensor(TensorEntry entry, int64_t end) : TensorEntry(std::move(entry)), dtype(dtype_of(type)) {
+  const auto is_negative = [](int64_t value) { return value < 0; };
+  require(offset >= 0 && strides.size() == shape.size() && std::ranges::none_of(shape, is_negative) &&
+              std::ranges::none_of(strides, is_negative),
+          where(), " has a damaged shape or offset.");
+  double count = 1;
+  double reach = 1;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    count *= static_cast<double>(std::max<int64_t>(shape[axis], 1));
+    reach += static_cast<double>(shape[axis] - 1) * static_cast<double>(strides[axis]);
+  }
+  require(count < kMostElements, where(), " has a damaged shape.");
+  if (!dtype || bytes() == 0) return;
+  require(reach * static_cast<double>(size_of(*dtype)) <= static_cast<double>(end - offset), file.string(),
+          " is cut short: tensor ", name, " lies past its end. Download or copy it again.");
+}
+
+int64_t StoredTensor::bytes() const {
+  int64_t total = size_of(dtype.value());
+  for (const int64_t extent : shape) total *= extent;
+  return total;
+}
+
+bool StoredTensor::is_dense() const {
+  const Shape dense = dense_strides(shape);
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] > 1 && strides[axis] != dense[axis]) return false;
+  }
+  return true;
+}
+
+void StoredTensor::read_rows(const File& source, bool transposed, int64_t first, int64_t rows, std::byte* into) const {
+  const int64_t size = size_of(dtype.value());
+  const size_t col_axis = transposed ? 0 : shape.size() - 1;
+  const int64_t cols = shape[col_axis];
+  const int64_t col_stride = strides[col_axis];
+  const int64_t row_stride = shape.size() == 1 ? cols : strides[1 - col_axis];
+  const auto read = [&](int64_t row, int64_t col, int64_t count, std::byte* to) {
+    source.read(offset + ((first + row) * row_stride + col * col_stride) * size, std::span(to, count * size));
+  };
+  if (col_stride == 1 && row_stride == cols) return read(0, 0, rows * cols, into);
+  if (col_stride == 1) {
+    for (int64_t row = 0; row < rows; ++row) read(row, 0, cols, into + row * cols * size);
+    return;
+  }
+  const int64_t run = row_stride == 1 ? rows : 1;
+  std::vector<std::byte> column(rows * size);
+  for (int64_t col = 0; col < cols; ++col) {
+    for (int64_t row = 0; row < rows; row += run) read(row, col, run, &column[row * size]);
+    for (int64_t row = 0; row < rows; ++row) std::memcpy(into + (row * cols + col) * size, &column[row * size], size);
+  }
+}
+
+const StoredTensor* TensorIndex::find(const std::string& name) const {
+  for (const auto& [ours, theirs] : kOtherPrefixes) {
+    const auto found = name.starts_with(ours) ? tensors.find(theirs + name.substr(ours.size())) : tensors.end();
+    if (found != tensors.end()) return &found->second;
+  }
+  return nullptr;
+}
+
+const StoredTensor& TensorIndex::at(const std::string& name) const {
+  const StoredTensor* stored = find(name);
+  require(stored != nullptr, origin, " lacks the tensor ", name, ", which its config calls for.");
+  return *stored;
+}
+
+TensorIndex index_entries(const fs::path& folder, const std::vector<TensorEntry>& entries) {
+  TensorIndex index{folder.string(), {}};
+  for (const TensorEntry& entry : entries)
+    index.tensors.try_emplace(entry.name, entry, static_cast<int64_t>(file_size(entry.file)));
+  return index;
+}
+
+}  // namespace onefit

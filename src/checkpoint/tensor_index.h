@@ -1,0 +1,49 @@
+// Where each tensor lies in a set of files, whatever their format.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/tensor.h"
+#include "checkpoint/files.h"
+#include "onefit/options.h"
+
+namespace onefit {
+
+using Shape = std::vector<int64_t>;
+
+/// As safetensors spells it. Types that are not read have no dtype.
+const char* type_of(DType dtype);
+std::optional<DType> dtype_of(const std::string& type);
+
+/// Those of a tensor with no gaps, the last index running fastest.
+Shape dense_strides(const Shape& shape);
+
+struct StoredTensor : TensorEntry {
+  std::optional<DType> dtype;
+
+  /// Checks that all of it lies before byte `end` of its file.
+  StoredTensor(TensorEntry entry, int64_t end);
+
+  std::string where() const { return concat(file.string(), ": tensor ", name); }
+  int64_t bytes() const;
+  bool is_dense() const;
+
+  /// Some rows of a matrix, or the one row of a vector, with no gaps. With `transposed` its columns count as rows.
+  void read_rows(const File& source, bool transposed, int64_t first, int64_t rows, std::byte* into) const;
+};
+
+struct TensorIndex {
+  std::string origin;  ///< The file or folder, for messages.
+  std::map<std::string, StoredTensor> tensors;
+
+  /// Also finds it under the names that other versions and classes of transformers give it. Null if it is not there.
+  const StoredTensor* find(const std::string& name) const;
+  const StoredTensor& at(const std::string& name) const;
+};
+
+TensorIndex index_entries(const fs::path& folder, const std::vector<TensorEntry>& entries);
+
+}  // namespace onefit

@@ -1,0 +1,136 @@
+#include <array>
+
+#include "formulas.h"
+#include "ops/codes.h"
+#include "ops/workspace.h"
+
+namespace onefit::test {
+namespace {
+
+class Packer {
+ public:
+  explicit Packer(Device& device) : device_(device) {}
+
+  Packed pack(const Tensor& in, bool fp4, bool nested, int block = 64) {
+    Packed out{in.rows, in.cols, block, take(DType::u8, ceil_div(in.count(), 2)), take(DType::f32, 16)};
+    device_.upload(out.book, fp4 ? fp4_book() : nf4_book());
+    const Tensor scales = out.scales = take(DType::f32, out.blocks());
+    device_.run(Quantize{out.codes, scales, in, out.book, block});
+    if (!nested) return out;
+    out.scales = take(DType::u8, out.blocks());
+    out.nested_book = take(DType::f32, 256);
+    out.nested_scales = take(DType::f32, ceil_div(out.blocks(), 256));
+    out.offset = take(DType::f32, 1);
+    device_.upload(out.nested_book, dynamic_book(true));
+    device_.run(QuantizeScales{out, scales});
+    return out;
+  }
+
+  /// From the description of the format.
+  Table unpack(const Packed& in) {
+    const auto codes = read<uint8_t>(in.codes);
+    const auto book = read<float>(in.book);
+    const std::vector<float> scales = in.nested_scales ? nested_scales(in) : read<float>(in.scales);
+    return {in.rows, in.cols, [&](int64_t i, int64_t j) {
+              const int64_t at = i * in.cols + j;
+              return book[at % 2 == 0 ? codes[at / 2] / 16 : codes[at / 2] % 16] * scales[at / in.block];
+            }};
+  }
+
+ private:
+  Tensor take(DType dtype, int64_t count) { return device_.arena().take(Purpose::weights, dtype, 1, count); }
+
+  template <class T>
+  std::vector<T> read(const Tensor& t) {
+    return device_.download<T>(t).get();
+  }
+
+  std::vector<float> nested_scales(const Packed& in) {
+    const auto book = read<float>(in.nested_book);
+    const auto outer = read<float>(in.nested_scales);
+    const float offset = read<float>(in.offset)[0];
+    std::vector<float> scales;
+    for (const uint8_t code : read<uint8_t>(in.scales))
+      scales.push_back(book[code] * outer[scales.size() / 256] + offset);
+    return scales;
+  }
+
+  Device& device_;
+};
+
+/// Each element as the entry of the book that is nearest to it, in units of its block's largest.
+Table rounded(const Table& x, const std::array<float, 16>& book, int block) {
+  return {x.rows, x.cols, [&](int64_t i, int64_t j) {
+            const int64_t at = i * x.cols + j;
+            double scale = 0;
+            for (int64_t n = at / block * block; n < std::min((at / block + 1) * block, std::ssize(x.values)); ++n) {
+              scale = std::max(scale, std::abs(x.values[n]));
+            }
+            return scale * std::ranges::min(book, {}, [&](float entry) { return std::abs(entry * scale - x(i, j)); });
+          }};
+}
+
+}  // namespace
+
+TEST_P(OpTest, QuantizeRoundsToTheNearestEntry) {
+  for (const auto& [rows, cols, block] : {std::array{7, 15, 64}, {130, 192, 64}, {9, 40, 32}, {8, 256, 512}}) {
+    for (const bool fp4 : {false, true}) {
+      // Ties, which few bits make likely, are the business of the tests against bitsandbytes.
+      const Tensor in = random(rows, cols, 1, fp4 ? DType::f32 : dtype(), 0);
+      Packer packer(device());
+      const Table expected = rounded(get(in), fp4 ? fp4_book() : nf4_book(), block);
+      EXPECT_TRUE(matches(put(packer.unpack(packer.pack(in, fp4, false, block)), DType::f32), expected));
+
+      const Packed nested = packer.pack(in, fp4, true, block);
+      const Table values = packer.unpack(nested);
+      EXPECT_TRUE(matches(put(values, DType::f32), expected, 2000)) << "8-bit scales are within 2%";
+      const Tensor out = blank(rows - 3, cols);
+      run(Dequantize{out, nested, 2});
+      EXPECT_TRUE(matches(out, {out.rows, cols, [&](int64_t i, int64_t j) { return values(i + 2, j); }}));
+    }
+  }
+}
+
+TEST_P(OpTest, FusedLinearReadsFourBits) {
+  for (const auto& [rows, width, depth, ranks] : {std::array{1, 16, 64, 0},
+                                                  {8, 48, 2624, 24},
+                                                  {3, 32, 4352, 264},
+                                                  {13, 16, 320, 8},
+                                                  {30, 48, 192, 0},
+                                                  {70, 80, 2112, 48}}) {
+    for (const bool gated : {false, true}) {
+      const Arena::Scope scope(device().arena());
+      const double small = 1 / std::sqrt(depth);
+      Packer packer(device());
+      std::vector<Packed> slices;
+      Table weights(0, depth);
+      for (int i = 0; i < (gated ? 2 : 3); ++i) {
+        const Tensor in = random(i == 2 ? 16 : width, depth, small, dtype(), 0);
+        const Table values = packer.unpack(slices.emplace_back(packer.pack(in, rows == 13, i != 1, i == 2 ? 128 : 64)));
+        weights.values.insert(weights.values.end(), values.values.begin(), values.values.end());
+        weights.rows += values.rows;
+      }
+      FusedLinear op{.out = random(rows, weights.rows / (gated ? 2 : 1)),
+                     .in = random(rows, depth, 3),
+                     .weight = {nullptr, dtype(), weights.rows, depth, depth},
+                     .epsilon = 1e-3F,
+                     .packed = slices};
+      if (!can_fuse(device().target(), op)) continue;
+      (gated ? op.norm_weight : op.addend) = gated ? random(1, depth) : op.out;
+      const Table x = gated ? normalised(get(op.in), get(op.norm_weight), false) : get(op.in);
+      Table y = product(x, weights);
+      if (ranks > 0) {
+        op.down = random(ranks, depth, small);
+        op.up = random(weights.rows, ranks, 1 / std::sqrt(ranks));
+        op.bias = random(1, weights.rows);
+        add(y, product(product(x, get(op.down)), get(op.up)));
+        add(y, get(op.bias));
+      }
+      if (op.addend) add(y, get(op.addend));
+      run(op);
+      EXPECT_TRUE(matches(op.out, gated ? activated(y, Activation::silu, true) : y, gated ? 8 : 3)) << rows << " rows";
+    }
+  }
+}
+
+}  // namespace onefit::test
