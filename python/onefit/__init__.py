@@ -7,10 +7,11 @@ from onefit.grpo import GRPOConfig, GRPOTrainer
 from onefit.judges import BasePairwiseJudge, OpenAIPairwiseJudge, PairRMJudge
 from onefit.llm import LLM, LoRARequest
 from onefit.lora import LoraConfig, TaskType
-from onefit.model import AutoModelForCausalLM, BitsAndBytesConfig, PeftModel, get_peft_model
+from onefit.model import AutoModelForCausalLM, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from onefit.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 from onefit.outputs import CompletionOutput, Logprob, RequestOutput
 from onefit.plan import Plan
+from onefit.quantization import BitsAndBytesConfig
 from onefit.reward_model import AutoModelForSequenceClassification
 from onefit.sampling import SamplingParams
 from onefit.sft import SFTConfig, SFTTrainer
@@ -48,4 +49,5 @@ __all__ = [
     "TrainerControl",
     "TrainerState",
     "get_peft_model",
+    "prepare_model_for_kbit_training",
 ]

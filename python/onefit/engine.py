@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from onefit import _core
-from onefit.console import log
+from onefit.console import log, progress_bar
 from onefit.errors import OnefitError, blame
 from onefit.options import Options, unsupported
 from onefit.tokenizer import Tokenizer, require, token_bytes
@@ -39,10 +39,12 @@ class EngineConfig(Options):
     max_logprobs: int = 20
     enable_prefix_caching: bool = True
     seed: int = 0
+    wait_for_memory: float = 0
+    find_limits: bool = False  # Adds to the plan the longest row and the most sequences that the budget allows.
 
     RENAMED: ClassVar[Mapping[str, str]] = {"torch_dtype": "dtype"}
     UNNEEDED = frozenset({"trust_remote_code"})
-    REFUSED: ClassVar[Mapping[str, object]] = {"tensor_parallel_size": 1, "wait_for_memory": 0}
+    REFUSED: ClassVar[Mapping[str, object]] = {"tensor_parallel_size": 1}
 
     def named_device(self) -> str | None:
         device = ",".join(self.device) if isinstance(self.device, list) else self.device
@@ -56,8 +58,15 @@ class EngineConfig(Options):
             device=self.named_device() or default_device or "",
             target=self.target or "",
             memory_budget=None if self.memory_budget is None else parse_size(self.memory_budget),
+            on_wait=_tell_wait,
             **overrides,
         )
+
+
+def _tell_wait(reason: str) -> None:
+    """Each call also lets Python see Ctrl-C."""
+    if reason:
+        log.warning("Waiting for memory. %s", reason)
 
 
 def parse_size(size: int | str) -> int:
@@ -85,9 +94,14 @@ class Engine:
             log.warning("%s", note)
         self._notes_told = len(notes)
 
-    def load(self) -> None:
-        self.core.load()
+    def read_weights(self, *, show_progress: bool) -> None:
+        """Does nothing the second time."""
+        with progress_bar("loading, in MiB", enabled=show_progress) as show:
+            self.core.load(lambda done, total: show(done >> 20, total >> 20))
         self.tell_notes()
+
+    def load(self, *, show_progress: bool) -> None:
+        self.read_weights(show_progress=show_progress)
         for device, usage in self.core.memory().items():
             sizes = (usage.parts["weights"], usage.arena, usage.overhead, usage.others)
             text = "%s: weights take %s, in an arena of %s. Overhead is %s, and other processes hold %s."

@@ -10,6 +10,7 @@ from onefit.errors import OnefitError, blame
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors", "adapter_model.safetensors"]
+_TORCH_FILES = ["pytorch_model*.bin", "adapter_model.bin"]
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,15 @@ class Source:
         return self._fetch(_SMALL_FILES)
 
     def with_weights(self) -> Path:
-        return self._fetch(_SMALL_FILES + _WEIGHT_FILES)
+        folder = self._fetch(_SMALL_FILES + _WEIGHT_FILES)
+        return folder if any(folder.glob("*.safetensors")) else self._fetch(_SMALL_FILES + _TORCH_FILES)
 
     def _fetch(self, patterns: list[str]) -> Path:
         path = Path(self.name).expanduser()
         if path.is_dir():
             return path.absolute()
         if path.is_file():
-            raise OnefitError(f"{self.name} is a file. Name the folder that holds config.json and the safetensors.")
+            raise OnefitError(f"{self.name} is a file. Name the folder that holds config.json and the weights.")
 
         from httpx import HTTPError
         from huggingface_hub import snapshot_download
@@ -45,7 +47,7 @@ class Source:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    with blame(f"Cannot read {path}", OSError, ValueError):
+    with blame(f"Cannot read {path}", OSError, ValueError, RecursionError):
         content = json.loads(path.read_text(encoding="utf-8-sig"))
         if not isinstance(content, dict):
             raise OnefitError("it must hold a JSON object.")

@@ -49,11 +49,14 @@ class LLMConfig(EngineConfig):
     revision: str | None = None
     hf_token: str | bool | None = None
     download_dir: str | None = None
+    quantization_config: Any = None
+    quantization: Literal["bitsandbytes"] | None = None  # vLLM's way to ask for double-quantised NF4.
+    use_tqdm_on_load: bool = True
 
     UNNEEDED = frozenset(
         {"block_size", "compilation_config", "disable_custom_all_reduce", "disable_log_stats", "enforce_eager"}
         | {"distributed_executor_backend", "enable_chunked_prefill", "enable_sleep_mode", "max_seq_len_to_capture"}
-        | {"max_lora_rank", "max_loras", "model_impl", "swap_space", "use_tqdm_on_load"}
+        | {"max_lora_rank", "max_loras", "model_impl", "swap_space"}
     )
     REFUSED: ClassVar[Mapping[str, object]] = {
         "cpu_offload_gb": 0,
@@ -61,8 +64,8 @@ class LLMConfig(EngineConfig):
         "logprobs_mode": "raw_logprobs",
         **dict.fromkeys(("data_parallel_size", "pipeline_parallel_size"), 1),
         **dict.fromkeys(("kv_cache_dtype", "runner", "tokenizer_mode"), "auto"),
-        **dict.fromkeys(("hf_overrides", "kv_cache_memory_bytes", "override_generation_config", "quantization")),
-        **dict.fromkeys(("quantization_config", "speculative_config", "tokenizer_revision")),
+        **dict.fromkeys(("hf_overrides", "kv_cache_memory_bytes", "override_generation_config")),
+        **dict.fromkeys(("speculative_config", "tokenizer_revision")),
     }
 
     def hub_options(self) -> dict[str, Any]:
@@ -81,6 +84,8 @@ class LLMConfig(EngineConfig):
         elif isinstance(tokenizer, str):
             tokenizer = AutoTokenizer.from_pretrained(tokenizer, token=self.hf_token, cache_dir=self.download_dir)
         tokenizer = check_tokenizer("tokenizer", tokenizer)
+        nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+        model = model.with_quantization(self.quantization_config or (nf4 if self.quantization else None))
         return Engine(_core.Engine(*model.core_options(self, tokenizer)), tokenizer)
 
 
@@ -110,7 +115,7 @@ class LLM:
         self._attach(config.plan_engine(handle), handle.folder if config.generation_config == "auto" else None)
         if config.target is None:
             try:
-                self._engine.load()
+                self._engine.load(show_progress=config.use_tqdm_on_load)
             except BaseException:
                 self.close()
                 raise

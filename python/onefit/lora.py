@@ -26,17 +26,22 @@ class LoraConfig(Options):
     target_modules: list[str] | str | None = None
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
-    layers_pattern: Literal["layers"] | None = None
+    layers_pattern: Literal["layers", "h"] | None = None
+    rank_pattern: dict[str, int] | None = None
+    alpha_pattern: dict[str, float] | None = None
+    modules_to_save: list[str] | None = None
 
-    UNNEEDED = frozenset({"auto_mapping", "base_model_name_or_path", "peft_version", "revision", "runtime_config"})
+    UNNEEDED = frozenset(
+        {"auto_mapping", "base_model_name_or_path", "fan_in_fan_out", "peft_version", "revision", "runtime_config"}
+    )
     REFUSED: ClassVar[Mapping[str, object]] = {
         "bias": "none",
         "init_lora_weights": True,
         "megatron_core": "megatron.core",
         "qalora_group_size": 16,
-        **dict.fromkeys(("ensure_weight_tying", "fan_in_fan_out", "inference_mode", "lora_bias"), False),
+        **dict.fromkeys(("ensure_weight_tying", "inference_mode", "lora_bias"), False),
         **dict.fromkeys(("use_dora", "use_qalora"), False),
-        **dict.fromkeys(("modules_to_save", "rank_pattern", "alpha_pattern", "target_parameters")),
+        "target_parameters": None,
         **dict.fromkeys(("trainable_token_indices", "alora_invocation_tokens", "layer_replication", "use_bdlora")),
         **dict.fromkeys(("arrow_config", "astra_config", "corda_config", "eva_config", "kasa_config")),
         **dict.fromkeys(("loftq_config", "lora_ga_config", "megatron_config", "monteclora_config", "velora_config")),
@@ -53,4 +58,7 @@ class LoraConfig(Options):
             exclude_modules=excluded if isinstance(excluded, list) else [],
             exclude_pattern=excluded if isinstance(excluded, str) else "",
             layers_to_transform=[layers] if isinstance(layers, int) else layers or [],
+            rank_pattern=list((self.rank_pattern or {}).items()),
+            alpha_pattern=list((self.alpha_pattern or {}).items()),
+            modules_to_save=self.modules_to_save or [],
         )

@@ -9,21 +9,18 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, NoReturn, Self, TypeAlias
 
-from onefit import _core
+from onefit import _core, torch_files
 from onefit.engine import Engine, EngineConfig, StrPath
 from onefit.errors import OnefitError
 from onefit.hub import Source, read_json_object
 from onefit.lora import LoraConfig
 from onefit.options import Options, report_unneeded, unsupported
+from onefit.quantization import BitsAndBytesConfig
 from onefit.tokenizer import Tokenizer, find_tokenizer
 
 ModelLike: TypeAlias = "StrPath | Model"
 
 _DTYPE_SPELLINGS = {"float": "float32", "fp32": "float32", "bf16": "bfloat16"}
-
-
-class BitsAndBytesConfig(SimpleNamespace):
-    """Holds transformers' quantisation settings. Passing one to a model, a trainer or `LLM` is refused."""
 
 
 @dataclass(init=False)
@@ -49,15 +46,22 @@ class LoadOptions(HubOptions):
     dtype: str | None = None
     device_map: str | int | dict[Literal[""], str | int] | None = None
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    quantization_config: Any = None
+    load_in_4bit: bool = False
 
     RENAMED: ClassVar[Mapping[str, str]] = {"torch_dtype": "dtype"}
     UNNEEDED = frozenset({"attn_implementation", "trust_remote_code", "use_cache", "use_safetensors"})
-    REFUSED: ClassVar[Mapping[str, object]] = {
-        "quantization_config": None,
-        "load_in_4bit": False,
-        "load_in_8bit": False,
-        "max_memory": None,
-    }
+    REFUSED: ClassVar[Mapping[str, object]] = {"load_in_8bit": False, "max_memory": None}
+
+    def quantization(self) -> BitsAndBytesConfig:
+        if self.quantization_config is None:
+            return BitsAndBytesConfig(load_in_4bit=self.load_in_4bit)
+        if self.load_in_4bit:
+            raise OnefitError("Give either load_in_4bit or quantization_config, not both.")
+        return BitsAndBytesConfig.read(self.quantization_config)
+
+    def unneeded(self) -> list[str]:
+        return super().unneeded() + self.quantization().unneeded()
 
     def device(self) -> str | None:
         device = self.device_map.get("") if isinstance(self.device_map, dict) else self.device_map
@@ -81,11 +85,14 @@ class Model:
     def __init__(self, source: Source, options: LoadOptions) -> None:
         self.name_or_path = source.name
         self.folder = source.folder
-        self.config = ModelConfig(**read_json_object(self.folder / "config.json"))
+        fields = read_json_object(self.folder / "config.json")
+        text_fields = fields.get("text_config")
+        self.config = ModelConfig(**(text_fields if isinstance(text_fields, dict) else {}) | fields)
         self.engine: Engine | None = None
         self._adapted = False  # Whether an adapter that was put on this handle has been trained.
         self._source = source
         self._options = options
+        self._quantization = options.quantization()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name_or_path!r})"
@@ -94,6 +101,17 @@ class Model:
         """Names the device for an engine whose own options name none."""
         self._options = LoadOptions.adopt(self._options, device_map=device)
         return self
+
+    def with_quantization(self, config: object) -> Self:
+        """Another handle, for the same files quantised in this way. With None it is this one."""
+        if config is None:
+            return self
+        if self.trained_core() is not None:
+            raise OnefitError("A trainer holds these weights as they are. Leave out quantization_config.")
+        other = copy.copy(self)
+        other.engine, other._quantization = None, BitsAndBytesConfig.read(config)
+        report_unneeded(other._quantization.unneeded())
+        return other
 
     def train(self, mode: bool = True) -> Self:
         """Changes nothing: dropout is on in training steps, and only there."""
@@ -109,7 +127,7 @@ class Model:
         report_unneeded(["enable_input_require_grads()"])
 
     def resize_token_embeddings(self, new_num_tokens: int) -> None:
-        if new_num_tokens != self.config.vocab_size:
+        if new_num_tokens != getattr(self.config, "vocab_size", None):
             raise unsupported(
                 "new_num_tokens", new_num_tokens, "Resize the model with transformers, and open its folder."
             )
@@ -161,7 +179,8 @@ class Model:
         if ref_model is None or ref_model is self:
             return
         reference = as_model(ref_model)
-        if reference._files() != self._files() or reference.trained_core() or self.trained_core():
+        same_bits = reference is not ref_model or reference._quantization == self._quantization
+        if reference._files() != self._files() or not same_bits or reference.trained_core() or self.trained_core():
             raise unsupported("ref_model", ref_model, "Leave it out: the reference is the model before its first step.")
 
     def _files(self) -> tuple[Path, ...]:
@@ -179,20 +198,25 @@ class Model:
         dummy = "dummy" in (config.load_format, self._options.load_format)
         model = self._describe(self.folder if dummy or config.target else self._source.with_weights())
         dtype = (self._options.dtype or "auto") if config.dtype == "auto" else config.dtype
+        if dtype == "auto" and self._quantization.bnb_4bit_compute_dtype == "float32":
+            dtype = "float32"
         model.dtype = _DTYPE_SPELLINGS.get(dtype, dtype)
         model.dummy = dummy or (config.target is not None and not self.has_weights())
+        if not model.dummy:
+            model.tensors = torch_files.index_model(model.folder)
         if tokenizer is not None:
             model.tokenizer_size = len(tokenizer)
             model.end_tokens = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         return model, engine
 
     def has_weights(self) -> bool:
-        return any(self.folder.glob("*.safetensors"))
+        return any(self.folder.glob("*.safetensors")) or any(self.folder.glob("pytorch_model*.bin"))
 
     def _describe(self, folder: Path) -> _core.ModelOptions:
         model = _core.ModelOptions()
         model.folder = folder
         model.name = str(folder) if Path(self.name_or_path).expanduser().is_dir() else self.name_or_path
+        model.quantization = self._quantization.to_core()
         return model
 
 
@@ -253,7 +277,7 @@ class PeftModel(Model):
     def _describe(self, folder: Path) -> _core.ModelOptions:
         model = super()._describe(folder)
         if isinstance(self._adapter, Path):
-            model.adapter = self._adapter
+            model.adapter, model.adapter_tensors = self._adapter, torch_files.index_adapter(self._adapter)
         else:
             model.lora = self._adapter.to_core()
         return model
@@ -286,6 +310,13 @@ def get_peft_model(model: ModelLike, peft_config: object) -> PeftModel:
     """`peft_config` is a LoraConfig, ours or PEFT's."""
     lora = LoraConfig.adopt(peft_config)
     return PeftModel(as_model(model), lora)
+
+
+def prepare_model_for_kbit_training(
+    model: Model, use_gradient_checkpointing: bool = True, gradient_checkpointing_kwargs: object = None
+) -> Model:
+    report_unneeded(["prepare_model_for_kbit_training()"])
+    return model
 
 
 def as_model(model: object, **options: Any) -> Model:

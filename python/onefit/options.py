@@ -20,7 +20,7 @@ _REMEDIES = {
     "enable_lora": "Pass the adapter's folder, or a PeftModel, as the model.",
     "lora_request": "Pass the adapter's folder, or a PeftModel, as the model.",
     "data_collator": "Choose the labels with completion_only_loss, assistant_only_loss or a `labels` column.",
-    "modules_to_save": "Leave it out, or train every weight.",
+    "load_in_8bit": "Use load_in_4bit.",
 }
 
 

@@ -118,10 +118,10 @@ def token_bytes(tokenizer: Tokenizer) -> list[bytes]:
     added = tokenizer.added_tokens_decoder
 
     def bytes_of(index: int, piece: str) -> bytes:
-        if index in added:
-            return b"" if added[index].special else piece.encode()
+        if index in added and added[index].special:
+            return b""
         if byte_level:
-            return bytes(byte_of[symbol] for symbol in piece)
+            return piece.encode() if index in added else bytes(byte_of[symbol] for symbol in piece)
         if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()

@@ -22,7 +22,7 @@ Config = TypeVar("Config", bound=TrainingConfig)
 Metrics = dict[str, float]
 
 _REFUSED_ARGUMENTS = (
-    *("quantization_config", "optimizers", "optimizer_cls_and_kwargs", "compute_loss_func", "compute_metrics"),
+    *("optimizers", "optimizer_cls_and_kwargs", "compute_loss_func", "compute_metrics"),
     *("preprocess_logits_for_metrics", "rollout_func", "environment_factory"),
 )
 _EVENT_ARGUMENTS = {_core.Event.log: "logs", _core.Event.evaluate: "metrics"}
@@ -51,7 +51,7 @@ class Trainer(Generic[Config]):
         if options.get("optimizers") == (None, None):
             del options["optimizers"]
         refuse(**{name: options.pop(name, None) for name in _REFUSED_ARGUMENTS})
-        tokenizer = options.pop("tokenizer", None)
+        tokenizer, quantization = options.pop("tokenizer", None), options.pop("quantization_config", None)
         processing_class = check_tokenizer(
             "processing_class", tokenizer if processing_class is None else processing_class
         )
@@ -64,7 +64,7 @@ class Trainer(Generic[Config]):
         self._callbacks = [checked_callback(callback) for callback in callbacks or ()]
         self._reporters = make_reporters(self.args)
         self._eval_prefix = "eval"
-        self.model = as_model(model, **self.args.model_init_kwargs or {})
+        self.model = as_model(model, **self.args.model_init_kwargs or {}).with_quantization(quantization)
         if peft_config is not None:
             self.model = get_peft_model(self.model, peft_config)
         self.model.check_trainable()
@@ -119,6 +119,7 @@ class Trainer(Generic[Config]):
             resume = _core.last_checkpoint(self.args.output_folder)
             if resume is None:
                 raise OnefitError(f"{self.args.output_dir} has no checkpoint. Leave out resume_from_checkpoint.")
+        self._engine.read_weights(show_progress=not self.args.disable_tqdm)
         try:
             with progress_bar("training", enabled=not self.args.disable_tqdm) as show:
                 metrics = self._core.train(self._hooks(show), os.path.expanduser(resume or ""))

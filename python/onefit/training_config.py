@@ -12,8 +12,8 @@ from onefit.errors import OnefitError
 
 Tracker = Literal["tensorboard", "wandb", "trackio", "all", "none"]
 Strategy = Literal["no", "steps", "epoch"]
-PlainAdamW = Literal["adamw_torch_fused", "adamw_torch", "adamw_hf"]
-CompactAdamW = Literal["adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"]
+PlainAdamW = Literal["adamw_torch_fused", "adamw_torch", "adamw_hf", "paged_adamw_32bit"]
+CompactAdamW = Literal["adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit"]
 
 
 @dataclass(init=False)
@@ -99,10 +99,6 @@ class TrainingConfig(EngineConfig):
     def __init__(self, output_dir: StrPath | None = None, **options: Any) -> None:
         super().__init__(output_dir=output_dir or "trainer_output", **options)
 
-    def unneeded(self) -> list[str]:
-        compact = [f"optim={self.optim} (it runs as plain AdamW)"] if self.optim.endswith("bit") else []
-        return super().unneeded() + compact
-
     def settle(self) -> None:
         """Fills in the defaults that depend on other options, since callbacks read them, and allows no more change."""
         if self.use_cpu:
@@ -129,5 +125,6 @@ class TrainingConfig(EngineConfig):
             shuffle=shuffle and self.train_sampling_strategy == "random",
             lr_scheduler_kwargs=self.lr_scheduler_kwargs or {},
             warmup_steps=self.warmup_steps or min(ratio, math.nextafter(1, 0)),
+            adam_8bit=self.optim.endswith("8bit"),
             max_grad_norm=self.max_grad_norm or 0,
         )

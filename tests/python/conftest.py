@@ -4,11 +4,14 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from huggingface_hub import snapshot_download
 
 import onefit
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+torch.compiler.set_stance("force_eager")  # bitsandbytes would compile a kernel for each shape.
 
 
 def pytest_runtest_setup(item):

@@ -127,7 +127,9 @@ def torch_loss(model, rows):
 
 def torch_gradients(model):
     trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
-    return {name.replace(".default", ""): weight.grad.float() for name, weight in trained}
+    return {
+        name.replace(".default", "").replace(".modules_to_save", ""): weight.grad.float() for name, weight in trained
+    }
 
 
 class GradientKeeper(transformers.TrainerCallback):

@@ -15,10 +15,15 @@ from onefit import LLM, AutoModelForCausalLM, LoraConfig, OnefitError, PeftModel
 IDS = list(b"The quick brown fox")
 ROWS = [{"input_ids": IDS}]
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+UNEVEN = {
+    "target_modules": "all-linear",
+    "rank_pattern": {"k_proj": 11, r"layers\.1\..*up_proj": 2},
+    "alpha_pattern": {"k_proj": 3, "down_proj": 40},
+}
 
 
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def our_scores(llm):
@@ -63,7 +68,9 @@ def test_peft_loads_our_adapter_and_transformers_our_merge(family, trained, tiny
     trainer.save_model(tmp_path / "adapter")
     trainer.save_merged(tmp_path / "merged")
     assert scores != their_scores(load(base))
-    assert scores == their_scores(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"))
+    assert scores == their_scores(
+        peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", attn_implementation="eager")
+    )
     assert scores == their_scores(load(tmp_path / "merged"))
     assert our_scores(trainer.llm) == scores
 
@@ -77,6 +84,7 @@ def test_peft_loads_our_adapter_and_transformers_our_merge(family, trained, tiny
         ("llama", {"target_modules": r".*\.1\.mlp\..*_proj"}),
         ("llama", {"target_modules": PROJECTIONS, "layers_to_transform": [1], "exclude_modules": ["o_proj"]}),
         ("llama", {"target_modules": ["lm_head"]}),
+        ("llama", UNEVEN | {"use_rslora": True}),
     ],
 )
 def test_we_load_pefts_adapter(family, options, make_llm, tiny_model, tmp_path):
@@ -91,6 +99,8 @@ def test_we_load_pefts_adapter(family, options, make_llm, tiny_model, tmp_path):
         ({"target_modules": PROJECTIONS}, 14),
         ({"target_modules": r".*\.\w+_proj"}, 14),
         ({}, 4),
+        (UNEVEN, 14),
+        ({"modules_to_save": ["lm_head", "norm"]}, 5),
         ({"target_modules": ["layers.0.self_attn.q_proj", "down_proj"]}, 3),
         ({"target_modules": PROJECTIONS, "layers_to_transform": 0}, 7),
         ({"target_modules": "all-linear", "exclude_modules": r".*mlp.*"}, 8),
@@ -122,6 +132,31 @@ def test_an_adapter_on_a_tied_head_merges_into_an_untied_model(trained, make_llm
     assert json.loads((tmp_path / "merged" / "config.json").read_text())["tie_word_embeddings"] is False
     assert our_scores(trainer.llm) == their_scores(load(tmp_path / "merged"))
     assert our_scores(make_llm(tmp_path / "merged")) == their_scores(load(tmp_path / "merged"))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", UNEVEN),
+        ("llama3", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("gemma2", {"modules_to_save": ["embed_tokens"]}),
+        ("gpt2", {"modules_to_save": ["lm_head", "ln_f", "wpe"]}),
+        ("qwen2", {"target_modules": PROJECTIONS, "modules_to_save": ["mlp"]}),
+    ],
+)
+def test_uneven_ranks_and_whole_modules_go_to_peft_and_into_a_merge(
+    family, options, trained, make_llm, tiny_model, tmp_path
+):
+    trainer = trained(tiny_model(family), **options)
+    scores = our_scores(trainer.llm)
+    trainer.save_model(tmp_path / "adapter")
+    trainer.save_merged(tmp_path / "merged")
+    assert json.loads((tmp_path / "merged" / "config.json").read_text())["tie_word_embeddings"] is False
+    assert scores == their_scores(load(tmp_path / "merged"))
+    theirs = peft.PeftModel.from_pretrained(load(tiny_model(family)), tmp_path / "adapter")
+    assert scores == their_scores(theirs)
+    theirs.save_pretrained(tmp_path / "again", safe_serialization=False)
+    assert our_scores(make_llm(tmp_path / "again")) == their_scores(theirs)
 
 
 def test_a_saved_adapter_trains_on_from_where_it_was(adapter, make_sft, tiny_model):
@@ -161,7 +196,7 @@ def test_a_missing_adapter_tensor_is_named(adapter, make_llm):
 
 
 @pytest.mark.parametrize(
-    "options", [{"use_dora": True}, {"rank_pattern": {"q_proj": 2}}, {"modules_to_save": ["lm_head"]}]
+    "options", [{"use_dora": True}, {"lora_bias": True}, {"bias": "all"}, {"modules_to_save": ["k_proj"]}]
 )
 def test_a_kind_of_adapter_that_is_not_built_is_refused(options, make_llm, tiny_model, tmp_path):
     save_peft_adapter(tiny_model(), tmp_path, **options)

@@ -148,7 +148,7 @@ def test_chat_keeps_the_conversation(run, model, make_llm):
 def test_plan_prints_the_trainers_plan_and_writes_nothing(run, model, make_sft):
     printed = run(f"plan sft {model} --dataset_name rows.jsonl --output_dir planned --max_steps 2 --json")
     assert not Path("planned").exists()
-    assert json.loads(printed.out) == make_sft(ROWS).plan.to_dict()
+    assert json.loads(printed.out) == make_sft(ROWS, find_limits=True).plan.to_dict()
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,8 @@ def test_devices_lists_the_cpu_and_the_targets(run):
         ("sft MODEL --dataset_name absent.jsonl", "absent.jsonl"),
         ("sft MODEL --dataset_name rows.jsonl --lora_r 4", "--lora_r has no effect without --use_peft"),
         ("sft MODEL --dataset_name rows.jsonl --max_steps few", "max_steps='few'"),
-        ("sft MODEL --dataset_name rows.jsonl --load_in_4bit", "load_in_4bit"),
+        ("sft MODEL --dataset_name rows.jsonl --load_in_4bit", "peft_config"),
+        ("generate MODEL --use_bnb_nested_quant --prompt a", "--load_in_4bit"),
         ("sft MODEL --dataset_name rows.jsonl --eval_strategy epoch", "--eval_dataset_name"),
         ("sft MODEL --config absent.yaml", "absent.yaml"),
         ("sft MODEL --config typo.yaml", "Did you mean max_steps?"),

@@ -10,6 +10,7 @@ import oracle
 import pytest
 import torch
 import transformers
+from packing import quantised, with_weights
 
 import onefit
 
@@ -104,13 +105,30 @@ def test_only_the_named_card_is_touched(tiny_model, tmp_path):
     assert python(ON_CARD_ONE, tiny_model(), tmp_path, LD_PRELOAD=str(shim)).split() == ["None", "cuda:1", "None"]
 
 
-@pytest.mark.parametrize(("family", "heads"), [("llama", 4), ("qwen2", 2), ("qwen3", 2), ("mistral", 4), ("opt", 4)])
+@pytest.mark.parametrize(
+    ("family", "heads"),
+    [
+        ("llama", 4),
+        ("qwen2", 2),
+        ("qwen3", 2),
+        ("mistral", 4),
+        ("opt", 4),
+        ("gemma2", 2),
+        ("gemma3", 2),
+        ("phi3", 2),
+        ("gpt2", 4),
+    ],
+)
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "base"])
 def test_tuned_decoding_errs_at_most_twice_as_much_as_transformers(tiny_model, tmp_path, family, heads, lora):
     """Shapes that the tensor-core kernels take, in a batch that shrinks through every kind of step."""
     shape = {"hidden_size": 256, "num_attention_heads": heads}
-    if family != "opt":
-        shape |= {"intermediate_size": 384, "num_key_value_heads": heads // 2, "head_dim": 256 // heads}
+    if family not in ("opt", "gpt2"):
+        shape |= {
+            "intermediate_size": 384,
+            "num_key_value_heads": heads // 2,
+            "head_dim": 256 if family == "gemma3" else 256 // heads,
+        }
     folder = tiny_model(family, **shape)
     adapter = oracle.make_adapter(folder, tmp_path) if lora else None
     model = oracle.our_model(folder, adapter)
@@ -127,6 +145,39 @@ def test_tuned_decoding_errs_at_most_twice_as_much_as_transformers(tiny_model, t
     ours = torch.cat([oracle.drawn_logprobs(output.outputs[0]) for output in outputs])
     exact = reference(torch.float32)
     assert (ours - exact).norm() <= 2 * (reference(torch.bfloat16) - exact).norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_four_bits_in_bfloat16_err_at_most_twice_as_much_as_transformers(tiny_model, tmp_path, family):
+    """From more rows than the fused kernel takes down to one, and then a gradient."""
+    folder = tiny_model(family, hidden_size=256, intermediate_size=384, dtype=torch.bfloat16)
+    stored, unpacked = quantised(folder)
+    adapter = oracle.make_adapter(folder, tmp_path / "adapter")
+    model = oracle.our_model(with_weights(folder, tmp_path / "packed", stored), adapter)
+    plain = with_weights(folder, tmp_path / "plain", unpacked)
+    counts = [2] * 40 + [4] * 50 + [6] * 25 + [9] * 12 + list(range(10, 40, 3))
+    with oracle.engine(model, "cuda:0", dtype="bfloat16", max_model_len=64) as llm:
+        params = [onefit.SamplingParams(max_tokens=count, seed=0, logprobs=0, ignore_eos=True) for count in counts]
+        outputs = llm.generate(oracle.random_ids([3] * len(counts)), params)
+    rows = oracle.random_rows([200, 60])
+    with oracle.sft_trainer(model, rows, tmp_path, "cuda:0", dtype="bfloat16", **oracle.KEEP_GRADIENT) as trainer:
+        trainer.train()
+
+    def flat(gradients):
+        return torch.cat([gradients[name].flatten() for name in sorted(gradients)])
+
+    def reference(dtype):
+        model = oracle.torch_model(plain, adapter, dtype)
+        oracle.torch_loss(model, rows).backward()
+        with torch.no_grad():
+            drawn = [
+                oracle.torch_logprobs(model, each.prompt_token_ids + each.outputs[0].token_ids)[2:] for each in outputs
+            ]
+        return torch.cat(drawn), flat(oracle.torch_gradients(model))
+
+    ours = torch.cat([oracle.drawn_logprobs(each.outputs[0]) for each in outputs]), flat(oracle.our_gradients(tmp_path))
+    for found, exact, theirs in zip(ours, reference(torch.float32), reference(torch.bfloat16), strict=True):
+        assert (found - exact).norm() <= 2 * (theirs - exact).norm()
 
 
 def test_shared_prompts_cost_no_accuracy_in_bfloat16(tiny_model, tmp_path):

@@ -105,7 +105,7 @@ def test_a_wrong_option_is_refused_by_name(config, options, message):
         {"data_collator": print},
         {"compute_metrics": print},
         {"processing_class": "a name"},
-        {"quantization_config": onefit.BitsAndBytesConfig(load_in_4bit=True)},
+        {"wait_for_memory": -1},
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -136,9 +136,9 @@ def test_older_spellings_work(make_sft):
 
 
 def test_unneeded_options_are_told_in_one_line(make_sft, caplog):
-    make_sft(ROWS, use_liger_kernel=True, padding_free=True, optim="paged_adamw_8bit")
+    make_sft(ROWS, use_liger_kernel=True, padding_free=True, torch_compile=True)
     [line] = [message for message in caplog.messages if "Not needed" in message]
-    assert all(name in line for name in ("use_liger_kernel", "padding_free", "paged_adamw_8bit"))
+    assert all(name in line for name in ("use_liger_kernel", "padding_free", "torch_compile"))
 
 
 def test_a_planned_run_cannot_change_and_leaves_the_users_config_alone(closing, tiny_model, training_options):

@@ -73,6 +73,10 @@ def test_gradients(tiny_model, adapter_for, device, tmp_path, family, lora, reco
         ("qwen2", {"target_modules": ["v_proj", "down_proj"], "layers_to_transform": [1]}),
         ("opt350", {"target_modules": ["out_proj"], "layers_to_transform": [0]}),
         ("opt350", {"target_modules": ["project_out"]}),
+        ("llama", {"rank_pattern": {"k_proj": 11}, "alpha_pattern": {"up_proj": 40}}),
+        ("llama3", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("gemma3", {"target_modules": ["down_proj"], "modules_to_save": ["k_norm", "post_attention_layernorm"]}),
+        ("gpt2", {"target_modules": ["c_fc"], "layers_to_transform": [1], "modules_to_save": ["wpe"]}),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -75,7 +75,7 @@ def test_the_minimum_runs_the_worst_case_and_one_byte_less_is_refused(
 
 
 @pytest.mark.parametrize("share", [0, 0.4, 1])
-def test_generation_grows_to_its_plan_and_no_further(tiny_model, device, share):
+def test_generation_grows_to_its_plan_and_no_further(tiny_model, device, tmp_path, share):
     options = {"max_model_len": 64, "max_num_seqs": 12}
     with oracle.engine(tiny_model(), device, **options) as llm:
         free = planned(llm)
@@ -84,6 +84,7 @@ def test_generation_grows_to_its_plan_and_no_further(tiny_model, device, share):
     with oracle.engine(tiny_model(), device, memory_budget=budget, **options) as llm:
         fill_the_cache(llm)
         fill_the_cache(llm)  # Now prompts are read while every page is there.
+        llm._engine.save(tmp_path, merged=True)  # Under the smallest budget that is the largest phase.
         assert_exact(llm)
 
 
@@ -291,7 +292,8 @@ def test_32b_is_planned_from_its_config_alone(tmp_path, budget):
     options |= {"lora": LORA, "per_device_train_batch_size": 64, "num_generations": 8}
     prompts = oracle.random_ids([256] * 8)
     trainer = oracle.grpo_trainer(MODELS / "qwen2.5-32b", oracle.id_sum, prompts, tmp_path / "out", None, **options)
-    assert planned(trainer).parts["weights"] == pytest.approx(2 * 32_763_876_352, rel=1e-5)
+    parked = 152064 * 5120 * trainer.plan.settings.get("parked_embedding", 0)
+    assert planned(trainer).parts["weights"] == pytest.approx(2 * (32_763_876_352 - parked), rel=1e-5)
     assert planned(trainer).total <= planned(trainer).budget
     assert not (tmp_path / "out").exists()
     with pytest.raises(OnefitError, match="only makes a plan"):
@@ -300,10 +302,10 @@ def test_32b_is_planned_from_its_config_alone(tmp_path, budget):
 
 def test_each_remedy_in_a_refusal_fits(tmp_path):
     def make_trainer(**changes):
-        options = {"target": "h100", "memory_budget": 22 * GIB, "max_length": 16384, "dtype": "float32"} | changes
+        options = {"target": "h100", "memory_budget": 10 * GIB, "max_length": 16384, "dtype": "float32"} | changes
         return oracle.sft_trainer(MODELS / "llama-3.2-1b", oracle.random_rows([16384]), tmp_path, None, **options)
 
-    with pytest.raises(DoesNotFit, match=r"budget allows 22\.00 GiB; this run needs at least") as refusal:
+    with pytest.raises(DoesNotFit, match=r"budget allows 10\.00 GiB; this run needs at least") as refusal:
         make_trainer()
     remedies = re.findall(r"(\w+)=(\S+) \(needs", str(refusal.value))
     assert [name for name, _ in remedies] == ["memory_budget", "dtype", "peft_config", "max_length"]

@@ -154,7 +154,7 @@ def test_a_damaged_checkpoint_is_named_and_changes_nothing(tiny_model, device, t
     ("damage", "message"),
     [
         (cut_in_half, "model.safetensors is cut short"),
-        (lambda path: os.truncate(path, 100), "model.safetensors ends too early"),
+        (lambda path: os.truncate(path, 100), "model.safetensors is cut short"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS"),
         (drop_tensor, "lacks the tensor model.norm.weight"),
         (shrink_tensor, r"model.norm.weight has the shape \[63\]"),

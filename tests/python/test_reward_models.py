@@ -13,7 +13,9 @@ PROMPTS = ["one", "and a longer second one"]
 
 def make_classifier(source, folder, labels=1):
     torch.manual_seed(0)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(source, num_labels=labels)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        source, num_labels=labels, attn_implementation="eager"
+    )
     torch.nn.init.normal_(model.score.weight, std=0.3)
     model.save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)

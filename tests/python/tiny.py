@@ -1,5 +1,6 @@
 """Tiny seeded models of every family, saved by transformers, with a byte-level tokenizer."""
 
+import copy
 from pathlib import Path
 
 import torch
@@ -34,6 +35,12 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": 64}
+_GEMMA = _GATED | {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 8, "tie_word_embeddings": True}
+_GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
 _CONFIGS = {
     "llama": ("llama", _GATED),
     "llama3": ("llama", _GATED | {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True}),
@@ -42,6 +49,18 @@ _CONFIGS = {
     "mistral": ("mistral", _GATED | {"sliding_window": 8}),
     "opt": ("opt", _OPT),
     "opt350": ("opt", _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
+    "yarn": (
+        "qwen2",
+        _GATED | {"rope_parameters": _YARN, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+    ),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
+    "gemma3": ("gemma3_text", _GEMMA | {"sliding_window_pattern": 2, "rope_parameters": _GEMMA3_ROPE}),
+    "phi3": ("phi3", _GATED | {"partial_rotary_factor": 0.75, "sliding_window": 40}),
+    "gpt2": (
+        "gpt2",
+        {"scale_attn_by_inverse_layer_idx": True, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    ),
+    "smollm3": ("smollm3", _GATED | {"no_rope_layer_interval": 2}),
 }
 FAMILIES = tuple(_CONFIGS)
 
@@ -74,7 +93,7 @@ def make_model(folder, family, *, layers=2, vocab=VOCAB, dtype=torch.float32, se
         "eos_token_id": END_ID,
         "pad_token_id": PAD_ID,
     }
-    config = transformers.AutoConfig.for_model(model_type, **(common | settings | config_overrides))
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(common | settings | config_overrides))
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
@@ -82,8 +101,8 @@ def make_model(folder, family, *, layers=2, vocab=VOCAB, dtype=torch.float32, se
             noise = torch.randn(weight.shape, generator=generator)
             if weight.ndim == 2:
                 weight.copy_(noise * 1.2 / weight.shape[1] ** 0.5)
-            else:
-                weight.copy_(noise * 0.2 + (0 if name.endswith("bias") else 1))
+            else:  # Gemma adds one to its gains itself.
+                weight.copy_(noise * 0.2 + (0 if name.endswith("bias") or "gemma" in model_type else 1))
     model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return Path(folder)

@@ -88,7 +88,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # transformers spends seconds importing torch if it is installed. Only rewards, tools and judges need it.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
-        options = build(read_config(config) if config else {}, values, command.flags)
+        from_file = read_config(config) if config else {}
+        options = build(({"find_limits": True} if job else {}) | from_file, values, command.flags)
         if job and (plan := command.plan):
             _print_plan(lambda: plan(*options), as_json)
         else:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from onefit.console import log
 from onefit.data import Data, is_data_file
@@ -11,6 +11,7 @@ from onefit.errors import OnefitError, blame
 from onefit.lora import LoraConfig
 from onefit.model import AutoModelForCausalLM, Model, PeftModel
 from onefit.options import Options, report_unneeded
+from onefit.quantization import BitsAndBytesConfig
 
 
 @dataclass(init=False)
@@ -18,14 +19,13 @@ class ModelFlags(Options):
     model_name_or_path: str | None = None
     model_revision: str | None = None
     adapter: str | None = None
+    load_in_4bit: bool = False
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = "nf4"
+    use_bnb_nested_quant: bool = False
 
     RENAMED: ClassVar[Mapping[str, str]] = {"model": "model_name_or_path", "revision": "model_revision"}
-    UNNEEDED = frozenset({"attn_implementation"})
-    REFUSED: ClassVar[Mapping[str, object]] = {
-        "bnb_4bit_quant_type": "nf4",
-        "bnb_4bit_quant_storage": None,
-        **dict.fromkeys(("load_in_4bit", "load_in_8bit", "use_bnb_nested_quant"), False),
-    }
+    UNNEEDED = frozenset({"attn_implementation", "bnb_4bit_quant_storage"})
+    REFUSED: ClassVar[Mapping[str, object]] = {"load_in_8bit": False}
 
     def open(self, *, plan_only: bool = False, **hub_options: Any) -> Model:
         """For a plan, a model whose weights are not at hand gets dummy ones, so that nothing is downloaded."""
@@ -33,6 +33,14 @@ class ModelFlags(Options):
             raise OnefitError("Name the model with --model_name_or_path.")
         report_unneeded(self.unneeded())
         options = hub_options | ({"revision": self.model_revision} if self.model_revision else {})
+        if self.load_in_4bit:
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True,
+                bnb_4bit_quant_type=self.bnb_4bit_quant_type,
+                bnb_4bit_use_double_quant=self.use_bnb_nested_quant,
+            )
+        elif self.use_bnb_nested_quant or self.bnb_4bit_quant_type != "nf4":
+            raise OnefitError("--use_bnb_nested_quant and --bnb_4bit_quant_type have no effect without --load_in_4bit.")
         model = AutoModelForCausalLM.from_pretrained(self.model_name_or_path, **options)
         if plan_only and not model.has_weights():
             log.info("The weights are not at hand, so the plan rests on config.json alone.")
@@ -47,12 +55,13 @@ class LoraFlags(Options):
     lora_alpha: float = 32
     lora_dropout: float = 0.05
     lora_target_modules: list[str] | str | None = None
+    lora_modules_to_save: list[str] | None = None
     use_rslora: bool = False
 
     REFUSED: ClassVar[Mapping[str, object]] = {
         "lora_task_type": "CAUSAL_LM",
         "use_dora": False,
-        **dict.fromkeys(("lora_modules_to_save", "lora_target_parameters")),
+        "lora_target_parameters": None,
     }
 
     def config(self) -> LoraConfig | None:
@@ -68,6 +77,7 @@ class LoraFlags(Options):
             lora_alpha=self.lora_alpha,
             lora_dropout=self.lora_dropout,
             target_modules=targets,
+            modules_to_save=self.lora_modules_to_save,
             use_rslora=self.use_rslora,
         )
 

@@ -1,0 +1,114 @@
+"""What single families have beyond the tests that all of them pass."""
+
+import json
+import shutil
+
+import oracle
+import pytest
+import tiny
+import transformers
+from huggingface_hub import snapshot_download
+from oracle import assert_close
+
+from onefit import LoraConfig, OnefitError
+
+(IDS,) = oracle.random_ids([100])
+
+
+def edited(folder, to, **fields):
+    shutil.copytree(folder, to)
+    config = json.loads((to / "config.json").read_text()) | fields
+    (to / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value != ...}))
+    return to
+
+
+@pytest.mark.parametrize(("length", "limit"), [(60, None), (100, 128)])
+def test_longrope_takes_its_long_factors_for_a_long_max_model_len(tiny_model, device, length, limit):
+    factors = {"short_factor": [1 + i / 10 for i in range(6)], "long_factor": [1.0 + i for i in range(6)]}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4} | factors
+    folder = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    with oracle.engine(folder, device, max_model_len=limit) as llm:
+        assert llm.plan.settings["max_model_len"] == (limit or 64)
+        ours = oracle.our_logprobs(llm, IDS[:length])
+    assert_close(ours, oracle.torch_logprobs(oracle.torch_model(folder), IDS[:length]))
+
+
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+BEFORE_VERSION_5 = {"rope_parameters": ..., "layer_types": ...}
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("qwen3", BEFORE_VERSION_5 | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}}),
+        ("llama", BEFORE_VERSION_5 | {"rope_scaling": YARN | {"beta_fast": 8, "truncate": False}, "rope_theta": 500.0}),
+        ("gemma2", BEFORE_VERSION_5 | {"query_pre_attn_scalar": ..., "final_logit_softcapping": None}),
+        (
+            "gemma3",
+            BEFORE_VERSION_5
+            | {
+                "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+                "rope_local_base_freq": 50,
+                "sliding_window_pattern": 2,
+            },
+        ),
+        ("smollm3", BEFORE_VERSION_5 | {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 9}),
+        ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu"}),
+    ],
+)
+def test_other_spellings_and_defaults_mean_what_they_mean_to_transformers(
+    tiny_model, make_llm, tmp_path, family, fields
+):
+    folder = edited(tiny_model(family), tmp_path / "edited", **fields)
+    assert_close(oracle.our_logprobs(make_llm(folder), IDS), oracle.torch_logprobs(oracle.torch_model(folder), IDS))
+
+
+@pytest.mark.parametrize(
+    ("family", "field", "value"),
+    [
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "final_logit_softcapping", 30),
+        ("llama", "quantization_config", {"quant_method": "gptq"}),
+        ("llama", "quantization_config", {"quant_method": "bitsandbytes", "load_in_8bit": True}),
+        ("llama", "hidden_size", 64.5),
+        ("gemma3", "use_bidirectional_attention", True),
+        ("gpt2", "add_cross_attention", True),
+    ],
+)
+def test_what_would_change_the_arithmetic_is_refused_by_name(tiny_model, make_llm, tmp_path, family, field, value):
+    with pytest.raises(OnefitError, match=field):
+        make_llm(edited(tiny_model(family), tmp_path / "edited", **{field: value}))
+
+
+def test_the_text_model_of_a_gemma_3_that_also_sees_images(tiny_model, make_sft, tmp_path):
+    text = oracle.torch_model(tiny_model("gemma3"))
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision)
+    whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path / "whole")
+    tiny.make_tokenizer().save_pretrained(tmp_path / "whole")
+
+    lora = LoraConfig(target_modules=["up_proj"])
+    trainer = make_sft(
+        [{"input_ids": IDS}], tmp_path / "whole", peft_config=lora, learning_rate=1e-2, max_model_len=128
+    )
+    assert_close(oracle.our_logprobs(trainer.llm, IDS), oracle.torch_logprobs(text, IDS))
+    trainer.train()
+    trainer.save_model(tmp_path / "adapter")
+    trainer.save_merged(tmp_path / "merged")
+    for theirs in (
+        oracle.torch_model(tmp_path / "whole", tmp_path / "adapter"),
+        oracle.torch_model(tmp_path / "merged"),
+    ):
+        assert_close(oracle.our_logprobs(trainer.llm, IDS), oracle.torch_logprobs(theirs, IDS))
+
+
+@pytest.mark.long
+def test_the_real_gpt2_writes_what_transformers_writes(device):
+    folder = snapshot_download(
+        "openai-community/gpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"
+    )
+    with oracle.engine(folder, device, max_model_len=64) as llm:
+        ids = llm.get_tokenizer().encode("The three longest rivers of Europe are")
+        assert oracle.greedy(llm, [ids], 20) == [oracle.torch_greedy(oracle.torch_model(folder), ids, 20)]
