@@ -5,7 +5,7 @@ With no second GPU, pass --device cpu:0 --generation-device cpu:1, or give one o
 
 import argparse
 
-from onefit import GRPOConfig, GRPOTrainer, LoraConfig
+from onefit import AutoModelForCausalLM, BitsAndBytesConfig, GRPOConfig, GRPOTrainer, LoraConfig
 
 MIB = 2**20
 
@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--generation-device", default="cuda:1")
+    parser.add_argument("--load-in-4bit", action="store_true")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--output-dir", default="out/split")
     flags = parser.parse_args()
@@ -32,7 +33,9 @@ def main() -> None:
         learning_rate=1e-4,
         max_steps=flags.steps,
     )
-    with GRPOTrainer(flags.model, brief, args, rows, peft_config=LoraConfig(target_modules="all-linear")) as trainer:
+    nf4 = BitsAndBytesConfig(load_in_4bit=flags.load_in_4bit, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    model = AutoModelForCausalLM.from_pretrained(flags.model, quantization_config=nf4)
+    with GRPOTrainer(model, brief, args, rows, peft_config=LoraConfig(target_modules="all-linear")) as trainer:
         print(trainer.plan)
         trainer.train()
         for device, usage in trainer.memory().items():

@@ -68,8 +68,13 @@ def test_second_card_reports_the_true_bytes_on_that_device_alone(run_example, ti
     assert "cpu:0" not in done.stderr
 
 
+def test_giant_says_what_the_budget_allows_and_what_the_host_held(run_example, tiny_model, device):
+    out = run_example("giant.py", "--model", tiny_model(), "--device", device, "--load-in-4bit").stdout
+    assert re.search(r"budget_allows_sequences +[1-9].*held at most [1-9]\d* MiB", out, re.DOTALL)
+
+
 def test_split_keeps_each_device_within_its_plan(run_example, tiny_model, device, tmp_path):
-    flags = ("--device", device, "--generation-device", "cpu:1", "--steps", 2, "--output-dir", tmp_path)
+    flags = ("--load-in-4bit", "--device", device, "--generation-device=cpu:1", "--steps=2", "--output-dir", tmp_path)
     usage = re.findall(
         r"(\S+): planned (\S+) MiB, peak (\S+)", run_example("split.py", "--model", tiny_model(), *flags).stdout
     )
