@@ -1,13 +1,15 @@
 """The benchmarks on onefit, through its public interface."""
 
+import resource
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 from timing import Figures, StepClock, new_tokens_per_second
-from workloads import LORA, Generate, Grpo, Planning, Sft, Start, Workload
+from workloads import LORA, NF4, Generate, Grpo, Loading, Planning, Sft, Start, Workload
 
 import onefit
 
@@ -30,6 +32,10 @@ class Clock(StepClock, onefit.TrainerCallback):
     pass
 
 
+def base_model(work: Workload) -> Any:
+    return onefit.AutoModelForCausalLM.from_pretrained(work.folder, quantization_config=NF4 if work.nf4 else None)
+
+
 def placement(work: Workload) -> dict[str, Any]:
     return {"device": work.device, "memory_budget": work.budget, "load_format": "dummy", "log_level": "warning"}
 
@@ -45,7 +51,7 @@ def train(make: Any, config: Any, work: Sft | Grpo, **arguments: Any) -> tuple[C
     adapter = onefit.LoraConfig(**LORA) if work.adapter else None
     with tempfile.TemporaryDirectory() as folder:
         args = config(folder, max_steps=work.steps, save_strategy="no", logging_steps=1, **placement(work))
-        with make(work.folder, args=args, peft_config=adapter, callbacks=[clock], **arguments) as trainer:
+        with make(base_model(work), args=args, peft_config=adapter, callbacks=[clock], **arguments) as trainer:
             trainer.train()
             last = trainer.state.log_history[work.steps - 1]
             return clock, {"loss": last["loss"], "grad_norm": last["grad_norm"], **memory(trainer)}
@@ -85,7 +91,7 @@ def grpo(work: Grpo) -> Figures:
 
 
 def generate(work: Generate) -> Figures:
-    model = onefit.AutoModelForCausalLM.from_pretrained(work.folder)
+    model = base_model(work)
     if work.adapter:
         model = onefit.get_peft_model(model, onefit.LoraConfig(**LORA))
     params = [onefit.SamplingParams(temperature=0, max_tokens=new, ignore_eos=True) for _, new in work.lengths()]
@@ -108,6 +114,18 @@ def start(work: Start) -> Figures:
         return {"result": time.perf_counter() - began}
 
 
+def load(work: Loading) -> Figures:
+    """Planning and warm-up are in the time. Host memory is the peak above that of an idle engine."""
+    options = {"device": work.device, "max_model_len": 256, "max_num_seqs": 1}
+    with onefit.LLM(work.folder, load_format="dummy", **options):
+        idle = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    began = time.perf_counter()
+    with onefit.LLM(work.weights.parent, **options):
+        seconds = time.perf_counter() - began
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return {"result": seconds, "GB/s": work.weights.stat().st_size / seconds / 1e9, "host_GiB": (peak - idle) / 2**30}
+
+
 def plan(work: Planning) -> Figures:
     args = onefit.GRPOConfig(
         target="a100-80gb", per_device_train_batch_size=64, max_completion_length=768, **placement(work)
@@ -119,5 +137,5 @@ def plan(work: Planning) -> Figures:
 
 
 def measure(work: Workload) -> Figures:
-    programs: dict[type, Any] = {Sft: sft, Grpo: grpo, Generate: generate, Start: start, Planning: plan}
+    programs: dict[type, Any] = {Sft: sft, Grpo: grpo, Generate: generate, Start: start, Loading: load, Planning: plan}
     return dict(programs[type(work)](work))

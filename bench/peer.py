@@ -1,6 +1,7 @@
 """The benchmarks on TRL and transformers, each at the fastest setting that is known for it."""
 
 import tempfile
+import time
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from timing import Figures, StepClock, new_tokens_per_second
 from tokenizers import Tokenizer, models, pre_tokenizers
-from workloads import LORA, Generate, Grpo, Sft, Workload
+from workloads import LORA, Generate, Grpo, Loading, Sft, Workload
 
 
 class Clock(StepClock, transformers.TrainerCallback):
@@ -105,8 +106,21 @@ def generate(work: Generate) -> float:
     return new_tokens_per_second(work, call, warm_up=1)
 
 
+def load(work: Loading) -> float:
+    load_model = transformers.AutoModelForCausalLM.from_pretrained
+    make_model(work)  # For the imports and the context.
+    began = time.perf_counter()
+    load_model(work.weights.parent, dtype="bfloat16", device_map=work.device)
+    torch.cuda.synchronize()
+    return time.perf_counter() - began
+
+
 def measure(work: Workload) -> Figures:
     """Empty where the peer has no like benchmark."""
+    if work.nf4:
+        return {}
+    if isinstance(work, Loading):
+        return {"result": load(work)}
     if isinstance(work, Sft) and not work.ragged and work.budget is None:
         return {"result": sft(work), **memory(work)}
     if isinstance(work, Generate) and not work.ragged and not work.adapter:

@@ -4,20 +4,23 @@ import argparse
 import fnmatch
 import importlib
 import multiprocessing
+import os
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 from timing import Figures
-from workloads import WORKLOADS, Generate, Grpo, Sft
+from workloads import FILES, WORKLOADS, Generate, Grpo, Loading, Sft
 
 
-def measure(side: str, name: str) -> Figures:
-    return dict(importlib.import_module(side).measure(WORKLOADS[name]))
+def call(module: str, function: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), function)(WORKLOADS[name])
 
 
-def measure_apart(side: str, name: str) -> Figures:
+def call_apart(module: str, function: str, name: str) -> Any:
     """In a process of its own, so that neither side inherits the other's memory or libraries."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(measure, side, name).result()
+        return process.submit(call, module, function, name).result()
 
 
 def describe(figures: Figures, unit: str) -> str:
@@ -28,7 +31,9 @@ def describe(figures: Figures, unit: str) -> str:
 def report(name: str, with_peer: bool) -> str:
     work = WORKLOADS[name]
     unit = "tokens/s" if isinstance(work, Sft | Generate) else "s"
-    ours = measure_apart("ours", name)
+    if isinstance(work, Loading) and not work.weights.exists():
+        call_apart("files", "write", name)
+    ours = call_apart("ours", "measure", name)
 
     def speed_over(other: float) -> float:
         return other / ours["result"] if unit == "s" else ours["result"] / other
@@ -36,7 +41,7 @@ def report(name: str, with_peer: bool) -> str:
     parts = [f"{name}: {describe(ours, unit)}"]
     if isinstance(work, Sft | Generate | Grpo) and work.device != "cpu":
         parts.append(f"{speed_over(work.limit()):.1%} of the limit of {describe({'result': work.limit()}, unit)}")
-    if with_peer and (peer := measure_apart("peer", name)):
+    if with_peer and (peer := call_apart("peer", "measure", name)):
         parts.append(f"{speed_over(peer['result']):.2f} x the peer's {describe(peer, unit)}")
     return " | ".join(parts)
 
@@ -49,9 +54,11 @@ def main() -> None:
     matches = {pattern: fnmatch.filter(WORKLOADS, pattern) for pattern in arguments.patterns}
     if unknown := [pattern for pattern, names in matches.items() if not names]:
         parser.error(f"no benchmark matches {', '.join(unknown)}")
-    for names in matches.values():
-        for name in names:
-            print(report(name, not arguments.no_peer), flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.setdefault(FILES, folder)
+        for names in matches.values():
+            for name in names:
+                print(report(name, not arguments.no_peer), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,21 @@
 """The benchmarks: what each one does, and the best that an H100 could do on it."""
 
 import json
+import os
 import random
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 MODELS = Path(__file__).parent.parent / "models"
+FILES = "ONEFIT_BENCH_FILES"  # The variable that names the folder of weight files.
 
 # What the card sustains on large bf16 products, and in reading its memory.
 FLOPS = 705e12
 BYTES_PER_SECOND = 3.15e12
 
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Workload:
     adapter: bool = True
     device: str = "cuda:0"
     budget: str | None = None
+    nf4: bool = False
 
     @property
     def folder(self) -> Path:
@@ -30,7 +34,7 @@ class Workload:
 
     @cached_property
     def shape(self) -> "Shape":
-        return Shape(self.folder)
+        return Shape(self.folder, self.nf4)
 
     @staticmethod
     def token_rows(lengths: list[int], seed: int = 0) -> list[list[int]]:
@@ -107,6 +111,20 @@ class Start(Workload):
 
 
 @dataclass(frozen=True)
+class Loading(Workload):
+    """Making a model that is ready to generate, from one file in the page cache, in a process that has used the GPU."""
+
+    torch_file: bool = False  # In fp32. Otherwise it is safetensors in bf16.
+
+    @property
+    def weights(self) -> Path:
+        root = Path(os.environ[FILES])
+        if self.torch_file:
+            return root / f"{self.model}-fp32" / "pytorch_model.bin"
+        return root / f"{self.model}-bf16" / "model.safetensors"
+
+
+@dataclass(frozen=True)
 class Planning(Workload):
     """Planning GRPO for 64 sequences of 1,024 tokens on an A100 that need not be there."""
 
@@ -114,7 +132,7 @@ class Planning(Workload):
 class Shape:
     """The work in a gated transformer."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, nf4: bool) -> None:
         config = json.loads((folder / "config.json").read_text())
         self.hidden, self.layers = config["hidden_size"], config["num_hidden_layers"]
         self.kv = self.hidden // config["num_attention_heads"] * config["num_key_value_heads"]
@@ -122,6 +140,7 @@ class Shape:
         self.body = self.layers * self.hidden * sum(widths)
         self.head = self.hidden * config["vocab_size"]
         self.adapter = self.layers * 16 * sum(self.hidden + width for width in widths)
+        self.bytes = self.body * (1 / 2 + 1 / 64 + 4 / (64 * 256) if nf4 else 2) + 2 * self.head
 
     def training_flops(self, context: float, adapter: bool) -> float:
         """A token's, with no recomputation: 4 for a frozen weight, 6 for a trained one, and attention."""
@@ -132,7 +151,7 @@ class Shape:
     def generation_seconds(self, lengths: list[tuple[int, int]], group: int) -> float:
         """Prefill, then one read of the weights and of the KV cache a step."""
         prefill = 2 * self.body * sum(prompt for prompt, _ in lengths) / FLOPS
-        weights = 2 * (self.body + self.head) * max(new for _, new in lengths)
+        weights = self.bytes * max(new for _, new in lengths)
         cache = 4 * self.layers * self.kv * sum(new * (prompt + group * new / 2) for prompt, new in lengths)
         return float(prefill + (weights + cache) / BYTES_PER_SECOND)
 
@@ -147,19 +166,26 @@ WORKLOADS: dict[str, Workload] = {
     "sft-1b-full": Sft(MEDIUM, adapter=False),
     "sft-1b-tight": Sft(MEDIUM, budget="6.3GiB"),
     "sft-1b-ragged": Sft(MEDIUM, rows=32, ragged=True),
+    "sft-8b-nf4": Sft(LARGE, steps=5, nf4=True),
+    "sft-8b-nf4-long": Sft(LARGE, rows=1, length=81920, steps=1, nf4=True, budget="24GiB"),
     "generate-1b-1": Generate(MEDIUM),
     "generate-1b-64": Generate(MEDIUM, prompts=64),
     "generate-8b-1": Generate(LARGE),
     "generate-8b-64": Generate(LARGE, prompts=64),
     "generate-8b-1-lora": Generate(LARGE, adapter=True),
     "generate-8b-64-lora": Generate(LARGE, adapter=True, prompts=64),
+    "generate-8b-1-nf4": Generate(LARGE, nf4=True),
+    "generate-8b-64-nf4": Generate(LARGE, prompts=64, nf4=True),
     "generate-8b-ragged": Generate(LARGE, prompts=256, ragged=True),
     "grpo-0.5b": Grpo(SMALL),
     "grpo-8b": Grpo(LARGE, steps=3),
+    "grpo-32b-nf4": Grpo("qwen2.5-32b", steps=1, nf4=True, budget="24GiB"),
     "long-prompts-shared": Grpo(MEDIUM, prompt=2048, steps=2),
     "long-prompts-apart": Grpo(MEDIUM, prompt=2048, steps=2, share_prompts=False),
     "start-generate": Start(MEDIUM, adapter=False),
     "start-sft": Start(MEDIUM, trains=True),
+    "load-8b": Loading(LARGE),
+    "load-8b-bin": Loading(LARGE, torch_file=True),
     "plan-32b": Planning("qwen2.5-32b", budget="68GiB"),
     "cpu-sft": Sft(DEMO, device="cpu", rows=4, length=256, steps=6),
     "cpu-generate": Generate(DEMO, device="cpu", length=64),
