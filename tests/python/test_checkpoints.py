@@ -18,7 +18,7 @@ from onefit import OnefitError
 MIB = 2**20
 UP = "model.layers.0.mlp.up_proj.weight"
 
-PEAK_OF_LOADING = """
+PEAK_OF_LOADING = r"""
 import re, sys, onefit
 sys.modules["torch"] = None
 
