@@ -1,15 +1,18 @@
 """The benchmarks on onefit, through its public interface."""
 
+import multiprocessing
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from timing import Figures, StepClock, new_tokens_per_second
-from workloads import LORA, NF4, Generate, Grpo, Loading, Planning, Sft, Start, Workload
+from workloads import LORA, NF4, Generate, Grpo, Loading, Planning, Serve, Sft, Start, Workload
 
 import onefit
 
@@ -103,6 +106,38 @@ def generate(work: Generate) -> Figures:
         return {"result": new_tokens_per_second(work, call, warm_up=0), **memory(llm)}
 
 
+def serve(work: Serve) -> Figures:
+    """The median of three rounds, and its share of `LLM.generate`'s speed with no adapter."""
+    from clients import stream_all
+    from numerals import numerals
+
+    offline = generate(work)["result"]
+    options = {"device": work.device, "load_format": "dummy", "tokenizer": numerals(base_model(work).config.vocab_size)}
+    with tempfile.TemporaryDirectory() as folder:
+        adapters = {str(index): f"{folder}/{index}" for index in range(work.adapters)}
+        if adapters:
+            model = onefit.AutoModelForCausalLM.from_pretrained(
+                work.folder, load_format="dummy", device_map=work.device
+            )
+            onefit.get_peft_model(model, onefit.LoraConfig(**LORA)).save_pretrained(f"{folder}/new")
+            for path in adapters.values():
+                shutil.copytree(f"{folder}/new", path)
+            options |= {"enable_lora": True, "max_loras": work.adapters}
+        names = list(adapters) or [None]
+        greedy = {"temperature": 0, "max_tokens": work.length, "ignore_eos": True}
+        with (
+            onefit.LLM(work.folder, **options) as llm,
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+        ):
+            url, rounds = llm.serve(port=0, lora_modules=adapters).url, []
+            for seed in range(3):
+                prompts = work.token_rows([work.length] * work.prompts, seed)
+                bodies = [{"model": names[i % len(names)], "prompt": ids, **greedy} for i, ids in enumerate(prompts)]
+                rounds.append(process.submit(stream_all, url, bodies).result())
+    median = sorted(rounds, key=lambda each: each["result"])[1]
+    return median | {"of_generate": median["result"] / offline}
+
+
 def start(work: Start) -> Figures:
     """From safetensors in the page cache."""
     with tempfile.TemporaryDirectory() as folder:
@@ -137,5 +172,13 @@ def plan(work: Planning) -> Figures:
 
 
 def measure(work: Workload) -> Figures:
-    programs: dict[type, Any] = {Sft: sft, Grpo: grpo, Generate: generate, Start: start, Loading: load, Planning: plan}
+    programs: dict[type, Any] = {
+        Sft: sft,
+        Grpo: grpo,
+        Generate: generate,
+        Serve: serve,
+        Start: start,
+        Loading: load,
+        Planning: plan,
+    }
     return dict(programs[type(work)](work))

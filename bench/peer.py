@@ -8,10 +8,10 @@ import torch
 import transformers
 import trl
 from datasets import Dataset
+from numerals import numerals
 from peft import LoraConfig
 from timing import Figures, StepClock, new_tokens_per_second
-from tokenizers import Tokenizer, models, pre_tokenizers
-from workloads import LORA, Generate, Grpo, Loading, Sft, Workload
+from workloads import LORA, Generate, Grpo, Loading, Serve, Sft, Workload
 
 
 class Clock(StepClock, transformers.TrainerCallback):
@@ -27,13 +27,6 @@ def make_model(work: Workload) -> Any:
     config = transformers.AutoConfig.from_pretrained(work.folder)
     with torch.device(work.device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16" if on_gpu(work) else "float32")
-
-
-def numerals(size: int) -> transformers.PreTrainedTokenizerFast:
-    """A tokenizer whose words are their own ids."""
-    backend = Tokenizer(models.WordLevel({str(index): index for index in range(size)}, "0"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="0", eos_token="1")
 
 
 def memory(work: Workload) -> Figures:
@@ -117,7 +110,7 @@ def load(work: Loading) -> float:
 
 def measure(work: Workload) -> Figures:
     """Empty where the peer has no like benchmark."""
-    if work.nf4:
+    if work.nf4 or isinstance(work, Serve):
         return {}
     if isinstance(work, Loading):
         return {"result": load(work)}

@@ -85,6 +85,13 @@ class Generate(Workload):
 
 
 @dataclass(frozen=True)
+class Serve(Generate):
+    """The same requests from as many streaming clients over HTTP, spread evenly over some adapters if there are any."""
+
+    adapters: int = 0
+
+
+@dataclass(frozen=True)
 class Grpo(Workload):
     """Whole steps: rollout at temperature 1, rewards and update. End tokens are ignored."""
 
@@ -177,6 +184,8 @@ WORKLOADS: dict[str, Workload] = {
     "generate-8b-1-nf4": Generate(LARGE, nf4=True),
     "generate-8b-64-nf4": Generate(LARGE, prompts=64, nf4=True),
     "generate-8b-ragged": Generate(LARGE, prompts=256, ragged=True),
+    "serve-8b": Serve(LARGE, prompts=64),
+    "serve-8b-adapters": Serve(LARGE, prompts=64, adapters=8),
     "grpo-0.5b": Grpo(SMALL),
     "grpo-8b": Grpo(LARGE, steps=3),
     "grpo-32b-nf4": Grpo("qwen2.5-32b", steps=1, nf4=True, budget="24GiB"),
@@ -189,4 +198,5 @@ WORKLOADS: dict[str, Workload] = {
     "plan-32b": Planning("qwen2.5-32b", budget="68GiB"),
     "cpu-sft": Sft(DEMO, device="cpu", rows=4, length=256, steps=6),
     "cpu-generate": Generate(DEMO, device="cpu", length=64),
+    "cpu-serve": Serve(DEMO, device="cpu", prompts=16, length=64),
 }

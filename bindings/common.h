@@ -24,6 +24,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_plan(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_service(nb::module_& module);
 void bind_trainer(nb::module_& module);
 
 }  // namespace onefit::bindings

@@ -1,5 +1,7 @@
 #include <nanobind/stl/pair.h>
 
+#include <algorithm>
+
 #include "common.h"
 
 namespace onefit::bindings {
@@ -66,6 +68,9 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(reserve_device))
         .def_rw(FIELD(max_logprobs))
         .def_rw(FIELD(enable_prefix_caching))
+        .def_rw(FIELD(enable_lora))
+        .def_rw(FIELD(max_loras))
+        .def_rw(FIELD(max_lora_rank))
         .def_rw(FIELD(seed))
         .def_rw(FIELD(wait_for_memory))
         .def_rw(FIELD(on_wait))
@@ -73,7 +78,18 @@ void bind_options(nb::module_& module) {
   }
 }
 
+/// `Adapter` is opaque, and nanobind needs a whole type.
+struct AdapterHandle {
+  std::shared_ptr<const Adapter> adapter;
+};
+
 void bind_generation(nb::module_& module) {
+  nb::class_<TokenMask>(module, "TokenMask")
+      .def("__init__", [](TokenMask* place, const nb::bytes& bits, bool may_end, std::string error) {
+        std::vector<uint32_t> words(bits.size() / sizeof(uint32_t));
+        std::copy_n(bits.c_str(), words.size() * sizeof(uint32_t), reinterpret_cast<char*>(words.data()));
+        new (place) TokenMask{std::move(words), may_end, std::move(error)};
+      });
   {
     using Bound = SamplingParams;
     nb::class_<Bound>(module, "SamplingParams")
@@ -95,9 +111,17 @@ void bind_generation(nb::module_& module) {
         .def_rw(FIELD(max_tokens))
         .def_rw(FIELD(logprobs))
         .def_rw(FIELD(prompt_logprobs))
+        .def_rw(FIELD(constraint))
         .def("check", &Bound::check);
   }
-  nb::class_<Request>(module, "Request").def(nb::init<Tokens, SamplingParams>());
+  const nb::class_<AdapterHandle> handle(module, "Adapter");
+  nb::class_<Request>(module, "Request")
+      .def(
+          "__init__",
+          [](Request* place, Tokens prompt, SamplingParams params, const AdapterHandle* given) {
+            new (place) Request{std::move(prompt), std::move(params), given != nullptr ? given->adapter : nullptr};
+          },
+          nb::arg("prompt"), nb::arg("params"), nb::arg("adapter").none() = nb::none());
   {
     using Bound = LogProb;
     nb::class_<Bound>(module, "LogProb")
@@ -112,7 +136,8 @@ void bind_generation(nb::module_& module) {
         .def_ro(FIELD(finish_reason), nb::rv_policy::copy)
         .def_ro(FIELD(stop_token), nb::rv_policy::copy)
         .def_ro(FIELD(stop_string), nb::rv_policy::copy)
-        .def_ro(FIELD(logprobs), nb::rv_policy::copy);
+        .def_ro(FIELD(logprobs), nb::rv_policy::copy)
+        .def_ro(FIELD(error), nb::rv_policy::copy);
   }
   {
     using Bound = Result;
@@ -157,6 +182,12 @@ void bind_engine(nb::module_& module) {
       .def("load", &Engine::load, nb::arg("listener").none() = nb::none(), WithoutGil())
       .def("memory", &Engine::memory, WithoutGil())
       .def("set_token_bytes", &set_token_bytes)
+      .def(
+          "open_adapter",
+          [](const Engine& engine, const std::filesystem::path& folder, const std::vector<TensorEntry>& tensors) {
+            return AdapterHandle{engine.open_adapter(folder, tensors)};
+          },
+          WithoutGil())
       .def("generate", &Engine::generate, nb::arg("requests"), nb::arg("listener").none(), WithoutGil())
       .def("score", &Engine::score, WithoutGil())
       .def("save", &Engine::save, WithoutGil())

@@ -25,5 +25,6 @@ NB_MODULE(_core, module) {
   nanobind::register_exception_translator(onefit::bindings::translate);
   onefit::bindings::bind_plan(module);
   onefit::bindings::bind_engine(module);
+  onefit::bindings::bind_service(module);
   onefit::bindings::bind_trainer(module);
 }

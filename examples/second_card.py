@@ -25,6 +25,7 @@ def main() -> None:
         dtype="auto",
         enable_prefix_caching=True,
         max_model_len=256,
+        enable_lora=True,
         max_lora_rank=16,
         load_format="dummy" if Path(flags.model).is_dir() and not model.has_weights() else "auto",
     ) as llm:

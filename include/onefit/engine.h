@@ -48,6 +48,11 @@ class Engine {
   /// The bytes that each token id adds to a text, for matching stop strings.
   void set_token_bytes(std::vector<std::string> table);
 
+  /// Checks a PEFT folder for use in this engine's requests, which needs `enable_lora`. Its weights are read whenever
+  /// it takes a slot, so the files must stay as they are. `tensors`, if given, stand for its safetensors.
+  std::shared_ptr<const Adapter> open_adapter(const std::filesystem::path& folder,
+                                              const std::vector<TensorEntry>& tensors = {}) const;
+
   /// One result a request, in order. A bad request is refused before any of them starts.
   std::vector<Result> generate(const std::vector<Request>& requests, const TokenListener& listener = {});
 
@@ -65,6 +70,7 @@ class Engine {
   void close();
 
  private:
+  friend class Service;
   friend class Trainer;
   explicit Engine(std::shared_ptr<Runtime> runtime);
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,6 +12,16 @@
 namespace onefit {
 
 using Tokens = std::vector<int32_t>;
+
+/// The tokens that may come next.
+struct TokenMask {
+  std::vector<uint32_t> bits;  ///< Bit i % 32 of word i / 32 allows token i.
+  bool may_end = false;        ///< Allows the model's end tokens too.
+  std::string error;           ///< If there is one, the completion fails with it.
+};
+
+/// Follows one completion. It is given the token that came last, which the first call has not.
+using TokenFilter = std::function<TokenMask(std::optional<int32_t>)>;
 
 /// vLLM's sampling parameters.
 struct SamplingParams {
@@ -28,9 +39,10 @@ struct SamplingParams {
   Tokens stop_token_ids;
   bool ignore_eos = false;
   int64_t min_tokens = 0;
-  std::optional<int64_t> max_tokens = 16;  ///< None runs to `max_model_len`.
-  std::optional<int> logprobs;             ///< Report each sampled token and this many of the likeliest.
-  std::optional<int> prompt_logprobs;      ///< The same for each prompt token after the first.
+  std::optional<int64_t> max_tokens = 16;   ///< None runs to `max_model_len`.
+  std::optional<int> logprobs;              ///< Report each sampled token and this many of the likeliest.
+  std::optional<int> prompt_logprobs;       ///< The same for each prompt token after the first.
+  std::function<TokenFilter()> constraint;  ///< Starts a filter for each completion.
 
   /// As in vLLM, a temperature too small to divide by counts as zero.
   bool is_greedy() const { return temperature < 1e-5; }
@@ -39,9 +51,13 @@ struct SamplingParams {
   void check() const;
 };
 
+/// A saved adapter that has been checked against an engine. See `Engine::open_adapter`.
+struct Adapter;
+
 struct Request {
   Tokens prompt;
   SamplingParams params;
+  std::shared_ptr<const Adapter> adapter{};
 };
 
 /// Under the model's own distribution: before penalties, temperature and truncation.
@@ -56,10 +72,11 @@ using LogProbs = std::vector<LogProb>;
 
 struct Completion {
   Tokens tokens;                           ///< With the token that ended it.
-  std::string finish_reason;               ///< "stop" or "length".
+  std::string finish_reason;               ///< "stop" or "length"; from a `Service` also "error".
   std::optional<int32_t> stop_token;       ///< Set if one of `stop_token_ids` ended it.
   std::optional<std::string> stop_string;  ///< Set if one of `stop` ended it.
   std::vector<LogProbs> logprobs;
+  std::string error;
 };
 
 struct Result {

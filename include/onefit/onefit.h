@@ -2,4 +2,5 @@
 #pragma once
 
 #include "onefit/engine.h"
+#include "onefit/service.h"
 #include "onefit/trainer.h"

@@ -76,12 +76,16 @@ struct EngineOptions {
   std::string reserve_device;  ///< and where. Default: the host.
   int max_logprobs = 20;
   bool enable_prefix_caching = true;
+  /// Lets each request bring an adapter. `max_loras` different ones can be in a batch.
+  bool enable_lora = false;
+  int max_loras = 1;
+  int max_lora_rank = 16;
   uint64_t seed = 0;           ///< Of dummy weights, of a new adapter, and of requests that bring none.
   double wait_for_memory = 0;  ///< Seconds to wait for other processes to make room, when planning and when loading.
   /// Called a few times a second while waiting, the first time with the reason. It may throw to give up.
   std::function<void(const std::string&)> on_wait;
-  bool find_limits =
-      false;  ///< Adds to the plan's settings the longest row and the most sequences that the budget allows.
+  /// Adds to the plan's settings the longest row and the most sequences that the budget allows.
+  bool find_limits = false;
 };
 
 }  // namespace onefit

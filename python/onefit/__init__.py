@@ -15,6 +15,7 @@ from onefit.quantization import BitsAndBytesConfig
 from onefit.reward_model import AutoModelForSequenceClassification
 from onefit.sampling import SamplingParams
 from onefit.sft import SFTConfig, SFTTrainer
+from onefit.structured import StructuredOutputsParams
 from onefit.tokenizer import AutoTokenizer
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "SFTConfig",
     "SFTTrainer",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TaskType",
     "TrainerCallback",
     "TrainerControl",

@@ -73,7 +73,7 @@ def read_json(name: str, value: Any) -> Any:
 class Template:
     """A tokenizer's chat template, with the tools and other variables of one conversation."""
 
-    def __init__(self, tokenizer: Tokenizer, **variables: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer, /, **variables: Any) -> None:
         if not (variables.get("chat_template") or tokenizer.chat_template):
             raise OnefitError("Messages need a chat template, and the tokenizer has none. Set its chat_template.")
         self._tokenizer = tokenizer

@@ -1,18 +1,26 @@
 """The engine that a trainer, its `llm` and its `model` share, and the options that place it."""
 
+import functools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from onefit import _core
 from onefit.console import log, progress_bar
 from onefit.errors import OnefitError, blame
 from onefit.options import Options, unsupported
-from onefit.tokenizer import Tokenizer, require, token_bytes
+from onefit.sampling import SamplingParams
+from onefit.structured import Constraints
+from onefit.tokenizer import Tokenizer, require, special_tokens, token_bytes
+from onefit.torch_files import index_adapter
+
+if TYPE_CHECKING:
+    from onefit.server.server import Server
 
 StrPath = str | os.PathLike[str]
 
@@ -84,7 +92,10 @@ class Engine:
         self.core = core
         self.tokenizer = tokenizer
         self.trained = False  # Whether the weights may differ from the files that they came from.
+        self.training = False
+        self.server: Server | None = None
         self._knows_token_bytes = False
+        self._adapters: dict[Path, tuple[object, _core.Adapter]] = {}
         self._notes_told = 0
         self.tell_notes()
 
@@ -107,11 +118,53 @@ class Engine:
             text = "%s: weights take %s, in an arena of %s. Overhead is %s, and other processes hold %s."
             log.info(text, device, *map(_core.format_bytes, sizes))
 
-    def prepare_stops(self, params: Iterable[_core.SamplingParams]) -> None:
-        """Gives the engine its token table when stop strings are first used, as the table takes a while to make."""
-        if not self._knows_token_bytes and any(each.stop for each in params):
-            self.core.set_token_bytes(token_bytes(require(self.tokenizer)))
+    @functools.cached_property
+    def token_bytes(self) -> list[bytes]:
+        return [] if self.tokenizer is None else token_bytes(self.tokenizer)
+
+    @functools.cached_property
+    def _constraints(self) -> Constraints:
+        return Constraints(require(self.tokenizer))
+
+    def prepare_stops(self) -> None:
+        """Gives the engine its token table, which takes a while to make."""
+        if not self._knows_token_bytes:
+            self.core.set_token_bytes(self.token_bytes)
             self._knows_token_bytes = True
+
+    def core_params(self, params: SamplingParams) -> _core.SamplingParams:
+        if stops := params.stop_strings():
+            specials = special_tokens(require(self.tokenizer)).values()
+            if not params.skip_special_tokens and any(token in stop for stop in stops for token in specials):
+                raise unsupported("stop", params.stop, "Put special tokens in stop_token_ids.")
+            self.prepare_stops()
+        return params.constrained(lambda: self._constraints)
+
+    def open_adapter(self, folder: Path) -> _core.Adapter:
+        """A folder whose files have changed is a new adapter, for which nothing is cached."""
+        with blame(f"Cannot read {folder}", OSError):
+            files = [path.stat() for path in sorted(folder.glob("adapter_*"))]
+        stamp = [(each.st_ino, each.st_size, each.st_mtime_ns) for each in files]
+        known = self._adapters.get(folder)
+        if known is None or known[0] != stamp:
+            known = self._adapters[folder] = (stamp, self.core.open_adapter(folder, index_adapter(folder)))
+        return known[1]
+
+    @contextmanager
+    def while_training(self) -> Iterator[None]:
+        """The server then runs only when the trainer gives it time."""
+
+        def switch(training: bool) -> None:
+            self.training = training
+            if self.server is not None:
+                self.server.pause(training)
+
+        before = self.training
+        switch(True)
+        try:
+            yield
+        finally:
+            switch(before)
 
     def save(self, folder: StrPath, *, merged: bool) -> None:
         if not os.fspath(folder):

@@ -78,7 +78,7 @@ class GRPOConfig(OnlineConfig):
         **dict.fromkeys(("log_completions_hub_repo", "off_policy_mask_threshold")),
     }
 
-    def grpo_options(self, rewards: Rewards | None) -> _core.GrpoOptions:
+    def grpo_options(self, rewards: Rewards | None, tokenizer: "Tokenizer | None") -> _core.GrpoOptions:
         if self.max_prompt_length is not None and self.max_prompt_length < 1:
             raise OnefitError(f"max_prompt_length must be at least 1, not {self.max_prompt_length}.")
         steps, size, batch = self.steps_per_generation, self.generation_batch_size, self.per_device_train_batch_size
@@ -90,7 +90,9 @@ class GRPOConfig(OnlineConfig):
                     "which is steps_per_generation."
                 )
         scale = "group" if self.scale_rewards is True else self.scale_rewards or "none"
-        return self.online_options(_core.GrpoOptions(), rewards, steps_per_generation=steps, scale_rewards=scale)
+        return self.online_options(
+            _core.GrpoOptions(), rewards, tokenizer, steps_per_generation=steps, scale_rewards=scale
+        )
 
 
 class GRPOTrainer(OnlineTrainer[GRPOConfig]):
@@ -121,12 +123,13 @@ class GRPOTrainer(OnlineTrainer[GRPOConfig]):
             self._toolbox = Toolbox(tools, tokenizer, Template(tokenizer, **self._template_variables), self._awaiter)
         self._tables: dict[bool, CompletionTable] = {}  # The latest of training and of evaluation.
 
-        grpo = config.grpo_options(self._rewards)
+        grpo = config.grpo_options(self._rewards, self.processing_class)
         prompts = self._prompt_ids(self._train_prompts), self._prompt_ids(self._eval_prompts)
         placement = self.model.core_options(config, self.processing_class)
         train = config.train_options(shuffle=config.shuffle_dataset)
         self._adopt(_core.Trainer.grpo(*placement, train, grpo, *prompts, self.model.trained_core()))
-        self._engine.prepare_stops([grpo.sampling])
+        if grpo.sampling.stop:
+            self._engine.prepare_stops()
 
     def _prompt_ids(self, prompts: Prompts | None) -> list[list[int]]:
         return [ids[-(self.args.max_prompt_length or 0) :] for ids in super()._prompt_ids(prompts)]

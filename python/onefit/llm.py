@@ -1,23 +1,26 @@
 """vLLM's offline interface."""
 
+import functools
 import itertools
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 from onefit import _core
 from onefit.chat import Template, is_conversation, read_messages
 from onefit.console import progress_bar
-from onefit.engine import Engine, EngineConfig
+from onefit.engine import Engine, EngineConfig, StrPath
 from onefit.errors import OnefitError, blame
-from onefit.hub import read_json_object
+from onefit.hub import Source, read_json_object
 from onefit.model import Model, ModelLike, as_model
-from onefit.options import refuse, report_unneeded, unsupported
+from onefit.options import refuse, report_unneeded
 from onefit.outputs import Query, RequestOutput
 from onefit.plan import MemoryReport, Plan, memory_report
 from onefit.sampling import SamplingParams
+from onefit.server.config import ServerConfig
 from onefit.tokenizer import (
     AutoTokenizer,
     Tokenizer,
@@ -25,16 +28,19 @@ from onefit.tokenizer import (
     check_tokenizer,
     encode,
     require,
-    special_tokens,
     token_ids,
 )
 from onefit.values import plain
+
+if TYPE_CHECKING:
+    from onefit.server.server import Server
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 _Prompt = tuple[str | None, list[int] | None]  # Text, token ids, or both.
 _Listener = Callable[[Sequence[_core.NewToken]], None]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
+_Item = TypeVar("_Item")
 
 _GENERATION_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -52,21 +58,27 @@ class LLMConfig(EngineConfig):
     quantization_config: Any = None
     quantization: Literal["bitsandbytes"] | None = None  # vLLM's way to ask for double-quantised NF4.
     use_tqdm_on_load: bool = True
+    enable_lora: bool = False
+    max_loras: int = 1
+    max_lora_rank: int = 16
 
     UNNEEDED = frozenset(
         {"block_size", "compilation_config", "disable_custom_all_reduce", "disable_log_stats", "enforce_eager"}
         | {"distributed_executor_backend", "enable_chunked_prefill", "enable_sleep_mode", "max_seq_len_to_capture"}
-        | {"max_lora_rank", "max_loras", "model_impl", "swap_space"}
+        | {"fully_sharded_loras", "max_cpu_loras", "model_impl", "swap_space"}
     )
     REFUSED: ClassVar[Mapping[str, object]] = {
         "cpu_offload_gb": 0,
-        "enable_lora": False,
         "logprobs_mode": "raw_logprobs",
         **dict.fromkeys(("data_parallel_size", "pipeline_parallel_size"), 1),
-        **dict.fromkeys(("kv_cache_dtype", "runner", "tokenizer_mode"), "auto"),
+        **dict.fromkeys(("kv_cache_dtype", "lora_dtype", "runner", "tokenizer_mode"), "auto"),
         **dict.fromkeys(("hf_overrides", "kv_cache_memory_bytes", "override_generation_config")),
         **dict.fromkeys(("speculative_config", "tokenizer_revision")),
     }
+
+    def unneeded(self) -> list[str]:
+        idle = [name for name in ("max_loras", "max_lora_rank") if name in self.given() and not self.enable_lora]
+        return super().unneeded() + idle
 
     def hub_options(self) -> dict[str, Any]:
         """Under the names that `from_pretrained` has for them."""
@@ -89,12 +101,20 @@ class LLMConfig(EngineConfig):
         return Engine(_core.Engine(*model.core_options(self, tokenizer)), tokenizer)
 
 
-class LoRARequest(NamedTuple):
-    """vLLM's name for one request's adapter. Passing one is refused: an engine has one adapter or none."""
+@dataclass(frozen=True)
+class LoRARequest:
+    """One request's adapter: a PEFT folder or a hub name. The files alone tell adapters apart."""
 
     lora_name: str
     lora_int_id: int
-    lora_path: str
+    lora_path: StrPath
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        return Source(os.fspath(self.lora_path)).with_weights()
+
+
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -110,9 +130,9 @@ class LLM:
         if handle.engine is not None and handle.engine.trained:
             if options:
                 raise OnefitError(f"A trainer has placed this model already. Leave out {', '.join(options)}.")
-            self._attach(handle.engine, handle.folder)
+            self._attach(handle.engine, handle)
             return
-        self._attach(config.plan_engine(handle), handle.folder if config.generation_config == "auto" else None)
+        self._attach(config.plan_engine(handle), handle, own_defaults=config.generation_config == "auto")
         if config.target is None:
             try:
                 self._engine.load(show_progress=config.use_tqdm_on_load)
@@ -121,14 +141,15 @@ class LLM:
                 raise
 
     @classmethod
-    def on_engine(cls, engine: Engine, folder: Path) -> Self:
+    def on_engine(cls, engine: Engine, model: Model) -> Self:
         llm = cls.__new__(cls)
-        llm._attach(engine, folder)
+        llm._attach(engine, model)
         return llm
 
-    def _attach(self, engine: Engine, defaults_folder: Path | None) -> None:
+    def _attach(self, engine: Engine, model: Model, *, own_defaults: bool = True) -> None:
         self._engine = engine
-        self._defaults_folder = defaults_folder
+        self._name = model.name_or_path
+        self._defaults_folder = model.folder if own_defaults else None
         self._request_ids = itertools.count()
 
     @property
@@ -140,7 +161,9 @@ class LLM:
         return memory_report(self._engine.core.memory())
 
     def close(self) -> None:
-        """Gives all memory back."""
+        """Gives all memory back, once its server has ended."""
+        if self._engine.server is not None:
+            self._engine.server.close()
         self._engine.core.close()
 
     def __enter__(self) -> Self:
@@ -148,6 +171,14 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def serve(self, config: ServerConfig | None = None, **options: Any) -> "Server":
+        """Starts an OpenAI-compatible server in the background. The options are the fields of `ServerConfig`."""
+        from onefit.server.server import Server
+
+        return Server(
+            self._engine, self._name, self.get_default_sampling_params(), ServerConfig.adopt(config, **options)
+        )
 
     def get_tokenizer(self) -> Tokenizer:
         return require(self._engine.tokenizer)
@@ -166,6 +197,7 @@ class LLM:
         sampling_params: Sampling = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         **unsupported_options: object,
     ) -> list[RequestOutput]:
         """One output a prompt, in order. A prompt is text, token ids, or {"prompt_token_ids": ids}."""
@@ -173,7 +205,7 @@ class LLM:
         given: Any = plain(prompts)  # An array or a tensor becomes a list.
         several = isinstance(given, Sequence) and not isinstance(given, str)
         listed = given if several and not (given and isinstance(given[0], Integral)) else [given]
-        return self._run(self._queries([_read_prompt(each) for each in listed], sampling_params), use_tqdm)
+        return self._run(self._queries([read_prompt(each) for each in listed], sampling_params, lora_request), use_tqdm)
 
     def chat(
         self,
@@ -181,6 +213,7 @@ class LLM:
         sampling_params: Sampling = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -200,40 +233,35 @@ class LLM:
         template = Template(self.get_tokenizer(), **{**variables, **(chat_template_kwargs or {})})
         conversations = messages if isinstance(messages, Iterable) and not is_conversation(messages) else [messages]
         texts = [template.render(read_messages("messages", each)) for each in conversations]
-        queries = self._queries([(text, None) for text in texts], sampling_params, templated=True)
+        queries = self._queries([(text, None) for text in texts], sampling_params, lora_request, templated=True)
         return self._run(queries, use_tqdm) if on_text is None else self._stream(queries, on_text)
 
-    def _queries(self, prompts: list[_Prompt], sampling: Sampling, *, templated: bool = False) -> list[Query]:
+    def _queries(
+        self, prompts: list[_Prompt], sampling: Sampling, adapters: Adapters, *, templated: bool = False
+    ) -> list[Query]:
         """A chat template writes its own special tokens."""
-        if not isinstance(sampling, Sequence):
-            sampling = [sampling or self.get_default_sampling_params()] * len(prompts)
-        if len(sampling) != len(prompts):
-            raise OnefitError(
-                f"{len(prompts)} prompts came with {len(sampling)} SamplingParams. Give one, or one each."
-            )
-        for params in sampling:
-            self._check(params)
+        sampling = self.get_default_sampling_params() if sampling is None else sampling
+        each_sampling = _one_each("sampling_params", SamplingParams, sampling, len(prompts))
+        each_adapter = _one_each("lora_request", LoRARequest, adapters, len(prompts))
+        opened = {each: self._engine.open_adapter(each.folder) for each in set(each_adapter) if each}
         tokenizer = self._engine.tokenizer
         encoded = iter(encode(tokenizer, [text or "" for text, ids in prompts if ids is None], templated=templated))
         return [
-            Query(text, next(encoded) if ids is None else ids, params, tokenizer)
-            for (text, ids), params in zip(prompts, sampling, strict=True)
+            Query(
+                text,
+                next(encoded) if ids is None else ids,
+                params or self.get_default_sampling_params(),
+                tokenizer,
+                opened[adapter] if adapter else None,
+            )
+            for (text, ids), params, adapter in zip(prompts, each_sampling, each_adapter, strict=True)
         ]
-
-    def _check(self, params: object) -> None:
-        if not isinstance(params, SamplingParams):
-            raise OnefitError(f"sampling_params must be onefit.SamplingParams, not {params!r}.")
-        if params.stop and not params.skip_special_tokens:
-            specials = special_tokens(self.get_tokenizer()).values()
-            if any(token in stop for stop in params.to_core().stop for token in specials):
-                raise unsupported("stop", params.stop, "Put special tokens in stop_token_ids.")
 
     def _complete(self, queries: list[Query], listener: _Listener) -> list[RequestOutput]:
         """The listener runs after each step, which is also when Python can see Ctrl-C."""
         distinct = {id(query.params): query.params for query in queries}
-        params = {key: each.to_core() for key, each in distinct.items()}
-        self._engine.prepare_stops(params.values())
-        requests = [_core.Request(query.ids, params[id(query.params)]) for query in queries]
+        params = {key: self._engine.core_params(each) for key, each in distinct.items()}
+        requests = [_core.Request(query.ids, params[id(query.params)], query.adapter) for query in queries]
         results = self._engine.core.generate(requests, listener)
         return [query.output(str(next(self._request_ids)), each) for query, each in zip(queries, results, strict=True)]
 
@@ -252,7 +280,7 @@ class LLM:
         if [query.params.n for query in queries] != [1]:
             raise OnefitError("on_text follows one answer. Give one conversation, with n=1.")
         query = queries[0]
-        held_back = max(map(len, query.params.to_core().stop), default=0)  # It may be the start of a stop string.
+        held_back = max(map(len, query.params.stop_strings()), default=0)  # It may be the start of a stop string.
         tokens: list[int] = []
         sent = 0
 
@@ -272,7 +300,17 @@ class LLM:
         return outputs
 
 
-def _read_prompt(prompt: Any) -> _Prompt:
+def _one_each(name: str, kind: type[_Item], given: object, count: int) -> list[_Item | None]:
+    items = list(given) if isinstance(given, list | tuple) else [given] * count
+    if len(items) != count:
+        raise OnefitError(f"{count} prompts came with {len(items)} {kind.__name__}. Give one, or one each.")
+    for item in items:
+        if item is not None and not isinstance(item, kind):
+            raise OnefitError(f"{name} must be onefit.{kind.__name__}, not {item!r}.")
+    return items
+
+
+def read_prompt(prompt: Any) -> _Prompt:
     if not isinstance(prompt, Mapping):
         prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
     if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:

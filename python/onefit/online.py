@@ -13,6 +13,8 @@ from onefit.options import Struct, unsupported
 from onefit.prompts import Prompts, Sample
 from onefit.rewards import Rewards
 from onefit.sampling import SamplingParams
+from onefit.structured import Constraints
+from onefit.tokenizer import Tokenizer, require
 from onefit.trainer import Metrics, Trainer
 from onefit.training_config import TrainingConfig
 
@@ -37,6 +39,7 @@ class OnlineConfig(TrainingConfig):
     repetition_penalty: float = 1.0
     generation_kwargs: dict[str, Any] | None = None  # Fields of SamplingParams. They win over those above.
     chat_template_kwargs: dict[str, Any] | None = None
+    vllm_structured_outputs_regex: str | None = None
 
     RENAMED: ClassVar[Mapping[str, str]] = {"vllm_device": "generation_device"}
     UNNEEDED = frozenset(
@@ -45,16 +48,21 @@ class OnlineConfig(TrainingConfig):
         | {"vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout", "vllm_group_port"}
         | {"vllm_tensor_parallel_size", "vllm_dtype", "cache_implementation", "ds3_gather_for_generation"}
     )
-    REFUSED: ClassVar[Mapping[str, object]] = {"remove_unused_columns": False, "vllm_structured_outputs_regex": None}
+    REFUSED: ClassVar[Mapping[str, object]] = {"remove_unused_columns": False}
 
     def engine_options(self, default_device: str | None, **overrides: object) -> _core.EngineOptions:
         device = "" if self.generation_device in (None, "auto") else self.generation_device
         return super().engine_options(default_device, generation_device=device, **overrides)
 
-    def online_options(self, struct: Struct, rewards: Rewards | None, **overrides: object) -> Struct:
+    def online_options(
+        self, struct: Struct, rewards: Rewards | None, tokenizer: "Tokenizer | None", **overrides: object
+    ) -> Struct:
+        sampling = self._sampling()
+        if sampling.stop:
+            require(tokenizer)
         return self.fill(
             struct,
-            sampling=self._sampling().to_core(),
+            sampling=sampling.constrained(lambda: Constraints(require(tokenizer))),
             reward_names=rewards.names if rewards else [],
             reward_weights=self.reward_weights or [],
             reward_models=[model.core_options(self, None)[0] for model in rewards.models] if rewards else [],
@@ -65,7 +73,7 @@ class OnlineConfig(TrainingConfig):
         extra = self.generation_kwargs or {}
         for name in extra.keys() & _NOT_FOR_ROLLOUTS.keys():
             raise unsupported(f"generation_kwargs: {name}", extra[name], _NOT_FOR_ROLLOUTS[name])
-        own = {
+        own: dict[str, Any] = {
             "temperature": self.temperature,
             "top_k": self.top_k or 0,
             "top_p": self.top_p,
@@ -73,6 +81,8 @@ class OnlineConfig(TrainingConfig):
             "repetition_penalty": self.repetition_penalty,
             "max_tokens": None,
         }
+        if self.vllm_structured_outputs_regex is not None:
+            own["structured_outputs"] = {"regex": self.vllm_structured_outputs_regex}
         return SamplingParams(**(own | extra))
 
 

@@ -72,6 +72,7 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
         dpo = config.online_options(
             _core.OnlineDpoOptions(),
             self._rewards,
+            self.processing_class,
             beta=config.beta if isinstance(config.beta, list) else [config.beta],
             judge_name="" if judge is None else name_of(judge),
         )
@@ -82,7 +83,8 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
         prompts = self._prompt_ids(self._train_prompts), self._prompt_ids(self._eval_prompts)
         train = config.train_options()
         self._adopt(_core.Trainer.online_dpo(base, engine, train, dpo, *prompts, self.model.trained_core()))
-        self._engine.prepare_stops([dpo.sampling])
+        if dpo.sampling.stop:
+            self._engine.prepare_stops()
 
     def close(self) -> None:
         super().close()

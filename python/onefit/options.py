@@ -17,8 +17,7 @@ _REMEDIES = {
     "max_prompt_length": "Set max_length, which covers the prompt and the completion.",
     "rpo_alpha": 'Add "sft" to loss_type, with its weight in loss_weights.',
     "push_to_hub": "Upload the output folder with `hf upload`.",
-    "enable_lora": "Pass the adapter's folder, or a PeftModel, as the model.",
-    "lora_request": "Pass the adapter's folder, or a PeftModel, as the model.",
+    "guided_decoding": "Use structured_outputs.",
     "data_collator": "Choose the labels with completion_only_loss, assistant_only_loss or a `labels` column.",
     "load_in_8bit": "Use load_in_4bit.",
 }
@@ -60,7 +59,7 @@ class Options:
         for name, default in {**dict.fromkeys(cls.UNNEEDED), **cls.REFUSED}.items():
             setattr(cls, name, default)
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, /, **options: Any) -> None:
         for name, value in options.items():
             current = self.RENAMED.get(name, name)
             if options.get(current, value) != value:

@@ -47,6 +47,7 @@ class Query:
     ids: list[int]
     params: SamplingParams
     tokenizer: "Tokenizer | None"
+    adapter: _core.Adapter | None
 
     def output(self, request_id: str, result: _core.Result) -> RequestOutput:
         prompt_logprobs = None

@@ -18,7 +18,7 @@ def parse_reply(text: str) -> Message:
         message["reasoning_content"], text = reasoning[1].strip(), text[reasoning.end() :]
     try:
         content, found = _split(text)
-        calls = [{"type": "function", "function": _function(each)} for each in found]
+        calls = [{"type": "function", "function": read_call(each)} for each in found]
     except (ValueError, RecursionError):
         calls = []
     return message | ({"content": content.strip(), "tool_calls": calls} if calls else {"content": text})
@@ -35,7 +35,8 @@ def _split(text: str) -> tuple[str, list[Any]]:
     return "", [found] if isinstance(found, dict) and "parameters" in found else []
 
 
-def _function(call: Any) -> dict[str, Any]:
+def read_call(call: Any) -> dict[str, Any]:
+    """Its name and arguments, or a ValueError."""
     if isinstance(call, dict) and isinstance(call.get("name"), str):
         arguments = call.get("arguments", call.get("parameters")) or {}
         if isinstance(arguments, dict):

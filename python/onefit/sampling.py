@@ -1,11 +1,12 @@
 """vLLM's sampling parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from onefit import _core
 from onefit.options import Options
+from onefit.structured import Constraints, StructuredOutputsParams
 
 
 @dataclass(init=False)
@@ -30,22 +31,35 @@ class SamplingParams(Options):
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    structured_outputs: Any = None  # StructuredOutputsParams, or a dict of its fields.
 
     REFUSED: ClassVar[Mapping[str, object]] = {
         "best_of": 1,
         "spaces_between_special_tokens": True,
         **dict.fromkeys(("allowed_token_ids", "bad_words", "extra_args", "guided_decoding", "logits_processors")),
-        **dict.fromkeys(("logprob_token_ids", "structured_outputs", "truncate_prompt_tokens")),
+        **dict.fromkeys(("logprob_token_ids", "truncate_prompt_tokens")),
     }
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.to_core().check()
+        if self.structured_outputs is not None:
+            StructuredOutputsParams.read(self.structured_outputs)
+
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    def constrained(self, constraints: Callable[[], Constraints]) -> _core.SamplingParams:
+        """`to_core`, with the compiled `structured_outputs`."""
+        params = self.to_core()
+        if self.structured_outputs is not None:
+            params.constraint = constraints().compile(self.structured_outputs)
+        return params
 
     def to_core(self) -> _core.SamplingParams:
         return self.fill(
             _core.SamplingParams(),
-            stop=[self.stop] if isinstance(self.stop, str) else self.stop or [],
+            stop=self.stop_strings(),
             stop_token_ids=self.stop_token_ids or [],
             logit_bias=self.logit_bias or {},
         )

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, Self, TypeVar
 
 from onefit import _core
 from onefit.callbacks import TrainerControl, TrainerState, checked_callback
@@ -15,8 +15,12 @@ from onefit.model import ModelLike, as_model, get_peft_model
 from onefit.options import refuse, report_unneeded, unsupported
 from onefit.plan import MemoryReport, Plan
 from onefit.reporting import make_reporters, numbers_of
+from onefit.server.config import ServerConfig
 from onefit.tokenizer import Tokenizer, check_tokenizer
 from onefit.training_config import TrainingConfig
+
+if TYPE_CHECKING:
+    from onefit.server.server import Server
 
 Config = TypeVar("Config", bound=TrainingConfig)
 Metrics = dict[str, float]
@@ -76,7 +80,7 @@ class Trainer(Generic[Config]):
         self._engine = Engine(core.engine(), self.processing_class)
         self._engine.trained = self.model.trained_core() is not None
         self.model.engine = self._engine
-        self.llm = LLM.on_engine(self._engine, self.model.folder)
+        self.llm = LLM.on_engine(self._engine, self.model)
         self.state = TrainerState(core.state())
         self._call("on_init_end", TrainerControl())
 
@@ -104,6 +108,10 @@ class Trainer(Generic[Config]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def serve(self, config: ServerConfig | None = None, **options: Any) -> "Server":
+        """`llm.serve`. During `train`, requests get `time_slice` seconds after each step."""
+        return self.llm.serve(config, **options)
+
     def add_callback(self, callback: object) -> None:
         self._callbacks.append(checked_callback(callback))
 
@@ -121,7 +129,7 @@ class Trainer(Generic[Config]):
                 raise OnefitError(f"{self.args.output_dir} has no checkpoint. Leave out resume_from_checkpoint.")
         self._engine.read_weights(show_progress=not self.args.disable_tqdm)
         try:
-            with progress_bar("training", enabled=not self.args.disable_tqdm) as show:
+            with self._engine.while_training(), progress_bar("training", enabled=not self.args.disable_tqdm) as show:
                 metrics = self._core.train(self._hooks(show), os.path.expanduser(resume or ""))
         finally:
             self._engine.tell_notes()  # Such as where the state was saved before an error.
@@ -187,6 +195,8 @@ class Trainer(Generic[Config]):
             numbers = numbers_of(metrics)
             if event == _core.Event.log:
                 log.info("step %d/%d  %s", self.state.global_step, self.state.max_steps, _one_line(numbers))
+            if event == _core.Event.step_end and self._engine.server is not None:
+                self._engine.server.take_slice()
             if show_progress:
                 show_progress(self.state.global_step, self.state.max_steps)
             self._engine.tell_notes()

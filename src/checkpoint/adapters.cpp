@@ -115,9 +115,9 @@ LoraOptions read_adapter_config(const fs::path& folder) {
   return options;
 }
 
-TensorIndex index_adapter(const Model& model, const fs::path& folder, const std::vector<TensorEntry>& entries) {
+TensorIndex index_adapter(const std::vector<NamedTensor>& wanted, const fs::path& folder,
+                          const std::vector<TensorEntry>& entries) {
   TensorIndex index = entries.empty() ? index_file(folder / kAdapterWeights) : index_entries(folder, entries);
-  const std::vector<NamedTensor> wanted = model.adapter_tensors();
   check_tensors(index, wanted);
   std::set<std::string> used;
   for (const NamedTensor& named : wanted) used.insert(named.name);

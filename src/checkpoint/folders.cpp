@@ -49,7 +49,7 @@ void save_model(Device& device, const Model& model, const fs::path& folder, bool
   prepare_model_folder(folder);
   const Blueprint& blueprint = model.blueprint();
   // An adapter on a tied head changes the head and not the embedding.
-  const bool tied = blueprint.is_tied() && !model.find(Role::head)->lora;
+  const bool tied = blueprint.is_tied() && !(blueprint.adapter && model.find(Role::head)->lora);
   const bool unpacks = !blueprint.packed.empty() && !keep_packed;
   const DType dtype = unpacks && blueprint.storage == DType::f32 ? DType::bf16 : blueprint.storage;
   std::vector<SavedTensor> tensors;
@@ -101,7 +101,7 @@ void load_trained(Device& device, Model& model, const fs::path& folder) {
             ", but this run has ", shape.rank, " and ", shape.alpha,
             saved.alpha == shape.alpha && saved.rank == shape.rank ? ", with another use_rslora." : ".");
   }
-  load_tensors(device, index_adapter(model, folder), model.adapter_tensors());
+  load_tensors(device, index_adapter(model.adapter_tensors(), folder), model.adapter_tensors());
   model.refresh_adapter();
 }
 

@@ -114,7 +114,7 @@ class Loader {
         stored.read_rows(file, named.transposed, first, rows, into);
       };
       const auto consume = [=, this, &named](std::byte* bytes) {
-        device_.run(Copy{quantizer_.landing(named, first, rows), {bytes, dtype, rows, cols, cols}});
+        device_.run(Copy{quantizer_.landing(named, first, rows), {bytes, dtype, rows, cols, cols}, named.scale});
         quantizer_.landed(named, first, rows);
       };
       chunks_.push_back({rows * cols * size_of(dtype), read, consume});

@@ -29,6 +29,11 @@ MemoryReport Engine::memory() const { return runtime_->memory(); }
 
 void Engine::set_token_bytes(std::vector<std::string> table) { runtime_->set_token_bytes(std::move(table)); }
 
+std::shared_ptr<const Adapter> Engine::open_adapter(const std::filesystem::path& folder,
+                                                    const std::vector<TensorEntry>& tensors) const {
+  return runtime_->open_adapter(folder, tensors);
+}
+
 std::vector<Result> Engine::generate(const std::vector<Request>& requests, const TokenListener& listener) {
   return runtime_->generate(requests, {runtime_->job().vocabulary.size}, listener);
 }

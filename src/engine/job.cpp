@@ -5,6 +5,7 @@
 
 #include "checkpoint/bitsandbytes.h"
 #include "checkpoint/folders.h"
+#include "generate/generator.h"
 #include "onefit/engine.h"
 
 namespace onefit {
@@ -48,6 +49,23 @@ void check_limits(const EngineOptions& options, const ModelSpec& spec) {
   }
   require(options.max_logprobs >= 0, "max_logprobs must be at least 0, not ", options.max_logprobs, ".");
   require(options.wait_for_memory >= 0, "wait_for_memory must be at least 0, not ", options.wait_for_memory, ".");
+}
+
+AdapterSlots choose_slots(const EngineOptions& options, const Blueprint& blueprint) {
+  constexpr int64_t kMostRanks = 4096;
+  if (!options.enable_lora) return {};
+  require(!blueprint.adapter && !blueprint.trainable,
+          "enable_lora is for an LLM on a base model. Give the adapter to each request as a LoRARequest.");
+  const AdapterSlots slots{options.max_loras, round_up(options.max_lora_rank, 8)};
+  require(slots.count >= 1 && slots.rank >= 1 && slots.count * slots.rank <= kMostRanks,
+          "max_loras and max_lora_rank must be at least 1, and their product at most ", kMostRanks, ".");
+  return slots;
+}
+
+/// For each slot's own embedding and head, the usual `modules_to_save`.
+int64_t whole_module_bytes(const Blueprint& blueprint) {
+  const ModuleSpec& head = blueprint.spec.table.back();
+  return blueprint.slots.count * 2 * held_rows(head) * head.cols * size_of(blueprint.arithmetic);
 }
 
 bool is_same_adapter(const std::optional<AdapterSpec>& a, const std::optional<AdapterSpec>& b) {
@@ -134,6 +152,7 @@ Job open_job(const ModelOptions& model, const EngineOptions& options, bool train
   check_limits(options, spec);
   if (job.source.name.empty()) job.source.name = model.folder.string();
   job.blueprint.trainable = trainable;
+  job.blueprint.slots = choose_slots(options, job.blueprint);
   job.grows = !trainable;
   job.weight_seed = options.seed;
   choose_dtypes(job);
@@ -141,7 +160,8 @@ Job open_job(const ModelOptions& model, const EngineOptions& options, bool train
   job.demand.generation = {
       .least_length = options.max_model_len.value_or(std::min(kLeastUsefulLength, spec.max_positions)),
       .most_length = options.max_model_len.value_or(spec.max_positions),
-      .typical_length = kTypicalLength};
+      .typical_length = kTypicalLength,
+      .spare_pages = ceil_div(whole_module_bytes(job.blueprint), page_bytes(job.blueprint))};
   if (trainable) job.notes = spec.notes;
   return job;
 }

@@ -25,7 +25,8 @@ int64_t wanted_pages(const GenerationDemand& demand, const GenerationSettings& s
   // A shorter prompt may end later in its page, and so leave each sequence one more of its own.
   const int64_t own = pages_for(std::min(settings.length, demand.typical_length)) - shared + (shared > 0 ? 1 : 0);
   return std::max(pages_for(settings.length),
-                  ceil_div(settings.sequences, demand.group) * shared + settings.sequences * own);
+                  ceil_div(settings.sequences, demand.group) * shared + settings.sequences * own) +
+         demand.spare_pages;
 }
 
 class Search {

@@ -19,6 +19,9 @@ Sizes describe_settings(const Layout& layout, const Blueprint& blueprint) {
                 {"kv_cache_tokens", generation->pages * kPageTokens},
                 {"full_length_sequences", generation->pages / pages_for(generation->length)}};
   }
+  if (blueprint.slots.count > 0) {
+    settings.insert({{"max_loras", blueprint.slots.count}, {"max_lora_rank", blueprint.slots.rank}});
+  }
   if (const auto& training = layout.training) {
     settings.insert({{"longest_row", training->length},
                      {"micro_batch_tokens", training->tokens},

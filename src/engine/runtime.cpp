@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "base/flag.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/load.h"
 #include "checkpoint/stream.h"
 #include "engine/admission.h"
 #include "engine/refusal.h"
-#include "generate/request.h"
 
 namespace onefit {
 namespace {
@@ -40,7 +38,8 @@ Runtime::Planned Runtime::make_plan(Job& job) const {
     const Rehearsal rehearsal(job);
     if (!residents_) {
       check_base(rehearsal.model(), job.source);
-      if (!job.source.adapter.empty()) index_adapter(rehearsal.model(), job.source.adapter, job.source.adapter_tensors);
+      if (!job.source.adapter.empty())
+        index_adapter(rehearsal.model().adapter_tensors(), job.source.adapter, job.source.adapter_tensors);
     }
     for (const RewardModel& model : rehearsal.reward_models()) model.check();
   }
@@ -63,8 +62,15 @@ Runtime::Planned Runtime::make_plan(Job& job) const {
   return planned;
 }
 
-Runtime::Turn Runtime::take_turn() {
+Runtime::Turn Runtime::wait_in_line() {
+  ++waiting_;
   Turn turn(mutex_);
+  --waiting_;
+  return turn;
+}
+
+Runtime::Turn Runtime::take_turn() {
+  Turn turn = wait_in_line();
   require(!generating_, "The engine cannot be used from its own token listener; wait until generate returns.");
   return turn;
 }
@@ -177,7 +183,8 @@ void Runtime::fill(Residents& residents, const LoadListener& listener) const {
   if (source.adapter.empty()) {
     model.start_adapter(job_.options.seed);
   } else {
-    load_tensors(device, index_adapter(model, source.adapter, source.adapter_tensors), model.adapter_tensors());
+    load_tensors(device, index_adapter(model.adapter_tensors(), source.adapter, source.adapter_tensors),
+                 model.adapter_tensors());
   }
   model.refresh_adapter();
 }
@@ -193,7 +200,7 @@ void Runtime::poison() {
 void Runtime::with_residents(const std::function<void(Residents&)>& body) {
   const Turn turn = take_turn();
   load();
-  generator_.reset();
+  end_generation();
   poison();
   sampler_is_stale_ = true;
   body(*residents_);
@@ -213,7 +220,7 @@ void Runtime::succeed(Job job) {
             format_bytes(reserved_),
             " of addresses that could be reserved. Lower memory_budget, or raise `ulimit -v`.");
     if (!device.commit(layout.arena)) refuse_commit(job, layout.plan, layout.arena);
-    generator_.reset();
+    end_generation();
     residents_->companions.reset();
     device.release(device.arena().top());
     ready_ = false;
@@ -248,39 +255,6 @@ StepSettings Runtime::scoring_settings(int64_t length) {
   return settings;
 }
 
-std::vector<Result> Runtime::generate(const std::vector<Request>& requests, Distribution reported,
-                                      const TokenListener& listener) {
-  const Turn turn = take_turn();
-  if (sampler_) {
-    update_sampler();
-    const RaisedFlag flag(generating_);
-    return sampler_->generate(requests, reported, listener);
-  }
-  check_requests(requests, job_.vocabulary, layout_.generation.value());
-  load();
-  if (!generator_) {
-    poison();
-    generator_.emplace(residents_->device, residents_->model, layout_.generation.value(), job_.vocabulary);
-  }
-  const RaisedFlag flag(generating_);
-  const uint64_t key = derive_key(derive_key(job_.options.seed, Stream::unseeded), calls_++);
-  std::vector<Result> results = generator_->generate(requests, key, reported, listener);
-  entry_.set(residents_->device.committed());
-  return results;
-}
-
-/// Only what is trained crosses.
-void Runtime::update_sampler() {
-  load();
-  if (!sampler_is_stale_) return;
-  const auto trained = job_.blueprint.adapter ? &Model::adapter_tensors : &Model::base_tensors;
-  sampler_->with_residents([&](Residents& other) {
-    copy_tensors(other.device, (other.model.*trained)(), residents_->device, (residents_->model.*trained)());
-    other.model.refresh_adapter();
-  });
-  sampler_is_stale_ = false;
-}
-
 std::vector<double> Runtime::score(int reward_model, const std::vector<Tokens>& sequences) {
   std::vector<double> values;
   with_residents([&](Residents& residents) {
@@ -303,12 +277,12 @@ void Runtime::set_token_bytes(std::vector<std::string> table) {
 }
 
 void Runtime::note(std::string text) {
-  const Turn turn(mutex_);
+  const Turn turn = wait_in_line();
   if (std::ranges::find(job_.notes, text) == job_.notes.end()) job_.notes.push_back(std::move(text));
 }
 
 MemoryReport Runtime::memory() {
-  const Turn turn(mutex_);
+  const Turn turn = wait_in_line();
   if (job_.placement.is_imagined()) return {};
   if (residents_) entry_.set(residents_->device.committed());
   DeviceUsage usage = job_.placement.surroundings();
@@ -331,7 +305,7 @@ void Runtime::close() {
 
 void Runtime::unload() {
   ready_ = false;
-  generator_.reset();
+  end_generation();
   residents_.reset();
   entry_.set(0);
 }

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "engine/planner.h"
-#include "generate/generator.h"
+#include "generate/desk.h"
 #include "onefit/engine.h"
 
 namespace onefit {
@@ -19,6 +19,9 @@ class Runtime {
  public:
   /// Plans, and checks the weight files' headers if they are there. Throws DoesNotFit.
   explicit Runtime(Job job);
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  ~Runtime() { dismiss_desk(); }
 
   const Job& job() const { return job_; }
   const Plan& plan() const { return layout_.plan; }
@@ -38,6 +41,20 @@ class Runtime {
   void set_token_bytes(std::vector<std::string> table);
   std::vector<Result> generate(const std::vector<Request>& requests, Distribution reported,
                                const TokenListener& listener);
+
+  std::shared_ptr<const Adapter> open_adapter(const std::filesystem::path& folder,
+                                              const std::vector<TensorEntry>& tensors) const;
+
+  std::shared_ptr<Desk> open_desk();
+
+  /// See `Desk::work`. Its sequences keep their pages afterwards, until anything else generates or needs the room.
+  void serve(const std::shared_ptr<Desk>& desk, int tenure, const std::function<bool(bool)>& goes_on);
+
+  /// Whether a thread is waiting for its turn.
+  bool is_wanted() const { return waiting_ > 0; }
+
+  /// Drops the KV cache.
+  void end_generation();
 
   std::vector<double> score(int reward_model, const std::vector<Tokens>& sequences);
 
@@ -61,6 +78,7 @@ class Runtime {
 
   /// Completes the job and plans it on every device that it names.
   Planned make_plan(Job& job) const;
+  Turn wait_in_line();
   Turn take_turn();
   Turn take_open_turn();
   void commit(Device& device, int64_t bytes) const;
@@ -73,11 +91,14 @@ class Runtime {
   std::unique_ptr<Residents> admit();
   void unload();
   void update_sampler();
+  Generator& generator();
+  void dismiss_desk();
 
   Job job_;
   Layout layout_;
 
   std::recursive_mutex mutex_;
+  std::atomic<int> waiting_ = 0;  // for the mutex
   bool generating_ = false;
   bool closed_ = false;
   bool ready_ = false;  // the residents are loaded, and the rest of this job's arena is there
@@ -87,6 +108,7 @@ class Runtime {
   ArenaEntry entry_;
   std::unique_ptr<Residents> residents_;
   std::optional<Generator> generator_;
+  std::shared_ptr<Desk> desk_;        // the last to use the generator
   std::unique_ptr<Runtime> sampler_;  // generates on `generation_device`
   bool sampler_is_stale_ = true;
 };

@@ -12,51 +12,6 @@ Tensor open_cache(Arena& arena, const Blueprint& blueprint, const GenerationSett
   return {arena.open_tail(settings.cache_offset), blueprint.arithmetic, settings.pages, cols, cols};
 }
 
-/// `ScoresInFlight`, once they are here.
-class Scores {
- public:
-  explicit Scores(ScoresInFlight& coming) {
-    if (coming.own) own_ = coming.own.get();
-    if (coming.top) top_ = coming.top.get();
-  }
-
-  /// The row's own token and its `count` likeliest; nothing if there is no count.
-  LogProbs of(size_t row, int32_t token, std::optional<int> count) const {
-    if (!count) return {};
-    LogProbs position{{token, own_[row].logprob, own_[row].rank}};
-    const size_t first = row * (top_.size() / own_.size());
-    for (int rank = 0; rank < *count; ++rank) {
-      position.push_back({top_[first + rank].token, top_[first + rank].logprob, rank + 1});
-    }
-    return position;
-  }
-
- private:
-  std::vector<TokenScore> own_;
-  std::vector<TopToken> top_;
-};
-
-/// Waits for the step and hands its results to the sequences.
-std::vector<NewToken> collect(StepInFlight& step, const std::vector<Result>& results) {
-  const Scores prompt_scores(step.prompt_scores);
-  for (size_t row = 0; row < step.scored.size(); ++row) {
-    const auto [sequence, position] = step.scored[row];
-    sequence->result().prompt_logprobs.push_back(
-        prompt_scores.of(row, sequence->tokens()[position + 1], sequence->params().prompt_logprobs));
-  }
-  if (!step.tokens) return {};
-  const Tokens tokens = step.tokens.get();
-  const Scores scores(step.drawn_scores);
-  std::vector<NewToken> news;
-  for (size_t row = 0; row < tokens.size(); ++row) {
-    Sequence& sequence = *step.drawn[row].sequence;
-    if (sequence.finished()) continue;  // it ended while this step was already queued
-    sequence.accept(tokens[row], scores.of(row, tokens[row], sequence.params().logprobs));
-    news.push_back({&sequence.result() - results.data(), sequence.index(), tokens[row], sequence.finished()});
-  }
-  return news;
-}
-
 }  // namespace
 
 int64_t page_bytes(const Blueprint& blueprint) {
@@ -72,8 +27,10 @@ Generator::Generator(Device& device, const Model& model, const GenerationSetting
       vocabulary_(vocabulary),
       page_bytes_(page_bytes(model.blueprint())),
       scope_(device.arena()),
-      runner_(device, model, settings, vocabulary, open_cache(device.arena(), model.blueprint(), settings)),
-      pool_(settings.pages, [this](int64_t pages) { return commit(pages); }) {
+      cache_(open_cache(device.arena(), model.blueprint(), settings)),
+      runner_(device, model, settings, vocabulary, cache_),
+      pool_(settings.pages, [this](int64_t pages) { return commit(pages); }),
+      slots_(device, model, pool_, cache_) {
   pool_.grow_to(std::clamp<int64_t>((device.committed() - settings.cache_offset) / page_bytes_, 0, settings.pages));
 }
 
@@ -85,35 +42,29 @@ bool Generator::commit(int64_t pages) {
   return true;
 }
 
+std::unique_ptr<Batcher> Generator::make_batcher(Distribution reported) {
+  return std::make_unique<Batcher>(runner_, pool_, slots_, settings_, reported);
+}
+
 std::vector<Result> Generator::generate(const std::vector<Request>& requests, uint64_t key, Distribution reported,
                                         const TokenListener& listener) {
   std::vector<Result> results(requests.size());
   std::deque<Sequence> sequences;
-  Scheduler scheduler(pool_, settings_);
-  for (size_t i = 0; i < requests.size(); ++i) {
-    const SamplingParams& params = requests[i].params;
-    const uint64_t own_key = params.seed ? derive_key(*params.seed, Stream::requests) : derive_key(key, i);
-    results[i].completions.resize(params.n);
-    for (int index = 0; index < params.n; ++index) {
-      scheduler.add(sequences.emplace_back(requests[i], results[i], index, vocabulary_, settings_.length, own_key));
-    }
+  for (int64_t i = 0; i < std::ssize(requests); ++i) {
+    add_sequences(sequences, i, requests[i], results[i], vocabulary_, settings_.length, key);
   }
+  const std::unique_ptr<Batcher> batcher = make_batcher(reported);
+  for (Sequence& sequence : sequences) batcher->add(sequence);
 
-  std::optional<StepInFlight> running;
-  const auto finish_running = [&] {
-    if (!running) return;
-    const std::vector<NewToken> news = collect(*running, results);
-    running.reset();
+  while (!batcher->is_idle()) {
+    std::vector<NewToken> news;
+    batcher->step([&news](const Sequence& sequence) {
+      const std::string& error = sequence.completion().error;
+      if (!error.empty()) fail("Prompt ", sequence.request_id(), ": ", error);
+      news.push_back({sequence.request_id(), sequence.index(), sequence.tokens().back(), sequence.finished()});
+    });
     if (listener) listener(news);
-  };
-  // A step is queued before the tokens of the one before are read, so that the device never waits for the host.
-  for (Step step = scheduler.next(); !step.empty(); step = scheduler.next()) {
-    StepInFlight queued = runner_.launch(std::move(step), reported);
-    finish_running();
-    running = std::move(queued);
-    if (std::ranges::any_of(running->drawn, &Sequence::is_penalised, &Spot::sequence)) finish_running();
   }
-  finish_running();
   return results;
 }
 
@@ -130,11 +81,11 @@ void Generator::run_made_up(int64_t count, int64_t tokens) {
   for (int64_t i = 0; i < count; ++i) {
     const int64_t size = (tokens + i) / count;
     requests.push_back({Tokens(size), params});
-    Sequence& sequence = sequences.emplace_back(requests.back(), results[i], 0, vocabulary_, settings_.length, 0);
+    Sequence& sequence = sequences.emplace_back(i, requests.back(), results[i], 0, vocabulary_, settings_.length, 0);
     sequence.held.pages.resize(pages_for(size));
     step.push_back({&sequence, 0, size});
   }
-  runner_.launch(std::move(step), {vocabulary_.size});
+  runner_.launch(std::move(step), {vocabulary_.size}, slots_.model_of(kNoSlot));
 }
 
 void Generator::rehearse_prompts(int64_t tokens) { run_made_up(ceil_div(tokens, settings_.length), tokens); }

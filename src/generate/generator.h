@@ -1,8 +1,9 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
-#include "generate/runner.h"
+#include "generate/batcher.h"
 
 namespace onefit {
 
@@ -24,6 +25,9 @@ class Generator {
   std::vector<Result> generate(const std::vector<Request>& requests, uint64_t key, Distribution reported,
                                const TokenListener& listener);
 
+  /// For a caller that adds and removes sequences as it goes. One at a time, and it must end before the generator.
+  std::unique_ptr<Batcher> make_batcher(Distribution reported);
+
   // These two run made-up sequences that ask for all that a request can. They overwrite the first page.
 
   /// The smallest and the largest steps, which between them reach the peak.
@@ -42,8 +46,10 @@ class Generator {
   const Vocabulary& vocabulary_;
   int64_t page_bytes_;
   Arena::Scope scope_;
+  Tensor cache_;
   Runner runner_;
   PagePool pool_;
+  SlotTable slots_;
 };
 
 }  // namespace onefit

@@ -28,13 +28,14 @@ StepLayout::StepLayout(Step step) {
       targets.push_back(sequence.tokens()[at + 1]);
     }
     if (piece.end < sequence.length()) continue;
-    samplers.push_back(sequence.draw(size32(wanted), edits));
+    samplers.push_back(sequence.draw(size32(wanted), edits, masks));
     wanted.push_back(row_of(piece.end - 1));
     drawn.push_back({&sequence, piece.end - 1});
   }
   wanted.insert(wanted.end(), scored_rows.begin(), scored_rows.end());
   // A step in the middle of a prompt needs no logits, but no op may have an empty output.
   if (wanted.empty()) wanted.push_back(0);
+  for (const int32_t row : wanted) wanted_adapters.push_back(adapters[row]);
 }
 
 void StepLayout::add_rows(const Piece& piece) {
@@ -44,6 +45,7 @@ void StepLayout::add_rows(const Piece& piece) {
     tokens.push_back(on_device ? 0 : sequence.tokens()[position]);
     positions.push_back(static_cast<int32_t>(position));
     slots.push_back(slot_of(sequence, position));
+    adapters.push_back(sequence.slot);
   }
   if (piece.decodes()) {
     sources.push_back(on_device ? sequence.drawn_row() : -1);
@@ -58,14 +60,14 @@ void StepLayout::add_rows(const Piece& piece) {
 }
 
 int64_t StepLayout::most_words(const GenerationSettings& settings) {
-  constexpr int64_t kArrays = 12;
-  return 5 * settings.tokens + settings.attention().key_rows +
+  constexpr int64_t kArrays = 14;
+  return 7 * settings.tokens + settings.attention().key_rows +
          settings.sequences * (4 + kWords<Sampler> + pages_for(settings.length)) + kArrays * Parcel::kSlack;
 }
 
 void StepLayout::pad(int64_t rows) {
   for (std::vector<int32_t>* zeros : {&tokens, &positions, &page_starts}) zeros->resize(rows, 0);
-  for (std::vector<int32_t>* absent : {&slots, &sources}) absent->resize(rows, -1);
+  for (std::vector<int32_t>* absent : {&slots, &sources, &adapters}) absent->resize(rows, -1);
 }
 
 }  // namespace onefit

@@ -17,7 +17,7 @@ struct StepLayout {
   /// Starts the draws of the sequences that the step takes to their end.
   explicit StepLayout(Step step);
 
-  /// An upper bound on the words of all the arrays but `edits`.
+  /// An upper bound on the words of all the arrays but `edits` and `masks`.
   static int64_t most_words(const GenerationSettings& settings);
 
   /// Whether every row is a sequence that decodes. Such steps differ in nothing but their size.
@@ -27,17 +27,18 @@ struct StepLayout {
   void pad(int64_t rows);
 
   // One a row.
-  std::vector<int32_t> tokens, positions, slots;
+  std::vector<int32_t> tokens, positions, slots, adapters;
   // One a decoding row. A source is the row of the last step's draws that holds its token, or -1.
   std::vector<int32_t> sources, page_starts;
   std::vector<int32_t> pages;
   // For the other pieces.
   std::vector<int32_t> query_starts{0}, key_starts{0}, context_slots;
   // The rows whose logits are needed: those that are drawn from, then those that are scored for a prompt's token.
-  std::vector<int32_t> wanted;
+  std::vector<int32_t> wanted, wanted_adapters;
   std::vector<Spot> drawn, scored;
   std::vector<Sampler> samplers;
   std::vector<LogitEdit> edits;
+  std::vector<uint32_t> masks;
   std::vector<int32_t> targets;
 
  private:

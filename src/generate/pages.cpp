@@ -24,6 +24,14 @@ void PagePool::hold(PageList& list, int32_t page) {
   list.pages.push_back(page);
 }
 
+/// An unused page, to be written.
+void PagePool::take(PageList& list, int32_t page) {
+  auto& entry = pages_[page].entry;
+  if (entry) cache_.erase(*entry);
+  entry.reset();
+  hold(list, page);
+}
+
 void PagePool::reuse(PageList& list, std::span<const int32_t> tokens) {
   for (; list.named < std::ssize(tokens) / kPageTokens; ++list.named) {
     const auto found = cache_.find(next_key(list, tokens));
@@ -39,12 +47,17 @@ bool PagePool::extend(PageList& list, int64_t tokens) {
     // Committing is slow, so take some ahead where the device has it.
     if (needed > limit_ || !(grow_to(std::min(limit_, needed + needed / 4)) || grow_to(needed))) return false;
   }
-  while (std::ssize(list.pages) < pages_for(tokens)) {
-    auto& entry = pages_[unused_.front()].entry;
-    if (entry) cache_.erase(*entry);
-    entry.reset();
-    hold(list, unused_.front());
+  while (std::ssize(list.pages) < pages_for(tokens)) take(list, unused_.front());
+  return true;
+}
+
+bool PagePool::take_run(PageList& list, int64_t count) {
+  int32_t first = 0;
+  for (int32_t page = 0; page < std::ssize(pages_) && page < first + count; ++page) {
+    if (pages_[page].users > 0) first = page + 1;
   }
+  if (first + count > std::ssize(pages_) && !grow_to(first + count)) return false;
+  for (int32_t page = first; page < first + count; ++page) take(list, page);
   return true;
 }
 

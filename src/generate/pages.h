@@ -13,7 +13,8 @@
 
 namespace onefit {
 
-/// Names a run of full pages by their tokens. Names are never reused, so a match is exact. Zero is the empty run.
+/// Names a run of full pages by their tokens. Names are never reused, so a match is exact. The empty run is zero or,
+/// under an adapter, minus its id.
 using Prefix = int64_t;
 
 /// A sequence's pages, in order.
@@ -40,11 +41,16 @@ class PagePool {
   /// Makes the list long enough for `tokens`, or returns false with nothing changed.
   bool extend(PageList& list, int64_t tokens);
 
+  /// Fills an empty list with pages that lie side by side, or returns false with nothing changed.
+  bool take_run(PageList& list, int64_t count);
+
   /// Offers to the cache the pages that `tokens` fill. Their keys must be written before any later reader runs.
   void publish(PageList& list, std::span<const int32_t> tokens);
 
   /// Empties the list. Cached pages keep their content until they are needed.
   void release(PageList& list);
+
+  int64_t held() const { return std::ssize(pages_) - std::ssize(unused_); }
 
  private:
   using Key = std::pair<Prefix, std::array<int32_t, kPageTokens>>;
@@ -63,6 +69,7 @@ class PagePool {
 
   static Key next_key(const PageList& list, std::span<const int32_t> tokens);
   void hold(PageList& list, int32_t page);
+  void take(PageList& list, int32_t page);
 
   int64_t limit_;
   Commit commit_;

@@ -29,6 +29,8 @@ void SamplingParams::check() const {
     require(*max_tokens >= 1, "max_tokens must be at least 1, not ", *max_tokens, ".");
     require(min_tokens <= *max_tokens, "min_tokens (", min_tokens, ") must be at most max_tokens (", *max_tokens, ").");
   }
+  require(!constraint || (min_tokens == 0 && !ignore_eos),
+          "structured_outputs decides where the text may end, so leave out min_tokens and ignore_eos.");
   require(logprobs.value_or(0) >= 0, "logprobs must be at least 0, not ", logprobs.value_or(0), ".");
   require(prompt_logprobs.value_or(0) >= 0, "prompt_logprobs must be at least 0, not ", prompt_logprobs.value_or(0),
           ".");
@@ -57,7 +59,7 @@ void check_params(const SamplingParams& params, int64_t vocabulary) {
 void check_requests(const std::vector<Request>& requests, const Vocabulary& vocabulary,
                     const GenerationSettings& settings) {
   for (size_t index = 0; index < requests.size(); ++index) {
-    const auto& [prompt, params] = requests[index];
+    const auto& [prompt, params, adapter] = requests[index];
     check_prompt(concat("Prompt ", index), prompt, vocabulary.size, settings.length);
     check_params(params, vocabulary.size);
     const int asked = std::max(params.logprobs.value_or(0), params.prompt_logprobs.value_or(0));

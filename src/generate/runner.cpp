@@ -37,10 +37,11 @@ int64_t Runner::padded_rows(int64_t rows) const {
   return std::min(settings_.sequences, rows <= 16 ? power : round_up(rows, power / 4));
 }
 
-StepInFlight Runner::launch(Step step, Distribution reported) {
+StepInFlight Runner::launch(Step step, Distribution reported, const Model& model) {
   StepLayout layout(std::move(step));
   const int64_t draws = std::ssize(layout.drawn);
-  const bool recorded = layout.only_decodes();
+  const bool recorded = layout.only_decodes() && &model == &model_;
+  const bool has_slots = model.blueprint().slots.count > 0;
   if (recorded) layout.pad(padded_rows(draws));
 
   // What a recording reads comes first, where its place depends on the number of rows alone.
@@ -50,6 +51,7 @@ StepInFlight Runner::launch(Step step, Distribution reported) {
   batch.tokens = parcel.add(layout.tokens);
   batch.positions = parcel.add(layout.positions);
   const Tensor sources = parcel.add(layout.sources);
+  if (has_slots) batch.adapters = parcel.add(layout.adapters);
   batch.cache = CacheAccess{cache_,
                             parcel.add(layout.slots),
                             parcel.add(layout.page_starts),
@@ -58,6 +60,7 @@ StepInFlight Runner::launch(Step step, Distribution reported) {
                             settings_.length};
   batch.sequences = {parcel.add(layout.query_starts), parcel.add(layout.key_starts), settings_.attention()};
   if (!recorded) batch.wanted = parcel.add(layout.wanted);
+  if (!recorded && has_slots) batch.wanted_adapters = parcel.add(layout.wanted_adapters);
   const Tensor targets = parcel.add(layout.targets);
   const Tensor samplers = parcel.add(layout.samplers);
   parcel.send(device_);
@@ -66,13 +69,10 @@ StepInFlight Runner::launch(Step step, Distribution reported) {
   const auto run_model = [&] {
     const Arena::Scope scope(device_.arena());
     if (sources.rows > 0) device_.run(GatherRows{batch.tokens.head(sources.rows), draws_, sources});
-    Tape tape(device_, model_, batch, false);
-    const Tensor hidden = forward(tape).data;
-    if (targets.rows > 0)
-      launched.prompt_scores = score_prompts(layout, hidden.row_range(draws, targets.rows), targets);
-    if (const int64_t rows = recorded ? hidden.rows : draws; rows > 0) {
-      compute_logits(device_, model_, logits_.head(rows), hidden.head(rows));
-    }
+    Tape tape(device_, model, batch, false);
+    const Value& hidden = forward(tape);
+    if (targets.rows > 0) launched.prompt_scores = score_prompts(layout, model, hidden, targets);
+    if (const int64_t rows = recorded ? hidden.data.rows : draws; rows > 0) project_rows(model, hidden, 0, rows);
   };
   recorded ? device_.replay(batch.tokens.rows, run_model) : run_model();
   if (draws > 0) draw(layout, samplers, reported, launched);
@@ -81,14 +81,21 @@ StepInFlight Runner::launch(Step step, Distribution reported) {
   return launched;
 }
 
-ScoresInFlight Runner::score_prompts(const StepLayout& layout, const Tensor& hidden, const Tensor& targets) {
+/// Fills the first rows of `logits_`.
+void Runner::project_rows(const Model& model, const Value& hidden, int64_t first, int64_t rows) {
+  compute_logits(device_, model, logits_.head(rows), hidden.data.row_range(first, rows),
+                 {.adapters = hidden.adapters.row_range(first, rows)});
+}
+
+ScoresInFlight Runner::score_prompts(const StepLayout& layout, const Model& model, const Value& hidden,
+                                     const Tensor& targets) {
   const int64_t top = most_asked(layout.scored, &SamplingParams::prompt_logprobs);
-  for (int64_t first = 0; first < hidden.rows; first += logits_.rows) {
-    const Tensor logits = logits_.head(std::min(logits_.rows, hidden.rows - first));
-    compute_logits(device_, model_, logits, hidden.row_range(first, logits.rows));
-    score(logits, targets.row_range(first, logits.rows), first, top, {vocabulary_.size});
+  for (int64_t first = 0; first < targets.rows; first += logits_.rows) {
+    const int64_t rows = std::min(logits_.rows, targets.rows - first);
+    project_rows(model, hidden, std::ssize(layout.drawn) + first, rows);
+    score(logits_.head(rows), targets.row_range(first, rows), first, top, {vocabulary_.size});
   }
-  return download_scores(hidden.rows, top);
+  return download_scores(targets.rows, top);
 }
 
 void Runner::draw(const StepLayout& layout, const Tensor& samplers, Distribution reported, StepInFlight& step) {
@@ -98,7 +105,7 @@ void Runner::draw(const StepLayout& layout, const Tensor& samplers, Distribution
 
   const Arena::Scope scope(device_.arena());
   const Tensor spare = device_.arena().take(Purpose::logits, logits.dtype, logits_.rows, logits.cols).head(logits.rows);
-  const Tensor unedited = top >= 0 && !layout.edits.empty() ? spare : logits;
+  const Tensor unedited = top >= 0 && !(layout.edits.empty() && layout.masks.empty()) ? spare : logits;
   if (unedited.data != logits.data) device_.run(Copy{unedited, logits});
   for (std::span rest(layout.edits); !rest.empty();) {
     const Tensor edits = edits_.head(std::min(edits_.rows, std::ssize(rest)));
@@ -106,9 +113,15 @@ void Runner::draw(const StepLayout& layout, const Tensor& samplers, Distribution
     device_.run(EditLogits{logits, edits});
     rest = rest.subspan(edits.rows);
   }
+  const Tensor sampled = logits.col_range(0, vocabulary_.sampled);
+  const Tensor masks = device_.arena().take(Purpose::logits, DType::i32, logits_.rows, MaskLogits::words(sampled.cols));
+  if (!layout.masks.empty()) {
+    device_.upload(masks, layout.masks);
+    device_.run(MaskLogits{sampled, masks.head(std::ssize(layout.masks) / masks.cols)});
+  }
 
   const bool truncate = std::ranges::any_of(layout.samplers, [](const Sampler& each) { return each.truncates(); });
-  device_.run(Sample{tokens, logits.col_range(0, vocabulary_.sampled), samplers, truncate});
+  device_.run(Sample{tokens, sampled, samplers, truncate});
   step.tokens = device_.download<int32_t>(tokens);
   if (top < 0) return;
   score(unedited, tokens, 0, top, reported);

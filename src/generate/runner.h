@@ -27,14 +27,17 @@ class Runner {
   Runner(Device& device, const Model& model, const GenerationSettings& settings, const Vocabulary& vocabulary,
          const Tensor& cache);
 
-  /// `reported` is the distribution under which a drawn token's log-probability is given.
-  StepInFlight launch(Step step, Distribution reported);
+  /// `reported` is the distribution under which a drawn token's log-probability is given. `model` is the runner's own,
+  /// or a view of it for an adapter with whole modules.
+  StepInFlight launch(Step step, Distribution reported, const Model& model);
 
   /// The rows with which a step that only decodes is run. A GPU replays one recording for each such size.
   int64_t padded_rows(int64_t rows) const;
 
  private:
-  ScoresInFlight score_prompts(const StepLayout& layout, const Tensor& hidden, const Tensor& targets);
+  ScoresInFlight score_prompts(const StepLayout& layout, const Model& model, const Value& hidden,
+                               const Tensor& targets);
+  void project_rows(const Model& model, const Value& hidden, int64_t first, int64_t rows);
   void draw(const StepLayout& layout, const Tensor& samplers, Distribution reported, StepInFlight& step);
   void score(const Tensor& logits, const Tensor& targets, int64_t first_row, int64_t top, Distribution distribution);
   ScoresInFlight download_scores(int64_t rows, int64_t top);

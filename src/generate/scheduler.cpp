@@ -17,12 +17,24 @@ void Scheduler::publish(Sequence& sequence, int64_t positions) {
 void Scheduler::release(Sequence& sequence) {
   publish(sequence, sequence.computed);
   pool_.release(sequence.held);
+  slots_.release(std::exchange(sequence.slot, kNoSlot));
   sequence.computed = 0;
+}
+
+void Scheduler::remove(Sequence& sequence) {
+  if (std::erase(running_, &sequence) == 0) std::erase(waiting_, &sequence);
+  release(sequence);
+}
+
+bool Scheduler::extend(Sequence& sequence) {
+  return pool_.extend(sequence.held, sequence.length()) ||
+         (slots_.reclaim_pages() && pool_.extend(sequence.held, sequence.length()));
 }
 
 /// False if the sequence itself had to go.
 bool Scheduler::make_room(Sequence& sequence) {
-  while (!pool_.extend(sequence.held, sequence.length())) {
+  while (!extend(sequence)) {
+    ++preemptions_;
     Sequence* youngest = running_.back();
     running_.pop_back();
     release(*youngest);
@@ -33,19 +45,40 @@ bool Scheduler::make_room(Sequence& sequence) {
 }
 
 bool Scheduler::admit(Sequence& sequence) {
+  if (const Adapter* adapter = sequence.adapter()) {
+    sequence.slot = slots_.hold(*adapter);
+    if (sequence.slot == kNoSlot) return false;
+    sequence.held.prefix = -adapter->id;
+  }
   // The last position is always computed, for its logits, and so is any that has yet to be scored.
   const bool scoring = sequence.furthest < sequence.positions_to_score();
   pool_.reuse(sequence.held, std::span(sequence.tokens()).first(scoring ? sequence.furthest : sequence.length() - 1));
   const int64_t cached = sequence.held.named * kPageTokens;
-  if (std::min(sequence.length(), cached + tokens_left_) > keys_left_ ||
-      !pool_.extend(sequence.held, sequence.length())) {
-    pool_.release(sequence.held);
+  if (std::min(sequence.length(), cached + tokens_left_) > keys_left_ || !extend(sequence)) {
+    release(sequence);
     return false;
   }
   if (sequence.index() == 0 && sequence.furthest == 0) sequence.result().cached_tokens = cached;
   sequence.computed = cached;
   running_.push_back(&sequence);
   return true;
+}
+
+/// False if it must go on waiting.
+bool Scheduler::start(Step& step, Sequence& sequence) {
+  if (!sequence.wants_more()) return true;
+  try {
+    if (admit(sequence)) {
+      append(step, sequence);
+      return true;
+    }
+    require(!running_.empty(), "The device has no memory left for this adapter's modules_to_save.");
+    return false;
+  } catch (const Error& error) {
+    sequence.fail(error.what());
+    failed_.push_back(&sequence);
+    return true;
+  }
 }
 
 void Scheduler::append(Step& step, Sequence& sequence) {
@@ -75,13 +108,17 @@ Step Scheduler::next() {
   while (step.size() < running_.size() && make_room(*running_[step.size()])) append(step, *running_[step.size()]);
   if (running_.size() < before) return step;
 
-  while (!waiting_.empty() && tokens_left_ > 0 && std::ssize(running_) < settings_.sequences) {
-    Sequence& sequence = *waiting_.front();
-    if (sequence.wants_more()) {
-      if (!admit(sequence)) break;
-      append(step, sequence);
+  constexpr int64_t kLookAhead = 1024;
+  for (int64_t at = 0; at < std::min(waiting(), kLookAhead) && tokens_left_ > 0 && running() < settings_.sequences;) {
+    if (at > 0 && overtakers_ >= settings_.sequences) break;
+    Sequence& sequence = *waiting_[at];
+    if (sequence.adapter() != nullptr && !slots_.has_slot_for(*sequence.adapter())) {
+      ++at;
+      continue;
     }
-    waiting_.pop_front();
+    if (!start(step, sequence)) break;
+    overtakers_ = at > 0 ? overtakers_ + 1 : 0;
+    waiting_.erase(waiting_.begin() + at);
   }
   return step;
 }

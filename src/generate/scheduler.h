@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <utility>
 #include <vector>
 
 #include "generate/sequence.h"
@@ -24,31 +25,49 @@ struct Piece {
 using Step = std::vector<Piece>;
 
 /// First come, first served. When pages run out the youngest sequence gives its own back, and is computed again later.
+/// A sequence whose adapter has no slot lets others go first, until a batch of them has.
 class Scheduler {
  public:
-  Scheduler(PagePool& pool, const GenerationSettings& settings) : pool_(pool), settings_(settings) {}
+  Scheduler(PagePool& pool, SlotTable& slots, const GenerationSettings& settings)
+      : pool_(pool), slots_(slots), settings_(settings) {}
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
   ~Scheduler();
 
   void add(Sequence& sequence) { waiting_.push_back(&sequence); }
 
-  /// The step must be launched before the next is asked for. It is empty when no sequence wants more.
+  /// Forgets it, wherever it is.
+  void remove(Sequence& sequence);
+
+  /// The step must be launched before the next is asked for. It may be empty.
   Step next();
+
+  /// Those that could not be started since the last call, and have their error.
+  std::vector<Sequence*> take_failed() { return std::exchange(failed_, {}); }
+
+  int64_t running() const { return std::ssize(running_); }
+  int64_t waiting() const { return std::ssize(waiting_); }
+  int64_t preemptions() const { return preemptions_; }
 
  private:
   void publish(Sequence& sequence, int64_t positions);
   void release(Sequence& sequence);
+  bool extend(Sequence& sequence);
   bool make_room(Sequence& sequence);
   bool admit(Sequence& sequence);
+  bool start(Step& step, Sequence& sequence);
   void append(Step& step, Sequence& sequence);
 
   PagePool& pool_;
+  SlotTable& slots_;
   const GenerationSettings& settings_;
   std::deque<Sequence*> waiting_;
   std::vector<Sequence*> running_;  // oldest first
   int64_t tokens_left_ = 0;         // of the step being made
   int64_t keys_left_ = 0;
+  std::vector<Sequence*> failed_;
+  int64_t overtakers_ = 0;  // of the first that waits
+  int64_t preemptions_ = 0;
 };
 
 }  // namespace onefit

@@ -10,17 +10,30 @@ constexpr double kLargestBias = 100;  // vLLM's
 
 bool contains(const Tokens& tokens, int32_t token) { return std::ranges::find(tokens, token) != tokens.end(); }
 
+uint64_t request_key(const SamplingParams& params, uint64_t key, int64_t request_id) {
+  return params.seed ? derive_key(*params.seed, Stream::requests) : derive_key(key, request_id);
+}
+
 }  // namespace
 
-Sequence::Sequence(const Request& request, Result& result, int index, const Vocabulary& vocabulary, int64_t max_length,
-                   uint64_t key)
-    : request_(request),
+void add_sequences(std::deque<Sequence>& sequences, int64_t request_id, const Request& request, Result& result,
+                   const Vocabulary& vocabulary, int64_t max_length, uint64_t key) {
+  result.completions.resize(request.params.n);
+  for (int index = 0; index < request.params.n; ++index) {
+    sequences.emplace_back(request_id, request, result, index, vocabulary, max_length, key);
+  }
+}
+
+Sequence::Sequence(int64_t request_id, const Request& request, Result& result, int index, const Vocabulary& vocabulary,
+                   int64_t max_length, uint64_t key)
+    : request_id_(request_id),
+      request_(request),
       result_(result),
       index_(index),
       vocabulary_(vocabulary),
       limit_(std::min(max_length,
                       std::ssize(request.prompt) + std::min(max_length, params().max_tokens.value_or(max_length)))),
-      key_(derive_key(key, index)),
+      key_(derive_key(request_key(params(), key, request_id), index)),
       tokens_(request.prompt) {
   if (params().repetition_penalty == 1) return;
   for (const int32_t token : tokens_) drawn_counts_[token] = 0;
@@ -34,8 +47,28 @@ bool Sequence::is_penalised() const {
   return params().repetition_penalty != 1 || params().presence_penalty != 0 || params().frequency_penalty != 0;
 }
 
-Sampler Sequence::draw(int32_t row, std::vector<LogitEdit>& edits) {
+void Sequence::add_mask(int32_t row, std::vector<uint32_t>& masks) {
+  const bool first = !filter_;
+  if (first) filter_ = params().constraint();
+  auto [bits, may_end, error] = filter_(first ? std::nullopt : std::optional(tokens_.back()));
+  bits.resize(MaskLogits::words(vocabulary_.sampled) - 1);
+  if (const int64_t last = vocabulary_.sampled % 32; last > 0) bits.back() &= (1U << last) - 1;
+  for (const int32_t token : vocabulary_.end_tokens) {
+    uint32_t& word = bits[token / 32];
+    word = may_end ? word | 1U << token % 32 : word & ~(1U << token % 32);
+  }
+  if (error.empty() && std::ranges::count(bits, 0) == std::ssize(bits)) error = "it allows no token of this model.";
+  if (!error.empty()) {
+    dead_end_ = concat("structured_outputs: ", error);
+    return;
+  }
+  masks.push_back(row);
+  masks.insert(masks.end(), bits.begin(), bits.end());
+}
+
+Sampler Sequence::draw(int32_t row, std::vector<LogitEdit>& edits, std::vector<uint32_t>& masks) {
   const SamplingParams& given = params();
+  if (given.constraint) add_mask(row, masks);
   std::map<int32_t, LogitEdit> own;
   const auto edit = [&](int32_t token) -> LogitEdit& {
     return own.try_emplace(token, LogitEdit{row, token}).first->second;
@@ -82,9 +115,15 @@ std::optional<std::string> Sequence::match_stop_string(int32_t token) {
   return match;
 }
 
+void Sequence::fail(std::string reason) {
+  completion().finish_reason = "error";
+  completion().error = std::move(reason);
+}
+
 void Sequence::accept(int32_t token, LogProbs logprobs) {
   Completion& made = completion();
   --in_flight_;
+  if (!dead_end_.empty()) return fail(dead_end_);
   tokens_.push_back(token);
   made.tokens.push_back(token);
   if (params().logprobs) made.logprobs.push_back(std::move(logprobs));
@@ -98,6 +137,7 @@ void Sequence::accept(int32_t token, LogProbs logprobs) {
   } else if (std::ssize(tokens_) == limit_) {
     made.finish_reason = "length";
   }
+  if (finished()) filter_ = nullptr;
 }
 
 }  // namespace onefit

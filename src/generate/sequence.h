@@ -1,10 +1,11 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <string>
 #include <vector>
 
-#include "generate/pages.h"
+#include "generate/slots.h"
 
 namespace onefit {
 
@@ -12,11 +13,15 @@ namespace onefit {
 class Sequence {
  public:
   /// Makes `result.completions[index]`, within `max_length`. The first one also scores the prompt, if that is asked.
-  Sequence(const Request& request, Result& result, int index, const Vocabulary& vocabulary, int64_t max_length,
-           uint64_t key);
+  /// `key` seeds a request that brings no seed.
+  Sequence(int64_t request_id, const Request& request, Result& result, int index, const Vocabulary& vocabulary,
+           int64_t max_length, uint64_t key);
 
+  int64_t request_id() const { return request_id_; }
+  const Adapter* adapter() const { return request_.adapter.get(); }
   const SamplingParams& params() const { return request_.params; }
   Result& result() const { return result_; }
+  Completion& completion() const { return result_.completions[index_]; }
   int index() const { return index_; }
 
   /// The prompt and the new tokens that the host has read.
@@ -32,10 +37,11 @@ class Sequence {
   int64_t positions_to_score() const;
 
   /// Whether a draw depends on the tokens before it, which the host must then have read.
-  bool is_penalised() const;
+  bool looks_back() const { return is_penalised() || params().constraint; }
 
-  /// Starts the draw of the next token from row `row` of a step's logits, and appends the changes to that row.
-  Sampler draw(int32_t row, std::vector<LogitEdit>& edits);
+  /// Starts the draw of the next token from row `row` of a step's logits, and appends the changes to that row, and its
+  /// row of a `MaskLogits` if it has a constraint.
+  Sampler draw(int32_t row, std::vector<LogitEdit>& edits, std::vector<uint32_t>& masks);
 
   /// The row of the last draw.
   int32_t drawn_row() const { return drawn_row_; }
@@ -43,16 +49,21 @@ class Sequence {
   /// Takes the result of the oldest draw. `logprobs` is dropped unless it was asked for.
   void accept(int32_t token, LogProbs logprobs);
 
+  void fail(std::string reason);
+
   // The scheduler's accounts.
+  int slot = kNoSlot;
   PageList held;
   int64_t computed = 0;  ///< Positions whose keys are in `held`, or on their way there.
   int64_t furthest = 0;  ///< The most that `computed` has been; a preemption does not undo it.
 
  private:
-  Completion& completion() const { return result_.completions[index_]; }
   int64_t new_tokens() const { return length() - std::ssize(request_.prompt); }
+  bool is_penalised() const;
+  void add_mask(int32_t row, std::vector<uint32_t>& masks);
   std::optional<std::string> match_stop_string(int32_t token);
 
+  int64_t request_id_;
   const Request& request_;
   Result& result_;
   int index_;
@@ -64,6 +75,12 @@ class Sequence {
   int32_t drawn_row_ = -1;
   std::map<int32_t, int> drawn_counts_;  // for penalties; a prompt's tokens are there with zero
   std::string text_;                     // for stop strings
+  TokenFilter filter_;
+  std::string dead_end_;  // why the draw under way had no token to choose
 };
+
+/// Adds a sequence for each completion of the request.
+void add_sequences(std::deque<Sequence>& sequences, int64_t request_id, const Request& request, Result& result,
+                   const Vocabulary& vocabulary, int64_t max_length, uint64_t key);
 
 }  // namespace onefit

@@ -31,6 +31,7 @@ struct Batch {
   Tensor key_sources;
   std::optional<CacheAccess> cache;
   Tensor dropout_keys, wanted_dropout_keys;  ///< One a row. Absent turns dropout off.
+  Tensor adapters, wanted_adapters;          ///< The slot of each row, or -1. Absent if the model has no slots.
 };
 
 /// Gathers a batch's small arrays on the host, so that one copy takes them all to the device.

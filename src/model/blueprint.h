@@ -22,6 +22,12 @@ struct Packing {
 /// What lies in host memory, where ops reach it over the link. Each level includes the one before it.
 enum class Parking : uint8_t { nothing, embedding, optimizer };
 
+/// Room on every linear module for the adapters that requests bring.
+struct AdapterSlots {
+  int64_t count = 0;
+  int64_t rank = 0;  ///< A multiple of 8.
+};
+
 struct Blueprint {
   ModelSpec spec;
   std::optional<AdapterSpec> adapter;
@@ -31,6 +37,7 @@ struct Blueprint {
   std::map<std::string, Packing> packed{};  ///< By slice.
   bool compact_moments = false;             ///< AdamW keeps them in 8 bits.
   Parking parking = Parking::nothing;
+  AdapterSlots slots{};
 
   /// Whether training changes the module's own weights, and not only LoRA beside them.
   bool changes(const ModuleSpec& module) const { return !adapter || adapter->whole.contains(module.slices[0].name); }

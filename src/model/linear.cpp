@@ -17,12 +17,12 @@ Tensor down_of(const Lora& lora, const LoraSlice& slice) {
 
 /// Calls `body(slice, scratch, mask)` for each slice. As in PEFT, each has a mask of its own.
 template <class Body>
-void for_masks(Device& device, const Lora& lora, const Tensor& x, const InputDropout& dropout, const Body& body) {
+void for_masks(Device& device, const Lora& lora, const Tensor& x, const LoraRows& rows, const Body& body) {
   const Arena::Scope scope(device.arena());
-  const Tensor scratch = device.arena().take(Purpose::activations, x.dtype, dropout.capacity, x.cols).head(x.rows);
+  const Tensor scratch = device.arena().take(Purpose::activations, x.dtype, rows.capacity, x.cols).head(x.rows);
   for (const LoraSlice& slice : lora.slices) {
     body(slice, scratch, [&](const Tensor& out, const Tensor& in, bool add) {
-      device.run(Dropout{out, in, dropout.row_keys, derive_key(lora.key, slice.first_row), dropout.rate, add});
+      device.run(Dropout{out, in, rows.dropout_keys, derive_key(lora.key, slice.first_row), rows.dropout, add});
     });
   }
 }
@@ -31,15 +31,14 @@ void add_outer_product(Device& device, const Tensor& grad, const Tensor& left, c
   device.run(MatMul{.out = grad, .a = left, .b = right, .form = Form::tn, .addend = grad, .scale = scale});
 }
 
-void add_lora_gradients(Device& device, const Lora& lora, const Tensor& dy, const Tensor& x,
-                        const InputDropout& dropout) {
+void add_lora_gradients(Device& device, const Lora& lora, const Tensor& dy, const Tensor& x, const LoraRows& rows) {
   device.run(MatMul{ranks_beside(dy, lora), dy, lora.up, Form::nn});
   for (const LoraSlice& slice : lora.slices) {
     add_outer_product(device, slice.b.grad, dy.col_range(slice.first_row, slice.b.grad.rows), ranks_beside(x, slice),
                       slice.shape.scale);
   }
-  if (!dropout.row_keys) return add_outer_product(device, lora.stacked_a.grad, ranks_beside(dy, lora), x);
-  for_masks(device, lora, x, dropout, [&](const LoraSlice& slice, const Tensor& dropped, const auto& mask) {
+  if (!rows.dropout_keys) return add_outer_product(device, lora.stacked_a.grad, ranks_beside(dy, lora), x);
+  for_masks(device, lora, x, rows, [&](const LoraSlice& slice, const Tensor& dropped, const auto& mask) {
     mask(dropped, x, false);
     add_outer_product(device, slice.a.grad, ranks_beside(dy, slice), dropped);
   });
@@ -49,18 +48,22 @@ void add_lora_gradients(Device& device, const Lora& lora, const Tensor& dy, cons
 
 bool is_trained(const Module& module) { return module.weight.grad || (module.lora && module.lora->stacked_a.grad); }
 
-void project_ranks(Device& device, const Module& module, const Tensor& x, const InputDropout& dropout) {
+void project_ranks(Device& device, const Module& module, const Tensor& x, const LoraRows& rows) {
   if (!module.lora) return;
   const Lora& lora = *module.lora;
-  if (!dropout.row_keys)
-    return device.run(MatMul{.out = ranks_beside(x, lora), .a = x, .b = lora.down, .settled = true});
-  for_masks(device, lora, x, dropout, [&](const LoraSlice& slice, const Tensor& dropped, const auto& mask) {
+  if (!rows.dropout_keys) {
+    device.run(MatMul{.out = ranks_beside(x, lora), .a = x, .b = lora.down, .settled = true});
+    if (rows.adapters) device.run(KeepRanks{ranks_beside(x, lora), {rows.adapters, lora.slot_ranks}});
+    return;
+  }
+  for_masks(device, lora, x, rows, [&](const LoraSlice& slice, const Tensor& dropped, const auto& mask) {
     mask(dropped, x, false);
     device.run(MatMul{ranks_beside(x, slice), dropped, down_of(lora, slice)});
   });
 }
 
-FusedLinear as_fused(const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend) {
+FusedLinear as_fused(const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
+                     const Tensor& adapters) {
   const std::optional<Lora>& lora = module.lora;
   return {.out = out,
           .in = x,
@@ -69,17 +72,18 @@ FusedLinear as_fused(const Module& module, const Tensor& out, const Tensor& x, c
           .addend = addend,
           .down = lora ? lora->down : Tensor{},
           .up = lora ? lora->up : Tensor{},
-          .packed = module.packed};
+          .packed = module.packed,
+          .adapters = lora ? RowAdapters{adapters, lora->slot_ranks} : RowAdapters{}};
 }
 
 void project(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
-             const InputDropout& dropout) {
+             const LoraRows& rows) {
   const std::optional<Lora>& lora = module.lora;
-  if (const FusedLinear fused = as_fused(module, out, x, addend);
+  if (const FusedLinear fused = as_fused(module, out, x, addend, {});
       !lora && fused.weight && can_fuse(device.target(), fused)) {
     return device.run(fused);
   }
-  project_ranks(device, module, x, dropout);
+  project_ranks(device, module, x, rows);
   if (!module.weight.value) {
     return for_panels(
         device, module, x.dtype, lora ? Margin::up : Margin::none, [&](int64_t first, const Tensor& panel) {
@@ -95,21 +99,21 @@ void project(Device& device, const Module& module, const Tensor& out, const Tens
 }
 
 void compute_logits(Device& device, const Model& model, const Tensor& logits, const Tensor& hidden,
-                    const InputDropout& dropout) {
-  project(device, *model.find(Role::head), logits, hidden, {}, dropout);
+                    const LoraRows& rows) {
+  project(device, *model.find(Role::head), logits, hidden, {}, rows);
   if (const float cap = model.spec().logit_cap; cap > 0) device.run(SoftCap{logits, cap});
 }
 
 void project_backward(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& dy,
-                      const Tensor& x, const InputDropout& dropout) {
+                      const Tensor& x, const LoraRows& rows) {
   const std::optional<Lora>& lora = module.lora;
   if (module.weight.grad) add_outer_product(device, module.weight.grad, dy, x);
   if (module.bias.grad) device.run(SumRows{module.bias.grad, dy});
-  if (lora) add_lora_gradients(device, *lora, dy, x, dropout);
+  if (lora) add_lora_gradients(device, *lora, dy, x, rows);
   if (!dx) return;
 
   const Tensor addend = add ? dx : Tensor{};
-  const bool rides = lora && !dropout.row_keys && (lora->tall || !module.weight.value);
+  const bool rides = lora && !rows.dropout_keys && (lora->tall || !module.weight.value);
   if (!module.weight.value) {
     for_panels(device, module, dx.dtype, rides ? Margin::down : Margin::none, [&](int64_t first, const Tensor& panel) {
       device.run(MatMul{dx, dy.col_range(first, panel.rows), panel, Form::nn, first == 0 ? addend : dx});
@@ -119,8 +123,8 @@ void project_backward(Device& device, const Module& module, const Tensor& dx, bo
         MatMul{dx, rides ? with_ranks(dy, *lora) : dy, rides ? lora->tall : module.weight.value, Form::nn, addend});
   }
   if (!lora || rides) return;
-  if (!dropout.row_keys) return device.run(MatMul{dx, ranks_beside(dy, *lora), lora->down, Form::nn, dx});
-  for_masks(device, *lora, x, dropout, [&](const LoraSlice& slice, const Tensor& d_dropped, const auto& mask) {
+  if (!rows.dropout_keys) return device.run(MatMul{dx, ranks_beside(dy, *lora), lora->down, Form::nn, dx});
+  for_masks(device, *lora, x, rows, [&](const LoraSlice& slice, const Tensor& d_dropped, const auto& mask) {
     device.run(MatMul{d_dropped, ranks_beside(dy, slice), down_of(*lora, slice), Form::nn});
     mask(dx, d_dropped, true);
   });

@@ -8,30 +8,32 @@
 
 namespace onefit {
 
-/// The dropout on LoRA's input. Off when `row_keys` is absent.
-struct InputDropout {
-  Tensor row_keys;
-  float rate = 0;
-  int64_t capacity = 0;  ///< The rows of its scratch matrix.
+/// What LoRA does differently for each row of its input.
+struct LoraRows {
+  Tensor dropout_keys;  ///< Absent turns dropout off.
+  float dropout = 0;
+  int64_t capacity = 0;  ///< The rows of dropout's scratch matrix.
+  Tensor adapters{};     ///< Each row's slot, if the model has `AdapterSlots`.
 };
 
 /// Only the ranks beside `x`, which is all that backward needs of `project`.
-void project_ranks(Device& device, const Module& module, const Tensor& x, const InputDropout& dropout);
+void project_ranks(Device& device, const Module& module, const Tensor& x, const LoraRows& rows);
 
 /// out = module(x) + addend, which may be absent or be `out`.
 void project(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend = {},
-             const InputDropout& dropout = {});
+             const LoraRows& rows = {});
 
 /// The head's product, and its cap if the model has one.
 void compute_logits(Device& device, const Model& model, const Tensor& logits, const Tensor& hidden,
-                    const InputDropout& dropout = {});
+                    const LoraRows& rows = {});
 
 /// `project` as one op, which leaves nothing for backward. See `can_fuse`.
-FusedLinear as_fused(const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend = {});
+FusedLinear as_fused(const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
+                     const Tensor& adapters);
 
 /// Adds to the gradients of what the module trains, then sets `dx`, or adds to it. `dx` may be absent or be `x`.
 void project_backward(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& dy,
-                      const Tensor& x, const InputDropout& dropout);
+                      const Tensor& x, const LoraRows& rows);
 
 /// Whether anything in the module gets a gradient.
 bool is_trained(const Module& module);

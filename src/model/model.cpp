@@ -12,12 +12,15 @@ namespace {
 /// Margins come in whole cache lines, so that rows stay aligned.
 constexpr int64_t kMarginCols = 64;
 
-/// Products with an odd vocabulary run several times slower, so the head has spare rows.
 constexpr int64_t kVocabularyStep = 64;
 
 constexpr int64_t kRefreshRecording = -1;
 
 constexpr const char* kPeftPrefix = "base_model.model.";
+
+std::string lora_name(const std::string& module, char matrix) {
+  return concat(kPeftPrefix, module, ".lora_", matrix, ".weight");
+}
 
 /// The module's weights and biases as files name them.
 std::vector<NamedTensor> named_tensors(const Module& module, bool bias, const char* prefix) {
@@ -33,13 +36,19 @@ void append(std::vector<NamedTensor>& tensors, const Module& module, const char*
 
 }  // namespace
 
+int64_t held_rows(const ModuleSpec& spec) {
+  return spec.role == Role::embedding || spec.role == Role::head ? round_up(spec.rows(), kVocabularyStep) : spec.rows();
+}
+
 Model::Model(Device& device, const Blueprint& blueprint) : device_(device), blueprint_(blueprint) {
   for (const Rotation& rotation : spec().rotations) {
     frequencies_.push_back(device.arena().take(Purpose::weights, DType::f32, 1, std::ssize(rotation.frequencies)));
   }
   for (const ModuleSpec& row : spec().table) {
     index_[{row.role, row.layer}] = modules_.size();
-    take_weights(modules_.emplace_back(Module{&row, {}, {}, {}}));
+    Module& module = modules_.emplace_back(Module{&row, {}, {}, {}});
+    take_weights(module);
+    if (module.lora) module.lora->slot_ranks = blueprint.slots.rank * std::ssize(row.slices);
   }
   if (blueprint.adapter) take_adapter();
   if (blueprint.trainable) take_gradients();
@@ -53,7 +62,8 @@ const Module* Model::find(Role role, int layer) const {
 }
 
 int64_t Model::ranks_of(const ModuleSpec& spec) const {
-  int64_t ranks = 0;
+  int64_t ranks =
+      spec.kind == Kind::linear ? blueprint_.slots.count * blueprint_.slots.rank * std::ssize(spec.slices) : 0;
   for (const Slice& slice : spec.slices) ranks += blueprint_.adapter ? blueprint_.adapter->padded_rank(slice.name) : 0;
   return ranks;
 }
@@ -93,8 +103,7 @@ void Model::take_packed(Module& module, int64_t rows) {
 void Model::take_weights(Module& module) {
   Arena& arena = device_.arena();
   const ModuleSpec& row = *module.spec;
-  const int64_t rows =
-      row.role == Role::embedding || row.role == Role::head ? round_up(row.rows(), kVocabularyStep) : row.rows();
+  const int64_t rows = held_rows(row);
   const DType dtype = row.kind == Kind::norm ? blueprint_.arithmetic : blueprint_.storage;
   const int64_t ranks = ranks_of(row);
   spare_cols_ = std::max(spare_cols_, round_up(ranks, kMarginCols));
@@ -207,14 +216,57 @@ std::vector<NamedTensor> Model::base_tensors() const {
   return tensors;
 }
 
+std::vector<NamedTensor> Model::slot_tensors(const AdapterSpec& adapter, int slot) const {
+  std::vector<NamedTensor> tensors;
+  for (const Module& module : modules_) {
+    if (adapter.whole.contains(module.spec->slices[0].name)) append(tensors, module, kPeftPrefix);
+    if (!module.lora) continue;
+    int64_t first_row = 0;
+    int64_t first_rank = slot * module.lora->slot_ranks;
+    for (const Slice& slice : module.spec->slices) {
+      if (const auto found = adapter.modules.find(slice.name); found != adapter.modules.end()) {
+        const LoraShape& shape = found->second;
+        const Tensor b = module.lora->up.row_range(first_row, slice.rows).col_range(first_rank, shape.rank);
+        tensors.push_back({lora_name(slice.name, 'A'), module.lora->down.row_range(first_rank, shape.rank)});
+        tensors.push_back({.name = lora_name(slice.name, 'B'), .tensor = b, .scale = shape.scale});
+      }
+      first_row += slice.rows;
+      first_rank += blueprint_.slots.rank;
+    }
+  }
+  return tensors;
+}
+
+void Model::clear_slot(int slot) const {
+  for (const Module& module : modules_) {
+    if (!module.lora) continue;
+    const int64_t ranks = module.lora->slot_ranks;
+    // `Fill` takes no gaps between rows.
+    device_.run(FillRandom{.out = module.lora->down.row_range(slot * ranks, ranks), .radius = 0});
+    device_.run(FillRandom{.out = module.lora->up.col_range(slot * ranks, ranks), .radius = 0});
+  }
+}
+
+Model Model::with_own(const std::set<std::string>& names, Arena& place) const {
+  const auto like = [&](const Tensor& t) {
+    return t.count() > 0 ? place.take(Purpose::adapter, blueprint_.arithmetic, t.rows, t.cols) : t;
+  };
+  Model view = *this;
+  for (Module& module : view.modules_) {
+    if (!names.contains(module.spec->slices[0].name)) continue;
+    module = {module.spec, {like(module.weight.value)}, {like(module.bias.value)}, {}};
+  }
+  return view;
+}
+
 std::vector<NamedTensor> Model::lora_tensors() const {
   std::vector<NamedTensor> tensors;
   for (const Module& module : modules_) {
     if (!module.lora) continue;
     for (const LoraSlice& slice : module.lora->slices) {
       const int64_t rank = slice.shape.rank;
-      tensors.push_back({concat(kPeftPrefix, slice.name, ".lora_A.weight"), slice.a.value.head(rank)});
-      tensors.push_back({concat(kPeftPrefix, slice.name, ".lora_B.weight"), slice.b.value.col_range(0, rank)});
+      tensors.push_back({lora_name(slice.name, 'A'), slice.a.value.head(rank)});
+      tensors.push_back({lora_name(slice.name, 'B'), slice.b.value.col_range(0, rank)});
     }
   }
   return tensors;

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -32,12 +33,16 @@ struct LoraSlice {
 ///
 ///   | W     up |      forward:  [x, x · downᵀ] · [W, up]ᵀ
 ///   | down     |      backward: [dy, dy · up] · [W; down]
+///
+/// With `AdapterSlots` it has no slices and no masters. Its ranks are then those of every slot in turn, and each row
+/// keeps only its own slot's part of x · downᵀ.
 struct Lora {
   std::vector<LoraSlice> slices;
   Parameter stacked_a;
   Tensor down, up;
   Tensor wide, tall;  ///< [W, up] and [W; down]; absent if they lie apart.
-  uint64_t key = 0;   ///< Tells modules apart when drawing random numbers.
+  int64_t slot_ranks = 0;
+  uint64_t key = 0;  ///< Tells modules apart when drawing random numbers.
 
   int64_t ranks() const { return down.rows; }
 };
@@ -59,6 +64,7 @@ struct NamedTensor {
   bool is_vector = false;
   bool transposed = false;         ///< Files have its columns as their rows.
   const Packed* packed = nullptr;  ///< If it has four bits. `tensor` is then only a shape.
+  float scale = 1;                 ///< Applied when it is loaded.
 };
 
 /// A contiguous run of trained values, which the optimiser treats as one.
@@ -100,6 +106,13 @@ class Model {
   Model frozen() const;
   void freeze(const Model& original);
 
+  /// The same model, but for these modules, which get weights of their own in `place`, and no LoRA.
+  Model with_own(const std::set<std::string>& names, Arena& place) const;
+
+  /// Where a saved adapter's tensors go: its LoRA into that slot, and its whole modules into this model's own.
+  std::vector<NamedTensor> slot_tensors(const AdapterSpec& adapter, int slot) const;
+  void clear_slot(int slot) const;
+
   /// Zeroes what it keeps outside the arena.
   void clear_parked();
 
@@ -131,6 +144,10 @@ class Model {
   HostMemory parked_;
   int64_t spare_cols_ = 0;
 };
+
+/// The rows of the module's matrix in memory. Products with an odd vocabulary run several times slower, so the head has
+/// spare ones.
+int64_t held_rows(const ModuleSpec& spec);
 
 /// The module's weights or biases, one for each slice.
 std::vector<NamedTensor> named_slices(const Module& module, bool bias);

@@ -12,20 +12,21 @@ Tensor Tape::take(int64_t rows, int64_t cols) {
 }
 
 Value& Tape::derive(const Value& from, const Tensor& data, bool trained) {
-  return values_.emplace_back(Value{data, {}, from.dropout_keys, recording_ && (from.wants_grad || trained)});
+  return values_.emplace_back(
+      Value{data, {}, from.dropout_keys, recording_ && (from.wants_grad || trained), false, from.adapters});
 }
 
 void Tape::record(const Value& out, std::function<void()> step) {
   if (out.wants_grad) steps_.push_back(std::move(step));
 }
 
-InputDropout Tape::dropout_of(const Value& x) const {
+LoraRows Tape::lora_rows_of(const Value& x) const {
   const std::optional<AdapterSpec>& adapter = model_.blueprint().adapter;
-  return {x.dropout_keys, adapter ? static_cast<float>(adapter->options.lora_dropout) : 0, capacity_};
+  return {x.dropout_keys, adapter ? static_cast<float>(adapter->options.lora_dropout) : 0, capacity_, x.adapters};
 }
 
 Value& Tape::embed_tokens(const Module& table) {
-  const Value ids{batch_.tokens, {}, batch_.dropout_keys};
+  const Value ids{.data = batch_.tokens, .dropout_keys = batch_.dropout_keys, .adapters = batch_.adapters};
   Value& out = derive(ids, take(ids.data.rows, table.spec->cols), is_trained(table));
   device_.run(GatherRows{out.data, table.weight.value, batch_.tokens});
   const auto scale = [this](const Tensor& t) {
@@ -56,12 +57,12 @@ void Tape::record_linear(const Module& module, Value& x, Value& out, Value* resi
     if (residual != nullptr) residual->grad = out.grad;
     const bool add = static_cast<bool>(x.grad);
     if (x.wants_grad && !add) x.grad = x.needed_again ? take(x.data.rows, x.data.cols) : x.data;
-    project_backward(device_, module, x.wants_grad ? x.grad : Tensor{}, add, out.grad, x.data, dropout_of(x));
+    project_backward(device_, module, x.wants_grad ? x.grad : Tensor{}, add, out.grad, x.data, lora_rows_of(x));
   });
 }
 
 bool Tape::fuses(const Module& module, const Value& x) const {
-  return batch_.cache && can_fuse(device_.target(), as_fused(module, {}, x.data));
+  return batch_.cache && can_fuse(device_.target(), as_fused(module, {}, x.data, {}, {}));
 }
 
 Value& Tape::linear(const Module& module, Value& x, const Module* norm, const LayerSpec* activation) {
@@ -71,7 +72,8 @@ Value& Tape::linear(const Module& module, Value& x, const Module* norm, const La
   const bool fused_norm = fused && norm != nullptr && !spec.centred_norms && spec.gain_offset == 0;
   Value& in = norm == nullptr || fused_norm ? x : this->norm(*norm, x, false);
   if (fused) {
-    FusedLinear op = as_fused(module, take(x.data.rows, module.spec->rows() / (swiglu ? 2 : 1)), in.data);
+    FusedLinear op =
+        as_fused(module, take(x.data.rows, module.spec->rows() / (swiglu ? 2 : 1)), in.data, {}, x.adapters);
     if (fused_norm) op.norm_weight = norm->weight.value;
     op.epsilon = spec.norm_epsilon;
     device_.run(op);
@@ -79,7 +81,7 @@ Value& Tape::linear(const Module& module, Value& x, const Module* norm, const La
     return activation == nullptr || swiglu ? out : activate(out, *activation);
   }
   Value& out = derive(in, take(in.data.rows, module.spec->rows()), is_trained(module));
-  project(device_, module, out.data, in.data, {}, dropout_of(in));
+  project(device_, module, out.data, in.data, {}, lora_rows_of(in));
   record_linear(module, in, out, nullptr);
   return activation == nullptr ? out : activate(out, *activation);
 }
@@ -88,11 +90,11 @@ Value& Tape::add_linear(Value& residual, const Module& module, Value& x, bool en
   const Tensor data = recording_ ? take(x.data.rows, residual.data.cols) : residual.data;
   Value& out = derive(x, data, is_trained(module) || residual.wants_grad);
   if (recomputing_ && ends_block) {
-    project_ranks(device_, module, x.data, dropout_of(x));
+    project_ranks(device_, module, x.data, lora_rows_of(x));
   } else if (fuses(module, x)) {
-    device_.run(as_fused(module, out.data, x.data, residual.data));
+    device_.run(as_fused(module, out.data, x.data, residual.data, x.adapters));
   } else {
-    project(device_, module, out.data, x.data, residual.data, dropout_of(x));
+    project(device_, module, out.data, x.data, residual.data, lora_rows_of(x));
   }
   record_linear(module, x, out, &residual);
   return out;
@@ -168,6 +170,7 @@ Value& Tape::select_wanted(Value& x) {
   if (!batch_.wanted) return x;
   Value& out = derive(x, take(batch_.wanted.rows, x.data.cols), false);
   out.dropout_keys = batch_.wanted_dropout_keys;
+  out.adapters = batch_.wanted_adapters;
   device_.run(GatherRows{out.data, x.data, batch_.wanted});
   record(out, [this, &x, &out] {
     x.grad = x.data;
@@ -188,11 +191,11 @@ void Tape::score(Value& hidden, const Tensor& scores, const Tensor& targets, con
     const int64_t rows = std::min(chunk, hidden.data.rows - first);
     const auto part = [=](const Tensor& t) { return t.row_range(first, rows); };
     const Tensor logits = buffer.head(rows);
-    const InputDropout dropout{part(hidden.dropout_keys), dropout_of(hidden).rate, chunk};
-    compute_logits(device_, model_, logits, part(hidden.data), dropout);
+    const LoraRows lora_rows{part(hidden.dropout_keys), lora_rows_of(hidden).dropout, chunk};
+    compute_logits(device_, model_, logits, part(hidden.data), lora_rows);
     device_.run(ScoreLogits{part(scores), logits, part(targets), recording_ ? part(weights) : Tensor{},
                             distribution.vocabulary, distribution.temperature, model_.spec().logit_cap});
-    if (recording_) project_backward(device_, head, part(hidden.grad), false, logits, part(hidden.data), dropout);
+    if (recording_) project_backward(device_, head, part(hidden.grad), false, logits, part(hidden.data), lora_rows);
   }
 }
 

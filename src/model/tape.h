@@ -17,6 +17,7 @@ struct Value {
   Tensor dropout_keys;
   bool wants_grad = false;
   bool needed_again = false;  ///< The backward of the op that made it reads `data`.
+  Tensor adapters{};
 };
 
 /// A softmax over the head's first `vocabulary` logits.
@@ -93,7 +94,7 @@ class Tape {
   Value& record_apart(Steps& steps, Value& x, const Block& body);
   void replay_and_unwind(Value& x, const Tensor& grad, const Block& body);
   void for_tiles(const Value& x, int64_t tile, const std::function<void(Value&, int64_t)>& body);
-  InputDropout dropout_of(const Value& x) const;
+  LoraRows lora_rows_of(const Value& x) const;
   bool fuses(const Module& module, const Value& x) const;
   Value& activate(Value& x, const LayerSpec& layer);
   void record_linear(const Module& module, Value& x, Value& out, Value* residual);

@@ -66,6 +66,12 @@ bool valid(const MatMul& op) {
          (!op.bias || is(op.bias, op.out.dtype, 1, op.out.cols));
 }
 
+bool valid_adapters(const RowAdapters& adapters, int64_t rows, int64_t ranks) {
+  return indexes(adapters.slots, rows) && adapters.width > 0 && ranks % adapters.width == 0;
+}
+
+bool valid(const KeepRanks& op) { return valid_adapters(op.adapters, op.ranks.rows, op.ranks.cols); }
+
 bool valid(const FusedLinear& op) {
   const auto absent_or = [&op](const Tensor& t, int64_t rows, int64_t cols) {
     return !t || is(t, op.in.dtype, rows, cols);
@@ -80,7 +86,8 @@ bool valid(const FusedLinear& op) {
             op.in.cols) &&
          absent_or(op.out, op.in.rows, op.out.cols) && absent_or(op.bias, 1, op.weight.rows) &&
          absent_or(op.addend, op.out.rows, op.weight.rows) && absent_or(op.down, op.up.cols, op.in.cols) &&
-         absent_or(op.up, op.weight.rows, op.down.rows) && absent_or(op.norm_weight, 1, op.in.cols);
+         absent_or(op.up, op.weight.rows, op.down.rows) && absent_or(op.norm_weight, 1, op.in.cols) &&
+         (!op.adapters.slots || valid_adapters(op.adapters, op.in.rows, op.down.rows));
 }
 
 bool valid_runs(const Tensor& in, const Tensor& weight, const Tensor& stats) {
@@ -150,6 +157,8 @@ bool valid(const ScoreLogits& op) {
 
 bool valid(const TopLogits& op) { return op.out.rows == op.logits.rows && op.count() <= op.logits.cols; }
 bool valid(const EditLogits& op) { return is_dense(op.edits, DType::i32, op.edits.rows, kWords<LogitEdit>); }
+
+bool valid(const MaskLogits& op) { return is(op.masks, DType::i32, op.masks.rows, MaskLogits::words(op.logits.cols)); }
 
 bool valid(const Sample& op) {
   return indexes(op.tokens, op.logits.rows) && is_dense(op.samplers, DType::i32, op.logits.rows, kWords<Sampler>);

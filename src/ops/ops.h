@@ -122,6 +122,18 @@ struct MatMul {
   int64_t depth() const { return form == Form::tn ? a.rows : a.cols; }
 };
 
+/// Where LoRA's ranks are those of several adapters side by side, `width` for each: the adapter of each row, or -1.
+struct RowAdapters {
+  Tensor slots;
+  int64_t width = 0;
+};
+
+/// Zeroes in each row the ranks of all adapters but its own.
+struct KeepRanks {
+  Tensor ranks;
+  RowAdapters adapters;
+};
+
 /// A whole linear module in one pass over its weights, for the few rows of decoding, where launches cost as much as
 /// bytes. See `can_fuse`. All are activations, and all but `out`, `in` and `weight` are optional:
 ///
@@ -133,6 +145,7 @@ struct FusedLinear {
   /// Up to `kMostSlices` matrices that are stacked in the place of `weight`, which then has a shape but no data.
   /// Their books have the same entries.
   std::span<const Packed> packed{};
+  RowAdapters adapters{};  ///< For a `KeepRanks` of x · downᵀ.
 
   static constexpr int kMostSlices = 3;
   bool gated() const { return weight.rows == 2 * out.cols; }
@@ -282,6 +295,17 @@ struct EditLogits {
   Tensor logits, edits;
 };
 
+/// Makes -inf of the logits that a mask does not allow. A row of the i32 `masks` has the index of a row of the logits,
+/// and then a bit for each of its columns.
+struct MaskLogits {
+  Tensor logits, masks;
+
+  static constexpr int64_t words(int64_t cols) { return 1 + ceil_div(cols, 32); }
+  ONEFIT_SHARED static bool allows(const uint32_t* mask, int64_t token) {
+    return (mask[1 + token / 32] >> token % 32 & 1) != 0;
+  }
+};
+
 /// Draws a token a row as its `Sampler` says. `truncate` is whether any of them uses top-k, top-p or min-p.
 struct Sample {
   Tensor tokens, logits, samplers;
@@ -306,9 +330,9 @@ struct AdamW {
 };
 
 using Op = std::variant<Fill, FillRandom, Copy, Transfer, AwaitTransfers, Quantize, QuantizeScales, Dequantize, SoftCap,
-                        GatherRows, ScatterRows, SumRows, Dropout, MatMul, FusedLinear, Norm, NormBackward, Activate,
-                        ActivateBackward, Rope, GatherCache, Attention, AttentionBackward, PagedAttention, ScoreLogits,
-                        TopLogits, EditLogits, Sample, SumSquares, AdamW>;
+                        GatherRows, ScatterRows, SumRows, Dropout, MatMul, KeepRanks, FusedLinear, Norm, NormBackward,
+                        Activate, ActivateBackward, Rope, GatherCache, Attention, AttentionBackward, PagedAttention,
+                        ScoreLogits, TopLogits, EditLogits, MaskLogits, Sample, SumSquares, AdamW>;
 
 /// Throws if the shapes or dtypes disagree, so that back ends need not look.
 void check_shapes(const Op& op);

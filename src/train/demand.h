@@ -38,6 +38,7 @@ struct GenerationDemand {
   int64_t group = 1;                   ///< So many sequences share
   int64_t shared_prompt = 0;           ///< a prompt of this length.
   bool incidental = false;             ///< It makes do with the memory that the other phases need anyway.
+  int64_t spare_pages = 0;             ///< Wanted beyond those of the sequences.
 };
 
 struct Demand {

@@ -49,6 +49,30 @@ TEST_P(OpTest, MatMulInEveryForm) {
   }
 }
 
+TEST_P(OpTest, EachRowKeepsTheRanksOfItsOwnAdapter) {
+  const std::vector slots{2, -1, 0, 2, 1};
+  const RowAdapters adapters{records(slots), 16};
+  const auto kept = [&slots](const Table& ranks) {
+    return Table(5, 48, [&](int64_t i, int64_t j) { return j / 16 == slots[i] ? ranks(i, j) : 0; });
+  };
+  const Tensor ranks = random(5, 48);
+  const Table expected = kept(get(ranks));
+  run(KeepRanks{ranks, adapters});
+  EXPECT_TRUE(matches(ranks, expected));
+
+  const FusedLinear op{.out = blank(5, 32),
+                       .in = random(5, 64),
+                       .weight = random(32, 64, 0.1),
+                       .down = random(48, 64, 0.1),
+                       .up = random(32, 48, 0.2),
+                       .adapters = adapters};
+  if (GetParam().gpu && !can_fuse(device().target(), op)) return;
+  Table y = product(get(op.in), get(op.weight));
+  add(y, product(kept(product(get(op.in), get(op.down))), get(op.up)));
+  run(op);
+  EXPECT_TRUE(matches(op.out, y, 2));
+}
+
 TEST_P(OpTest, FusedLinearEqualsItsParts) {
   for (const auto& [rows, outputs, depth, ranks] :
        {std::array{1, 32, 64, 0}, {3, 96, 896, 24}, {8, 48, 2560, 16}, {5, 8192, 192, 8}, {2, 64, 1088, 48}}) {

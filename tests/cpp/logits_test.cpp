@@ -1,3 +1,4 @@
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -94,6 +95,17 @@ TEST_P(OpTest, TopLogitsInOrder) {
       EXPECT_EQ(top[row * 20 + i].token, order[i]);
       EXPECT_NEAR(top[row * 20 + i].logprob, std::log(p[order[i]]), 2e-5);
     }
+  }
+}
+
+TEST_P(OpTest, MaskLogits) {
+  const Tensor logits = random(3, 70);
+  const Table before = get(logits);
+  run(MaskLogits{logits, records(std::vector<std::array<uint32_t, 4>>{{2, 1, 1U << 31, 1U << 5}, {0, ~0U, 0, 0}})});
+  const Table after = get(logits);
+  for (int token = 0; token < 70; ++token) {
+    const std::array allowed{token < 32, true, token == 0 || token == 63 || token == 69};
+    for (int row = 0; row < 3; ++row) EXPECT_EQ(after(row, token), allowed.at(row) ? before(row, token) : -INFINITY);
   }
 }
 

@@ -72,6 +72,18 @@ def make_llm(closing, tiny_model, device):
 
 
 @pytest.fixture
+def serve(closing):
+    """Gives a client of a new server for an LLM or a trainer."""
+    from serving import Client
+
+    def start(owner, **options):
+        server = closing(owner.serve(**{"port": 0, "served_model_name": "base", "shutdown_timeout": 1} | options))
+        return Client(server.url, options.get("api_key", "none"))
+
+    return start
+
+
+@pytest.fixture
 def training_options(tmp_path, device):
     return {"output_dir": tmp_path / "out", "device": device, "dtype": "float32", "max_steps": 2, "logging_steps": 1}
 

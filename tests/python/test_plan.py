@@ -209,7 +209,8 @@ def test_the_second_device_alone_is_used_and_reports_the_true_weights(tiny_model
     lora = LoraConfig(r=16, lora_alpha=64, lora_dropout=0.05, target_modules=["gate_proj", "up_proj", "down_proj"])
     folder = tiny_model("llama3", vocab=320)
     model = onefit.get_peft_model(onefit.AutoModelForCausalLM.from_pretrained(folder), lora)
-    options = {"gpu_memory_utilization": 0.5, "enable_prefix_caching": True, "max_model_len": 256, "max_lora_rank": 16}
+    options = {"gpu_memory_utilization": 0.5, "enable_prefix_caching": True, "max_model_len": 256}
+    options |= {"enable_lora": True, "max_lora_rank": 16}
     with onefit.LLM(model.name_or_path, device="cpu:1", dtype="auto", **options) as llm:
         assert list(llm.memory()) == list(llm.plan.devices) == ["cpu:1"]
         assert used(llm)["parts"]["weights"] == pytest.approx(4 * oracle.torch_model(folder).num_parameters(), abs=1024)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from onefit.cli import generate, tools, train
+from onefit.cli import generate, serve, tools, train
 from onefit.cli.flags import add_flags, build, read_config
 from onefit.cli.generate import ChatFlags, PromptFlags, SamplingFlags
 from onefit.cli.inputs import DataFlags, LoraFlags, ModelFlags
@@ -31,7 +31,10 @@ class Command(NamedTuple):
 
 def _training(summary: str, make: Callable[..., Any], *flags: type[Options]) -> Command:
     return Command(
-        summary, (ModelFlags, LoraFlags, DataFlags, *flags), partial(train.run, make), partial(train.plan, make)
+        summary,
+        (ModelFlags, LoraFlags, DataFlags, serve.TrainingServerFlags, *flags),
+        partial(train.run, make),
+        partial(train.plan, make),
     )
 
 
@@ -46,9 +49,19 @@ COMMANDS = {
         "complete prompts", (ModelFlags, PromptFlags, SamplingFlags, LLMConfig), generate.generate, generate.plan
     ),
     "chat": Command("talk to a model", (ModelFlags, ChatFlags, SamplingFlags, LLMConfig), generate.chat, generate.plan),
+    "serve": Command(
+        "answer OpenAI's API over HTTP", (ModelFlags, serve.ServerFlags, LLMConfig), serve.serve, generate.plan
+    ),
     "merge": Command("fold an adapter into its base model", (ModelFlags, tools.MergeFlags), tools.merge),
     "devices": Command("list the devices and who holds their memory", (), tools.devices),
 }
+
+
+def _add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
+    if serve.ServerFlags in command.flags:
+        parser.add_argument("MODEL", nargs="?", help="the same as --model")
+    if command.flags:
+        add_flags(parser, command.flags)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,15 +69,14 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         subparser = commands.add_parser(name, help=command.summary, allow_abbrev=False)
-        if command.flags:
-            add_flags(subparser, command.flags)
+        _add_arguments(subparser, command)
     plan = commands.add_parser("plan", help="show the memory that a job would take, and run nothing")
     jobs = plan.add_subparsers(dest="job", required=True)
     for name, command in COMMANDS.items():
         if command.plan:
             job = jobs.add_parser(name, help=command.summary, allow_abbrev=False)
             job.add_argument("--json", action="store_true", help="print only the plan, as JSON")
-            add_flags(job, command.flags)
+            _add_arguments(job, command)
     return parser
 
 
@@ -84,6 +96,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     values = vars(_parser().parse_args(argv))
     name, job, as_json, config = (values.pop(key, None) for key in ("command", "job", "json", "config"))
     command = COMMANDS[job or name]
+    if model := values.pop("MODEL", None):
+        values["model_name_or_path"] = model
     if RewardFlags not in command.flags:
         # transformers spends seconds importing torch if it is installed. Only rewards, tools and judges need it.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from onefit.cli.inputs import ModelFlags
 from onefit.errors import OnefitError
@@ -29,6 +29,7 @@ class ChatFlags(Options):
 @dataclass(init=False)
 class SamplingFlags(SamplingParams):
     max_tokens: int | None = _MAX_TOKENS
+    structured_outputs: dict[str, Any] | None = None
 
     RENAMED: ClassVar[Mapping[str, str]] = {"max_new_tokens": "max_tokens"}
     # Only text is printed.
@@ -43,7 +44,7 @@ def generate(model: ModelFlags, flags: PromptFlags, sampling: SamplingFlags, con
     if flags.prompt is None and sys.stdin.isatty():
         raise OnefitError("Give the text with --prompt, or on standard input.")
     prompts = sys.stdin.read() if flags.prompt is None else flags.prompt
-    with LLM(_open(model, config), **config.given()) as llm:
+    with LLM(open_model(model, config), **config.given()) as llm:
         for request in llm.generate(prompts, sampling.over(llm)):
             for completion in request.outputs:
                 print(completion.text)
@@ -51,7 +52,7 @@ def generate(model: ModelFlags, flags: PromptFlags, sampling: SamplingFlags, con
 
 def chat(model: ModelFlags, flags: ChatFlags, sampling: SamplingFlags, config: LLMConfig) -> None:
     messages = [] if flags.system_prompt is None else [{"role": "system", "content": flags.system_prompt}]
-    with LLM(_open(model, config), **config.given()) as llm:
+    with LLM(open_model(model, config), **config.given()) as llm:
         params = sampling.over(llm)
         while (line := _ask()) is not None:
             if line.strip():
@@ -61,11 +62,12 @@ def chat(model: ModelFlags, flags: ChatFlags, sampling: SamplingFlags, config: L
                 messages.append({"role": "assistant", "content": answer.outputs[0].text})
 
 
-def plan(model: ModelFlags, flags: Options, sampling: SamplingFlags, config: LLMConfig) -> Plan:
-    return Plan.from_core(config.plan_engine(_open(model, config, plan_only=True)).core.plan())
+def plan(model: ModelFlags, *options: Any) -> Plan:
+    config: LLMConfig = options[-1]
+    return Plan.from_core(config.plan_engine(open_model(model, config, plan_only=True)).core.plan())
 
 
-def _open(flags: ModelFlags, config: LLMConfig, *, plan_only: bool = False) -> Model:
+def open_model(flags: ModelFlags, config: LLMConfig, *, plan_only: bool = False) -> Model:
     options = config.hub_options()
     config.hf_token = config.download_dir = None
     return flags.open(plan_only=plan_only, **options)

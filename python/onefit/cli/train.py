@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from onefit.cli.inputs import DataFlags, LoraFlags, ModelFlags
 from onefit.cli.scoring import JudgeFlags, RewardFlags, ToolFlags
+from onefit.cli.serve import TrainingServerFlags
 from onefit.console import log
 from onefit.data import Data
 from onefit.dpo import DPOConfig, DPOTrainer
@@ -89,16 +90,33 @@ def online_dpo(job: Job, rewards: RewardFlags, judge: JudgeFlags, config: Online
     return OnlineDPOTrainer(job.model, reward_funcs=sources, judge=judge.make(), **job.arguments(rows))
 
 
-def run(make: Callable[..., Trainer[Any]], *options: Any) -> None:
-    with _trainer(make, *options, plan_only=False) as trainer:
+def run(
+    make: Callable[..., Trainer[Any]],
+    model: ModelFlags,
+    lora: LoraFlags,
+    data: DataFlags,
+    server: TrainingServerFlags,
+    *own: Any,
+) -> None:
+    serves = server.wanted()
+    with _trainer(make, model, lora, data, *own, plan_only=False) as trainer:
         print(trainer.plan, flush=True)
+        if serves:
+            trainer.serve(server)
         trainer.train()
         trainer.save_model()
     log.info("Saved to %s.", trainer.args.output_dir)
 
 
-def plan(make: Callable[..., Trainer[Any]], *options: Any) -> Plan:
-    return _trainer(make, *options, plan_only=True).plan
+def plan(
+    make: Callable[..., Trainer[Any]],
+    model: ModelFlags,
+    lora: LoraFlags,
+    data: DataFlags,
+    server: TrainingServerFlags,
+    *own: Any,
+) -> Plan:
+    return _trainer(make, model, lora, data, *own, plan_only=True).plan
 
 
 def _trainer(

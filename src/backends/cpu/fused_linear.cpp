@@ -1,7 +1,18 @@
 // A CPU has no launches to save, so the parts run one after another.
+#include <algorithm>
+
 #include "backends/cpu/kernels.h"
 
 namespace onefit::cpu {
+
+void run(const Context& context, const KeepRanks& op) {
+  context.for_rows(op.ranks, [&op](int64_t row) {
+    const int32_t slot = *op.adapters.slots.row<int32_t>(row);
+    for (int64_t first = 0; first < op.ranks.cols; first += op.adapters.width) {
+      if (first / op.adapters.width != slot) std::fill_n(op.ranks.row<float>(row) + first, op.adapters.width, 0);
+    }
+  });
+}
 
 void run(const Context& context, const FusedLinear& op) {
   // The workspace starts with a row of weights for each thread.
@@ -22,6 +33,7 @@ void run(const Context& context, const FusedLinear& op) {
   if (op.down) {
     const Tensor ranks = take(op.down.rows);
     run(context, MatMul{ranks, x, op.down});
+    if (op.adapters.slots) run(context, KeepRanks{ranks, op.adapters});
     run(context, MatMul{y, ranks, op.up, Form::nt, y});
   }
   if (op.gated()) run(context, Activate{op.out, y});

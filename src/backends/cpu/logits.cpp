@@ -143,6 +143,16 @@ void run(const Context& /*context*/, const EditLogits& op) {
   }
 }
 
+void run(const Context& context, const MaskLogits& op) {
+  context.pool.run(op.masks.rows, [&op](int64_t index, int /*thread*/) {
+    const uint32_t* mask = op.masks.row<uint32_t>(index);
+    auto* logits = op.logits.row<float>(mask[0]);
+    for (int64_t token = 0; token < op.logits.cols; ++token) {
+      if (!MaskLogits::allows(mask, token)) logits[token] = kLowest;
+    }
+  });
+}
+
 void run(const Context& context, const Sample& op) {
   context.pool.run(op.logits.rows, [&](int64_t row, int thread) {
     const std::span<const float> logits(op.logits.row<float>(row), op.logits.cols);

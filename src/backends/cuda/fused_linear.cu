@@ -169,7 +169,20 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) fused_linear(Linear op) {
   if (row < op.rows && col < op.cols) op.out[row][col] = value;
 }
 
+template <class T>
+void keep_ranks(const Context& context, const KeepRanks& op) {
+  const Matrix<T> ranks(op.ranks);
+  const int32_t* slots = op.adapters.slots.row<int32_t>();
+  for_packs<1>(context, op.ranks, [=, width = op.adapters.width] __device__(int64_t row, int64_t col) {
+    if (col / width != slots[row]) ranks[row][col] = static_cast<T>(0.F);
+  });
+}
+
 }  // namespace
+
+void run(const Context& context, const KeepRanks& op) {
+  with_activations(op.ranks.dtype, [&]<class T>() { keep_ranks<T>(context, op); });
+}
 
 void run_ranks(const Context& context, const Tensor& out, const Tensor& in, const Tensor& down, const Tensor& gain) {
   const unsigned splits =
@@ -193,6 +206,7 @@ void run(const Context& context, const FusedLinear& op) {
   if (!op.packed.empty()) return run_packed(context, op);
   const Tensor ranks{context.workspace.data(), DType::bf16, op.in.rows, op.down.rows, op.down.rows};
   if (op.down) run_ranks(context, ranks, op.in, op.down, op.norm_weight);
+  if (op.adapters.slots) run(context, KeepRanks{ranks, op.adapters});
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
   const Linear linear{op.out,
                       op.in,

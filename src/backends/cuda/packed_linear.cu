@@ -216,6 +216,7 @@ void run_packed(const Context& context, const FusedLinear& op) {
   const Tensor& in = op.norm_weight ? normed : op.in;
   if (op.norm_weight) run(context, Norm{normed, op.in, op.norm_weight, {}, {}, op.epsilon});
   if (op.down) run_ranks(context, ranks, in, op.down, {});
+  if (op.adapters.slots) run(context, KeepRanks{ranks, op.adapters});
 
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
   Linear linear{op.out,

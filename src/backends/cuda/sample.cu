@@ -95,7 +95,20 @@ void edit_logits(const Context& context, const EditLogits& op) {
   });
 }
 
+template <class T>
+void mask_logits(const Context& context, const MaskLogits& op) {
+  const Matrix<T> logits(op.logits);
+  const Matrix<uint32_t> masks(op.masks);
+  for_packs<1>(context, op.logits.head(op.masks.rows), [=] __device__(int64_t index, int64_t token) {
+    if (!MaskLogits::allows(masks[index], token)) logits[masks[index][0]][token] = static_cast<T>(-INFINITY);
+  });
+}
+
 }  // namespace
+
+void run(const Context& context, const MaskLogits& op) {
+  with_activations(op.logits.dtype, [&]<class T>() { mask_logits<T>(context, op); });
+}
 
 void run(const Context& context, const EditLogits& op) {
   with_activations(op.logits.dtype, [&]<class T>() { edit_logits<T>(context, op); });

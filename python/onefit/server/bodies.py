@@ -1,0 +1,127 @@
+"""What the routes take. As everywhere, a field is honoured, known to change nothing, or refused by name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from onefit.errors import OnefitError
+from onefit.options import Options, unsupported
+from onefit.sampling import SamplingParams
+
+MOST_COMPLETIONS = 128  # Of one request, over all its prompts.
+_MOST_STOPS, _LONGEST_STOP, _MOST_TOKEN_IDS = 32, 256, 1024
+
+# These differ in a request, or it has no use for them.
+_NOT_AS_IN_LLM = {"logprobs", "max_tokens", "detokenize"}
+
+
+@dataclass(init=False)
+class Body(Options):
+    model: str | None = None
+
+
+@dataclass(init=False)
+class Sampled(SamplingParams):
+    model: str | None = None
+    stream: bool = False
+    stream_options: dict[Literal["include_usage", "continuous_usage_stats", "include_obfuscation"], bool] | None = None
+    response_format: dict[str, Any] | None = None
+    return_token_ids: bool = False
+
+    UNNEEDED = frozenset({"metadata", "prompt_cache_key", "request_id", "safety_identifier", "service_tier", "user"})
+    REFUSED: ClassVar[Mapping[str, object]] = {
+        "detokenize": True,
+        "priority": 0,
+        **dict.fromkeys(("return_tokens_as_token_ids", "store", "use_beam_search"), False),
+        "cache_salt": None,
+    }
+
+    def __init__(self, /, **fields: Any) -> None:
+        Options.__init__(self, **fields)
+
+    def sampling(self, defaults: SamplingParams, **own: Any) -> SamplingParams:
+        """The request's fields over the model's defaults."""
+        given = {name: value for name, value in self.given().items() if name in SamplingParams.types()}
+        given = {name: value for name, value in given.items() if name not in _NOT_AS_IN_LLM}
+        constraints = [self.structured_outputs, self._format(), own.pop("structured_outputs", None)]
+        if len(chosen := [each for each in constraints if each is not None]) > 1:
+            raise OnefitError(
+                "Give only one of response_format, structured_outputs and a tool_choice that forces a call."
+            )
+        stops = self.stop_strings()
+        if len(stops) > _MOST_STOPS or any(len(stop) > _LONGEST_STOP for stop in stops):
+            raise OnefitError(f"stop may have {_MOST_STOPS} strings of {_LONGEST_STOP} characters.")
+        for name in ("logit_bias", "stop_token_ids"):
+            if len(getattr(self, name) or ()) > _MOST_TOKEN_IDS:
+                raise OnefitError(f"{name} may have {_MOST_TOKEN_IDS:,} entries.")
+        return SamplingParams(**defaults.given() | given | own | {"structured_outputs": next(iter(chosen), None)})
+
+    def _format(self) -> dict[str, Any] | None:
+        match self.response_format:
+            case None | {"type": "text"}:
+                return None
+            case {"type": "json_object"}:
+                return {"json_object": True}
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+                return {"json": schema}
+        remedy = 'Its type is "text", "json_object", or "json_schema" with json_schema.schema.'
+        raise unsupported("response_format", self.response_format, remedy)
+
+
+@dataclass(init=False)
+class Conversation(Body):
+    messages: Any = None
+    tools: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    REFUSED: ClassVar[Mapping[str, object]] = dict.fromkeys(("chat_template", "documents"))
+
+
+@dataclass(init=False)
+class CompletionRequest(Sampled):
+    prompt: Any = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    REFUSED: ClassVar[Mapping[str, object]] = {"suffix": None}
+
+
+@dataclass(init=False)
+class ChatRequest(Sampled):
+    """The fields of `Conversation` come beside these."""
+
+    max_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+
+    RENAMED: ClassVar[Mapping[str, str]] = {"max_completion_tokens": "max_tokens"}
+    REFUSED: ClassVar[Mapping[str, object]] = {
+        "echo": False,
+        "modalities": "text",
+        **dict.fromkeys(("audio", "function_call", "functions", "prediction", "reasoning_effort")),
+    }
+
+
+@dataclass(init=False)
+class TokenizeRequest(Body):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+@dataclass(init=False)
+class DetokenizeRequest(Body):
+    tokens: list[int] | None = None
+
+
+@dataclass(init=False)
+class AdapterRequest(Options):
+    lora_name: str = ""
+    lora_path: str = ""
+    load_inplace: bool = False
+
+    UNNEEDED = frozenset({"lora_int_id"})

@@ -1,0 +1,192 @@
+"""Each token's part of a response. A whole response is the sum of the parts that a stream would send."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from onefit import _core
+from onefit.engine import Engine
+from onefit.sampling import SamplingParams
+from onefit.server.text import ReplyStream, TextStream
+from onefit.tokenizer import special_tokens
+
+Json = dict[str, Any]
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+
+
+def add_up(total: Json, part: Json) -> Json:
+    for name, value in part.items():
+        before = total.get(name)
+        if isinstance(before, dict):
+            add_up(before, value or {})
+        elif isinstance(before, str | list) and value is not None:
+            total[name] += value
+        elif before is None:
+            total[name] = value
+    return total
+
+
+class Spelling:
+    """What each token looks like."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._table = engine.token_bytes
+        specials = special_tokens(engine.tokenizer) if engine.tokenizer is not None else {}
+        self._specials = {token: text.encode() for token, text in specials.items()}
+
+    def plain(self, token: int) -> bytes:
+        """Empty for a special token."""
+        return self._table[token] if 0 <= token < len(self._table) else b""
+
+    def whole(self, token: int) -> bytes:
+        return self._specials.get(token) or self.plain(token)
+
+    def text(self, *tokens: int) -> str:
+        return b"".join(map(self.whole, tokens)).decode(errors="replace")
+
+
+def _logprob(entry: _core.LogProb) -> float:
+    return entry.logprob if entry.logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+
+
+class Choice:
+    """One completion."""
+
+    def __init__(self, spelling: Spelling, params: SamplingParams, *, with_token_ids: bool) -> None:
+        self._spelling = spelling
+        self._params = params
+        self._with_token_ids = with_token_ids
+        self._text = TextStream(spelling.plain if params.skip_special_tokens else spelling.whole, params)
+
+    def opening(self, prompt_logprobs: Sequence[Sequence[_core.LogProb]]) -> Json:
+        raise NotImplementedError
+
+    def advance(self, gained: _core.Completion) -> Json:
+        (token,) = gained.tokens
+        part = {"logprobs": None, "finish_reason": gained.finish_reason or None}
+        part |= self._content(self._text.add(token, gained), gained)
+        if gained.finish_reason:
+            part["stop_reason"] = gained.stop_string or gained.stop_token
+        return part | {"token_ids": [token]} if self._with_token_ids else part
+
+    def _content(self, text: str, gained: _core.Completion) -> Json:
+        raise NotImplementedError
+
+    def _prompt_logprobs(self, positions: Sequence[Sequence[_core.LogProb]], count: int | None) -> Json:
+        """vLLM's field."""
+        if count is None:
+            return {}
+
+        def describe(entry: _core.LogProb) -> Json:
+            return {"logprob": _logprob(entry), "rank": entry.rank, "decoded_token": self._spelling.text(entry.token)}
+
+        listed = ({entry.token: describe(entry) for entry in position[: count + 1]} for position in positions)
+        return {"prompt_logprobs": [None, *listed]}
+
+
+class TextChoice(Choice):
+    def __init__(
+        self,
+        spelling: Spelling,
+        params: SamplingParams,
+        *,
+        with_token_ids: bool,
+        echo: tuple[str | None, list[int]] | None,
+        only_echoes: bool,
+        prompt_logprobs: int | None,
+    ) -> None:
+        """`echo` is the prompt, as text if it came so, and as ids."""
+        super().__init__(spelling, params, with_token_ids=with_token_ids)
+        self._echo = echo
+        self._only_echoes = only_echoes
+        self._asked_prompt_logprobs = prompt_logprobs
+        self._offset = 0
+
+    def opening(self, prompt_logprobs: Sequence[Sequence[_core.LogProb]]) -> Json:
+        part = {"text": "", **self._prompt_logprobs(prompt_logprobs, self._asked_prompt_logprobs)}
+        if self._echo is None:
+            return part
+        text, ids = self._echo
+        part["text"] = self._spelling.text(*ids) if text is None else text
+        if self._params.logprobs is not None:
+            part["logprobs"] = self._logprobs(ids, [[], *prompt_logprobs])
+        self._offset = len(part["text"])
+        return part
+
+    def advance(self, gained: _core.Completion) -> Json:
+        return {"finish_reason": "length"} if self._only_echoes else super().advance(gained)
+
+    def _content(self, text: str, gained: _core.Completion) -> Json:
+        if self._params.logprobs is None:
+            return {"text": text}
+        return {"text": text, "logprobs": self._logprobs(gained.tokens, gained.logprobs)}
+
+    def _logprobs(self, tokens: list[int], positions: Sequence[Sequence[_core.LogProb]]) -> Json:
+        texts, offsets = [self._spelling.text(token) for token in tokens], []
+        for text in texts:
+            offsets.append(self._offset)
+            self._offset += len(text)
+
+        def likeliest(position: Sequence[_core.LogProb]) -> dict[str, float]:
+            # Parts of characters look alike, and the likelier one stands for them.
+            entries = sorted(position[: (self._params.logprobs or 0) + 1], key=_logprob)
+            return {self._spelling.text(entry.token): _logprob(entry) for entry in entries}
+
+        return {
+            "tokens": texts,
+            "text_offset": offsets,
+            "token_logprobs": [_logprob(position[0]) if position else None for position in positions],
+            "top_logprobs": [likeliest(position) or None for position in positions],
+        }
+
+
+class ChatChoice(Choice):
+    def __init__(
+        self, spelling: Spelling, params: SamplingParams, *, with_token_ids: bool, reply: ReplyStream, one_call: bool
+    ) -> None:
+        super().__init__(spelling, params, with_token_ids=with_token_ids)
+        self._reply = reply
+        self._one_call = one_call
+        self._calls = 0
+
+    def opening(self, prompt_logprobs: Sequence[Sequence[_core.LogProb]]) -> Json:
+        delta = {"role": "assistant", "content": ""}
+        return {"delta": delta, **self._prompt_logprobs(prompt_logprobs, self._params.prompt_logprobs)}
+
+    def _content(self, text: str, gained: _core.Completion) -> Json:
+        delta: Json = {}
+        for kind, value in self._reply.add(text, last=bool(gained.finish_reason)):
+            if kind == "content":
+                add_up(delta, {"content": value})
+            elif kind == "reasoning":  # Clients know it by either name.
+                add_up(delta, {"reasoning": value, "reasoning_content": value})
+            elif not (self._one_call and self._calls):
+                add_up(delta, {"tool_calls": [self._call(value)]})
+        part: Json = {"delta": delta}
+        if self._calls and gained.finish_reason == "stop":
+            part["finish_reason"] = "tool_calls"
+        if self._params.logprobs is not None:
+            own, *top = map(self._describe, gained.logprobs[0])
+            part["logprobs"] = {"content": [own | {"top_logprobs": top}]}
+        return part
+
+    def _call(self, call: Json) -> Json:
+        function = {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)}
+        self._calls += 1
+        return {"index": self._calls - 1, "id": f"call_{uuid.uuid4().hex}", "type": "function", "function": function}
+
+    def _describe(self, entry: _core.LogProb) -> Json:
+        spelt = self._spelling.whole(entry.token)
+        return {"token": spelt.decode(errors="replace"), "logprob": _logprob(entry), "bytes": list(spelt)}
+
+
+def as_whole(choice: Json) -> Json:
+    """The sum of a choice's parts, in the form that it has outside a stream."""
+    if (message := choice.pop("delta", None)) is None:
+        return choice
+    for call in message.get("tool_calls", ()):
+        del call["index"]
+        message["content"] = message["content"] or None
+    return choice | {"message": message}

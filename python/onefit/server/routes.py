@@ -1,0 +1,215 @@
+"""The HTTP side."""
+
+import asyncio
+import hmac
+import json
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from onefit import _core
+from onefit.engine import Engine
+from onefit.errors import OnefitError
+from onefit.plan import Plan, memory_report
+from onefit.sampling import SamplingParams
+from onefit.server.bodies import AdapterRequest
+from onefit.server.broker import Broker, Delivery
+from onefit.server.catalog import Catalog
+from onefit.server.choices import Json, add_up, as_whole
+from onefit.server.config import ServerConfig
+from onefit.server.errors import ApiError
+from onefit.server.metrics import Metrics
+from onefit.server.orders import Order, Orders
+
+
+class Routes:
+    def __init__(
+        self, engine: Engine, service: _core.Service, catalog: Catalog, defaults: SamplingParams, config: ServerConfig
+    ) -> None:
+        self._engine = engine
+        self._catalog = catalog
+        self._config = config
+        self._keys = [_as_bytes(key) for key in config.api_keys()]
+        self._plan = Plan.from_core(engine.core.plan())
+        self._orders = Orders(engine, catalog, defaults, config)
+        self._metrics = Metrics(service, catalog.base_name)
+        self.broker = Broker(service, self._metrics, self._plan.settings["max_num_seqs"] + config.max_queued_requests)
+
+    def application(self) -> web.Application:
+        routes: dict[tuple[str, str], Handler] = {
+            ("GET", "/health"): self._health,
+            ("GET", "/metrics"): self._metrics_page,
+            ("GET", "/memory"): self._memory,
+            ("GET", "/v1/models"): self._models,
+            ("GET", "/v1/models/{name:.+}"): self._models,
+            ("POST", "/v1/completions"): self._generating(self._orders.completion, "prompt"),
+            ("POST", "/v1/chat/completions"): self._generating(self._orders.chat, "messages"),
+            ("POST", "/tokenize"): self._answering(self._orders.tokenize, "prompt"),
+            ("POST", "/detokenize"): self._answering(self._orders.detokenize, "tokens"),
+            ("POST", "/v1/load_lora_adapter"): self._answering(self._load_adapter, "lora_path"),
+            ("POST", "/v1/unload_lora_adapter"): self._answering(self._unload_adapter, "lora_name"),
+            ("*", "/{rest:.*}"): _not_found,
+        }
+        app = web.Application(client_max_size=self._config.max_request_bytes)
+        app.add_routes(web.route(*place, self._guarded(handler)) for place, handler in routes.items())
+        return app
+
+    def _guarded(self, handler: Handler) -> Handler:
+        """Not a middleware, since aiohttp would cache that, and with it the engine, for the life of the process."""
+
+        async def handle(request: web.Request) -> web.StreamResponse:
+            try:
+                if self._keys and request.path != "/health" and not self._has_key(request):
+                    raise ApiError(401, "Send the server's API key, as `Authorization: Bearer KEY`.")
+                return await handler(request)
+            except web.HTTPRequestEntityTooLarge:
+                return _refusal(ApiError(413, f"The body may have {self._config.max_request_bytes:,} bytes."))
+            except ApiError as error:
+                return _refusal(error)
+
+        return handle
+
+    def _has_key(self, request: web.Request) -> bool:
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and any(hmac.compare_digest(_as_bytes(given), key) for key in self._keys)
+
+    async def _health(self, request: web.Request) -> web.Response:
+        self.broker.check_health()
+        return web.Response()
+
+    async def _metrics_page(self, request: web.Request) -> web.Response:
+        return web.Response(body=self._metrics.page(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _memory(self, request: web.Request) -> web.Response:
+        report = memory_report(await asyncio.to_thread(self._engine.core.memory))
+        return web.json_response({"plan": self._plan.to_dict(), "report": report})
+
+    async def _models(self, request: web.Request) -> web.Response:
+        name = request.match_info.get("name")
+        return web.json_response(
+            self._catalog.card(name) if name else {"object": "list", "data": self._catalog.cards()}
+        )
+
+    def _adapter_body(self, fields: Json) -> AdapterRequest:
+        if not self._config.allow_runtime_lora_updating:
+            raise ApiError(403, "Adapters can change only on a server started with --allow-runtime-lora-updating.")
+        return AdapterRequest(**fields)
+
+    def _load_adapter(self, fields: Json) -> Json:
+        body = self._adapter_body(fields)
+        self._catalog.add(body.lora_name, body.lora_path, replace=body.load_inplace)
+        return self._catalog.card(body.lora_name)
+
+    def _unload_adapter(self, fields: Json) -> Json:
+        name = self._adapter_body(fields).lora_name
+        self._catalog.remove(name)
+        return {"id": name, "object": "model", "deleted": True}
+
+    @contextmanager
+    def _blaming(self, fields: Json, main_field: str) -> Iterator[None]:
+        try:
+            yield
+        except RecursionError:
+            raise ApiError(400, "The request is nested too deeply.") from None
+        except OnefitError as error:
+            self.broker.check_health()
+            raise ApiError.naming_field(error, fields, main_field) from error
+
+    def _answering(self, answer: Callable[[Json], Json], main_field: str) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            fields = await _read_fields(request)
+            with self._blaming(fields, main_field):
+                return web.json_response(await asyncio.to_thread(answer, fields))
+
+        return handle
+
+    def _generating(self, make_order: Callable[[Json], Order], main_field: str) -> Handler:
+        """A client that hangs up cancels this task, and with it its requests."""
+
+        async def handle(request: web.Request) -> web.StreamResponse:
+            arrived = time.monotonic()
+            with self.broker.place_in_queue():
+                fields = await _read_fields(request)
+                with self._blaming(fields, main_field):
+                    order = await asyncio.to_thread(make_order, fields)
+                    with self.broker.deliver(order, arrived) as delivery:
+                        if order.body.stream:
+                            return await self._stream(request, order, delivery)
+                        return await _whole(order, delivery)
+
+        return handle
+
+    async def _stream(self, request: web.Request, order: Order, delivery: Delivery) -> web.StreamResponse:
+        head, options = _head(order), order.body.stream_options or {}
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+
+        def events(parts: dict[int, Json]) -> bytes:
+            usage = {"usage": delivery.usage()} if options.get("continuous_usage_stats") else {}
+            return b"".join(_event({**head, "choices": [part], **usage}) for part in parts.values())
+
+        first = await delivery.next_parts()  # Until then an error can still have its status.
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            await response.write(events(first))
+            try:
+                with self._blaming(order.body.given(), "model"):
+                    while delivery.unfinished:
+                        await response.write(events(await delivery.next_parts()))
+            except ApiError as error:
+                await response.write(_event(error.body()))
+            else:
+                if options.get("include_usage"):
+                    await response.write(_event({**head, "choices": [], "usage": delivery.usage()}))
+            await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+
+async def _not_found(request: web.Request) -> web.Response:
+    raise ApiError(404, f"There is no route {request.method} {request.path}.")
+
+
+async def _whole(order: Order, delivery: Delivery) -> web.Response:
+    totals: list[Json] = [{} for _ in order.choices]
+    while delivery.unfinished:
+        for index, part in (await delivery.next_parts()).items():
+            add_up(totals[index], part)
+    return web.json_response({**_head(order), "choices": list(map(as_whole, totals)), "usage": delivery.usage()})
+
+
+def _head(order: Order) -> Json:
+    prefix, kind = "cmpl", "text_completion"
+    if order.kind == "chat":
+        prefix, kind = "chatcmpl", "chat.completion.chunk" if order.body.stream else "chat.completion"
+    return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": order.model}
+
+
+def _event(content: Json) -> bytes:
+    return f"data: {json.dumps(content)}\n\n".encode()
+
+
+def _refusal(error: ApiError) -> web.Response:
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
+    return web.json_response(error.body(), status=error.status, headers=headers)
+
+
+def _as_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+async def _read_fields(request: web.Request) -> Json:
+    """Null is the same as leaving a field out."""
+    # A web page can send other types to any address without the browser asking first.
+    if request.content_type != "application/json":
+        raise ApiError(415, "Send the body with `Content-Type: application/json`.")
+    try:
+        fields = json.loads(await request.read())
+    except (ValueError, RecursionError, web.RequestPayloadError) as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    return {name: value for name, value in fields.items() if value is not None}

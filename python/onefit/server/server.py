@@ -1,0 +1,121 @@
+"""A server's life: one thread runs the engine, and another the event loop."""
+
+import asyncio
+import atexit
+import signal
+import socket
+import threading
+from typing import Self
+
+from aiohttp import web
+
+from onefit import _core
+from onefit.console import log
+from onefit.engine import Engine
+from onefit.errors import OnefitError, blame
+from onefit.options import report_unneeded
+from onefit.sampling import SamplingParams
+from onefit.server.catalog import Catalog
+from onefit.server.config import ServerConfig
+from onefit.server.routes import Routes
+
+_BACKLOG = 2048
+
+
+def listen(config: ServerConfig) -> socket.socket:
+    config.check()
+    with blame(f"Cannot listen on host {config.host}, port {config.port}", OSError, OverflowError, UnicodeError):
+        family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+        return socket.create_server((config.host, config.port), family=family, backlog=_BACKLOG)
+
+
+class Server:
+    """It answers from the moment that it is made."""
+
+    def __init__(self, engine: Engine, name: str, defaults: SamplingParams, config: ServerConfig) -> None:
+        if engine.server is not None:
+            raise OnefitError(f"This model is being served at {engine.server.url}. Close that server first.")
+        report_unneeded(config.unneeded())
+        catalog = Catalog(engine, config.model_names() or [name])
+        for adapter in config.adapters():
+            catalog.add(*adapter)
+        engine.read_weights(show_progress=True)
+        engine.prepare_stops()
+        self._engine = engine
+        self._config = config
+        self._service = _core.Service(engine.core)
+        self._service.pause(engine.training)
+        routes = Routes(engine, self._service, catalog, defaults, config)
+
+        listener = listen(config)
+        self.port: int = listener.getsockname()[1]
+        self.url = f"http://{f'[{config.host}]' if ':' in config.host else config.host}:{self.port}"
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+        self._threads = (
+            threading.Thread(target=self._run_loop, args=(routes, listener), name="onefit-http", daemon=True),
+            threading.Thread(target=self._service.run, name="onefit-engine", daemon=True),
+        )
+        for thread in self._threads:
+            thread.start()
+        engine.server = self
+        atexit.register(self.close)
+        log.info("Serving %s at %s/v1.", catalog.base_name, self.url)
+
+    def pause(self, paused: bool) -> None:
+        self._service.pause(paused)
+
+    def take_slice(self) -> None:
+        self._service.run_for(self._config.time_slice)
+
+    def wait(self) -> None:
+        """Serves until SIGTERM or Ctrl-C, and then closes. If the engine fails, that is raised."""
+        usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            self._threads[1].join()
+            if self._engine.server is self:
+                raise OnefitError(self._service.failure())
+        except KeyboardInterrupt:
+            log.info("Finishing the running requests.")
+        finally:
+            signal.signal(signal.SIGTERM, usual)
+            self.close()
+
+    def close(self) -> None:
+        """Takes no more requests, and gives those that it has `shutdown_timeout` seconds to finish."""
+        if self._engine.server is not self:
+            return
+        self._engine.server = None
+        atexit.unregister(self.close)
+        self._service.pause(False)
+        self._loop.call_soon_threadsafe(self._closing.set)
+        try:
+            self._threads[0].join(self._config.shutdown_timeout)
+        finally:
+            self._service.stop()
+            for thread in self._threads:
+                thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run_loop(self, routes: Routes, listener: socket.socket) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._serve(routes, listener))
+
+    async def _serve(self, routes: Routes, listener: socket.socket) -> None:
+        self._loop.add_reader(self._service.descriptor(), routes.broker.dispatch)
+        # A second more, so that the requests that `close` ends hear why.
+        patience = self._config.shutdown_timeout + 1
+        runner = web.AppRunner(
+            routes.application(), handler_cancellation=True, access_log=None, shutdown_timeout=patience
+        )
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+            await self._closing.wait()
+        finally:
+            await runner.cleanup()

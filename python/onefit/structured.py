@@ -1,0 +1,87 @@
+"""Output that must match a schema, a pattern or a grammar. llguidance says which tokens may come next."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from onefit import _core
+from onefit.chat import read_json
+from onefit.errors import OnefitError, blame
+from onefit.options import Options
+from onefit.tokenizer import Tokenizer
+
+MOST_CHARACTERS = 2**16
+
+TokenFilter = Callable[[int | None], _core.TokenMask]
+
+
+@dataclass(init=False)
+class StructuredOutputsParams(Options):
+    """Give one of the first five."""
+
+    json: Any = None  # A JSON schema, as a dict or as text.
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # Lark or GBNF.
+    disable_any_whitespace: bool = False
+
+    REFUSED: ClassVar[Mapping[str, object]] = {
+        "disable_additional_properties": False,
+        **dict.fromkeys(("structural_tag", "whitespace_pattern")),
+    }
+
+    @classmethod
+    def read(cls, given: object) -> Self:
+        with blame("structured_outputs"):
+            params = cls(**given) if isinstance(given, Mapping) else cls.adopt(given)
+            kinds = (params.json, params.json_object or None, params.regex, params.choice or None, params.grammar)
+            if sum(kind is not None for kind in kinds) != 1:
+                raise OnefitError("give exactly one of json, json_object, regex, choice and grammar.")
+        return params
+
+    def source(self) -> str:
+        """In llguidance's own form."""
+        import llguidance
+
+        if len(json.dumps([self.json, self.regex, self.choice, self.grammar])) > MOST_CHARACTERS:
+            raise OnefitError(f"it has more than {MOST_CHARACTERS:,} characters.")
+        if self.regex is not None:
+            return llguidance.LLMatcher.grammar_from_regex(self.regex)
+        if self.choice:
+            return llguidance.grammar_from("choice", json.dumps(self.choice))
+        if self.grammar is not None:
+            return llguidance.grammar_from("grammar", self.grammar)
+        schema = {"type": "object"} if self.json_object else read_json("json", self.json)
+        spacing: Any = {"whitespace_flexible": not self.disable_any_whitespace}
+        return llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=spacing)
+
+
+class Constraints:
+    """Those for one tokenizer. Making it takes about a second."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        from llguidance import LLMatcher
+        from llguidance.hf import from_tokenizer
+
+        if tokenizer.eos_token_id is None:
+            raise OnefitError("structured_outputs needs a tokenizer with an end token. Set its eos_token.")
+        with blame("structured_outputs cannot use this tokenizer", ValueError):
+            vocabulary = from_tokenizer(tokenizer)  # type: ignore[arg-type]
+        self._matcher = functools.lru_cache(64)(lambda source: LLMatcher(vocabulary, source, log_level=0))
+
+    def compile(self, given: object) -> Callable[[], TokenFilter]:
+        params = StructuredOutputsParams.read(given)
+        with blame("structured_outputs", ValueError, TypeError, RecursionError):
+            unused = self._matcher(params.source())
+            if unused.is_error():
+                raise OnefitError(unused.get_error())
+        return lambda: functools.partial(_next_mask, unused.deep_copy())
+
+
+def _next_mask(matcher: Any, last_token: int | None) -> _core.TokenMask:
+    if last_token is not None:
+        matcher.consume_token(last_token)
+    return _core.TokenMask(matcher.compute_bitmask(), matcher.is_accepting(), matcher.get_error().partition("\n")[0])

@@ -1,0 +1,72 @@
+#include "checkpoint/request_adapter.h"
+
+#include <fcntl.h>
+
+#include <atomic>
+#include <limits>
+
+#include "checkpoint/adapters.h"
+#include "checkpoint/load.h"
+#include "checkpoint/stream.h"
+
+namespace onefit {
+namespace {
+
+int64_t next_id() {
+  static std::atomic<int64_t> last = 0;
+  return ++last;
+}
+
+/// A file that has gone has the least time.
+fs::file_time_type written_at(const TensorIndex& index) {
+  std::error_code ignored;
+  return fs::last_write_time(index.tensors.begin()->second.file, ignored);
+}
+
+/// Other requests' rows multiply B by zero, and so would catch an infinity or a NaN from it.
+void require_finite(const StoredTensor& stored) {
+  const int64_t halves = size_of(stored.dtype.value()) / 2;
+  // 2^24 stays finite under any scale.
+  const int too_large = stored.dtype == DType::f16 ? 0x7C00 : 0x4B80;
+  const File file(stored.file, O_RDONLY);
+  const int64_t cols = stored.shape[1];
+  const int64_t each = std::max<int64_t>(1, kStreamBytes / (cols * halves * 2));
+  std::vector<uint16_t> bits;
+  for (int64_t first = 0; first < stored.shape[0]; first += each) {
+    const int64_t rows = std::min(each, stored.shape[0] - first);
+    bits.resize(rows * cols * halves);
+    stored.read_rows(file, false, first, rows, reinterpret_cast<std::byte*>(bits.data()));
+    for (int64_t high = halves - 1; high < std::ssize(bits); high += halves) {
+      if ((bits[high] & 0x7FFF) >= too_large)
+        fail(stored.where(), " holds NaN or a huge value. Its training diverged.");
+    }
+  }
+}
+
+}  // namespace
+
+Adapter::Adapter(const Model& model, const fs::path& folder, const std::vector<TensorEntry>& entries)
+    : id(next_id()), spec(select_modules(model.spec(), read_adapter_config(folder))) {
+  for (const auto& [name, shape] : spec.modules) {
+    require(shape.rank <= model.blueprint().slots.rank, folder.string(), " has rank ", shape.rank, " on ", name,
+            ", but the slots have ", model.blueprint().slots.rank, ". Raise max_lora_rank.");
+  }
+  // Any address will do, since nothing is read there.
+  Arena imagined(model.find(Role::attention_norm, 0)->weight.value.data, std::numeric_limits<int32_t>::max() * kMiB);
+  index_ = index_adapter(model.with_own(spec.whole, imagined).slot_tensors(spec, 0), folder, entries);
+  whole_bytes = imagined.top();
+  written_ = written_at(index_);
+  for (const auto& [name, stored] : index_.tensors) {
+    if (name.ends_with(".lora_B.weight")) require_finite(stored);
+  }
+}
+
+void Adapter::load(Device& device, const Model& model, int slot) const {
+  model.clear_slot(slot);
+  if (written_at(index_) == written_) load_tensors(device, index_, model.slot_tensors(spec, slot));
+  if (written_at(index_) == written_) return;
+  model.clear_slot(slot);
+  fail(index_.origin, " has changed or gone since it was opened.");
+}
+
+}  // namespace onefit

@@ -1,0 +1,94 @@
+#include "generate/batcher.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace onefit {
+namespace {
+
+/// `ScoresInFlight`, once they are here.
+class Scores {
+ public:
+  explicit Scores(ScoresInFlight& coming) {
+    if (coming.own) own_ = coming.own.get();
+    if (coming.top) top_ = coming.top.get();
+  }
+
+  /// The row's own token and its `count` likeliest; nothing if there is no count.
+  LogProbs of(size_t row, int32_t token, std::optional<int> count) const {
+    if (!count) return {};
+    LogProbs position{{token, own_[row].logprob, own_[row].rank}};
+    const size_t first = row * (top_.size() / own_.size());
+    for (int rank = 0; rank < *count; ++rank) {
+      position.push_back({top_[first + rank].token, top_[first + rank].logprob, rank + 1});
+    }
+    return position;
+  }
+
+ private:
+  std::vector<TokenScore> own_;
+  std::vector<TopToken> top_;
+};
+
+}  // namespace
+
+void Batcher::remove(Sequence& sequence) {
+  scheduler_.remove(sequence);
+  if (!running_) return;
+  for (std::vector<Spot>* spots : {&running_->drawn, &running_->scored}) {
+    for (Spot& spot : *spots) {
+      if (spot.sequence == &sequence) spot.sequence = nullptr;
+    }
+  }
+}
+
+void Batcher::drain(const Listener& listener) {
+  if (!running_) return;
+  StepInFlight step = std::move(*running_);
+  running_.reset();
+  const Scores prompt_scores(step.prompt_scores);
+  for (size_t row = 0; row < step.scored.size(); ++row) {
+    const auto [sequence, position] = step.scored[row];
+    if (sequence == nullptr) continue;
+    sequence->result().prompt_logprobs.push_back(
+        prompt_scores.of(row, sequence->tokens()[position + 1], sequence->params().prompt_logprobs));
+  }
+  if (!step.tokens) return;
+  const Tokens tokens = step.tokens.get();
+  const Scores scores(step.drawn_scores);
+  for (size_t row = 0; row < tokens.size(); ++row) {
+    Sequence* sequence = step.drawn[row].sequence;
+    if (sequence == nullptr || sequence->finished()) continue;  // it ended while this step was already queued
+    sequence->accept(tokens[row], scores.of(row, tokens[row], sequence->params().logprobs));
+    listener(*sequence);
+  }
+}
+
+/// A pass for each model. Each overwrites the draws of the one before, so the host reads them in between.
+void Batcher::run_apart(Step step, const Listener& listener) {
+  drain(listener);
+  while (!step.empty()) {
+    const Model& model = slots_.model_of(step.back().sequence->slot);
+    const auto own = std::ranges::stable_partition(
+        step, [&](const Piece& piece) { return &slots_.model_of(piece.sequence->slot) != &model; });
+    running_ = runner_.launch({own.begin(), own.end()}, reported_, model);
+    step.erase(own.begin(), own.end());
+    drain(listener);
+  }
+}
+
+void Batcher::step(const Listener& listener) {
+  Step step = scheduler_.next();
+  for (const Sequence* failed : scheduler_.take_failed()) listener(*failed);
+  const Model& base = slots_.model_of(kNoSlot);
+  const auto is_on_base = [&](const Piece& piece) { return &slots_.model_of(piece.sequence->slot) == &base; };
+  if (step.empty() || !std::ranges::all_of(step, is_on_base)) return run_apart(std::move(step), listener);
+
+  StepInFlight queued = runner_.launch(std::move(step), reported_, base);
+  const bool looks_back = std::ranges::any_of(queued.drawn, &Sequence::looks_back, &Spot::sequence);
+  drain(listener);
+  running_ = std::move(queued);
+  if (looks_back) drain(listener);
+}
+
+}  // namespace onefit

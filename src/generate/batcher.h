@@ -1,0 +1,45 @@
+// Takes sequences through steps. A step is queued before the tokens of the one before are read, so that the device
+// never waits for the host.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "generate/runner.h"
+
+namespace onefit {
+
+class Batcher {
+ public:
+  /// A sequence that has a new token, or has failed.
+  using Listener = std::function<void(const Sequence&)>;
+
+  /// The log-probability of a drawn token is given under `reported`.
+  Batcher(Runner& runner, PagePool& pool, SlotTable& slots, const GenerationSettings& settings, Distribution reported)
+      : runner_(runner), pool_(pool), slots_(slots), reported_(reported), scheduler_(pool, slots, settings) {}
+
+  /// It must live until it is removed, or the batcher has ended.
+  void add(Sequence& sequence) { scheduler_.add(sequence); }
+  void remove(Sequence& sequence);
+
+  bool is_idle() const { return !running_ && scheduler_.running() + scheduler_.waiting() == 0; }
+  void step(const Listener& listener);
+
+  /// Waits for the step that is under way.
+  void drain(const Listener& listener);
+
+  const Scheduler& scheduler() const { return scheduler_; }
+  int64_t held_pages() const { return pool_.held(); }
+
+ private:
+  void run_apart(Step step, const Listener& listener);
+
+  Runner& runner_;
+  const PagePool& pool_;
+  const SlotTable& slots_;
+  Distribution reported_;
+  Scheduler scheduler_;
+  std::optional<StepInFlight> running_;
+};
+
+}  // namespace onefit

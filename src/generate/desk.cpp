@@ -1,0 +1,189 @@
+#include "generate/desk.h"
+
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <utility>
+
+#include "generate/request.h"
+
+namespace onefit {
+namespace {
+
+/// Its last token, or its error.
+Update update_of(const Sequence& sequence) {
+  const Completion& made = sequence.completion();
+  Update update{sequence.request_id(),
+                sequence.index(),
+                {{}, made.finish_reason, made.stop_token, made.stop_string, {}, made.error}};
+  if (!made.error.empty()) return update;
+  update.gained.tokens = {made.tokens.back()};
+  if (!made.logprobs.empty()) update.gained.logprobs = {made.logprobs.back()};
+  if (sequence.index() == 0 && made.tokens.size() == 1) {
+    update.prompt_logprobs = std::move(sequence.result().prompt_logprobs);
+    update.cached_tokens = sequence.result().cached_tokens;
+  }
+  return update;
+}
+
+}  // namespace
+
+Desk::Desk(Vocabulary vocabulary, const GenerationSettings& settings, uint64_t key)
+    : vocabulary_(std::move(vocabulary)),
+      settings_(settings),
+      key_(key),
+      descriptor_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)),
+      load_{.most_pages = settings.pages} {
+  require(descriptor_ >= 0, "Cannot open a file descriptor. Raise `ulimit -n`.");
+}
+
+Desk::~Desk() { ::close(descriptor_); }
+
+std::vector<int64_t> Desk::submit(std::vector<Request> requests) {
+  check_requests(requests, vocabulary_, settings_);
+  const std::scoped_lock lock(mutex_);
+  if (closed_) fail(*closed_);
+  std::vector<int64_t> ids;
+  for (Request& request : requests) {
+    open_[ids.emplace_back(++last_id_)] = request.params.n;
+    inbox_[last_id_] = std::move(request);
+  }
+  changed_.notify_all();
+  return ids;
+}
+
+void Desk::cancel(int64_t request) {
+  const std::scoped_lock lock(mutex_);
+  if (open_.erase(request) == 0 || inbox_.erase(request) > 0) return;
+  ended_.push_back(request);
+  changed_.notify_all();
+}
+
+std::vector<Update> Desk::take_updates() {
+  const std::scoped_lock lock(mutex_);
+  eventfd_t count = 0;
+  eventfd_read(descriptor_, &count);
+  return std::exchange(updates_, {});
+}
+
+ServiceLoad Desk::load() const {
+  const std::scoped_lock lock(mutex_);
+  ServiceLoad load = load_;
+  int64_t open = 0;
+  for (const auto& [request, completions] : open_) open += completions;
+  load.waiting = std::max<int64_t>(0, open - load.running);
+  return load;
+}
+
+std::optional<std::string> Desk::failure() const {
+  const std::scoped_lock lock(mutex_);
+  return closed_;
+}
+
+void Desk::pause(bool paused) {
+  const std::scoped_lock lock(mutex_);
+  paused_ = paused;
+  changed_.notify_all();
+}
+
+bool Desk::is_paused() const {
+  const std::scoped_lock lock(mutex_);
+  return paused_;
+}
+
+bool Desk::has_work() const {
+  const std::scoped_lock lock(mutex_);
+  return !closed_ && !(open_.empty() && ended_.empty());
+}
+
+bool Desk::wait_for_work() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this] { return closed_ || (!paused_ && !(open_.empty() && ended_.empty())); });
+  return !closed_;
+}
+
+void Desk::close(const std::string& reason) {
+  const std::scoped_lock lock(mutex_);
+  if (closed_) return;
+  closed_ = reason;
+  std::vector<Update> failures;
+  for (const auto& [request, completions] : open_)
+    failures.push_back({request, 0, {.finish_reason = "error", .error = reason}});
+  append(std::move(failures));
+  inbox_.clear();
+  changed_.notify_all();
+}
+
+/// With the mutex held. An error ends the whole request.
+void Desk::append(std::vector<Update> updates) {
+  const bool was_empty = updates_.empty();
+  for (Update& update : updates) {
+    const auto open = open_.find(update.request);
+    if (open == open_.end()) continue;
+    if (!update.gained.error.empty() || (!update.gained.finish_reason.empty() && --open->second == 0)) {
+      ended_.push_back(update.request);
+      open_.erase(open);
+    }
+    updates_.push_back(std::move(update));
+  }
+  if (was_empty && !updates_.empty()) eventfd_write(descriptor_, 1);
+}
+
+void Desk::post(std::vector<Update> updates, int64_t preemptions) {
+  const std::scoped_lock lock(mutex_);
+  append(std::move(updates));
+  load_.running = batcher_ ? batcher_->scheduler().running() : 0;
+  load_.held_pages = batcher_ ? batcher_->held_pages() : 0;
+  load_.preemptions += preemptions;
+}
+
+void Desk::retire(int64_t request) {
+  for (Sequence& sequence : tickets_.at(request).sequences) batcher_->remove(sequence);
+  tickets_.erase(request);
+}
+
+/// Brings the batcher up to date. False if the desk is closed.
+bool Desk::sort_mail() {
+  std::unique_lock lock(mutex_);
+  if (closed_) return false;
+  std::map<int64_t, Request> arrived = std::exchange(inbox_, {});
+  const std::vector<int64_t> ended = std::exchange(ended_, {});
+  lock.unlock();
+  for (const int64_t request : ended) retire(request);
+  for (auto& [id, request] : arrived) {
+    Ticket& ticket = tickets_.emplace(id, Ticket{std::move(request)}).first->second;
+    add_sequences(ticket.sequences, id, ticket.request, ticket.result, vocabulary_, settings_.length, key_);
+    for (Sequence& sequence : ticket.sequences) batcher_->add(sequence);
+  }
+  return true;
+}
+
+void Desk::work(Generator& generator, const std::function<bool(bool)>& goes_on) {
+  if (!batcher_) {
+    batcher_ = generator.make_batcher({vocabulary_.size});
+    for (auto& [id, ticket] : tickets_) {
+      for (Sequence& sequence : ticket.sequences) batcher_->add(sequence);
+    }
+  }
+  std::vector<Update> updates;
+  bool progressed = false;
+  const Batcher::Listener listener = [&](const Sequence& sequence) {
+    updates.push_back(update_of(sequence));
+    progressed = true;
+  };
+  while (sort_mail() && !batcher_->is_idle() && goes_on(progressed)) {
+    const int64_t before = batcher_->scheduler().preemptions();
+    batcher_->step(listener);
+    post(std::exchange(updates, {}), batcher_->scheduler().preemptions() - before);
+  }
+  batcher_->drain(listener);
+  post(std::move(updates));
+}
+
+void Desk::suspend() {
+  const int64_t preempted = batcher_ ? batcher_->scheduler().running() : 0;
+  batcher_.reset();
+  post({}, preempted);
+}
+
+}  // namespace onefit
