@@ -301,7 +301,7 @@ class LLM:
 
 
 def _one_each(name: str, kind: type[_Item], given: object, count: int) -> list[_Item | None]:
-    items = list(given) if isinstance(given, list | tuple) else [given] * count
+    items: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * count
     if len(items) != count:
         raise OnefitError(f"{count} prompts came with {len(items)} {kind.__name__}. Give one, or one each.")
     for item in items:

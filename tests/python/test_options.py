@@ -15,6 +15,7 @@ import transformers
 import onefit
 from onefit import DoesNotFit, GRPOConfig, LoraConfig, OnefitError, SamplingParams, SFTConfig, SFTTrainer
 from onefit.llm import LLMConfig
+from onefit.server.config import ServerConfig
 
 ROWS = [{"text": "one two"}, {"text": "three"}]
 
@@ -179,4 +180,5 @@ def test_a_change_to_a_handles_config_is_refused_unless_it_is_harmless(tiny_mode
 def test_the_manual_lists_every_honoured_option():
     manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
     configs = (SFTConfig, GRPOConfig, onefit.DPOConfig, onefit.OnlineDPOConfig, LoraConfig, LLMConfig, SamplingParams)
+    configs += (ServerConfig,)
     assert [name for config in configs for name in config.types() if f"`{name}`" not in manual] == []

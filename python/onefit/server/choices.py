@@ -65,7 +65,7 @@ class Choice:
 
     def advance(self, gained: _core.Completion) -> Json:
         (token,) = gained.tokens
-        part = {"logprobs": None, "finish_reason": gained.finish_reason or None}
+        part: Json = {"logprobs": None, "finish_reason": gained.finish_reason or None}
         part |= self._content(self._text.add(token, gained), gained)
         if gained.finish_reason:
             part["stop_reason"] = gained.stop_string or gained.stop_token

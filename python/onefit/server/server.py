@@ -49,7 +49,7 @@ class Server:
 
         listener = listen(config)
         self.port: int = listener.getsockname()[1]
-        self.url = f"http://{f'[{config.host}]' if ':' in config.host else config.host}:{self.port}"
+        self.url: str = f"http://{f'[{config.host}]' if ':' in config.host else config.host}:{self.port}"
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._threads = (
