@@ -67,7 +67,7 @@ class Search {
       }
     }
     // The choice that ignores the room comes first, so that a plan which fits does not move with the free memory.
-    const Candidate free_choice = smallest_of_fast(candidates);
+    Candidate free_choice = smallest_of_fast(candidates);
     if (bytes_of(free_choice) <= room) return free_choice;
     std::ranges::stable_sort(candidates, {}, seconds_of);
     if (const std::vector<Candidate> fitting = squeezed(candidates, room); !fitting.empty())

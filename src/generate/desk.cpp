@@ -107,6 +107,7 @@ void Desk::close(const std::string& reason) {
   if (closed_) return;
   closed_ = reason;
   std::vector<Update> failures;
+  failures.reserve(open_.size());
   for (const auto& [request, completions] : open_)
     failures.push_back({request, 0, {.finish_reason = "error", .error = reason}});
   append(std::move(failures));

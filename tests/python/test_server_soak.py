@@ -32,7 +32,8 @@ def random_request(generator):
 def test_soak(make_llm, serve, tiny_model, tmp_path):
     kinds = {"plain": {}, "strong": {"deviation": 0.3}, "whole": {"modules_to_save": ["lm_head"]}}
     folders = {name: oracle.make_adapter(tiny_model(), tmp_path / name, **options) for name, options in kinds.items()}
-    options = {"device": "cpu", "enable_lora": True, "max_loras": 2, "max_model_len": 128, "max_num_batched_tokens": 32}
+    options = {"device": "cpu", "enable_lora": True, "max_loras": 2, "max_model_len": 128, "max_num_batched_tokens": 16}
+    options["max_num_seqs"] = 4
     roomy = make_llm(**options)
     generator = random.Random(0)
     cases = [random_request(generator) for _ in range(150)]
@@ -45,7 +46,8 @@ def test_soak(make_llm, serve, tiny_model, tmp_path):
         for name, prompt, params in cases
     ]
     ample = oracle.planned(roomy)
-    llm = make_llm(memory_budget=ample.total - ample.parts["kv_cache"] + 24 * 8192, **options)
+    llm = make_llm(memory_budget=ample.total - ample.parts["kv_cache"] + 18 * 8192, **options)
+    assert llm.plan.settings["max_num_seqs"] > llm.plan.settings["full_length_sequences"]
     client = serve(llm, lora_modules=folders)
 
     def ask(seed):
