@@ -21,6 +21,16 @@ ONEFIT_SHARED void load(Lanes& to, const T* from) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = widen(from[lane]);
 }
 
+/// From the loop above, GCC stores two halves and loads them as one, which stalls.
+ONEFIT_SHARED void load(Lanes& to, const Bf16* from) {
+  using Halves = uint16_t __attribute__((vector_size(sizeof(Lanes) / 2)));
+  using Words = uint32_t __attribute__((vector_size(sizeof(Lanes))));
+  Halves halves;
+  memcpy(&halves, from, sizeof(halves));
+  const Words words = __builtin_convertvector(halves, Words) << 16;
+  memcpy(&to, &words, sizeof(to));
+}
+
 /// Adds to a kRows x kCols corner of the output its share of a · bᵀ.
 template <int kRows, int kCols, class T>
 ONEFIT_SHARED void add_dots(const MatMul& op, int64_t row, int64_t col) {
