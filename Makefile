@@ -12,11 +12,12 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 PIP := .venv/bin/python -m pip --quiet
 NATIVE := $(shell find bindings examples include src tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-# Brings the engine up to date and installs the package in editable form. $(1) says whether to build the C++ tests.
-install = $(PIP) install --no-build-isolation --editable . -Cbuild-dir=$(BUILD) -Ccmake.define.ONEFIT_TESTS=$(1) \
+# Brings the engine up to date. $(1) says whether to build the C++ tests.
+engine = --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.ONEFIT_TESTS=$(1) \
 	-Ccmake.define.ONEFIT_CUDA=$(CUDA) $(if $(ARCHS),'-Ccmake.define.ONEFIT_CUDA_ARCHS=$(ARCHS)')
+install = $(PIP) install --editable . $(call engine,$(1))
 
-.PHONY: demo test test-long lint format build build-tests build-sanitized clean
+.PHONY: demo test test-long lint format build build-tests build-sanitized wheel clean
 
 demo: build
 	.venv/bin/python examples/demo.py
@@ -50,6 +51,10 @@ build: .venv/tools
 build-tests: .venv/tools
 	@echo "Building the engine and its tests (CUDA=$(CUDA)). The first time takes some minutes."
 	$(call install,ON)
+
+wheel: .venv/tools
+	rm -rf build/wheel
+	$(PIP) wheel --no-deps --wheel-dir build/wheel . $(call engine,OFF)
 
 # The file readers, for the long form of tests/python/test_fuzz.py.
 build-sanitized: .venv/tools

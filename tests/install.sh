@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Checks that `pip install .` gives a package that trains and generates, in a new environment that has no PyTorch.
 #   tests/install.sh without-nvcc
-#   tests/install.sh with-nvcc [CUDA_ARCHITECTURES]
+#   tests/install.sh with-nvcc [WHEEL]   The short form installs a wheel, by its absolute path, and builds nothing.
 set -euo pipefail
 mode=${1:?give with-nvcc or without-nvcc}
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -14,7 +14,7 @@ if [ "$mode" = without-nvcc ]; then
   # CMake asks CUDACXX first, so this hides an installed toolkit.
   export CUDACXX=$work/no-nvcc
 fi
-SKBUILD_CMAKE_DEFINE=${2:+ONEFIT_CUDA_ARCHS=$2} venv/bin/pip install --quiet "$root"
+venv/bin/pip install --quiet "${2:-$root}"
 
 plugin=$(find venv -name 'libonefit_cuda.so')
 if [ "$mode" = with-nvcc ] && [ -z "$plugin" ]; then
