@@ -68,6 +68,12 @@ int64_t whole_module_bytes(const Blueprint& blueprint) {
   return blueprint.slots.count * 2 * held_rows(head) * head.cols * size_of(blueprint.arithmetic);
 }
 
+/// Requires something that a trainer cannot change when it takes over weights.
+void keep(bool kept, const auto&... what) {
+  require(kept, "This trainer takes over the weights of an earlier one, so ", what...,
+          ". To change that, save the model and open the saved folder.");
+}
+
 bool is_same_adapter(const std::optional<AdapterSpec>& a, const std::optional<AdapterSpec>& b) {
   if (!a || !b) return !a && !b;
   return a->modules == b->modules && a->whole == b->whole && a->options.lora_dropout == b->options.lora_dropout;
@@ -167,10 +173,6 @@ Job open_job(const ModelOptions& model, const EngineOptions& options, bool train
 }
 
 Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, EngineOptions options) {
-  const auto keep = [](bool kept, const auto&... what) {
-    require(kept, "This trainer takes over the weights of an earlier one, so ", what...,
-            ". To change that, save the model and open the saved folder.");
-  };
   const Blueprint& held = earlier.blueprint;
   require(held.trainable, "Only the engine of a trainer can be taken over; this one has no room for gradients.");
   if (options.device.empty()) options.device = earlier.placement.name();
@@ -194,9 +196,7 @@ Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, Eng
 }
 
 void choose_moments(Job& job, bool compact) {
-  require(!job.inherits || job.blueprint.compact_moments == compact,
-          "This trainer takes over the weights of an earlier one, so ",
-          "its optim must have the same number of bits. To change that, save the model and open the saved folder.");
+  keep(!job.inherits || job.blueprint.compact_moments == compact, "its optim must have the same number of bits");
   job.blueprint.compact_moments = compact;
 }
 
