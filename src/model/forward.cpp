@@ -41,6 +41,18 @@ Value& run_mlp(Tape& tape, Value& stream, int index) {
                     });
 }
 
+/// Whether the stream is only read by norms, and only added to by plain products.
+bool can_widen(const Model& model) {
+  for (int layer = 0; layer < std::ssize(model.spec().layers); ++layer) {
+    if (!model.spec().layers[layer].norm_first) return false;
+    for (const Role role : {Role::attention_out, Role::mlp_out}) {
+      const Module& out = *model.find(role, layer);
+      if (!out.weight.value || out.bias.value) return false;
+    }
+  }
+  return model.find(Role::final_norm) != nullptr;
+}
+
 }  // namespace
 
 int64_t parked_layer_bytes(const Model& model, int64_t capacity) {
@@ -53,6 +65,7 @@ Value& forward(Tape& tape, const Economies& economies, std::byte* parking) {
   Value* h = &tape.embed_tokens(*model.find(Role::embedding));
   if (const Module* widen = model.find(Role::project_in)) h = &tape.linear(*widen, *h);
   if (const Module* table = model.find(Role::positions)) tape.add_positions(*table, *h);
+  if (can_widen(model)) h = &tape.widened(*h);
   for (int layer = 0; layer < std::ssize(model.spec().layers); ++layer) {
     const auto run_layer = [&tape, layer, tile = economies.mlp_tile](Value& x) -> Value& {
       return tape.tiled(run_attention(tape, x, layer), tile,

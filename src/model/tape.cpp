@@ -52,6 +52,17 @@ void Tape::add_positions(const Module& table, Value& x) {
   });
 }
 
+Value& Tape::widened(Value& x) {
+  if (!batch_.cache || x.data.dtype == DType::f32) return x;
+  // Taken in every step, so that the plan does not depend on the kind of step.
+  const Tensor wide =
+      device_.arena().take(Purpose::activations, DType::f32, batch_.sequences.limits.sequences, x.data.cols);
+  const int64_t rows = x.data.rows;
+  if (batch_.wanted || rows != batch_.cache->page_starts.rows || rows <= kFusedRows) return x;
+  device_.run(Copy{wide.head(rows), x.data});
+  return derive(x, wide.head(rows), false);
+}
+
 void Tape::record_linear(const Module& module, Value& x, Value& out, Value* residual) {
   record(out, [this, &module, &x, &out, residual] {
     if (residual != nullptr) residual->grad = out.grad;
@@ -117,7 +128,9 @@ std::function<void(const Tensor&, const Tensor&, bool)> Tape::normalise(const Mo
 }
 
 Value& Tape::norm(const Module& module, Value& x, bool replace) {
-  Value& out = derive(x, replace && !recording_ ? x.data : take(x.data.rows, x.data.cols), is_trained(module));
+  Value& out = derive(
+      x, replace && !recording_ && x.data.dtype == module.weight.value.dtype ? x.data : take(x.data.rows, x.data.cols),
+      is_trained(module));
   record(out, [&x, &out, back = normalise(module, out.data, x.data)] {
     const bool add = static_cast<bool>(x.grad);
     if (!add) x.grad = out.grad;

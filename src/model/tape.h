@@ -44,6 +44,10 @@ class Tape {
   Value& embed_tokens(const Module& table);
   void add_positions(const Module& table, Value& x);
 
+  /// The residual stream in fp32, for a step that only decodes and has too many rows for `FusedLinear`. Half of bf16's
+  /// error is the stream's rounding, and for so few rows the wider one is free.
+  Value& widened(Value& x);
+
   /// activation(module(norm(x))), without the parts that are null.
   Value& linear(const Module& module, Value& x, const Module* norm = nullptr, const LayerSpec* activation = nullptr);
 

@@ -96,7 +96,8 @@ bool valid_runs(const Tensor& in, const Tensor& weight, const Tensor& stats) {
 }
 
 bool valid(const Norm& op) {
-  return alike(op.out, op.in) && valid_runs(op.in, op.weight, op.stats) && (!op.bias || alike(op.bias, op.weight));
+  return same_shape(op.out, op.in) && (op.in.dtype == op.out.dtype || op.in.dtype == DType::f32) &&
+         valid_runs(op.out, op.weight, op.stats) && (!op.bias || alike(op.bias, op.weight));
 }
 
 bool valid(const NormBackward& op) {

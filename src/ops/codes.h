@@ -83,11 +83,24 @@ struct PackedView {
 
   ONEFIT_SHARED int code(int64_t element) const { return codes[element / 2] >> (element % 2 == 0 ? 4 : 0) & 15; }
 
-  ONEFIT_SHARED float scale(int64_t element) const {
-    const int64_t block = element >> block_shift;
-    if (nested_scales == nullptr) return scales[block];
-    return unfused_multiply_add(nested_book[scale_codes[block]], nested_scales[block / kNestedBlock], *offset);
+  /// A block's scale as it lies in memory, so that a kernel can read it well before it is needed.
+  struct StoredScale {
+    float factor;
+    int code;
+  };
+
+  ONEFIT_SHARED StoredScale stored_scale(int64_t element) const {
+    const auto block = static_cast<uint32_t>(element >> block_shift);
+    if (nested_scales == nullptr) return {scales[block], 0};
+    return {nested_scales[block / kNestedBlock], scale_codes[block]};
   }
+
+  ONEFIT_SHARED float scale(StoredScale stored) const {
+    if (nested_scales == nullptr) return stored.factor;
+    return unfused_multiply_add(nested_book[stored.code], stored.factor, *offset);
+  }
+
+  ONEFIT_SHARED float scale(int64_t element) const { return scale(stored_scale(element)); }
 };
 
 }  // namespace onefit

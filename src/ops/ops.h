@@ -151,7 +151,8 @@ struct FusedLinear {
   bool gated() const { return weight.rows == 2 * out.cols; }
 };
 
-/// Normalises each run of `weight.cols` columns. `centred` is LayerNorm, otherwise RMSNorm. `out` may be `in`.
+/// Normalises each run of `weight.cols` columns. `centred` is LayerNorm, otherwise RMSNorm. `out` may be `in`,
+/// and `in` may be fp32 whatever the others are.
 struct Norm {
   Tensor out, in, weight, bias;
   Tensor stats;  ///< Optional output: a `NormStats` for each run, as fp32 pairs.

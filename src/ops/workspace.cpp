@@ -36,9 +36,11 @@ int64_t on_gpu(const Other& /*op*/, const Target& /*target*/) {
 }
 
 int64_t on_gpu(const MatMul& /*op*/, const Target& target) { return target.sm >= 90 ? 32 * kMiB : 4 * kMiB; }
-int64_t on_gpu(const FusedLinear& op, const Target& /*target*/) {
-  return (op.packed.empty() ? op.in.rows * op.down.rows : kFusedPackedRows * (op.down.rows + op.in.cols)) *
-         size_of(op.in.dtype);
+int64_t on_gpu(const FusedLinear& op, const Target& target) {
+  if (op.packed.empty()) return op.in.rows * kRankSplits * op.down.rows * size_of(op.in.dtype);
+  const int64_t parts = target.processors + ceil_div(op.weight.rows, kPackedBand);
+  return kFusedPackedRows * (op.down.rows + op.in.cols) * size_of(op.in.dtype) +
+         parts * kPackedPassRows * kPackedBand * kFloat;
 }
 int64_t on_gpu(const Attention& op, const Target& /*target*/) { return cudnn_tables(op.sequences.limits); }
 

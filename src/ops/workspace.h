@@ -32,6 +32,13 @@ constexpr int64_t kFusedRows = 8;
 /// The same for 4-bit weights, which cuBLASLt could take only after they are unpacked.
 constexpr int64_t kFusedPackedRows = 128;
 
+/// Such a product goes this many input rows at a time, and a block sums for a band of this many weight rows.
+constexpr int64_t kPackedPassRows = 64;
+constexpr int64_t kPackedBand = 256;
+
+/// The most blocks that share the depth of LoRA's ranks in decoding.
+constexpr int64_t kRankSplits = 8;
+
 /// The most blocks that share a row when a GPU samples.
 constexpr int64_t kSampleSplits = 32;
 

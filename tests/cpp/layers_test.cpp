@@ -153,6 +153,14 @@ TEST_P(OpTest, NormOfManyRowsInPlace) {
   EXPECT_TRUE(matches(x, expected));
 }
 
+TEST_P(OpTest, NormReadsAWideStream) {
+  for (const int64_t cols : {12, 896}) {
+    const Norm op{blank(20, cols), random(20, cols, 1, DType::f32), random(1, cols), {}, {}, 1e-3F};
+    run(op);
+    EXPECT_TRUE(matches(op.out, normalised(get(op.in), get(op.weight), false)));
+  }
+}
+
 TEST_P(OpTest, ActivationsAndTheirGradients) {
   for (const int64_t cols : {5, 40}) {
     for (const Activation function : {Activation::silu, Activation::relu, Activation::gelu, Activation::gelu_tanh}) {

@@ -97,7 +97,9 @@ TEST_P(OpTest, FusedLinearReadsFourBits) {
                                                   {3, 32, 4352, 264},
                                                   {13, 16, 320, 8},
                                                   {30, 48, 192, 0},
-                                                  {70, 80, 2112, 48}}) {
+                                                  {70, 80, 2112, 48},
+                                                  {4, 1600, 576, 16},
+                                                  {20, 400, 4160, 16}}) {
     for (const bool gated : {false, true}) {
       const Arena::Scope scope(device().arena());
       const double small = 1 / std::sqrt(depth);

@@ -97,13 +97,20 @@ void with_storage(DType dtype, const Body& body) {
   with_activations(dtype, body);
 }
 
+/// Lets the next kernel start, as `await_inputs` does.
+__device__ __forceinline__ void release_next() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
 /// Every kernel calls this before it reads what another may have written, or writes anything. From Hopper on a kernel
 /// starts while the one before it is still running, so that its launch, and what it does before this call, is free.
 __device__ __forceinline__ void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
 #endif
+  release_next();
 }
 
 /// Asks for a multiple of 16 bytes to be brought into the L2 cache. It is safe before `await_inputs`.
@@ -129,6 +136,8 @@ void launch(const Context& context, void (*kernel)(Parameters...), const Grid& g
   const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes, context.stream, attributes, count};
   check(cudaLaunchKernelEx(&config, kernel, Parameters(arguments)...));
 }
+
+inline int narrow(int64_t value) { return static_cast<int>(value); }
 
 inline unsigned blocks_for(int64_t items, int64_t per_block) {
   return static_cast<unsigned>(ceil_div(items, per_block));
@@ -205,7 +214,9 @@ __device__ __forceinline__ bool arrives_last(unsigned* counter, unsigned count) 
 __device__ __forceinline__ void mma(Floats<4>& sums, uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
                                     uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+  // Without `volatile` the compiler copies it into branches that only some lanes take, and the warp hangs.
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 #endif
@@ -215,6 +226,26 @@ __device__ __forceinline__ void mma(Floats<4>& sums, uint32_t a0, uint32_t a1, u
 using Pairs = Pack<uint32_t, 4>;
 
 __device__ __forceinline__ Pairs load_pairs(const Bf16* from) { return *reinterpret_cast<const Pairs*>(from); }
+
+/// Zeros otherwise.
+__device__ __forceinline__ Pairs load_pairs_if(bool real, const Bf16* from) {
+  return real ? load_pairs(from) : Pairs{};
+}
+
+/// For weights, which are read once and must not push the inputs out of the L1 cache.
+__device__ __forceinline__ Pairs stream_pairs(const void* from) {
+  Pairs pairs;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "l"(from));
+  return pairs;
+}
+
+/// `mma` over a depth of 32, of which a lane has eight neighbours: the order is free, if both sides follow it.
+__device__ __forceinline__ void mma(Floats<4>& sums, const Pairs& upper, const Pairs& lower, const Pairs& b) {
+  mma(sums, upper[0], lower[0], upper[1], lower[1], b[0], b[1]);
+  mma(sums, upper[2], lower[2], upper[3], lower[3], b[2], b[3]);
+}
 
 constexpr float kLog2E = 1.44269504F;
 

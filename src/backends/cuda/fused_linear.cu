@@ -16,16 +16,6 @@ namespace {
 constexpr int kTile = 16;
 constexpr int kWarps = 16;
 constexpr int kStep = 64;  // of the depth: a cache line of each row
-constexpr int kMostSplits = 8;
-
-/// Weights are read once, and must not push the inputs out of the L1 cache.
-__device__ __forceinline__ Pairs stream_pairs(const Bf16* from) {
-  Pairs pairs;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-               : "l"(from));
-  return pairs;
-}
 
 /// A lane's share of a block's product. It has weight rows g and g + 8, and input row g, which may be null.
 template <bool kGain>
@@ -59,8 +49,7 @@ class Product {
   }
 
   __device__ __forceinline__ void add(const Pairs& upper, const Pairs& lower, const Pairs& x) {
-    mma(sums_, upper[0], lower[0], upper[1], lower[1], x[0], x[1]);
-    mma(sums_, upper[2], lower[2], upper[3], lower[3], x[2], x[3]);
+    mma(sums_, upper, lower, x);
   }
 
   /// Gives thread 16 * i + j the product of input row i and weight row j, and that input's sum of squares.
@@ -102,25 +91,29 @@ class Product {
   float squares_ = 0;
 };
 
-/// out = (in * gain) · downᵀ. There are too few ranks to keep the memory busy, so a cluster of blocks shares the depth.
-template <bool kGain>
-__global__ void __launch_bounds__(kWarps* kWarp, 2) project_ranks(Matrix<Bf16> out, Matrix<Bf16> in, Matrix<Bf16> down,
-                                                                  const Bf16* gain, int rows, int ranks, int depth) {
+/// out = in · downᵀ. There are too few ranks to keep the memory busy, so a cluster of blocks shares the depth.
+__global__ void __launch_bounds__(kWarps* kWarp, 2)
+    project_ranks(Matrix<Bf16> out, Matrix<Bf16> in, Matrix<Bf16> down, int rows, int ranks, int depth) {
   const int splits = gridDim.x, first_rank = blockIdx.y * kTile, first_row = blockIdx.z * kFusedRows;
-  Product<kGain> product;
+  Product<false> product;
   const int g = product.g;
   product.start(down[first_rank + g], down[min(first_rank + g + 8, ranks - 1)], depth, blockIdx.x);
+  if (threadIdx.x < kTile && blockIdx.x == 0 && blockIdx.z == 0 && splits * kWarps * kStep < depth) {
+    prefetch(down[min(first_rank + threadIdx.x, ranks - 1)], depth * sizeof(Bf16));
+  }
 #if __CUDA_ARCH__ >= 900
   const auto cluster = cooperative_groups::this_cluster();
   if (splits > 1) cluster.sync();  // every block has started, so its shared memory can be written
 #endif
+  // The product that follows may start at once, and fetch its weights: it still waits for this kernel's end.
+  release_next();
   await_inputs();
-  product.run(first_row + g < rows ? in[first_row + g] : nullptr, gain, splits);
+  product.run(first_row + g < rows ? in[first_row + g] : nullptr, nullptr, splits);
   float value = product.reduce().x;
   const int row = first_row + threadIdx.x / kTile, rank = first_rank + threadIdx.x % kTile;
   const bool real = threadIdx.x < kFusedRows * kTile && row < rows && rank < ranks;
 #if __CUDA_ARCH__ >= 900
-  __shared__ float parts[kMostSplits][kFusedRows * kTile];
+  __shared__ float parts[kRankSplits][kFusedRows * kTile];
   if (splits > 1) {
     if (real) cluster.map_shared_rank(parts[blockIdx.x], 0)[threadIdx.x] = value;
     cluster.sync();
@@ -131,36 +124,96 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) project_ranks(Matrix<Bf16> o
   if (real) out[row][rank] = value;
 }
 
+/// LoRA's x · downᵀ is made by the first blocks of the same launch, each for 16 ranks and one split of the depth, while
+/// the others read their weights. Blocks start in order, so those that wait for it never keep it from running.
+struct Adapter {
+  Matrix<Bf16> down, up, parts;  // The parts have a row for each input, with the splits side by side.
+  const int32_t* slots;
+  int ranks, slot_ranks, splits, blocks;
+  /// Every block adds one as it ends, which the last one takes back to zero.
+  unsigned* ended;
+
+  /// An acquiring read would empty the L1 cache, so the parts are read past it instead.
+  __device__ bool is_ready() const { return __all_sync(kAllLanes, *static_cast<volatile unsigned*>(ended) >= blocks); }
+
+  __device__ Pairs read_parts(int row, int k) const {
+    return same_bits<Pairs>(__ldcv(reinterpret_cast<const uint4*>(parts[row] + k)));
+  }
+};
+
 struct Linear {
-  Matrix<Bf16> out, in, weight, addend, up, rank_values;
+  Matrix<Bf16> out, in, weight, addend;
   const Bf16 *bias, *gain;
-  int rows, cols, depth, ranks;
+  int rows, cols, depth;
   bool gated;
   float epsilon;
+  Adapter adapter;
 
   /// A gated tile has 8 rows of the gate and the same 8 of up.
-  __device__ int row_of(int i) const { return gated ? blockIdx.x * 8 + i % 8 + i / 8 * cols : blockIdx.x * kTile + i; }
+  __device__ int row_of(int i) const {
+    const int tile = blockIdx.x - adapter.blocks;
+    return gated ? tile * 8 + i % 8 + i / 8 * cols : tile * kTile + i;
+  }
 };
 
 template <bool kNorm>
-__global__ void __launch_bounds__(kWarps* kWarp, 2) fused_linear(Linear op) {
+__device__ __forceinline__ void make_ranks(const Linear& op) {
+  const Adapter& adapter = op.adapter;
+  const int split = blockIdx.x % adapter.splits, first = blockIdx.x / adapter.splits * kTile;
+  Product<kNorm> product;
+  const int g = product.g;
+  product.start(adapter.down[first + g], adapter.down[min(first + g + 8, adapter.ranks - 1)], op.depth, split);
+  await_inputs();
+  const int row = threadIdx.x / kTile, rank = first + threadIdx.x % kTile;
+  const bool real = row < op.rows && rank < adapter.ranks;
+  const bool kept = real && (adapter.slots == nullptr || adapter.slots[row] == rank / adapter.slot_ranks);
+  product.run(g < op.rows ? op.in[g] : nullptr, op.gain, adapter.splits);
+  const float value = product.reduce().x;
+  if (real) adapter.parts[row][split * adapter.ranks + rank] = kept ? value : 0;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+  __threadfence();
+  atomicInc(adapter.ended, gridDim.x - 1);
+}
+
+/// The parts are a little more depth, which the last warps take, as they have the least of the rest.
+template <bool kNorm>
+__device__ __forceinline__ void add_adapter(Product<kNorm>& product, const Linear& op) {
+  const Adapter& adapter = op.adapter;
+  const int g = product.g, depth = adapter.splits * adapter.ranks;
+#pragma unroll 1
+  for (int first = (kWarps - 1 - product.warp) * 32; first < depth; first += kWarps * 32) {
+    const int k = first + 8 * product.t, rank = k % adapter.ranks;
+    product.add(load_pairs_if(k < depth, adapter.up[op.row_of(g)] + rank),
+                load_pairs_if(k < depth, adapter.up[op.row_of(g + 8)] + rank),
+                k < depth && g < op.rows ? adapter.read_parts(g, k) : Pairs{});
+  }
+}
+
+template <bool kNorm>
+__global__ void __launch_bounds__(kWarps* kWarp, 2) fused_linear(const __grid_constant__ Linear op) {
+  const Adapter& adapter = op.adapter;
+  if (kNorm && blockIdx.x == 0 && threadIdx.x == 0) prefetch(op.gain, op.depth * sizeof(Bf16));
+  if (blockIdx.x < adapter.blocks) return make_ranks<kNorm>(op);
   Product<kNorm> product;
   const int g = product.g;
   product.start(op.weight[op.row_of(g)], op.weight[op.row_of(g + 8)], op.depth, 0);
-  if (threadIdx.x < kTile && op.ranks > 0) prefetch(op.up[op.row_of(threadIdx.x)], op.ranks * sizeof(Bf16));
-  if (kNorm && blockIdx.x == 0 && threadIdx.x == 0) prefetch(op.gain, op.depth * sizeof(Bf16));
+  if (threadIdx.x < kTile && adapter.ranks > 0)
+    prefetch(adapter.up[op.row_of(threadIdx.x)], adapter.ranks * sizeof(Bf16));
   await_inputs();
 
-  // The adapter is a little more depth, which the last warps take, as they have the least of the rest.
-  for (int first = (kWarps - 1 - product.warp) * 32; first < op.ranks; first += kWarps * 32) {
-    const int k = first + 8 * product.t;
-    const auto read = [&](const Bf16* row, bool real) { return real && k < op.ranks ? load_pairs(row + k) : Pairs{}; };
-    product.add(read(op.up[op.row_of(g)], true), read(op.up[op.row_of(g + 8)], true),
-                read(op.rank_values[g], g < op.rows));
-  }
+  const bool adapts = (kWarps - 1 - product.warp) * 32 < adapter.splits * adapter.ranks;
+  const bool early = adapts && adapter.is_ready();
+  if (early) add_adapter(product, op);
   product.run(g < op.rows ? op.in[g] : nullptr, op.gain, 1);
+  if (adapts && !early) {
+    while (!adapter.is_ready()) {
+    }
+    add_adapter(product, op);
+  }
 
   auto [value, squares] = product.reduce();
+  if (adapter.blocks > 0 && threadIdx.x == blockDim.x - 1) atomicInc(adapter.ended, gridDim.x - 1);
   const int row = threadIdx.x / kTile, col = op.row_of(threadIdx.x % kTile);
   if (kNorm) value *= rsqrtf(squares / op.depth + op.epsilon);
   if (row < op.rows && op.bias != nullptr) value += static_cast<float>(op.bias[col]);
@@ -184,19 +237,19 @@ void run(const Context& context, const KeepRanks& op) {
   with_activations(op.ranks.dtype, [&]<class T>() { keep_ranks<T>(context, op); });
 }
 
-void run_ranks(const Context& context, const Tensor& out, const Tensor& in, const Tensor& down, const Tensor& gain) {
+void run_ranks(const Context& context, const Tensor& out, const Tensor& in, const Tensor& down) {
   const unsigned splits =
-      context.has_hopper_kernels ? std::min<unsigned>(blocks_for(in.cols, kWarps * kStep), kMostSplits) : 1;
-  launch(context, gain ? project_ranks<true> : project_ranks<false>,
+      context.has_hopper_kernels ? std::min<unsigned>(blocks_for(in.cols, 2 * kWarps * kStep), kRankSplits) : 1;
+  launch(context, project_ranks,
          {{splits, blocks_for(out.cols, kTile), blocks_for(out.rows, kFusedRows)}, kWarps * kWarp, 0, splits}, out, in,
-         down, gain.row<Bf16>(), out.rows, out.cols, in.cols);
+         down, out.rows, out.cols, in.cols);
 }
 
 bool run_if_thin(const Context& context, const MatMul& op) {
   const bool thin = context.has_hopper_kernels && op.settled && op.form == Form::nt && op.out.dtype == DType::bf16 &&
                     op.out.rows <= 128 && op.out.cols <= 64 && op.out.cols % 8 == 0 && op.depth() % kStep == 0 &&
                     in_packs(8, op.a, op.b) && !op.addend && !op.bias && op.scale == 1;
-  if (thin) run_ranks(context, op.out, op.a, op.b, {});
+  if (thin) run_ranks(context, op.out, op.a, op.b);
   return thin;
 }
 
@@ -204,26 +257,28 @@ void run(const Context& context, const FusedLinear& op) {
   expect(can_fuse(context.target, op) && in_packs(op.down.rows, op.in, op.weight, op.down, op.up, op.norm_weight),
          "a product that can be fused");
   if (!op.packed.empty()) return run_packed(context, op);
-  const Tensor ranks{context.workspace.data(), DType::bf16, op.in.rows, op.down.rows, op.down.rows};
-  if (op.down) run_ranks(context, ranks, op.in, op.down, op.norm_weight);
-  if (op.adapters.slots) run(context, KeepRanks{ranks, op.adapters});
-  const auto narrow = [](int64_t value) { return static_cast<int>(value); };
+  const int ranks = narrow(op.down.rows);
+  const int splits = narrow(std::min(ceil_div(op.in.cols, kWarps * kStep), kRankSplits));
+  const Tensor parts{context.workspace.data(), DType::bf16, op.in.rows, splits * ranks, splits * ranks};
+  const Adapter adapter{op.down,         op.up,
+                        parts,           op.adapters.slots.row<int32_t>(),
+                        ranks,           narrow(op.adapters.width),
+                        splits,          splits * narrow(ceil_div(ranks, kTile)),
+                        context.counters};
   const Linear linear{op.out,
                       op.in,
                       op.weight,
                       op.addend,
-                      op.up,
-                      ranks,
                       op.bias.row<Bf16>(),
                       op.norm_weight.row<Bf16>(),
                       narrow(op.in.rows),
                       narrow(op.out.cols),
                       narrow(op.in.cols),
-                      narrow(op.down.rows),
                       op.gated(),
-                      op.epsilon};
+                      op.epsilon,
+                      adapter};
   launch(context, op.norm_weight ? fused_linear<true> : fused_linear<false>,
-         {blocks_for(op.weight.rows, kTile), kWarps * kWarp}, linear);
+         {adapter.blocks + blocks_for(op.weight.rows, kTile), kWarps * kWarp}, linear);
 }
 
 }  // namespace onefit::cuda

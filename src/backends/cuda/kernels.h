@@ -69,8 +69,8 @@ void run(const Context& context, const Sample& op);
 void run(const Context& context, const SumSquares& op);
 void run(const Context& context, const AdamW& op);
 
-/// out = (in * gain) · downᵀ, for few rows and few ranks. `gain` may be absent.
-void run_ranks(const Context& context, const Tensor& out, const Tensor& in, const Tensor& down, const Tensor& gain);
+/// out = in · downᵀ, for few rows and few ranks.
+void run_ranks(const Context& context, const Tensor& out, const Tensor& in, const Tensor& down);
 
 /// A `FusedLinear` whose weights have four bits.
 void run_packed(const Context& context, const FusedLinear& op);

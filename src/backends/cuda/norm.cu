@@ -35,13 +35,13 @@ __device__ __forceinline__ Floats<N> load_gain(const T* weight, float offset) {
   return gain;
 }
 
-template <class T, int N>
-__global__ void normalise(Runs runs, Matrix<T> out, Matrix<T> in, const T* weight, const T* bias, NormStats* stats,
+template <class In, class T, int N>
+__global__ void normalise(Runs runs, Matrix<T> out, Matrix<In> in, const T* weight, const T* bias, NormStats* stats,
                           float epsilon, bool centred, float gain_offset) {
   await_inputs();
   const int64_t run = runs.mine();
   if (run >= runs.count) return;
-  const T* x = runs.of(in, run);
+  const In* x = runs.of(in, run);
   const auto mean_of = [&](auto term) {
     float sum = 0;
 #pragma unroll 2
@@ -122,9 +122,11 @@ void norm_parameter_gradients(const Context& context, const NormBackward& op) {
 
 void run(const Context& context, const Norm& op) {
   const Runs runs(op.in, op.weight);
-  with_packs(op.in.dtype, in_packs(runs.width, op.out, op.in, op.weight, op.bias), [&]<class T, int N>() {
-    launch(context, normalise<T, N>, runs.grid(N), runs, op.out, op.in, op.weight.row<T>(), op.bias.row<T>(),
-           op.stats.row<NormStats>(), op.epsilon, op.centred, op.gain_offset);
+  with_packs(op.out.dtype, in_packs(runs.width, op.out, op.in, op.weight, op.bias), [&]<class T, int N>() {
+    with_activations(op.in.dtype, [&]<class In>() {
+      launch(context, normalise<In, T, N>, runs.grid(N), runs, op.out, op.in, op.weight.row<T>(), op.bias.row<T>(),
+             op.stats.row<NormStats>(), op.epsilon, op.centred, op.gain_offset);
+    });
   });
 }
 

@@ -1,6 +1,5 @@
-// Into and out of four bits.
-#include "backends/cuda/device.cuh"
-#include "ops/codes.h"
+// Into and out of four bits, and the way to the products that read them.
+#include "backends/cuda/packed.cuh"
 #include "ops/workspace.h"
 
 namespace onefit::cuda {
@@ -86,6 +85,41 @@ void run(const Context& context, const QuantizeScales& op) {
 
 void run(const Context& context, const Dequantize& op) {
   with_packs(op.out.dtype, in_packs(op.out.cols, op.out), [&]<class T, int N>() { dequantize<T, N>(context, op); });
+}
+
+void run_packed(const Context& context, const FusedLinear& op) {
+  expect(in_packs(8, op.out, op.addend, op.bias), "aligned outputs");
+  const int64_t rows = op.in.rows;
+  const Tensor normed{context.workspace.data(), DType::bf16, rows, op.in.cols, op.in.cols};
+  const Tensor ranks{normed.data + normed.bytes(), DType::bf16, rows, op.down.rows, op.down.rows};
+  const Tensor& in = op.norm_weight ? normed : op.in;
+  if (op.norm_weight) run(context, Norm{normed, op.in, op.norm_weight, {}, {}, op.epsilon});
+  if (op.down) run_ranks(context, ranks, in, op.down);
+  if (op.adapters.slots) run(context, KeepRanks{ranks, op.adapters});
+
+  for (int64_t first = 0; first < rows; first += kPackedPassRows) {
+    const int64_t count = std::min(kPackedPassRows, rows - first);
+    const auto part = [=](const Tensor& t) { return t.row_range(first, count); };
+    PackedLinear linear{part(op.out),
+                        part(in),
+                        part(op.addend),
+                        op.up,
+                        part(ranks),
+                        op.bias.row<Bf16>(),
+                        narrow(count),
+                        narrow(op.out.cols),
+                        narrow(op.weight.rows),
+                        narrow(in.cols),
+                        narrow(ranks.cols)};
+    for (int i = 0, first_row = 0; i < FusedLinear::kMostSlices; ++i) {
+      linear.first_rows[i] = first_row;
+      if (i >= std::ssize(op.packed)) continue;
+      linear.slices[i] = PackedView(op.packed[i]);
+      first_row += narrow(op.packed[i].rows);
+    }
+    if (count <= kFewRows) return run_for_few(context, linear);
+    run_for_many(context, linear, reinterpret_cast<float*>(ranks.data + ranks.bytes()));
+  }
 }
 
 }  // namespace onefit::cuda
