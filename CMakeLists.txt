@@ -18,7 +18,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-
 include(cmake/dependencies.cmake)
 
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER engine_sources EXCLUDE REGEX "src/backends/cuda/")
+list(FILTER engine_sources EXCLUDE REGEX "src/backends/(cuda|gloo)/")
 add_library(onefit SHARED ${engine_sources} src/backends/cuda/loader.cpp)
 target_include_directories(onefit PUBLIC include PRIVATE src)
 target_link_libraries(onefit PRIVATE onefit_json onefit_blas Threads::Threads ${CMAKE_DL_LIBS})
@@ -26,6 +26,24 @@ target_compile_options(onefit PRIVATE -fopenmp-simd -fno-math-errno -fno-trappin
 set_target_properties(onefit PROPERTIES INSTALL_RPATH "$ORIGIN")
 install(TARGETS onefit LIBRARY DESTINATION onefit/lib)
 install(IMPORTED_RUNTIME_ARTIFACTS onefit_blas LIBRARY DESTINATION onefit/lib)
+
+set_source_files_properties(src/backends/remote/cluster.cpp src/backends/remote/worker.cpp PROPERTIES
+  COMPILE_DEFINITIONS ONEFIT_VERSION="${PROJECT_VERSION}")
+add_executable(onefit_worker programs/worker.cpp)
+target_link_libraries(onefit_worker PRIVATE onefit)
+set_target_properties(onefit_worker PROPERTIES INSTALL_RPATH "$ORIGIN")
+install(TARGETS onefit_worker RUNTIME DESTINATION onefit/lib)
+
+find_path(GLOO_HEADERS gloo/allreduce.h)
+find_library(GLOO_LIBRARY gloo)
+if(GLOO_HEADERS AND GLOO_LIBRARY)
+  add_library(onefit_gloo MODULE src/backends/gloo/plugin.cpp)
+  target_include_directories(onefit_gloo PRIVATE src include ${GLOO_HEADERS})
+  target_link_libraries(onefit_gloo PRIVATE ${GLOO_LIBRARY})
+  install(TARGETS onefit_gloo LIBRARY DESTINATION onefit/lib)
+else()
+  message(STATUS "onefit: building without Gloo, which only several CPU devices need")
+endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})

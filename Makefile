@@ -10,7 +10,7 @@ JOBS ?= $(shell nproc)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 PIP := .venv/bin/python -m pip --quiet
-NATIVE := $(shell find bindings examples include src tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+NATIVE := $(shell find bindings examples include programs src tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 # Brings the engine up to date. $(1) says whether to build the C++ tests.
 engine = --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.ONEFIT_TESTS=$(1) \
@@ -37,7 +37,7 @@ lint: .venv/group-lint build-tests
 	cp $(BUILD)/_core.pyi python/onefit/
 	.venv/bin/mypy
 	@.venv/bin/clang-format --dry-run --Werror $(NATIVE)
-	.venv/bin/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) '^$(CURDIR)/(bindings|examples|src|tests)/.*\.cpp$$'
+	.venv/bin/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) '^$(CURDIR)/(bindings|examples|programs|src|tests)/.*\.cpp$$'
 
 format: .venv/group-lint
 	.venv/bin/ruff check --fix-only

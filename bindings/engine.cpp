@@ -74,7 +74,11 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(seed))
         .def_rw(FIELD(wait_for_memory))
         .def_rw(FIELD(on_wait))
-        .def_rw(FIELD(find_limits));
+        .def_rw(FIELD(find_limits))
+        .def_rw(FIELD(tensor_parallel_size))
+        .def_rw(FIELD(ddp_timeout))
+        .def_rw(FIELD(start_workers))
+        .def_rw(FIELD(driver_host));
   }
 }
 

@@ -33,5 +33,5 @@ set_target_properties(onefit_cuda PROPERTIES
   CXX_VISIBILITY_PRESET hidden
   CUDA_VISIBILITY_PRESET hidden
   BUILD_WITH_INSTALL_RPATH ON # never the folder of the driver's stub
-  INSTALL_RPATH "$ORIGIN;$ORIGIN/../../nvidia/cu13/lib;$ORIGIN/../../nvidia/cudnn/lib;${CUDAToolkit_LIBRARY_DIR}")
+  INSTALL_RPATH "$ORIGIN;$ORIGIN/../../nvidia/cu13/lib;$ORIGIN/../../nvidia/cudnn/lib;$ORIGIN/../../nvidia/nccl/lib;${CUDAToolkit_LIBRARY_DIR}")
 install(TARGETS onefit_cuda LIBRARY DESTINATION onefit/lib)

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -63,8 +64,11 @@ struct ModelOptions {
   std::vector<TensorEntry> tensors, adapter_tensors;
 };
 
+using Environment = std::map<std::string, std::string>;
+
 struct EngineOptions {
-  std::string device;                             ///< "cuda:1", "cpu", "cpu:1". Default: cuda:0 if present, else cpu.
+  /// "cuda:1", "cpu", "cpu:1", or several with commas between them. Default: cuda:0 if present, else cpu.
+  std::string device;
   std::string target;                             ///< Plan for this card in place of a device; nothing can run.
   std::optional<int64_t> memory_budget;           ///< The most to take, overhead included. Default: what is free.
   std::optional<double> gpu_memory_utilization;   ///< The same cap as a share of the device.
@@ -86,6 +90,15 @@ struct EngineOptions {
   std::function<void(const std::string&)> on_wait;
   /// Adds to the plan's settings the longest row and the most sequences that the budget allows.
   bool find_limits = false;
+
+  /// So many neighbours in the list of devices share one copy of the model. With no list, the first so many are taken.
+  int tensor_parallel_size = 1;
+  /// Seconds for which a rank may take to start, or stay in one op.
+  double ddp_timeout = 1800;
+  /// Runs the program `onefit_worker` for each rank, with these variables, on the machine that has its device. Returns
+  /// what kills them all, which must not throw. Default: they are children of this process.
+  std::function<std::function<void()>(const std::vector<Environment>&)> start_workers{};
+  std::string driver_host = "127.0.0.1";  ///< Where workers reach this process.
 };
 
 }  // namespace onefit

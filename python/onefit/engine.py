@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from onefit import _core
+from onefit import _core, ranks
 from onefit.console import log, progress_bar
 from onefit.errors import OnefitError, blame
 from onefit.options import Options, unsupported
@@ -36,6 +36,9 @@ class EngineConfig(Options):
     """The options that `LLM` and every training config share."""
 
     device: str | list[str] | None = None
+    tensor_parallel_size: int | None = 1  # So many neighbours among the devices share one copy of the model.
+    distributed_executor_backend: Any = None  # "ray" has Ray place the ranks.
+    ddp_timeout: float | None = 1800  # Seconds for which a rank may take to start, or stay in one op.
     target: str | None = None  # Plan for this card in place of a device. Nothing can run.
     memory_budget: int | str | None = None
     gpu_memory_utilization: float | None = None
@@ -52,23 +55,24 @@ class EngineConfig(Options):
 
     RENAMED: ClassVar[Mapping[str, str]] = {"torch_dtype": "dtype"}
     UNNEEDED = frozenset({"trust_remote_code"})
-    REFUSED: ClassVar[Mapping[str, object]] = {"tensor_parallel_size": 1}
 
     def named_device(self) -> str | None:
         device = ",".join(self.device) if isinstance(self.device, list) else self.device
-        if device and "," in device:
-            raise unsupported("device", self.device, "Name one device.")
         return None if device == "auto" else device
 
     def engine_options(self, default_device: str | None, **overrides: object) -> _core.EngineOptions:
-        return self.fill(
+        options = self.fill(
             _core.EngineOptions(),
             device=self.named_device() or default_device or "",
             target=self.target or "",
             memory_budget=None if self.memory_budget is None else parse_size(self.memory_budget),
             on_wait=_tell_wait,
+            tensor_parallel_size=1 if self.tensor_parallel_size is None else self.tensor_parallel_size,
+            ddp_timeout=self.ddp_timeout or 1800,
             **overrides,
         )
+        ranks.place(options, self.distributed_executor_backend)
+        return options
 
 
 def _tell_wait(reason: str) -> None:

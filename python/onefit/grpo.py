@@ -13,6 +13,7 @@ from onefit.model import ModelLike
 from onefit.online import OnlineConfig, OnlineTrainer
 from onefit.prompts import Prompts
 from onefit.reporting import append_lines
+from onefit.ranks import count_replicas
 from onefit.rewards import Rewards, RewardSource
 from onefit.tokenizer import Tokenizer, require
 from onefit.toolbox import Tool, Toolbox, describe_tools
@@ -78,16 +79,16 @@ class GRPOConfig(OnlineConfig):
         **dict.fromkeys(("log_completions_hub_repo", "off_policy_mask_threshold")),
     }
 
-    def grpo_options(self, rewards: Rewards | None, tokenizer: "Tokenizer | None") -> _core.GrpoOptions:
+    def grpo_options(self, rewards: Rewards | None, tokenizer: "Tokenizer | None", replicas: int = 1) -> _core.GrpoOptions:
         if self.max_prompt_length is not None and self.max_prompt_length < 1:
             raise OnefitError(f"max_prompt_length must be at least 1, not {self.max_prompt_length}.")
         steps, size, batch = self.steps_per_generation, self.generation_batch_size, self.per_device_train_batch_size
         if size is not None:
-            steps = steps or size // max(batch, 1)
-            if steps * batch != size:
+            steps = steps or size // max(batch * replicas, 1)
+            if steps * batch * replicas != size:
                 raise OnefitError(
-                    f"generation_batch_size={size} must be per_device_train_batch_size={batch} times a whole number, "
-                    "which is steps_per_generation."
+                    f"generation_batch_size={size} must be per_device_train_batch_size={batch} times "
+                    f"{f'{replicas} devices times ' if replicas > 1 else ''}a whole number, which is steps_per_generation."
                 )
         scale = "group" if self.scale_rewards is True else self.scale_rewards or "none"
         return self.online_options(
@@ -123,9 +124,9 @@ class GRPOTrainer(OnlineTrainer[GRPOConfig]):
             self._toolbox = Toolbox(tools, tokenizer, Template(tokenizer, **self._template_variables), self._awaiter)
         self._tables: dict[bool, CompletionTable] = {}  # The latest of training and of evaluation.
 
-        grpo = config.grpo_options(self._rewards, self.processing_class)
-        prompts = self._prompt_ids(self._train_prompts), self._prompt_ids(self._eval_prompts)
         placement = self.model.core_options(config, self.processing_class)
+        grpo = config.grpo_options(self._rewards, self.processing_class, count_replicas(placement[1]))
+        prompts = self._prompt_ids(self._train_prompts), self._prompt_ids(self._eval_prompts)
         train = config.train_options(shuffle=config.shuffle_dataset)
         self._adopt(_core.Trainer.grpo(*placement, train, grpo, *prompts, self.model.trained_core()))
         if grpo.sampling.stop:

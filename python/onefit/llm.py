@@ -64,7 +64,7 @@ class LLMConfig(EngineConfig):
 
     UNNEEDED = frozenset(
         {"block_size", "compilation_config", "disable_custom_all_reduce", "disable_log_stats", "enforce_eager"}
-        | {"distributed_executor_backend", "enable_chunked_prefill", "enable_sleep_mode", "max_seq_len_to_capture"}
+        | {"enable_chunked_prefill", "enable_sleep_mode", "max_seq_len_to_capture"}
         | {"fully_sharded_loras", "max_cpu_loras", "model_impl", "swap_space"}
     )
     REFUSED: ClassVar[Mapping[str, object]] = {

@@ -19,6 +19,7 @@ _REMEDIES = {
     "push_to_hub": "Upload the output folder with `hf upload`.",
     "guided_decoding": "Use structured_outputs.",
     "data_collator": "Choose the labels with completion_only_loss, assistant_only_loss or a `labels` column.",
+    "data_parallel_size": "Name that many times tensor_parallel_size devices in `device`.",
     "load_in_8bit": "Use load_in_4bit.",
 }
 

@@ -73,10 +73,10 @@ class TrainingConfig(EngineConfig):
         | {"torch_compile", "torch_compile_backend", "torch_compile_mode", "torch_empty_cache_steps"}
         | {"per_device_eval_batch_size", "eval_accumulation_steps", "eval_do_concat_batches", "batch_eval_metrics"}
         | {"prediction_loss_only", "pad_to_multiple_of", "skip_memory_metrics", "include_num_input_tokens_seen"}
-        # There is no data loader, and one process.
+        # There is no data loader, and the script runs in one process.
         | {"dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent_workers", "dataloader_in_order"}
         | {"dataloader_prefetch_factor", "dataloader_multiprocessing_context", "accelerator_config", "local_rank"}
-        | {"ddp_backend", "ddp_broadcast_buffers", "ddp_bucket_cap_mb", "ddp_find_unused_parameters", "ddp_timeout"}
+        | {"ddp_backend", "ddp_broadcast_buffers", "ddp_bucket_cap_mb", "ddp_find_unused_parameters"}
         | {"ddp_static_graph", "average_tokens_across_devices", "eval_use_gather_object", "log_level_replica"}
         | {"log_on_each_node", "save_on_each_node"}
         # transformers' own loop does not read these either.

@@ -3,50 +3,11 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <cerrno>
 #include <cstdio>
-#include <cstring>
 
 #include "base/json.h"
 
 namespace onefit {
-namespace {
-
-[[noreturn]] void fail_with_errno(const char* action, const fs::path& path) {
-  fail("Cannot ", action, " ", path.string(), ": ", std::strerror(errno), ".");
-}
-
-}  // namespace
-
-File::File(fs::path path, int flags)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
-  if (descriptor_ < 0) fail_with_errno("open", path_);
-}
-
-File::~File() { close(descriptor_); }
-
-void File::read(int64_t offset, std::span<std::byte> into) const {
-  while (!into.empty()) {
-    const ssize_t count = TEMP_FAILURE_RETRY(pread(descriptor_, into.data(), into.size(), offset));
-    if (count < 0) fail_with_errno("read", path_);
-    require(count > 0, path_.string(), " ends too early, at byte ", offset, "; download or copy it again.");
-    into = into.subspan(count);
-    offset += count;
-  }
-}
-
-void File::write(int64_t offset, std::span<const std::byte> bytes) const {
-  while (!bytes.empty()) {
-    const ssize_t count = TEMP_FAILURE_RETRY(pwrite(descriptor_, bytes.data(), bytes.size(), offset));
-    if (count < 0) fail_with_errno("write", path_);
-    bytes = bytes.subspan(count);
-    offset += count;
-  }
-}
-
-void File::sync() const {
-  if (fsync(descriptor_) != 0 && errno != EINVAL) fail_with_errno("write", path_);
-}
 
 Draft::Draft(fs::path destination)
     : destination_(std::move(destination)),

@@ -1,32 +1,10 @@
 // Files that are either whole or not there.
 #pragma once
 
-#include <cstdint>
-#include <filesystem>
-#include <span>
-
+#include "base/file.h"
 #include "base/json_fwd.h"
 
 namespace onefit {
-
-namespace fs = std::filesystem;
-
-/// An open file whose errors name it.
-class File {
- public:
-  File(fs::path path, int flags);
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File();
-
-  void read(int64_t offset, std::span<std::byte> into) const;
-  void write(int64_t offset, std::span<const std::byte> bytes) const;
-  void sync() const;
-
- private:
-  fs::path path_;
-  int descriptor_;
-};
 
 /// A file or folder that is built under a hidden name and takes its own only in `publish`. Otherwise it is removed.
 class Draft {

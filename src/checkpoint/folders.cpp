@@ -51,6 +51,8 @@ void save_model(Device& device, const Model& model, const fs::path& folder, bool
   // An adapter on a tied head changes the head and not the embedding.
   const bool tied = blueprint.is_tied() && !(blueprint.adapter && model.find(Role::head)->lora);
   const bool unpacks = !blueprint.packed.empty() && !keep_packed;
+  require(unpacks || blueprint.packed.empty() || model.spec().shards == 1,
+          "A model in shards cannot be saved in four bits. Use save_merged, or open it on one device.");
   const DType dtype = unpacks && blueprint.storage == DType::f32 ? DType::bf16 : blueprint.storage;
   std::vector<SavedTensor> tensors;
   std::vector<RawTensor> raw;

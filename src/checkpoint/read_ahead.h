@@ -1,4 +1,4 @@
-// Threads that read files into one fixed buffer, ahead of the device that takes the bytes from there.
+// From files to a device, through one fixed buffer.
 #pragma once
 
 #include <functional>
@@ -10,9 +10,8 @@
 namespace onefit {
 
 struct Chunk {
-  int64_t bytes = 0;
-  std::function<void(std::byte*)> read;     ///< On any thread.
-  std::function<void(std::byte*)> consume;  ///< On the caller's, in order. Its ops may read the bytes where they lie.
+  FileRegion region;
+  std::function<void(std::byte*)> consume;  ///< In order. Its ops may read the bytes where they lie.
 };
 
 /// The size that chunks should keep to, and that of the whole buffer.

@@ -35,7 +35,7 @@ void require_finite(const StoredTensor& stored) {
   for (int64_t first = 0; first < stored.shape[0]; first += each) {
     const int64_t rows = std::min(each, stored.shape[0] - first);
     bits.resize(rows * cols * halves);
-    stored.read_rows(file, false, first, rows, reinterpret_cast<std::byte*>(bits.data()));
+    stored.region(false).part(first, rows, 0, cols).read(file, reinterpret_cast<std::byte*>(bits.data()));
     for (int64_t high = halves - 1; high < std::ssize(bits); high += halves) {
       if ((bits[high] & 0x7FFF) >= too_large)
         fail(stored.where(), " holds NaN or a huge value. Its training diverged.");

@@ -21,16 +21,16 @@ class Staging {
         as_f32_(take()) {}
 
   /// Of a tensor with four bits, only the shape.
-  Tensor piece(int64_t first) const {
+  Tensor piece(int64_t first, int64_t end) const {
     Tensor part = tensor_;
-    part.rows = std::min(rows_, tensor_.rows - first);
+    part.rows = std::min(rows_, end - first);
     return part ? tensor_.row_range(first, part.rows) : part;
   }
 
   /// Calls `body(first row, piece)`.
   template <class Body>
   void for_pieces(const Body& body) const {
-    for (int64_t first = 0; first < tensor_.rows; first += rows_) body(first, piece(first));
+    for (int64_t first = 0; first < tensor_.rows; first += rows_) body(first, piece(first, tensor_.rows));
   }
 
   /// A place for the piece's bytes as a file has them.
@@ -72,15 +72,20 @@ class Staging {
   Tensor as_stored_, as_f32_;
 };
 
-/// Writes some rows of a matrix into a file that has it transposed, from `offset` on.
-void write_as_columns(const File& file, int64_t offset, const Tensor& whole, int64_t first, int64_t rows,
-                      const Bytes& bytes) {
-  const int64_t size = std::ssize(bytes) / (rows * whole.cols);
-  Bytes column(rows * size);
-  for (int64_t col = 0; col < whole.cols; ++col) {
-    for (int64_t row = 0; row < rows; ++row)
-      std::memcpy(&column[row * size], &bytes[(row * whole.cols + col) * size], size);
-    file.write(offset + (col * whole.rows + first) * size, column);
+/// Writes what one shard is the first to hold of a tensor, which lies at `whole` in the file.
+void write_shard(Device& device, const SavedTensor& saved, int shard, const File& file, const FileRegion& whole) {
+  const Staging staging(device, saved.source.tensor);
+  for (const Block& block : saved.source.blocks(shard)) {
+    if (!block.is_first_copy) continue;
+    const int64_t end = block.rows.own + block.rows.size;
+    for (int64_t first = block.rows.own; first < end;) {
+      const Tensor piece = staging.piece(first, end);
+      const Bytes bytes = device.download<std::byte>(staging.prepare(saved, first, piece)).get();
+      // Only a vector has blocks side by side.
+      whole.part(block.rows.whole + first - block.rows.own, piece.rows, block.cols.whole, block.cols.size)
+          .write(file, &bytes[block.cols.own * whole.size]);
+      first += piece.rows;
+    }
   }
 }
 
@@ -114,14 +119,13 @@ void save_tensors(Device& device, const fs::path& path, const std::vector<SavedT
   file.write(0, std::as_bytes(std::span(header)));
   int64_t offset = std::ssize(header);
   for (const SavedTensor& saved : tensors) {
-    const Tensor& whole = saved.source.tensor;
-    const Staging staging(device, whole);
-    staging.for_pieces([&](int64_t first, const Tensor& piece) {
-      const Bytes bytes = device.download<std::byte>(staging.prepare(saved, first, piece)).get();
-      if (saved.source.transposed) return write_as_columns(file, offset, whole, first, piece.rows, bytes);
-      file.write(offset + first * whole.cols * size_of(saved.dtype), bytes);
-    });
-    offset += whole.count() * size_of(saved.dtype);
+    const int64_t rows = saved.source.whole_rows();
+    const int64_t cols = saved.source.whole_cols();
+    const bool transposed = saved.source.transposed;
+    const FileRegion whole{{}, offset, size_of(saved.dtype), rows, cols, transposed ? 1 : cols, transposed ? rows : 1};
+    Device& holder = saved.holder != nullptr ? *saved.holder : device;
+    holder.for_shards([&](int shard) { write_shard(holder, saved, shard, file, whole); });
+    offset += whole.bytes();
   }
   for (const auto& [entry, data, text] : raw) {
     file.write(offset, std::as_bytes(std::span(text)));
@@ -154,7 +158,7 @@ void rehearse_streaming(Device& device, const Model& model, const std::vector<Na
   for (const Module& module : model.modules()) {
     for (const NamedTensor& named : named_slices(module, false)) {
       const Staging staging(device, named.tensor);
-      staging.prepare(merged(module, named, model.blueprint().storage), 0, staging.piece(0));
+      staging.prepare(merged(module, named, model.blueprint().storage), 0, staging.piece(0, named.tensor.rows));
     }
   }
 }

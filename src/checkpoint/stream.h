@@ -15,6 +15,7 @@ struct SavedTensor {
   NamedTensor source;
   DType dtype;                      ///< In the file.
   const LoraSlice* fold = nullptr;  ///< An adapter to add on the way.
+  Device* holder = nullptr;         ///< If another replica has it.
 };
 
 /// Each in the dtype that it has.

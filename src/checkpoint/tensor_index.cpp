@@ -1,7 +1,6 @@
 #include "checkpoint/tensor_index.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "model/spec.h"
 
@@ -74,26 +73,10 @@ bool StoredTensor::is_dense() const {
   return true;
 }
 
-void StoredTensor::read_rows(const File& source, bool transposed, int64_t first, int64_t rows, std::byte* into) const {
-  const int64_t size = size_of(dtype.value());
-  const size_t col_axis = transposed ? 0 : shape.size() - 1;
-  const int64_t cols = shape[col_axis];
-  const int64_t col_stride = strides[col_axis];
-  const int64_t row_stride = shape.size() == 1 ? cols : strides[1 - col_axis];
-  const auto read = [&](int64_t row, int64_t col, int64_t count, std::byte* to) {
-    source.read(offset + ((first + row) * row_stride + col * col_stride) * size, std::span(to, count * size));
-  };
-  if (col_stride == 1 && row_stride == cols) return read(0, 0, rows * cols, into);
-  if (col_stride == 1) {
-    for (int64_t row = 0; row < rows; ++row) read(row, 0, cols, into + row * cols * size);
-    return;
-  }
-  const int64_t run = row_stride == 1 ? rows : 1;
-  std::vector<std::byte> column(rows * size);
-  for (int64_t col = 0; col < cols; ++col) {
-    for (int64_t row = 0; row < rows; row += run) read(row, col, run, &column[row * size]);
-    for (int64_t row = 0; row < rows; ++row) std::memcpy(into + (row * cols + col) * size, &column[row * size], size);
-  }
+FileRegion StoredTensor::region(bool transposed) const {
+  if (shape.size() == 1) return {file, offset, size_of(dtype.value()), 1, shape[0], shape[0], strides[0]};
+  const size_t rows = transposed ? 1 : 0;
+  return {file, offset, size_of(dtype.value()), shape[rows], shape[1 - rows], strides[rows], strides[1 - rows]};
 }
 
 const StoredTensor* TensorIndex::find(const std::string& name) const {

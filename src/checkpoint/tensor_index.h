@@ -31,8 +31,8 @@ struct StoredTensor : TensorEntry {
   int64_t bytes() const;
   bool is_dense() const;
 
-  /// Some rows of a matrix, or the one row of a vector, with no gaps. With `transposed` its columns count as rows.
-  void read_rows(const File& source, bool transposed, int64_t first, int64_t rows, std::byte* into) const;
+  /// A vector is one row. With `transposed` its columns count as rows.
+  FileRegion region(bool transposed) const;
 };
 
 struct TensorIndex {

@@ -6,11 +6,14 @@
 
 namespace onefit {
 
-Generator& Runtime::generator() {
+std::deque<Generator>& Runtime::generators() {
   load();
-  if (generator_) return *generator_;
+  if (!generators_.empty()) return generators_;
   poison();
-  return generator_.emplace(residents_->device, residents_->model, layout_.generation.value(), job_.vocabulary);
+  std::deque<Generator> made;
+  for (Residents& residents : replicas_)
+    made.emplace_back(residents.device, residents.model, layout_.generation.value(), job_.vocabulary);
+  return generators_ = std::move(made);
 }
 
 void Runtime::dismiss_desk() {
@@ -21,7 +24,7 @@ void Runtime::dismiss_desk() {
 void Runtime::end_generation() {
   const Turn turn = take_turn();
   dismiss_desk();
-  generator_.reset();
+  generators_.clear();
   if (sampler_) sampler_->end_generation();
 }
 
@@ -34,19 +37,20 @@ std::vector<Result> Runtime::generate(const std::vector<Request>& requests, Dist
     return sampler_->generate(requests, reported, listener);
   }
   check_requests(requests, job_.vocabulary, layout_.generation.value());
-  Generator& open = generator();
+  std::deque<Generator>& open = generators();
   dismiss_desk();
   const RaisedFlag flag(generating_);
   const uint64_t key = derive_key(derive_key(job_.options.seed, Stream::unseeded), calls_++);
-  std::vector<Result> results = open.generate(requests, key, reported, listener);
-  entry_.set(residents_->device.committed());
+  std::vector<Result> results =
+      onefit::generate(open, reported, requests, job_.vocabulary, layout_.generation->length, key, listener);
+  update_books();
   return results;
 }
 
 std::shared_ptr<Desk> Runtime::open_desk() {
   const Turn turn = take_open_turn();
   if (sampler_) return sampler_->open_desk();
-  return std::make_shared<Desk>(job_.vocabulary, layout_.generation.value(),
+  return std::make_shared<Desk>(job_.vocabulary, layout_.generation.value(), job_.placement.replicas(),
                                 derive_key(job_.options.seed, Stream::served));
 }
 
@@ -57,11 +61,11 @@ void Runtime::serve(const std::shared_ptr<Desk>& desk, int tenure, const std::fu
     update_sampler();
     return sampler_->serve(desk, sampler_->tenure(), goes_on);
   }
-  Generator& open = generator();
+  std::deque<Generator>& open = generators();
   if (desk_ != desk) dismiss_desk();
   desk_ = desk;
   desk->work(open, goes_on);
-  entry_.set(residents_->device.committed());
+  update_books();
 }
 
 std::shared_ptr<const Adapter> Runtime::open_adapter(const std::filesystem::path& folder,
@@ -81,9 +85,12 @@ void Runtime::update_sampler() {
   load();
   if (!sampler_is_stale_) return;
   const auto trained = job_.blueprint.adapter ? &Model::adapter_tensors : &Model::base_tensors;
-  sampler_->with_residents([&](Residents& other) {
-    copy_tensors(other.device, (other.model.*trained)(), residents_->device, (residents_->model.*trained)());
-    other.model.refresh_adapter();
+  Residents& own = replicas_.front();
+  sampler_->with_replicas([&](Replicas& others) {
+    for (Residents& other : others) {
+      copy_tensors(other.device, (other.model.*trained)(), own.device, (own.model.*trained)());
+      other.model.refresh_adapter();
+    }
   });
   sampler_is_stale_ = false;
 }

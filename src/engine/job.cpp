@@ -5,7 +5,9 @@
 
 #include "checkpoint/bitsandbytes.h"
 #include "checkpoint/folders.h"
+#include "engine/ranks.h"
 #include "generate/generator.h"
+#include "model/shards.h"
 #include "onefit/engine.h"
 
 namespace onefit {
@@ -79,6 +81,20 @@ bool is_same_adapter(const std::optional<AdapterSpec>& a, const std::optional<Ad
   return a->modules == b->modules && a->whole == b->whole && a->options.lora_dropout == b->options.lora_dropout;
 }
 
+void check_packed_shards(const Blueprint& blueprint) {
+  for (const ModuleSpec& module : blueprint.spec.table) {
+    for (const Slice& slice : module.slices) {
+      const auto found = blueprint.packed.find(slice.name);
+      if (found == blueprint.packed.end()) continue;
+      require(module.role != Role::head, "With tensor_parallel_size the head cannot have four bits. Add ", slice.name,
+              " to llm_int8_skip_modules.");
+      require(module.cols % found->second.block == 0, "tensor_parallel_size=", blueprint.spec.shards,
+              " would cut through the four-bit blocks of ", slice.name, ": a shard's ", module.cols,
+              " columns must be a multiple of ", found->second.block, ".");
+    }
+  }
+}
+
 /// Files that have four bits are read as they are.
 void choose_packing(Blueprint& blueprint, const ModelOptions& source, const std::optional<TensorIndex>& weights) {
   blueprint.packed = weights ? stored_packings(blueprint.spec, *weights) : std::map<std::string, Packing>();
@@ -92,6 +108,7 @@ void choose_packing(Blueprint& blueprint, const ModelOptions& source, const std:
     require(!blueprint.adapter || !blueprint.adapter->whole.contains(name), "modules_to_save names ", name,
             ", which the files hold in four bits.");
   }
+  if (blueprint.spec.shards > 1) check_packed_shards(blueprint);
 }
 
 void choose_dtypes(Blueprint& blueprint, const ModelOptions& source, const Placement& placement) {
@@ -134,14 +151,19 @@ void open_reward_models(Job& job) {
   }
 }
 
-std::optional<Job> split_off_generation(Job& job, const std::string& earlier, int64_t inherited) {
+std::optional<Job> split_off_generation(Job& job, const Placement* earlier, int64_t inherited) {
   if (job.options.generation_device.empty() || !job.demand.training) return {};
   EngineOptions options = job.options;
   options.device = std::exchange(options.generation_device, "");
-  const std::string name = Placement(options).name();
-  if (name == job.placement.name()) return {};
-  Job sampler{job.source, options, Placement(options, name == earlier ? inherited : 0), job.blueprint, job.vocabulary,
-              {},         {}};
+  const std::vector<std::string> names = name_ranks(list_ranks({.device = options.device, .target = options.target}));
+  if (names == job.placement.names()) return {};
+  require(
+      job.placement.shards() == 1,
+      "generation_device does not go with tensor_parallel_size. Leave it out: the shards generate where they train.");
+  options.start_workers = nullptr;
+  const bool is_same = earlier != nullptr && earlier->names() == names;
+  Job sampler{job.source, options, Placement(options, is_same ? inherited : 0), job.blueprint, job.vocabulary, {}, {}};
+  sampler.blueprint.replicas = sampler.placement.replicas();
   choose_dtypes(sampler);
   sampler.blueprint.parking = Parking::nothing;
   sampler.blueprint.trainable = false;
@@ -152,10 +174,13 @@ std::optional<Job> split_off_generation(Job& job, const std::string& earlier, in
   return sampler;
 }
 
-Job open_job(const ModelOptions& model, const EngineOptions& options, bool trainable) {
-  Job job{model, options, Placement(options), read_blueprint(model, options.max_model_len.value_or(0)), {}, {}, {}};
+Job open_job(const ModelOptions& model, const EngineOptions& options, bool trainable, const Placement* earlier) {
+  Job job{model, options, Placement(options, 0, earlier), read_blueprint(model, options.max_model_len.value_or(0)), {},
+          {},    {}};
   const ModelSpec& spec = job.blueprint.spec;
   check_limits(options, spec);
+  cut_into_shards(job.blueprint.spec, job.placement.shards());
+  job.blueprint.replicas = job.placement.replicas();
   if (job.source.name.empty()) job.source.name = model.folder.string();
   job.blueprint.trainable = trainable;
   job.blueprint.slots = choose_slots(options, job.blueprint);
@@ -175,11 +200,16 @@ Job open_job(const ModelOptions& model, const EngineOptions& options, bool train
 Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, EngineOptions options) {
   const Blueprint& held = earlier.blueprint;
   require(held.trainable, "Only the engine of a trainer can be taken over; this one has no room for gradients.");
-  if (options.device.empty()) options.device = earlier.placement.name();
+  if (options.device.empty()) {
+    options.device = earlier.placement.names().size() > 1 ? earlier.options.device : earlier.placement.name();
+    if (options.tensor_parallel_size == 1) options.tensor_parallel_size = earlier.placement.shards();
+  }
   if (model.dtype == "auto") model.dtype = earlier.source.dtype;
-  Job job = open_job(model, options, true);
-  keep(job.placement.name() == earlier.placement.name() && options.target == earlier.options.target,
-       "its device must be ", earlier.placement.name(), ", with no other target");
+  Job job = open_job(model, options, true, &earlier.placement);
+  keep(job.placement.names() == earlier.placement.names() && options.target == earlier.options.target,
+       "its device must be ", join(earlier.placement.names(), ","), ", with no other target");
+  keep(job.placement.shards() == earlier.placement.shards(), "its tensor_parallel_size must be ",
+       earlier.placement.shards());
   keep(job.blueprint.storage == held.storage, "its dtype must be ", name_of(held.storage));
   keep(model.folder == earlier.source.folder, "its model must be ", earlier.source.name);
   keep(is_same_adapter(job.blueprint.adapter, held.adapter), "it cannot add, drop or change an adapter");
@@ -187,7 +217,7 @@ Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, Eng
   keep(job.blueprint.spec.max_positions == held.spec.max_positions,
        "its max_model_len cannot change LongRoPE's factors");
   job.inherits = true;
-  job.placement = Placement(options, inherited);
+  job.placement = Placement(options, inherited, &earlier.placement);
   job.blueprint = held;
   job.weight_seed = earlier.weight_seed;
   job.source.dummy = earlier.source.dummy;
@@ -197,7 +227,25 @@ Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, Eng
 
 void choose_moments(Job& job, bool compact) {
   keep(!job.inherits || job.blueprint.compact_moments == compact, "its optim must have the same number of bits");
+  require(!compact || job.placement.shards() == 1,
+          "An 8-bit optim does not go with tensor_parallel_size, since its checkpoints would depend on the shards.");
   job.blueprint.compact_moments = compact;
+}
+
+void share_demand(Job& job) {
+  const int replicas = job.placement.replicas();
+  GenerationDemand& generation = job.demand.generation;
+  if (replicas == 1) return;
+  if (generation.sequences)
+    generation.sequences = round_up(ceil_div(*generation.sequences, replicas), generation.group);
+  if (!job.demand.training) return;
+  TrainingDemand& training = *job.demand.training;
+  // Each replica has whole groups, and the longest rows may fall to one.
+  training.step_tokens = std::max(ceil_div(training.step_tokens, replicas), training.groups.most_rows);
+  training.step_sequences = std::max(ceil_div(training.step_sequences, replicas), training.groups.size + 1);
+  std::erase_if(training.typical_step, [&, first = training.typical_step.data()](const int64_t& row) {
+    return (&row - first) / training.groups.size % replicas != 0;
+  });
 }
 
 ParameterCount count_parameters(const ModelOptions& model) {

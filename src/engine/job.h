@@ -32,7 +32,8 @@ struct Job {
 };
 
 /// Checks the options and reads the configs and the tensor headers. The demand is that of generation alone.
-Job open_job(const ModelOptions& model, const EngineOptions& options, bool trainable);
+Job open_job(const ModelOptions& model, const EngineOptions& options, bool trainable,
+             const Placement* earlier = nullptr);
 
 /// A training job for the weights that `earlier` trains, whose arena has `inherited` bytes. An empty device and the
 /// dtype "auto" mean the earlier ones; any other change to the weights or their place is refused.
@@ -45,8 +46,11 @@ void choose_moments(Job& job, bool compact);
 void open_reward_models(Job& job);
 
 /// If `generation_device` names another device, moves the job's generation into a job for that one. An earlier such job
-/// has `inherited` bytes on the device called `earlier`.
-std::optional<Job> split_off_generation(Job& job, const std::string& earlier, int64_t inherited);
+/// has `inherited` bytes in the placement `earlier`.
+std::optional<Job> split_off_generation(Job& job, const Placement* earlier, int64_t inherited);
+
+/// Makes the demand of all replicas that of one.
+void share_demand(Job& job);
 
 /// Sets the arithmetic and the storage, four bits included, that the source means on the job's device.
 void choose_dtypes(Job& job);

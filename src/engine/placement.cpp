@@ -3,14 +3,15 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cstdlib>
 #include <map>
 #include <mutex>
 
 #include "backends/cpu/cpu.h"
 #include "backends/cuda/cuda.h"
+#include "backends/remote/remote.h"
 #include "checkpoint/read_ahead.h"
+#include "engine/ranks.h"
 
 namespace onefit {
 namespace {
@@ -23,38 +24,31 @@ int64_t add_to_books(const std::string& device, int64_t bytes) {
   return committed[device] += bytes;
 }
 
-int64_t overhead_in(const DeviceState& state, const std::string& device) {
-  return std::max<int64_t>(0, state.own - add_to_books(device, 0));
-}
-
-/// "cuda:1" as "cuda" and 1.
-std::pair<std::string, int> parse_device(const std::string& text) {
-  const size_t colon = text.find(':');
-  const std::string kind = text.substr(0, colon);
-  const std::string digits = colon == std::string::npos ? "0" : text.substr(colon + 1);
-  int index = -1;
-  const char* end = digits.data() + digits.size();
-  const bool whole = std::from_chars(digits.data(), end, index).ptr == end;
-  require((kind == "cpu" || kind == "cuda") && whole && index >= 0, "device=\"", text,
-          "\" is not a device; write it as \"cuda:0\", \"cpu\" or \"cpu:1\".");
-  return {kind, index};
+/// How many ranks take their memory from the same pool as this one.
+int sharers(const std::vector<DeviceState>& states, size_t rank) {
+  return static_cast<int>(std::ranges::count(states, states[rank].address, &DeviceState::address));
 }
 
 }  // namespace
 
-Placement::Placement(const EngineOptions& options, int64_t inherited)
-    : imagined_(!options.target.empty()), inherited_(inherited) {
-  const auto [kind, index] = parse_device(!options.device.empty()                 ? options.device
-                                          : imagined_ || cuda::device_count() > 0 ? "cuda"
-                                                                                  : "cpu");
-  index_ = index;
-  gpu_ = imagined_ || kind == "cuda";
-  name_ = concat(gpu_ ? "cuda:" : "cpu:", index);
-  if (gpu_ && !imagined_) {
-    require(index < cuda::device_count(), "device=\"", name_, "\" is not there: ", cuda::device_count(),
-            " GPUs are visible. `onefit devices` lists what can be named.");
+Placement::Placement(const EngineOptions& options, int64_t inherited, const Placement* earlier)
+    : imagined_(!options.target.empty()), inherited_(inherited), shards_(options.tensor_parallel_size) {
+  const std::vector<DeviceName> ranks = list_ranks(options);
+  names_ = name_ranks(ranks);
+  index_ = ranks[0].index;
+  gpu_ = ranks[0].gpu;
+  if (imagined_) {
+    target_ = named_target(options.target);
+  } else {
+    if (ranks.size() == 1 && gpu_) cuda::require_device(index_);
+    if (ranks.size() > 1) {
+      cluster_ = earlier != nullptr && earlier->names_ == names_ && earlier->shards_ == shards_
+                     ? earlier->cluster_
+                     : std::make_shared<remote::Cluster>(ranks, options);
+    }
+    settle_target();
   }
-  target_ = imagined_ ? named_target(options.target) : probe().target;
+  target_.teams = (shards_ > 1 ? 1 : 0) + (replicas() > 1 ? 1 : 0);
 
   const DeviceInfo info = look();
   const int64_t cap = options.memory_budget.value_or(info.total);
@@ -67,18 +61,55 @@ Placement::Placement(const EngineOptions& options, int64_t inherited)
   budget_ = std::min(info.free - kept_free_, cap_);
 }
 
+/// One plan serves all ranks, so they must be alike. CPU ranks of one machine share its cores.
+void Placement::settle_target() {
+  const std::vector<DeviceState> states = probe();
+  target_ = states[0].target;
+  for (size_t rank = 0; rank < states.size(); ++rank) {
+    const Target& own = states[rank].target;
+    require(own.sm == target_.sm && (!gpu_ || own.processors == target_.processors),
+            "The devices of a run must be alike, but ", name(), " is ", target_.name, " and ", names_[rank], " is ",
+            own.name, ".");
+    const int count = sharers(states, rank);
+    if (!gpu_) target_.processors = std::clamp(own.processors / count, 1, target_.processors);
+    if (!gpu_ || count == 1) continue;
+    require(std::getenv("ONEFIT_SHARE_CARDS") != nullptr, names_[rank], " is the card of ", count,
+            " ranks. Give each its own or, for a test, set ONEFIT_SHARE_CARDS=1.");
+    shares_card_ = true;
+  }
+}
+
 int64_t Placement::room() const { return std::min(look().free - kept_free_, cap_); }
 
 bool Placement::can_park() const { return gpu_ || std::getenv("ONEFIT_PARK_ON_CPU") != nullptr; }
 
-bool Placement::shares_memory_with(const std::string& device) const {
-  const auto [kind, index] = parse_device(device.empty() ? "cpu" : device);
-  return gpu_ ? kind == "cuda" && index == index_ : kind == "cpu";
+int64_t Placement::host_shortfall(int64_t each) const {
+  const std::vector<DeviceState> hosts = probe(true);
+  int64_t most = 0;
+  for (size_t rank = 0; rank < hosts.size(); ++rank)
+    most = std::max(most, sharers(hosts, rank) * each - hosts[rank].info.free);
+  return most;
 }
 
-DeviceState Placement::probe() const {
-  if (imagined_) return {target_, {name_, target_.name, target_.memory, target_.memory, {}}};
-  return gpu_ ? cuda::probe(index_) : cpu::probe();
+bool Placement::shares_memory_with(const std::string& device) const {
+  const DeviceName other = parse_device(device.empty() ? "cpu" : device);
+  return gpu_ ? std::ranges::count(names_, other.text()) > 0 : !other.gpu;
+}
+
+/// In each state `own` is the overhead alone.
+std::vector<DeviceState> Placement::probe(bool host) const {
+  std::vector<DeviceState> states;
+  if (cluster_) {
+    states = cluster_->probe(host);
+    for (int rank = 0; DeviceState & state : states) state.address += " of " + cluster_->host_of(rank++);
+  } else if (imagined_) {
+    for (const std::string& name : names_)
+      states.push_back({target_, {name, target_.name, target_.memory, target_.memory, {}}, 0, name});
+  } else {
+    DeviceState& state = states.emplace_back(gpu_ && !host ? cuda::probe(index_) : cpu::probe());
+    state.own = std::max<int64_t>(0, state.own - add_to_books(name(), 0));
+  }
+  return states;
 }
 
 int64_t Placement::address_space() const {
@@ -88,23 +119,38 @@ int64_t Placement::address_space() const {
 }
 
 DeviceInfo Placement::look() const {
-  DeviceState state = probe();
-  state.info.name = name_;
-  state.info.free += inherited_ + std::min(overhead_in(state, name_), target_.overhead());
-  return state.info;
+  std::vector<DeviceState> states = probe();
+  for (size_t rank = 0; rank < states.size(); ++rank) {
+    DeviceInfo& info = states[rank].info;
+    info.name = names_[rank];
+    info.free = info.free / sharers(states, rank) + inherited_ + std::min(states[rank].own, target_.overhead());
+  }
+  return std::ranges::min(states, {}, [](const DeviceState& state) { return state.info.free; }).info;
 }
 
-DeviceUsage Placement::surroundings() const {
-  const DeviceState state = probe();
-  DeviceUsage usage;
-  usage.overhead = overhead_in(state, name_);
-  for (const Process& process : state.info.others) usage.others += process.bytes;
-  return usage;
+std::vector<DeviceUsage> Placement::surroundings() const {
+  std::vector<DeviceUsage> usages(names_.size());
+  if (cluster_ && cluster_->has_ended()) return usages;
+  for (auto usage = usages.begin(); const DeviceState& state : probe()) {
+    usage->overhead = state.own;
+    for (const Process& process : state.info.others) usage->others += process.bytes;
+    ++usage;
+  }
+  return usages;
 }
 
-std::unique_ptr<Backend> Placement::make_backend() const {
+std::unique_ptr<Backend> Placement::make_backend(int replica) const {
   require(!imagined_, "target=\"", target_.name, "\" only makes a plan. Leave it out to run.");
+  if (cluster_) return remote::make_backend(cluster_, replica * shards_, shards_, target_, shares_card_);
   return gpu_ ? cuda::make_backend(index_) : cpu::make_backend(target_);
+}
+
+void Placement::await_workers() const {
+  if (cluster_) cluster_->probe(true);
+}
+
+void Placement::stop_workers() const {
+  if (cluster_) cluster_->stop();
 }
 
 void ArenaEntry::set(int64_t committed) {

@@ -1,4 +1,4 @@
-// The one device that the user named, and how much of it the run may take.
+// The devices that the user named, and how much of each the run may take.
 #pragma once
 
 #include <memory>
@@ -9,13 +9,23 @@
 
 namespace onefit {
 
+namespace remote {
+class Cluster;
+}
+
+/// One device is driven from this process. Of several, each has a worker process, and all have the same plan.
 class Placement {
  public:
-  /// Looks at the named device and at no other, and creates no context. The run inherits an arena of `inherited` bytes
-  /// there, which count as free.
-  explicit Placement(const EngineOptions& options, int64_t inherited = 0);
+  /// Looks at the named devices and at no other, and creates no context. The run inherits an arena of `inherited` bytes
+  /// there, which count as free. It keeps the workers of an `earlier` placement on the same devices.
+  explicit Placement(const EngineOptions& options, int64_t inherited = 0, const Placement* earlier = nullptr);
 
-  const std::string& name() const { return name_; }
+  /// Of the first rank, and of all.
+  const std::string& name() const { return names_[0]; }
+  const std::vector<std::string>& names() const { return names_; }
+
+  int shards() const { return shards_; }
+  int replicas() const { return static_cast<int>(names_.size()) / shards_; }
   const Target& target() const { return target_; }
 
   /// Whether this is a card that is only planned for.
@@ -31,33 +41,44 @@ class Placement {
   int64_t room() const;
 
   /// The same in every process of the machine.
-  std::string address() const { return probe().address; }
+  std::string address() const { return probe()[0].address; }
 
   /// Whether host memory is another pool, in which a run can park things.
   bool can_park() const;
+
+  /// How much the tightest machine lacks if each rank takes that much host memory.
+  int64_t host_shortfall(int64_t each) const;
 
   int64_t inherited() const { return inherited_; }
 
   /// The most addresses that an arena here could come to need.
   int64_t address_space() const;
 
-  /// The device as it is now. Its `free` includes the overhead that this process has already paid there.
+  /// The device with the least room, as it is now. Its `free` includes the overhead that is already paid there.
   DeviceInfo look() const;
 
-  /// What this process holds outside its arenas, and what others hold. The other fields are zero.
-  DeviceUsage surroundings() const;
+  /// What each rank holds outside its arenas, and what others hold. The other fields are zero.
+  std::vector<DeviceUsage> surroundings() const;
 
-  std::unique_ptr<Backend> make_backend() const;
+  std::unique_ptr<Backend> make_backend(int replica) const;
+
+  /// Until they have taken up all that they were given.
+  void await_workers() const;
+  void stop_workers() const;
 
  private:
-  DeviceState probe() const;
+  void settle_target();
+  std::vector<DeviceState> probe(bool host = false) const;
   bool shares_memory_with(const std::string& device) const;
 
-  std::string name_;
-  int index_ = 0;
+  std::vector<std::string> names_;
+  int index_ = 0;  // of the first
   bool gpu_ = false;
   bool imagined_;
   int64_t inherited_;
+  int shards_;
+  std::shared_ptr<remote::Cluster> cluster_;
+  bool shares_card_ = false;
   Target target_;
   int64_t kept_free_ = 0;  // for a judge, and on the CPU for the buffer of files
   int64_t cap_ = 0;

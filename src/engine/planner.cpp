@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "backends/cpu/cpu.h"
 #include "checkpoint/read_ahead.h"
 #include "checkpoint/stream.h"
 #include "generate/generator.h"
@@ -10,7 +9,8 @@
 namespace onefit {
 namespace {
 
-Sizes describe_settings(const Layout& layout, const Blueprint& blueprint) {
+Sizes describe_settings(const Layout& layout, const Job& job) {
+  const Blueprint& blueprint = job.blueprint;
   Sizes settings;
   if (const auto& generation = layout.generation) {
     settings = {{"max_model_len", generation->length},
@@ -29,6 +29,11 @@ Sizes describe_settings(const Layout& layout, const Blueprint& blueprint) {
                      {"recomputed_layers", training->economies.recomputed_layers}});
     if (const int64_t rows = training->economies.mlp_tile; rows > 0) settings["mlp_tile_rows"] = rows;
     if (const int64_t layers = training->economies.parked_layers; layers > 0) settings["parked_layer_inputs"] = layers;
+  }
+  if (job.placement.names().size() > 1) {
+    settings.insert(
+        {{"data_parallel_size", job.placement.replicas()}, {"tensor_parallel_size", job.placement.shards()}});
+    if (job.demand.training) settings["global_batch_size"] = job.demand.training->global_batch;
   }
   if (blueprint.parking >= Parking::embedding && blueprint.can_park_embedding()) settings["parked_embedding"] = 1;
   if (blueprint.parking == Parking::optimizer) settings["parked_optimizer"] = 1;
@@ -102,11 +107,12 @@ Rated lay_out_as_parked(const Job& job, Rehearsal& rehearsal, int64_t minimum) {
   device.total = device.arena + device.overhead;
   layout.arena = device.arena;
   if (!job.grows) layout.first_commit = layout.arena;
+  const int64_t host_each =
+      std::max(kStreamBytes, read_buffer_bytes(job.placement.target())) + rehearsal.parked() + layout.parking;
   layout.plan = {.fits = device.minimum <= device.budget,
-                 .host = std::max(kStreamBytes, read_buffer_bytes(job.placement.target())) + job.demand.host_bytes +
-                         rehearsal.parked() + layout.parking,
-                 .settings = describe_settings(layout, job.blueprint),
-                 .devices = {{job.placement.name(), device}}};
+                 .host = std::ssize(job.placement.names()) * host_each + job.demand.host_bytes,
+                 .settings = describe_settings(layout, job)};
+  for (const std::string& name : job.placement.names()) layout.plan.devices[name] = device;
   return rated;
 }
 
@@ -126,8 +132,9 @@ int64_t minimum_budget(const Job& job) {
 int64_t host_shortfall(const Job& job, const Plan& plan) {
   // On the CPU the budget has seen to it. The token ids are in memory already, and so is what an earlier job parked.
   if (!job.placement.target().is_gpu() || job.placement.is_imagined()) return 0;
-  const int64_t held = job.demand.host_bytes + (job.placement.inherited() > 0 ? Rehearsal(job).parked() : 0);
-  return std::max<int64_t>(0, plan.host - held - cpu::probe().info.free);
+  const int64_t each = (plan.host - job.demand.host_bytes) / std::ssize(job.placement.names()) -
+                       (job.placement.inherited() > 0 ? Rehearsal(job).parked() : 0);
+  return job.placement.host_shortfall(each);
 }
 
 Layout lay_out(Job& job) {

@@ -32,7 +32,11 @@ class Remedies {
   bool consider(const std::string& change, const std::function<void(Job&)>& apply) {
     Job changed = job_;
     apply(changed);
-    choose_dtypes(changed);
+    try {
+      choose_dtypes(changed);
+    } catch (const Error&) {
+      return false;  // The change does not go with the other settings.
+    }
     const int64_t needed = minimum_budget(changed);
     if (needed > changed.placement.budget()) return false;
     found_.push_back(concat(change, " (needs ", format_bytes(needed), ")"));
@@ -55,12 +59,12 @@ void consider_budget(Remedies& remedies, const Job& job, int64_t minimum) {
   remedies.consider(concat("memory_budget=\"", mebibytes, "MiB\"", drop_share), [mebibytes](Job& changed) {
     changed.options.memory_budget = mebibytes * kMiB;
     changed.options.gpu_memory_utilization.reset();
-    changed.placement = Placement(changed.options, changed.placement.inherited());
+    changed.placement = Placement(changed.options, changed.placement.inherited(), &changed.placement);
   });
 }
 
 void consider_other_cards(Remedies& remedies, const Job& job) {
-  if (!job.placement.target().is_gpu() || job.placement.is_imagined()) return;
+  if (!job.placement.target().is_gpu() || job.placement.is_imagined() || job.placement.names().size() > 1) return;
   for (int index = 0; index < cuda::device_count(); ++index) {
     EngineOptions options = job.options;
     options.device = concat("cuda:", index);
@@ -76,7 +80,7 @@ void consider_other_weights(Remedies& remedies, const Job& job) {
   if (job.blueprint.storage == DType::f32 && (!target.is_gpu() || target.has_bf16())) {
     remedies.consider("dtype=\"bfloat16\"", [](Job& changed) { changed.source.dtype = "bfloat16"; });
   }
-  if (job.blueprint.trainable && !job.blueprint.compact_moments) {
+  if (job.blueprint.trainable && !job.blueprint.compact_moments && job.placement.shards() == 1) {
     remedies.consider("optim=\"adamw_8bit\"", [](Job& changed) { changed.blueprint.compact_moments = true; });
   }
   const bool trains_all = job.blueprint.trainable && !job.blueprint.adapter;
@@ -164,7 +168,7 @@ Layout lay_out_or_refuse(Job& job) {
       break;
     }
     if (job.placement.room() < own.minimum) continue;
-    job.placement = Placement(job.options, job.placement.inherited());
+    job.placement = Placement(job.options, job.placement.inherited(), &job.placement);
     layout = lay_out(job);
   }
   if (job.options.find_limits) layout.plan.settings.merge(find_limits(job, layout));

@@ -31,7 +31,7 @@ Footprint Rehearsal::streaming() {
 
 Footprint Rehearsal::micro_batch(const StepSettings& settings, int64_t tokens, bool learning) {
   const double target_share = job_.demand.training.value().target_share;
-  return measure([&] { rehearse_micro_batch(residents_.learner(settings), tokens, target_share, learning); });
+  return measure([&] { rehearse_micro_batch(residents_.replica(), settings, tokens, target_share, learning); });
 }
 
 Footprint Rehearsal::update() {

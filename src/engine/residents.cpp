@@ -22,13 +22,13 @@ void Companions::fill(uint64_t seed) {
 }
 
 Residents::Residents(std::unique_ptr<Backend> backend, const Target& target, int64_t capacity,
-                     const Blueprint& blueprint)
+                     const Blueprint& blueprint, int index)
     : device(std::move(backend), target, capacity), model(device, blueprint) {
-  if (blueprint.trainable) optimizer.emplace(device, model);
+  if (blueprint.trainable) optimizer.emplace(device, model, index);
 }
 
-Learner Residents::learner(const StepSettings& settings) {
-  return {device, model, optimizer.value(), settings, companions.value().reference(), parking.get()};
+Replica Residents::replica() {
+  return {device, model, optimizer.value(), companions.value().reference(), parking.get()};
 }
 
 void Residents::clear(int64_t top) {

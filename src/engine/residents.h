@@ -32,9 +32,10 @@ class Companions {
 };
 
 struct Residents {
-  Residents(std::unique_ptr<Backend> backend, const Target& target, int64_t capacity, const Blueprint& blueprint);
+  Residents(std::unique_ptr<Backend> backend, const Target& target, int64_t capacity, const Blueprint& blueprint,
+            int index = 0);
 
-  Learner learner(const StepSettings& settings);
+  Replica replica();
 
   /// Zeroes the policy and the optimiser, which end at `top` of the arena, with what they have parked.
   void clear(int64_t top);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "base/parallel.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/load.h"
 #include "checkpoint/stream.h"
@@ -30,13 +31,12 @@ Runtime::Runtime(Job job) : job_(std::move(job)), entry_(job_.placement.name()) 
 
 Runtime::Planned Runtime::make_plan(Job& job) const {
   open_reward_models(job);
-  std::optional<Job> sampling =
-      sampler_ && sampler_->residents_
-          ? split_off_generation(job, sampler_->job_.placement.name(), sampler_->residents_->device.committed())
-          : split_off_generation(job, "", 0);
+  std::optional<Job> sampling = sampler_ ? split_off_generation(job, &sampler_->job_.placement, sampler_->committed())
+                                         : split_off_generation(job, nullptr, 0);
+  share_demand(job);
   {
     const Rehearsal rehearsal(job);
-    if (!residents_) {
+    if (replicas_.empty()) {
       check_base(rehearsal.model(), job.source);
       if (!job.source.adapter.empty())
         index_adapter(rehearsal.model().adapter_tensors(), job.source.adapter, job.source.adapter_tensors);
@@ -95,7 +95,7 @@ void Runtime::load(const LoadListener& listener) {
 
 /// On both devices or on neither.
 void Runtime::load_everywhere(const LoadListener& listener) {
-  if (!residents_) require_room(job_, plan(), layout_.first_commit);
+  if (replicas_.empty()) require_room(job_, plan(), layout_.first_commit);
   if (sampler_ && !sampler_->ready_) sampler_->load_here(listener);
   try {
     load_here(listener);
@@ -106,53 +106,67 @@ void Runtime::load_everywhere(const LoadListener& listener) {
 }
 
 void Runtime::load_here(const LoadListener& listener) {
-  if (residents_) {
-    prepare(*residents_);
+  if (!replicas_.empty()) {
+    prepare(replicas_);
   } else {
-    // Until it is moved, a failure gives everything back.
-    std::unique_ptr<Residents> residents = admit();
-    fill(*residents, listener);
-    residents_ = std::move(residents);
+    // Until they are moved, a failure gives everything back.
+    Replicas replicas = admit();
+    in_parallel(replicas.size(), [&](size_t index) { fill(replicas[index], index == 0 ? listener : nullptr); });
+    replicas_ = std::move(replicas);
   }
-  residents_->companions.value().fill(job_.weight_seed);
+  for (Residents& residents : replicas_) residents.companions.value().fill(job_.weight_seed);
+  job_.placement.await_workers();
   ready_ = true;
-  entry_.set(residents_->device.committed());
+  update_books();
   poison();
 }
 
-/// Takes all the memory that the run starts with, that of the driver included.
-std::unique_ptr<Residents> Runtime::admit() {
+/// Takes all the memory that the run starts with, that of the driver included, on every rank or on none.
+Replicas Runtime::admit() {
   const Placement& placement = job_.placement;
   const Doorway doorway(placement, layout_.first_commit + placement.target().overhead());
   require_room(job_, plan(), layout_.first_commit);
   // A trainer's successor may need a larger arena, and the weights cannot move.
   reserved_ = std::max(layout_.arena, job_.blueprint.trainable ? placement.address_space() : 0);
-  auto residents = std::make_unique<Residents>(placement.make_backend(), placement.target(), reserved_, job_.blueprint);
-  Device& device = residents->device;
-  commit(device, device.arena().top());  // apart from the rest, so that the rest can be released
-  prepare(*residents);
-  return residents;
+  Replicas replicas;
+  for (int index = 0; index < placement.replicas(); ++index) {
+    replicas.emplace_back(placement.make_backend(index), placement.target(), reserved_, job_.blueprint, index);
+  }
+  // Apart from the rest, so that the rest can be released.
+  for (Residents& residents : replicas) commit(residents.device, residents.device.arena().top());
+  prepare(replicas);
+  return replicas;
 }
 
 void Runtime::commit(Device& device, int64_t bytes) const {
   if (!device.commit(bytes)) refuse_commit(job_, plan(), layout_.first_commit);
 }
 
+int64_t Runtime::committed() const { return replicas_.empty() ? 0 : replicas_.front().device.committed(); }
+
+/// Workers keep their own.
+void Runtime::update_books() { entry_.set(job_.placement.names().size() == 1 ? committed() : 0); }
+
 /// Takes the part of the arena in which the phases run.
-void Runtime::prepare(Residents& residents) const {
-  Device& device = residents.device;
-  device.arena().set_capacity(layout_.arena);
-  residents.companions.reset();
-  commit(device, layout_.first_commit);
-  residents.parking.reset();
-  if (layout_.parking > 0) residents.parking = device.host_memory(layout_.parking);
-  if (device.target().is_gpu()) {
-    if (!residents_) residents.clear(device.arena().top());
-    device.run(Fill{device.arena().range(device.arena().top(), device.committed())});
+void Runtime::prepare(Replicas& replicas) const {
+  for (Residents& residents : replicas) {
+    residents.device.arena().set_capacity(layout_.arena);
+    residents.companions.reset();
+    commit(residents.device, layout_.first_commit);
   }
-  residents.companions.emplace(device, residents.model, job_);
-  if (device.target().is_gpu()) warm_up(residents);
-  device.arena().reset_peak();
+  in_parallel(replicas.size(), [&](size_t index) {
+    Residents& residents = replicas[index];
+    Device& device = residents.device;
+    residents.parking.reset();
+    if (layout_.parking > 0) residents.parking = device.host_memory(layout_.parking);
+    if (device.target().is_gpu()) {
+      if (replicas_.empty()) residents.clear(device.arena().top());
+      device.run(Fill{device.arena().range(device.arena().top(), device.committed())});
+    }
+    residents.companions.emplace(device, residents.model, job_);
+    if (device.target().is_gpu()) warm_up(residents);
+    device.arena().reset_peak();
+  });
 }
 
 /// Makes the driver and the libraries take now all that they will take outside the arena. Loaded weights stay as they
@@ -162,14 +176,15 @@ void Runtime::warm_up(Residents& residents) const {
   rehearse_streaming(device, residents.model);
   for (const RewardModel& model : residents.companions.value().reward_models()) model.rehearse();
   if (const auto& settings = layout_.training) {
-    const Learner learner = residents.learner(*settings);
+    const Replica replica = residents.replica();
     const double target_share = job_.demand.training.value().target_share;
     // Libraries pick their kernels by size.
     for (int64_t tokens = settings->tokens; tokens > 1; tokens /= 2) {
-      rehearse_micro_batch(learner, tokens, target_share, true);
+      rehearse_micro_batch(replica, *settings, tokens, target_share, true);
     }
-    rehearse_micro_batch(learner, settings->length, target_share, false);
-    learner.optimizer.update({}, 0, 1);
+    rehearse_micro_batch(replica, *settings, settings->length, target_share, false);
+    replica.optimizer.finish_sending();
+    replica.optimizer.update({}, 0, 1);
   }
   if (layout_.generation) Generator(device, residents.model, *layout_.generation, job_.vocabulary).warm_up();
 }
@@ -193,36 +208,45 @@ void Runtime::fill(Residents& residents, const LoadListener& listener) const {
 void Runtime::poison() {
   const char* wanted = std::getenv("ONEFIT_POISON");
   if (wanted == nullptr || std::string_view(wanted) != "1") return;
-  Device& device = residents_->device;
-  device.run(Fill{device.arena().range(device.arena().top(), device.committed()), 0xFF});
+  for (Residents& residents : replicas_) {
+    Device& device = residents.device;
+    device.run(Fill{device.arena().range(device.arena().top(), device.committed()), 0xFF});
+  }
 }
 
-void Runtime::with_residents(const std::function<void(Residents&)>& body) {
+void Runtime::with_replicas(const std::function<void(Replicas&)>& body) {
   const Turn turn = take_turn();
   load();
   end_generation();
   poison();
   sampler_is_stale_ = true;
-  body(*residents_);
+  body(replicas_);
+}
+
+void Runtime::with_residents(const std::function<void(Residents&)>& body) {
+  with_replicas([&body](Replicas& replicas) { body(replicas.front()); });
 }
 
 Job Runtime::open_next(const ModelOptions& model, const EngineOptions& options) {
   const Turn turn = take_open_turn();
-  return open_next_job(job_, residents_ ? residents_->device.committed() : 0, model, options);
+  return open_next_job(job_, committed(), model, options);
 }
 
 void Runtime::succeed(Job job) {
   const Turn turn = take_open_turn();
   auto [layout, sampler] = make_plan(job);
-  if (residents_) {
-    Device& device = residents_->device;
+  if (!replicas_.empty()) {
     require(layout.arena <= reserved_, "An arena of ", format_bytes(layout.arena), " passes the ",
             format_bytes(reserved_),
             " of addresses that could be reserved. Lower memory_budget, or raise `ulimit -v`.");
-    if (!device.commit(layout.arena)) refuse_commit(job, layout.plan, layout.arena);
+    for (Residents& residents : replicas_) {
+      if (!residents.device.commit(layout.arena)) refuse_commit(job, layout.plan, layout.arena);
+    }
     end_generation();
-    residents_->companions.reset();
-    device.release(device.arena().top());
+    for (Residents& residents : replicas_) {
+      residents.companions.reset();
+      residents.device.release(residents.device.arena().top());
+    }
     ready_ = false;
   }
   // Field by field, since the model points into the blueprint.
@@ -238,7 +262,7 @@ void Runtime::succeed(Job job) {
   sampler_ = std::move(sampler);
   sampler_is_stale_ = true;
   ++tenure_;
-  if (residents_) load();
+  if (!replicas_.empty()) load();
 }
 
 StepSettings Runtime::scoring_settings(int64_t length) {
@@ -284,15 +308,18 @@ void Runtime::note(std::string text) {
 MemoryReport Runtime::memory() {
   const Turn turn = wait_in_line();
   if (job_.placement.is_imagined()) return {};
-  if (residents_) entry_.set(residents_->device.committed());
-  DeviceUsage usage = job_.placement.surroundings();
-  if (residents_) {
-    usage.arena = residents_->device.committed();
-    usage.peak = residents_->device.arena().peak();
-    usage.parts = residents_->device.arena().peak_parts();
-  }
+  update_books();
   MemoryReport report = sampler_ ? sampler_->memory() : MemoryReport();
-  report[job_.placement.name()] = usage;
+  const Placement& placement = job_.placement;
+  for (size_t rank = 0; DeviceUsage usage : placement.surroundings()) {
+    if (!replicas_.empty()) {
+      const Device& device = replicas_[rank / placement.shards()].device;
+      usage.arena = device.committed();
+      usage.peak = device.arena().peak();
+      usage.parts = device.arena().peak_parts();
+    }
+    report[placement.names()[rank++]] = std::move(usage);
+  }
   return report;
 }
 
@@ -300,13 +327,14 @@ void Runtime::close() {
   const Turn turn = take_turn();
   closed_ = true;
   unload();
+  job_.placement.stop_workers();
   if (sampler_) sampler_->close();
 }
 
 void Runtime::unload() {
   ready_ = false;
   end_generation();
-  residents_.reset();
+  replicas_.clear();
   entry_.set(0);
 }
 

@@ -13,7 +13,10 @@
 
 namespace onefit {
 
-/// A job with its plan and, once loaded, its device. Phases take turns in the arena above the residents: generation
+/// One for each copy of the model.
+using Replicas = std::deque<Residents>;
+
+/// A job with its plan and, once loaded, its devices. Phases take turns in the arena above the residents: generation
 /// stays until another phase needs the room, and the others last for one call.
 class Runtime {
  public:
@@ -59,6 +62,9 @@ class Runtime {
   std::vector<double> score(int reward_model, const std::vector<Tokens>& sequences);
 
   /// Runs `body` with the arena above the residents to itself.
+  void with_replicas(const std::function<void(Replicas&)>& body);
+
+  /// The same for the first replica alone.
   void with_residents(const std::function<void(Residents&)>& body);
   void close();
 
@@ -82,16 +88,18 @@ class Runtime {
   Turn take_turn();
   Turn take_open_turn();
   void commit(Device& device, int64_t bytes) const;
-  void prepare(Residents& residents) const;
+  void prepare(Replicas& replicas) const;
   void warm_up(Residents& residents) const;
   void fill(Residents& residents, const LoadListener& listener) const;
   void poison();
   void load_everywhere(const LoadListener& listener);
   void load_here(const LoadListener& listener);
-  std::unique_ptr<Residents> admit();
+  Replicas admit();
+  int64_t committed() const;
+  void update_books();
   void unload();
   void update_sampler();
-  Generator& generator();
+  std::deque<Generator>& generators();
   void dismiss_desk();
 
   Job job_;
@@ -106,8 +114,8 @@ class Runtime {
   int64_t reserved_ = 0;  // addresses
   uint64_t calls_ = 0;    // of `generate`, so that requests with no seed differ from one call to the next
   ArenaEntry entry_;
-  std::unique_ptr<Residents> residents_;
-  std::optional<Generator> generator_;
+  Replicas replicas_;  // empty until it is loaded
+  std::deque<Generator> generators_;
   std::shared_ptr<Desk> desk_;        // the last to use the generator
   std::unique_ptr<Runtime> sampler_;  // generates on `generation_device`
   bool sampler_is_stale_ = true;

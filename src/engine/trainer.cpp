@@ -15,9 +15,11 @@ class Tenancy final : public Host {
   Tenancy(Runtime& runtime, int tenure) : runtime_(runtime), tenure_(tenure) { check(); }
 
   void with_learner(const std::function<void(const Learner&)>& body) override {
-    runtime_.with_residents([&](Residents& residents) {
+    runtime_.with_replicas([&](Replicas& replicas) {
       check();
-      body(residents.learner(runtime_.training_settings()));
+      Learner learner{{}, runtime_.training_settings()};
+      for (Residents& residents : replicas) learner.replicas.push_back(residents.replica());
+      body(learner);
     });
   }
 
@@ -48,10 +50,14 @@ Trainer Trainer::set_up(const ModelOptions& model, const EngineOptions& engine, 
   check_options(train);
   Job job = earlier != nullptr ? earlier->runtime_->open_next(model, engine) : open_job(model, engine, true);
   choose_moments(job, train.adam_8bit);
+  TrainOptions global = train;
+  global.per_device_train_batch_size *= job.placement.replicas();
   std::unique_ptr<Method> method =
-      make({job.vocabulary, job.blueprint.spec.max_positions, engine.max_model_len, job.blueprint.adapter.has_value()},
+      make(global,
+           {job.vocabulary, job.blueprint.spec.max_positions, engine.max_model_len, job.blueprint.adapter.has_value()},
            job.notes);
   job.demand = method->demand();
+  job.demand.training.value().global_batch = global.per_device_train_batch_size * train.gradient_accumulation_steps;
   auto loop = std::make_shared<Loop>(train, std::move(method), job.source.name);
   const std::shared_ptr<Runtime> runtime = earlier != nullptr ? earlier->runtime_ : std::make_shared<Runtime>(job);
   if (engine.target.empty()) (job.blueprint.adapter ? prepare_folder : prepare_model_folder)(train.output_dir);
@@ -62,33 +68,38 @@ Trainer Trainer::set_up(const ModelOptions& model, const EngineOptions& engine, 
 
 Trainer Trainer::sft(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
                      const SftOptions& sft, Rows rows, Rows eval_rows, const Engine* earlier) {
-  return set_up(model, engine, train, earlier, [&](const ModelLimits& limits, std::vector<std::string>& notes) {
-    return make_sft(limits, train, sft, std::move(rows), std::move(eval_rows), notes);
-  });
+  return set_up(model, engine, train, earlier,
+                [&](const TrainOptions& global, const ModelLimits& limits, std::vector<std::string>& notes) {
+                  return make_sft(limits, global, sft, std::move(rows), std::move(eval_rows), notes);
+                });
 }
 
 Trainer Trainer::dpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
                      const DpoOptions& dpo, const std::vector<Pair>& pairs, const std::vector<Pair>& eval_pairs,
                      const Engine* earlier) {
-  return set_up(model, engine, train, earlier, [&](const ModelLimits& limits, std::vector<std::string>& notes) {
-    return make_dpo(limits, train, dpo, pairs, eval_pairs, notes);
-  });
+  return set_up(model, engine, train, earlier,
+                [&](const TrainOptions& global, const ModelLimits& limits, std::vector<std::string>& notes) {
+                  return make_dpo(limits, global, dpo, pairs, eval_pairs, notes);
+                });
 }
 
 Trainer Trainer::online_dpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
                             const OnlineDpoOptions& online_dpo, std::vector<Tokens> prompts,
                             std::vector<Tokens> eval_prompts, const Engine* earlier) {
-  return set_up(model, engine, train, earlier, [&](const ModelLimits& limits, std::vector<std::string>& notes) {
-    return make_online_dpo(limits, train, online_dpo, std::move(prompts), std::move(eval_prompts), notes);
-  });
+  return set_up(model, engine, train, earlier,
+                [&](const TrainOptions& global, const ModelLimits& limits, std::vector<std::string>& notes) {
+                  return make_online_dpo(limits, global, online_dpo, std::move(prompts), std::move(eval_prompts),
+                                         notes);
+                });
 }
 
 Trainer Trainer::grpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
                       const GrpoOptions& grpo, std::vector<Tokens> prompts, std::vector<Tokens> eval_prompts,
                       const Engine* earlier) {
-  return set_up(model, engine, train, earlier, [&](const ModelLimits& limits, std::vector<std::string>& notes) {
-    return make_grpo(limits, train, grpo, std::move(prompts), std::move(eval_prompts), notes);
-  });
+  return set_up(model, engine, train, earlier,
+                [&](const TrainOptions& global, const ModelLimits& limits, std::vector<std::string>& notes) {
+                  return make_grpo(limits, global, grpo, std::move(prompts), std::move(eval_prompts), notes);
+                });
 }
 
 const TrainerState& Trainer::state() const { return loop_->state(); }

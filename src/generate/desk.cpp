@@ -28,12 +28,12 @@ Update update_of(const Sequence& sequence) {
 
 }  // namespace
 
-Desk::Desk(Vocabulary vocabulary, const GenerationSettings& settings, uint64_t key)
+Desk::Desk(Vocabulary vocabulary, const GenerationSettings& settings, int replicas, uint64_t key)
     : vocabulary_(std::move(vocabulary)),
       settings_(settings),
       key_(key),
       descriptor_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)),
-      load_{.most_pages = settings.pages} {
+      load_{.most_pages = replicas * settings.pages} {
   require(descriptor_ >= 0, "Cannot open a file descriptor. Raise `ulimit -n`.");
 }
 
@@ -133,17 +133,17 @@ void Desk::append(std::vector<Update> updates) {
 void Desk::post(std::vector<Update> updates, int64_t preemptions) {
   const std::scoped_lock lock(mutex_);
   append(std::move(updates));
-  load_.running = batcher_ ? batcher_->scheduler().running() : 0;
-  load_.held_pages = batcher_ ? batcher_->held_pages() : 0;
+  load_.running = dispatcher_ ? dispatcher_->running() : 0;
+  load_.held_pages = dispatcher_ ? dispatcher_->held_pages() : 0;
   load_.preemptions += preemptions;
 }
 
 void Desk::retire(int64_t request) {
-  for (Sequence& sequence : tickets_.at(request).sequences) batcher_->remove(sequence);
+  dispatcher_->remove(tickets_.at(request).sequences);
   tickets_.erase(request);
 }
 
-/// Brings the batcher up to date. False if the desk is closed.
+/// Brings the dispatcher up to date. False if the desk is closed.
 bool Desk::sort_mail() {
   std::unique_lock lock(mutex_);
   if (closed_) return false;
@@ -154,17 +154,15 @@ bool Desk::sort_mail() {
   for (auto& [id, request] : arrived) {
     Ticket& ticket = tickets_.emplace(id, Ticket{std::move(request)}).first->second;
     add_sequences(ticket.sequences, id, ticket.request, ticket.result, vocabulary_, settings_.length, key_);
-    for (Sequence& sequence : ticket.sequences) batcher_->add(sequence);
+    dispatcher_->add(ticket.sequences);
   }
   return true;
 }
 
-void Desk::work(Generator& generator, const std::function<bool(bool)>& goes_on) {
-  if (!batcher_) {
-    batcher_ = generator.make_batcher({vocabulary_.size});
-    for (auto& [id, ticket] : tickets_) {
-      for (Sequence& sequence : ticket.sequences) batcher_->add(sequence);
-    }
+void Desk::work(std::deque<Generator>& generators, const std::function<bool(bool)>& goes_on) {
+  if (!dispatcher_) {
+    dispatcher_ = std::make_unique<Dispatcher>(generators, Distribution{vocabulary_.size});
+    for (auto& [id, ticket] : tickets_) dispatcher_->add(ticket.sequences);
   }
   std::vector<Update> updates;
   bool progressed = false;
@@ -172,18 +170,18 @@ void Desk::work(Generator& generator, const std::function<bool(bool)>& goes_on) 
     updates.push_back(update_of(sequence));
     progressed = true;
   };
-  while (sort_mail() && !batcher_->is_idle() && goes_on(progressed)) {
-    const int64_t before = batcher_->scheduler().preemptions();
-    batcher_->step(listener);
-    post(std::exchange(updates, {}), batcher_->scheduler().preemptions() - before);
+  while (sort_mail() && !dispatcher_->is_idle() && goes_on(progressed)) {
+    const int64_t before = dispatcher_->preemptions();
+    dispatcher_->step(listener);
+    post(std::exchange(updates, {}), dispatcher_->preemptions() - before);
   }
-  batcher_->drain(listener);
+  dispatcher_->drain(listener);
   post(std::move(updates));
 }
 
 void Desk::suspend() {
-  const int64_t preempted = batcher_ ? batcher_->scheduler().running() : 0;
-  batcher_.reset();
+  const int64_t preempted = dispatcher_ ? dispatcher_->running() : 0;
+  dispatcher_.reset();
   post({}, preempted);
 }
 

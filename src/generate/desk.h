@@ -7,7 +7,7 @@
 #include <memory>
 #include <mutex>
 
-#include "generate/generator.h"
+#include "generate/dispatcher.h"
 #include "onefit/service.h"
 
 namespace onefit {
@@ -15,7 +15,7 @@ namespace onefit {
 class Desk {
  public:
   /// `key` seeds the requests that bring no seed.
-  Desk(Vocabulary vocabulary, const GenerationSettings& settings, uint64_t key);
+  Desk(Vocabulary vocabulary, const GenerationSettings& settings, int replicas, uint64_t key);
   Desk(const Desk&) = delete;
   Desk& operator=(const Desk&) = delete;
   ~Desk();
@@ -41,9 +41,9 @@ class Desk {
   // For the thread whose turn it is.
 
   /// Runs steps while there is work and `goes_on`, which hears whether this call has made a token.
-  void work(Generator& generator, const std::function<bool(bool)>& goes_on);
+  void work(std::deque<Generator>& generators, const std::function<bool(bool)>& goes_on);
 
-  /// Gives the generator's pages back. The sequences are computed again when work goes on.
+  /// Gives the generators' pages back. The sequences are computed again when work goes on.
   void suspend();
 
  private:
@@ -76,7 +76,7 @@ class Desk {
 
   // These go with the turn.
   std::map<int64_t, Ticket> tickets_;
-  std::unique_ptr<Batcher> batcher_;
+  std::unique_ptr<Dispatcher> dispatcher_;
 };
 
 }  // namespace onefit

@@ -46,28 +46,6 @@ std::unique_ptr<Batcher> Generator::make_batcher(Distribution reported) {
   return std::make_unique<Batcher>(runner_, pool_, slots_, settings_, reported);
 }
 
-std::vector<Result> Generator::generate(const std::vector<Request>& requests, uint64_t key, Distribution reported,
-                                        const TokenListener& listener) {
-  std::vector<Result> results(requests.size());
-  std::deque<Sequence> sequences;
-  for (int64_t i = 0; i < std::ssize(requests); ++i) {
-    add_sequences(sequences, i, requests[i], results[i], vocabulary_, settings_.length, key);
-  }
-  const std::unique_ptr<Batcher> batcher = make_batcher(reported);
-  for (Sequence& sequence : sequences) batcher->add(sequence);
-
-  while (!batcher->is_idle()) {
-    std::vector<NewToken> news;
-    batcher->step([&news](const Sequence& sequence) {
-      const std::string& error = sequence.completion().error;
-      if (!error.empty()) fail("Prompt ", sequence.request_id(), ": ", error);
-      news.push_back({sequence.request_id(), sequence.index(), sequence.tokens().back(), sequence.finished()});
-    });
-    if (listener) listener(news);
-  }
-  return results;
-}
-
 /// One step of that many tokens, shared evenly among `count` new sequences.
 void Generator::run_made_up(int64_t count, int64_t tokens) {
   SamplingParams params;

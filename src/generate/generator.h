@@ -20,12 +20,7 @@ class Generator {
   Generator& operator=(const Generator&) = delete;
   ~Generator();
 
-  /// The requests must have been checked. `key` seeds those that bring no seed. The log-probability of a drawn token is
-  /// given under `reported`.
-  std::vector<Result> generate(const std::vector<Request>& requests, uint64_t key, Distribution reported,
-                               const TokenListener& listener);
-
-  /// For a caller that adds and removes sequences as it goes. One at a time, and it must end before the generator.
+  /// One at a time, and it must end before the generator.
   std::unique_ptr<Batcher> make_batcher(Distribution reported);
 
   // These two run made-up sequences that ask for all that a request can. They overwrite the first page.

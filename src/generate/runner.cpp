@@ -24,7 +24,7 @@ Runner::Runner(Device& device, const Model& model, const GenerationSettings& set
   parcel_ = arena.take(Purpose::activations, DType::i32, 1, StepLayout::most_words(settings));
   edits_ = arena.take(Purpose::logits, DType::i32, settings.tokens, kWords<LogitEdit>);
   logits_ = arena.take(Purpose::logits, model.blueprint().arithmetic, settings.sequences,
-                       model.find(Role::head)->weight.value.rows);
+                       model.find(Role::head)->weight.value.rows * model.spec().shards);
   draws_ = arena.take(Purpose::logits, DType::i32, settings.sequences, 1);
   scores_ = arena.take(Purpose::logits, DType::i32, settings.tokens, kWords<TokenScore>);
   top_ = arena.take(Purpose::logits, DType::i32, settings.tokens, settings.top_tokens * kWords<TopToken>);

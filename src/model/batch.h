@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -32,6 +33,8 @@ struct Batch {
   std::optional<CacheAccess> cache;
   Tensor dropout_keys, wanted_dropout_keys;  ///< One a row. Absent turns dropout off.
   Tensor adapters, wanted_adapters;          ///< The slot of each row, or -1. Absent if the model has no slots.
+  /// Told on the way back that the gradients from this layer on are whole.
+  std::function<void(int)> on_gradients{};
 };
 
 /// Gathers a batch's small arrays on the host, so that one copy takes them all to the device.

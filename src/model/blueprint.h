@@ -38,6 +38,7 @@ struct Blueprint {
   bool compact_moments = false;             ///< AdamW keeps them in 8 bits.
   Parking parking = Parking::nothing;
   AdapterSlots slots{};
+  int replicas = 1;
 
   /// Whether training changes the module's own weights, and not only LoRA beside them.
   bool changes(const ModuleSpec& module) const { return !adapter || adapter->whole.contains(module.slices[0].name); }

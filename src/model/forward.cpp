@@ -71,10 +71,12 @@ Value& forward(Tape& tape, const Economies& economies, std::byte* parking) {
       return tape.tiled(run_attention(tape, x, layer), tile,
                         [&tape, layer](Value& y) -> Value& { return run_mlp(tape, y, layer); });
     };
+    tape.mark_layer(layer);
     std::byte* place =
         layer < economies.parked_layers ? parking + layer * parked_layer_bytes(model, tape.capacity()) : nullptr;
     h = layer < economies.recomputed_layers ? &tape.recomputed(*h, place, run_layer) : &tape.block(*h, run_layer);
   }
+  tape.mark_layer(static_cast<int>(model.spec().layers.size()));
   h = &tape.select_wanted(*h);
   if (const Module* norm = model.find(Role::final_norm)) h = &tape.norm(*norm, *h, true);
   if (const Module* narrow = model.find(Role::project_out)) h = &tape.linear(*narrow, *h);

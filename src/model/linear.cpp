@@ -17,12 +17,16 @@ Tensor down_of(const Lora& lora, const LoraSlice& slice) {
 
 /// Calls `body(slice, scratch, mask)` for each slice. As in PEFT, each has a mask of its own.
 template <class Body>
-void for_masks(Device& device, const Lora& lora, const Tensor& x, const LoraRows& rows, const Body& body) {
+void for_masks(Device& device, const Module& module, const Tensor& x, const LoraRows& rows, const Body& body) {
+  const Lora& lora = *module.lora;
   const Arena::Scope scope(device.arena());
   const Tensor scratch = device.arena().take(Purpose::activations, x.dtype, rows.capacity, x.cols).head(x.rows);
   for (const LoraSlice& slice : lora.slices) {
     body(slice, scratch, [&](const Tensor& out, const Tensor& in, bool add) {
-      device.run(Dropout{out, in, rows.dropout_keys, derive_key(lora.key, slice.first_row), rows.dropout, add});
+      device.for_shards([&](int shard) {
+        device.run(Dropout{out, in, rows.dropout_keys, derive_key(lora.key, slice.whole_first_row), rows.dropout, add,
+                           module.spec->first_col(shard)});
+      });
     });
   }
 }
@@ -31,16 +35,62 @@ void add_outer_product(Device& device, const Tensor& grad, const Tensor& left, c
   device.run(MatMul{.out = grad, .a = left, .b = right, .form = Form::tn, .addend = grad, .scale = scale});
 }
 
-void add_lora_gradients(Device& device, const Lora& lora, const Tensor& dy, const Tensor& x, const LoraRows& rows) {
+void add_lora_gradients(Device& device, const Module& module, const Tensor& dy, const Tensor& x, const LoraRows& rows) {
+  const Lora& lora = *module.lora;
   device.run(MatMul{ranks_beside(dy, lora), dy, lora.up, Form::nn});
   for (const LoraSlice& slice : lora.slices) {
     add_outer_product(device, slice.b.grad, dy.col_range(slice.first_row, slice.b.grad.rows), ranks_beside(x, slice),
                       slice.shape.scale);
   }
   if (!rows.dropout_keys) return add_outer_product(device, lora.stacked_a.grad, ranks_beside(dy, lora), x);
-  for_masks(device, lora, x, rows, [&](const LoraSlice& slice, const Tensor& dropped, const auto& mask) {
+  for_masks(device, module, x, rows, [&](const LoraSlice& slice, const Tensor& dropped, const auto& mask) {
     mask(dropped, x, false);
     add_outer_product(device, slice.a.grad, ranks_beside(dy, slice), dropped);
+  });
+}
+
+/// Where each shard has a part of `out`: `body(is_first)` makes it, and only the first adds what all of them have.
+template <class Body>
+void sum_of_shards(Device& device, bool is_cut, const Tensor& out, const Body& body) {
+  if (!is_cut) return body(true);
+  device.for_shards([&body](int shard) { body(shard == 0); });
+  device.sum_over_shards(out);
+}
+
+void project_own(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
+                 const Tensor& bias, const LoraRows& rows) {
+  const std::optional<Lora>& lora = module.lora;
+  project_ranks(device, module, x, rows);
+  if (!module.weight.value) {
+    return for_panels(
+        device, module, x.dtype, lora ? Margin::up : Margin::none, [&](int64_t first, const Tensor& panel) {
+          const auto part = [&](const Tensor& t) { return t ? t.col_range(first, panel.rows) : t; };
+          device.run(MatMul{part(out), x.col_range(0, panel.cols), panel, Form::nt, part(addend), part(bias)});
+        });
+  }
+  if (lora && lora->wide) return device.run(MatMul{out, with_ranks(x, *lora), lora->wide, Form::nt, addend, bias});
+  device.run(MatMul{out, x, module.weight.value, Form::nt, addend, bias});
+  if (lora) device.run(MatMul{out, ranks_beside(x, *lora), lora->up, Form::nt, out});
+}
+
+void input_gradient(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& dy, const Tensor& x,
+                    const LoraRows& rows) {
+  const std::optional<Lora>& lora = module.lora;
+  const Tensor addend = add ? dx : Tensor{};
+  const bool rides = lora && !rows.dropout_keys && (lora->tall || !module.weight.value);
+  if (!module.weight.value) {
+    for_panels(device, module, dx.dtype, rides ? Margin::down : Margin::none, [&](int64_t first, const Tensor& panel) {
+      device.run(MatMul{dx, dy.col_range(first, panel.rows), panel, Form::nn, first == 0 ? addend : dx});
+    });
+  } else {
+    device.run(
+        MatMul{dx, rides ? with_ranks(dy, *lora) : dy, rides ? lora->tall : module.weight.value, Form::nn, addend});
+  }
+  if (!lora || rides) return;
+  if (!rows.dropout_keys) return device.run(MatMul{dx, ranks_beside(dy, *lora), lora->down, Form::nn, dx});
+  for_masks(device, module, x, rows, [&](const LoraSlice& slice, const Tensor& d_dropped, const auto& mask) {
+    device.run(MatMul{d_dropped, ranks_beside(dy, slice), down_of(*lora, slice), Form::nn});
+    mask(dx, d_dropped, true);
   });
 }
 
@@ -56,7 +106,7 @@ void project_ranks(Device& device, const Module& module, const Tensor& x, const 
     if (rows.adapters) device.run(KeepRanks{ranks_beside(x, lora), {rows.adapters, lora.slot_ranks}});
     return;
   }
-  for_masks(device, lora, x, rows, [&](const LoraSlice& slice, const Tensor& dropped, const auto& mask) {
+  for_masks(device, module, x, rows, [&](const LoraSlice& slice, const Tensor& dropped, const auto& mask) {
     mask(dropped, x, false);
     device.run(MatMul{ranks_beside(x, slice), dropped, down_of(lora, slice)});
   });
@@ -76,58 +126,52 @@ FusedLinear as_fused(const Module& module, const Tensor& out, const Tensor& x, c
           .adapters = lora ? RowAdapters{adapters, lora->slot_ranks} : RowAdapters{}};
 }
 
-void project(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
-             const LoraRows& rows) {
-  const std::optional<Lora>& lora = module.lora;
-  if (const FusedLinear fused = as_fused(module, out, x, addend, {});
-      !lora && fused.weight && can_fuse(device.target(), fused)) {
-    return device.run(fused);
-  }
-  project_ranks(device, module, x, rows);
-  if (!module.weight.value) {
-    return for_panels(
-        device, module, x.dtype, lora ? Margin::up : Margin::none, [&](int64_t first, const Tensor& panel) {
-          const auto part = [&](const Tensor& t) { return t ? t.col_range(first, panel.rows) : t; };
-          device.run(
-              MatMul{part(out), x.col_range(0, panel.cols), panel, Form::nt, part(addend), part(module.bias.value)});
-        });
-  }
-  if (lora && lora->wide)
-    return device.run(MatMul{out, with_ranks(x, *lora), lora->wide, Form::nt, addend, module.bias.value});
-  device.run(MatMul{out, x, module.weight.value, Form::nt, addend, module.bias.value});
-  if (lora) device.run(MatMul{out, ranks_beside(x, *lora), lora->up, Form::nt, out});
+void run_fused(Device& device, const Module& module, FusedLinear op) {
+  sum_of_shards(device, module.spec->has_cut_cols(), op.out, [&](bool is_first) {
+    if (!is_first) op.addend = op.bias = {};
+    device.run(op);
+  });
 }
 
-void compute_logits(Device& device, const Model& model, const Tensor& logits, const Tensor& hidden,
-                    const LoraRows& rows) {
+void project(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
+             const LoraRows& rows) {
+  if (const FusedLinear fused = as_fused(module, out, x, addend, {});
+      !module.lora && fused.weight && can_fuse(device.target(), fused)) {
+    return run_fused(device, module, fused);
+  }
+  sum_of_shards(device, module.spec->has_cut_cols(), out, [&](bool is_first) {
+    project_own(device, module, out, x, is_first ? addend : Tensor{}, is_first ? module.bias.value : Tensor{}, rows);
+  });
+}
+
+void compute_own_logits(Device& device, const Model& model, const Tensor& logits, const Tensor& hidden,
+                        const LoraRows& rows) {
   project(device, *model.find(Role::head), logits, hidden, {}, rows);
   if (const float cap = model.spec().logit_cap; cap > 0) device.run(SoftCap{logits, cap});
 }
 
+void compute_logits(Device& device, const Model& model, const Tensor& logits, const Tensor& hidden,
+                    const LoraRows& rows) {
+  const int shards = model.spec().shards;
+  if (shards == 1) return compute_own_logits(device, model, logits, hidden, rows);
+  const Arena::Scope scope(device.arena());
+  const Tensor own = device.arena().take(Purpose::logits, logits.dtype, logits.rows, logits.cols / shards);
+  const Tensor all = device.arena().take(Purpose::logits, logits.dtype, shards * own.rows, own.cols);
+  compute_own_logits(device, model, own, hidden, rows);
+  device.run(Collective{.exchange = Exchange::gather, .data = all, .in = own});
+  for (int shard = 0; shard < shards; ++shard) {
+    device.run(Copy{logits.col_range(shard * own.cols, own.cols), all.row_range(shard * own.rows, own.rows)});
+  }
+}
+
 void project_backward(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& dy,
                       const Tensor& x, const LoraRows& rows) {
-  const std::optional<Lora>& lora = module.lora;
   if (module.weight.grad) add_outer_product(device, module.weight.grad, dy, x);
   if (module.bias.grad) device.run(SumRows{module.bias.grad, dy});
-  if (lora) add_lora_gradients(device, *lora, dy, x, rows);
+  if (module.lora) add_lora_gradients(device, module, dy, x, rows);
   if (!dx) return;
-
-  const Tensor addend = add ? dx : Tensor{};
-  const bool rides = lora && !rows.dropout_keys && (lora->tall || !module.weight.value);
-  if (!module.weight.value) {
-    for_panels(device, module, dx.dtype, rides ? Margin::down : Margin::none, [&](int64_t first, const Tensor& panel) {
-      device.run(MatMul{dx, dy.col_range(first, panel.rows), panel, Form::nn, first == 0 ? addend : dx});
-    });
-  } else {
-    device.run(
-        MatMul{dx, rides ? with_ranks(dy, *lora) : dy, rides ? lora->tall : module.weight.value, Form::nn, addend});
-  }
-  if (!lora || rides) return;
-  if (!rows.dropout_keys) return device.run(MatMul{dx, ranks_beside(dy, *lora), lora->down, Form::nn, dx});
-  for_masks(device, *lora, x, rows, [&](const LoraSlice& slice, const Tensor& d_dropped, const auto& mask) {
-    device.run(MatMul{d_dropped, ranks_beside(dy, slice), down_of(*lora, slice), Form::nn});
-    mask(dx, d_dropped, true);
-  });
+  sum_of_shards(device, module.spec->has_cut_rows(), dx,
+                [&](bool is_first) { input_gradient(device, module, dx, add && is_first, dy, x, rows); });
 }
 
 }  // namespace onefit

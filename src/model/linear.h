@@ -1,7 +1,7 @@
 // A linear module with its adapter, forward and backward.
 //
 // `x` and `dy` must have the model's spare columns: LoRA's ranks are computed into them. Backward reads the ones that
-// forward left beside `x`.
+// forward left beside `x`. A module with cut columns sums its output over the shards, and one with cut rows its `dx`.
 #pragma once
 
 #include "model/model.h"
@@ -23,13 +23,16 @@ void project_ranks(Device& device, const Module& module, const Tensor& x, const 
 void project(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend = {},
              const LoraRows& rows = {});
 
-/// The head's product, and its cap if the model has one.
+/// The head's product, and its cap if the model has one: for this shard's tokens, and for those of all shards.
+void compute_own_logits(Device& device, const Model& model, const Tensor& logits, const Tensor& hidden,
+                        const LoraRows& rows);
 void compute_logits(Device& device, const Model& model, const Tensor& logits, const Tensor& hidden,
                     const LoraRows& rows = {});
 
 /// `project` as one op, which leaves nothing for backward. See `can_fuse`.
 FusedLinear as_fused(const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
                      const Tensor& adapters);
+void run_fused(Device& device, const Module& module, FusedLinear op);
 
 /// Adds to the gradients of what the module trains, then sets `dx`, or adds to it. `dx` may be absent or be `x`.
 void project_backward(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& dy,

@@ -1,6 +1,7 @@
 #include "model/model.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -12,14 +13,21 @@ namespace {
 /// Margins come in whole cache lines, so that rows stay aligned.
 constexpr int64_t kMarginCols = 64;
 
-constexpr int64_t kVocabularyStep = 64;
-
 constexpr int64_t kRefreshRecording = -1;
 
 constexpr const char* kPeftPrefix = "base_model.model.";
 
-std::string lora_name(const std::string& module, char matrix) {
-  return concat(kPeftPrefix, module, ".lora_", matrix, ".weight");
+/// Where one of the two is cut, every shard has a part of the other's gradient.
+std::array<NamedTensor, 2> named_lora(const ModuleSpec& module, const std::string& slice, const Axis& cuts,
+                                      const Tensor& a, const Tensor& b) {
+  const auto name = [&slice](char matrix) { return concat(kPeftPrefix, slice, ".lora_", matrix, ".weight"); };
+  return {{{.name = name('A'), .tensor = a, .col_cuts = module.col_cuts, .has_partial_gradient = module.has_cut_rows()},
+           {.name = name('B'), .tensor = b, .row_cuts = cuts, .has_partial_gradient = module.has_cut_cols()}}};
+}
+
+/// See `Trainable::buckets`. What follows the last layer counts as one more.
+int finishing_layer(const ModelSpec& spec, const ModuleSpec& module) {
+  return module.role >= Role::final_norm ? static_cast<int>(spec.layers.size()) : module.layer;
 }
 
 /// The module's weights and biases as files name them.
@@ -87,8 +95,10 @@ void Model::take_packed(Module& module, int64_t rows) {
     Packed& packed = module.packed.emplace_back(Packed{slice.rows, cols});
     module.unpacked.push_back(
         found == blueprint_.packed.end() ? take_matrix(*module.spec, blueprint_.storage, slice.rows) : Tensor{});
+    module.widens_scales.push_back(!module.unpacked.back() && found->second.nested && spec().shards > 1);
     if (module.unpacked.back()) continue;
-    const Packing& packing = found->second;
+    Packing packing = found->second;
+    packing.nested &= !module.widens_scales.back();
     packed.block = packing.block;
     packed.codes = take(DType::u8, ceil_div(slice.rows * cols, 2));
     packed.book = take(DType::f32, 16);
@@ -159,14 +169,16 @@ void Model::take_adapter() {
     lora.key = derive_key(0, &module - modules_.data());
     const Parameter a = lora.stacked_a = next(lora.ranks(), module.spec->cols);
     int64_t first_row = 0;
+    int64_t whole_first_row = 0;
     int64_t first_rank = 0;
     for (const Slice& slice : module.spec->slices) {
       if (const int64_t rank = adapter.padded_rank(slice.name); rank > 0) {
         const Parameter own_a{a.value.row_range(first_rank, rank), a.grad.row_range(first_rank, rank)};
-        lora.slices.push_back(
-            {slice.name, first_row, first_rank, adapter.modules.at(slice.name), own_a, next(slice.rows, rank)});
+        lora.slices.push_back({slice.name, first_row, first_rank, adapter.modules.at(slice.name), own_a,
+                               next(slice.rows, rank), whole_first_row, slice.cuts});
         first_rank += rank;
       }
+      whole_first_row += whole_extent(slice.cuts, slice.rows);
       first_row += slice.rows;
     }
   }
@@ -188,12 +200,20 @@ std::vector<NamedTensor> named_slices(const Module& module, bool bias) {
   if (bias && !spec.bias) return {};
   const Tensor& whole = bias ? module.bias.value : module.weight.value;
   const std::string suffix = bias ? ".bias" : ".weight";
-  if (spec.kind == Kind::norm) return {{spec.slices[0].name + suffix, whole, true}};
+  if (spec.kind == Kind::norm) {
+    const bool is_per_head = spec.role == Role::query_norm || spec.role == Role::key_norm;
+    return {{.name = spec.slices[0].name + suffix,
+             .tensor = whole,
+             .is_vector = true,
+             .has_partial_gradient = is_per_head}};
+  }
   std::vector<NamedTensor> tensors;
   int64_t first = 0;
   for (size_t i = 0; i < spec.slices.size(); first += spec.slices[i++].rows) {
-    const auto& [name, rows] = spec.slices[i];
+    const auto& [name, rows, cuts] = spec.slices[i];
     NamedTensor& named = tensors.emplace_back(NamedTensor{name + suffix, {}, bias, spec.transposed && !bias});
+    named.row_cuts = bias ? Axis() : cuts;
+    named.col_cuts = bias ? cuts : spec.col_cuts;
     if (bias || whole) {
       named.tensor = bias ? whole.col_range(first, rows) : whole.row_range(first, rows);
     } else if (module.unpacked[i]) {
@@ -201,6 +221,7 @@ std::vector<NamedTensor> named_slices(const Module& module, bool bias) {
     } else {
       named.tensor = {nullptr, whole.dtype, rows, whole.cols, whole.cols};
       named.packed = &module.packed[i];
+      named.widens_scales = module.widens_scales[i];
     }
   }
   return tensors;
@@ -227,8 +248,10 @@ std::vector<NamedTensor> Model::slot_tensors(const AdapterSpec& adapter, int slo
       if (const auto found = adapter.modules.find(slice.name); found != adapter.modules.end()) {
         const LoraShape& shape = found->second;
         const Tensor b = module.lora->up.row_range(first_row, slice.rows).col_range(first_rank, shape.rank);
-        tensors.push_back({lora_name(slice.name, 'A'), module.lora->down.row_range(first_rank, shape.rank)});
-        tensors.push_back({.name = lora_name(slice.name, 'B'), .tensor = b, .scale = shape.scale});
+        std::ranges::move(
+            named_lora(*module.spec, slice.name, slice.cuts, module.lora->down.row_range(first_rank, shape.rank), b),
+            std::back_inserter(tensors));
+        tensors.back().scale = shape.scale;
       }
       first_row += slice.rows;
       first_rank += blueprint_.slots.rank;
@@ -265,8 +288,9 @@ std::vector<NamedTensor> Model::lora_tensors() const {
     if (!module.lora) continue;
     for (const LoraSlice& slice : module.lora->slices) {
       const int64_t rank = slice.shape.rank;
-      tensors.push_back({lora_name(slice.name, 'A'), slice.a.value.head(rank)});
-      tensors.push_back({lora_name(slice.name, 'B'), slice.b.value.col_range(0, rank)});
+      std::ranges::move(
+          named_lora(*module.spec, slice.name, slice.cuts, slice.a.value.head(rank), slice.b.value.col_range(0, rank)),
+          std::back_inserter(tensors));
     }
   }
   return tensors;
@@ -285,10 +309,21 @@ std::vector<Trainable> Model::trainables() const {
   if (blueprint_.adapter) runs.push_back({adapter_, true, lora_tensors()});
   const char* prefix = blueprint_.adapter ? kPeftPrefix : "";
   for (const Module& module : modules_) {
+    const int layer = finishing_layer(spec(), *module.spec);
+    if (blueprint_.adapter && module.lora) {
+      const Tensor &first = module.lora->stacked_a.grad, &last = module.lora->slices.back().b.grad;
+      const int64_t count = (last.data + last.bytes() - first.data) / size_of(first.dtype);
+      runs[0].buckets.emplace_back(layer, Tensor{first.data, first.dtype, 1, count, count});
+    }
     if (!module.weight.grad || is_tied_head(module)) continue;
     const Kind kind = module.spec->kind;
-    runs.push_back({module.weight, kind != Kind::norm, named_tensors(module, false, prefix), kind == Kind::embedding});
-    if (module.bias.value) runs.push_back({module.bias, false, named_tensors(module, true, prefix)});
+    runs.push_back({module.weight,
+                    kind != Kind::norm,
+                    named_tensors(module, false, prefix),
+                    kind == Kind::embedding,
+                    {{layer, module.weight.grad}}});
+    if (module.bias.value)
+      runs.push_back({module.bias, false, named_tensors(module, true, prefix), false, {{layer, module.bias.grad}}});
   }
   return runs;
 }
@@ -352,8 +387,11 @@ void Model::start_adapter(uint64_t seed) {
     if (!module.lora) continue;
     for (const LoraSlice& slice : module.lora->slices) {
       const Tensor a = slice.a.value.head(slice.shape.rank);
-      const uint64_t key = derive_key(derive_key(seed, Stream::adapter), module.lora->key + slice.first_row);
-      device_.run(FillRandom{a, key, 0, 1 / std::sqrt(static_cast<float>(a.cols))});
+      const uint64_t key = derive_key(derive_key(seed, Stream::adapter), module.lora->key + slice.whole_first_row);
+      const float radius = 1 / std::sqrt(static_cast<float>(whole_extent(module.spec->col_cuts, a.cols)));
+      device_.for_shards([&](int shard) {
+        device_.run(FillRandom{a, key, 0, radius, 0, module.spec->first_col(shard)});
+      });
     }
   }
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "model/blueprint.h"
+#include "model/named_tensor.h"
 #include "ops/device.h"
 
 namespace onefit {
@@ -24,6 +25,8 @@ struct LoraSlice {
   int64_t first_rank = 0;  ///< Among the module's ranks.
   LoraShape shape;
   Parameter a, b;
+  int64_t whole_first_row = 0;  ///< Tells slices apart when drawing random numbers, however the matrix is cut.
+  Axis cuts{};
 };
 
 /// LoRA on a module, as products read it: every slice's A stacked in `down`, and their scaled Bs on the diagonal of
@@ -55,16 +58,7 @@ struct Module {
   /// other.
   std::vector<Packed> packed{};
   std::vector<Tensor> unpacked{};
-};
-
-/// A tensor as files name it.
-struct NamedTensor {
-  std::string name;
-  Tensor tensor;
-  bool is_vector = false;
-  bool transposed = false;         ///< Files have its columns as their rows.
-  const Packed* packed = nullptr;  ///< If it has four bits. `tensor` is then only a shape.
-  float scale = 1;                 ///< Applied when it is loaded.
+  std::vector<bool> widens_scales{};  ///< See `NamedTensor`.
 };
 
 /// A contiguous run of trained values, which the optimiser treats as one.
@@ -73,6 +67,8 @@ struct Trainable {
   bool decays = true;
   std::vector<NamedTensor> parts;
   bool is_embedding = false;
+  /// Runs of the gradient, each with the layer by which it is whole on the way back.
+  std::vector<std::pair<int, Tensor>> buckets{};
 };
 
 class Model {
@@ -145,8 +141,7 @@ class Model {
   int64_t spare_cols_ = 0;
 };
 
-/// The rows of the module's matrix in memory. Products with an odd vocabulary run several times slower, so the head has
-/// spare ones.
+/// The rows of the module's matrix in memory, spare ones included.
 int64_t held_rows(const ModuleSpec& spec);
 
 /// The module's weights or biases, one for each slice.

@@ -33,18 +33,35 @@ enum class Role : uint8_t {
 
 enum class Kind : uint8_t { embedding, norm, linear };
 
+/// How a run of rows or columns is dealt out among shards, in order. The last shares may reach past its end.
+struct Cut {
+  int64_t size = 0;
+  int64_t share = 0;
+  int copies = 1;  ///< So many neighbouring shards hold each share.
+
+  int64_t first(int shard) const { return shard / copies * share; }
+};
+
+/// The runs that make up an axis. Empty means that every shard holds all of it.
+using Axis = std::vector<Cut>;
+
 /// A module of the checkpoint. Linear ones that read the same input are stacked into one matrix.
 struct Slice {
   std::string name;  ///< Without ".weight" or ".bias".
   int64_t rows = 1;
+  Axis cuts{};
 };
 
 constexpr int kNoLayer = -1;
 
+/// Products with an odd vocabulary run several times slower, so the head has spare rows up to a multiple of this.
+constexpr int64_t kVocabularyStep = 64;
+
 /// What stands for "model." in the names of a text model that is part of a larger one.
 constexpr const char* kLanguageModelPrefix = "model.language_model.";
 
-/// A row of the parameter table, which drives planning, loading, saving and LoRA.
+/// A row of the parameter table, which drives planning, loading, saving, sharding and LoRA. Its sizes are those of
+/// one shard.
 struct ModuleSpec {
   Role role;
   Kind kind;
@@ -53,8 +70,15 @@ struct ModuleSpec {
   bool bias = false;
   bool transposed = false;  ///< Files keep it as [input, output].
   int layer = kNoLayer;
+  Axis col_cuts{};
 
   int64_t rows() const;
+  bool has_cut_rows() const { return !slices[0].cuts.empty(); }
+  bool has_cut_cols() const { return !col_cuts.empty(); }
+
+  /// In the whole matrix. The row is that of an embedding or a head.
+  int64_t first_row(int shard) const { return has_cut_rows() ? slices[0].cuts[0].first(shard) : 0; }
+  int64_t first_col(int shard) const { return has_cut_cols() ? col_cuts[0].first(shard) : 0; }
 };
 
 /// RoPE.
@@ -76,6 +100,7 @@ struct ModelSpec {
   std::string generation_config;  ///< Likewise; empty if there is none.
   std::vector<LayerSpec> layers;
   std::vector<ModuleSpec> table;
+  int shards = 1;
   int64_t vocabulary = 0;
   int64_t max_positions = 0;
   int64_t position_offset = 0;  ///< The row of the position table that position 0 reads.

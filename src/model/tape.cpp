@@ -28,14 +28,22 @@ LoraRows Tape::lora_rows_of(const Value& x) const {
 Value& Tape::embed_tokens(const Module& table) {
   const Value ids{.data = batch_.tokens, .dropout_keys = batch_.dropout_keys, .adapters = batch_.adapters};
   Value& out = derive(ids, take(ids.data.rows, table.spec->cols), is_trained(table));
-  device_.run(GatherRows{out.data, table.weight.value, batch_.tokens});
+  const bool is_cut = table.spec->has_cut_rows();
+  if (is_cut) device_.run(Fill{out.data.col_range(0, out.data.stride)});
+  device_.for_shards([&](int shard) {
+    device_.run(GatherRows{out.data, table.weight.value, batch_.tokens, false, table.spec->first_row(shard)});
+  });
+  if (is_cut) device_.sum_over_shards(out.data);
   const auto scale = [this](const Tensor& t) {
     if (const float factor = model_.spec().embedding_scale; factor != 1) device_.run(Copy{t, t, factor});
   };
   scale(out.data);
   record(out, [this, scale, &table, &out] {
     scale(out.grad);
-    device_.run(ScatterRows{table.weight.grad, out.grad, batch_.tokens, model_.spec().padding_token});
+    device_.for_shards([&](int shard) {
+      device_.run(ScatterRows{table.weight.grad, out.grad, batch_.tokens, model_.spec().padding_token,
+                              table.spec->first_row(shard)});
+    });
   });
   return out;
 }
@@ -87,7 +95,7 @@ Value& Tape::linear(const Module& module, Value& x, const Module* norm, const La
         as_fused(module, take(x.data.rows, module.spec->rows() / (swiglu ? 2 : 1)), in.data, {}, x.adapters);
     if (fused_norm) op.norm_weight = norm->weight.value;
     op.epsilon = spec.norm_epsilon;
-    device_.run(op);
+    run_fused(device_, module, op);
     Value& out = derive(x, op.out, false);
     return activation == nullptr || swiglu ? out : activate(out, *activation);
   }
@@ -103,7 +111,7 @@ Value& Tape::add_linear(Value& residual, const Module& module, Value& x, bool en
   if (recomputing_ && ends_block) {
     project_ranks(device_, module, x.data, lora_rows_of(x));
   } else if (fuses(module, x)) {
-    device_.run(as_fused(module, out.data, x.data, residual.data, x.adapters));
+    run_fused(device_, module, as_fused(module, out.data, x.data, residual.data, x.adapters));
   } else {
     project(device_, module, out.data, x.data, residual.data, lora_rows_of(x));
   }
@@ -193,6 +201,28 @@ Value& Tape::select_wanted(Value& x) {
   return out;
 }
 
+/// Shards exchange four numbers a row, and no logits.
+void Tape::score_logits(const ScoreLogits& op) {
+  const int shards = model_.spec().shards;
+  if (shards == 1) return device_.run(op);
+  const Arena::Scope scope(device_.arena());
+  const int64_t rows = op.logits.rows;
+  const Tensor room = device_.arena().take(Purpose::logits, DType::i32, (shards + 1) * capacity_, kWords<ShardScore>);
+  const Tensor all = room.row_range(rows, shards * rows);
+  ScoreLogits summary = op;
+  summary.scores = room.head(rows);
+  device_.for_shards([&](int shard) {
+    const int64_t first = model_.find(Role::head)->spec->first_row(shard);
+    device_.run(SummariseShard{summary, first});
+    device_.run(Collective{.exchange = Exchange::gather, .data = all, .in = summary.scores});
+    device_.run(ScoreShard{{op, first}, all});
+  });
+}
+
+void Tape::mark_layer(int layer) {
+  if (recording_ && batch_.on_gradients) steps_.emplace_back([this, layer] { batch_.on_gradients(layer); });
+}
+
 void Tape::score(Value& hidden, const Tensor& scores, const Tensor& targets, const Tensor& weights,
                  Distribution distribution, int64_t chunk) {
   const Module& head = *model_.find(Role::head);
@@ -205,9 +235,9 @@ void Tape::score(Value& hidden, const Tensor& scores, const Tensor& targets, con
     const auto part = [=](const Tensor& t) { return t.row_range(first, rows); };
     const Tensor logits = buffer.head(rows);
     const LoraRows lora_rows{part(hidden.dropout_keys), lora_rows_of(hidden).dropout, chunk};
-    compute_logits(device_, model_, logits, part(hidden.data), lora_rows);
-    device_.run(ScoreLogits{part(scores), logits, part(targets), recording_ ? part(weights) : Tensor{},
-                            distribution.vocabulary, distribution.temperature, model_.spec().logit_cap});
+    compute_own_logits(device_, model_, logits, part(hidden.data), lora_rows);
+    score_logits(ScoreLogits{part(scores), logits, part(targets), recording_ ? part(weights) : Tensor{},
+                             distribution.vocabulary, distribution.temperature, model_.spec().logit_cap});
     if (recording_) project_backward(device_, head, part(hidden.grad), false, logits, part(hidden.data), lora_rows);
   }
 }

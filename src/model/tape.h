@@ -66,6 +66,9 @@ class Tape {
 
   Value& select_wanted(Value& x);
 
+  /// Where a layer begins, or the last has ended. See `Batch::on_gradients`.
+  void mark_layer(int layer);
+
   /// Runs `body` on the residual stream.
   Value& block(Value& x, const Block& body);
 
@@ -104,6 +107,7 @@ class Tape {
   void record_linear(const Module& module, Value& x, Value& out, Value* residual);
   std::function<void(const Tensor&, const Tensor&, bool)> normalise(const Module& module, const Tensor& out,
                                                                     const Tensor& in);
+  void score_logits(const ScoreLogits& op);
   void attend_through_cache(const Tensor& out, Rope rope, int layer);
 
   Device& device_;

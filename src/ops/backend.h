@@ -10,9 +10,12 @@
 
 #include "onefit/plan.h"
 #include "ops/ops.h"
+#include "ops/read_ring.h"
 #include "ops/target.h"
 
 namespace onefit {
+
+struct Membership;
 
 using Bytes = std::vector<std::byte>;
 using HostMemory = std::shared_ptr<std::byte>;
@@ -48,6 +51,17 @@ class Backend {
   virtual std::future<void> fence() {
     return std::async(std::launch::deferred, [] {});
   }
+
+  /// Starts to read files on the machine that has the device. The ring must end before the plan's buffer does.
+  virtual std::unique_ptr<ReadRing> read_ahead(const ReadPlan& plan);
+
+  /// Makes it a member of a team, for `Collective`s. It returns when all members have called it.
+  virtual void join(const Membership& /*member*/) { expect(false, "a back end with collectives"); }
+
+  /// A back end may stand for several devices with the same layout, which all get the same calls; downloads come from
+  /// the first. While one is selected, it alone gets them.
+  virtual int shards() const { return 1; }
+  virtual void select(std::optional<int> /*shard*/) {}
 
   /// Runs `ops`, or a recording of what it ran for this key before. It must give the same ops every time, and no
   /// copies.

@@ -32,6 +32,11 @@ bool valid(const ScatterRows& op) { return op.in.cols == op.table.cols && indexe
 bool valid(const SumRows& op) { return is(op.out, DType::f32, 1, op.in.cols); }
 bool valid(const Dropout& op) { return alike(op.out, op.in) && indexes(op.row_keys, op.in.rows) && op.rate < 1; }
 
+bool valid(const Collective& op) {
+  if (op.exchange == Exchange::gather && !(op.in.contiguous() && op.data.bytes() % op.in.bytes() == 0)) return false;
+  return op.data.contiguous() && (op.exchange > Exchange::sum_at_root || op.data.dtype <= DType::bf16);
+}
+
 bool valid_codes(const Tensor& codes, const Tensor& book, int64_t count, int block) {
   return is(codes, DType::u8, 1, ceil_div(count, 2)) && is(book, DType::f32, 1, 16) && block >= 32 &&
          std::has_single_bit(static_cast<unsigned>(block));
@@ -52,6 +57,8 @@ bool valid(const Quantize& op) {
 bool valid(const QuantizeScales& op) {
   return valid_packed(op.out) && op.out.nested_scales && is(op.scales, DType::f32, 1, op.out.blocks());
 }
+
+bool valid(const DequantizeScales& op) { return valid(QuantizeScales{op.in, op.scales}); }
 
 bool valid(const Dequantize& op) {
   return valid_packed(op.in) && op.out.cols == op.in.cols && op.first_row + op.out.rows <= op.in.rows &&
@@ -149,11 +156,18 @@ bool valid(const PagedAttention& op) {
 
 bool valid(const SoftCap& op) { return op.cap > 0; }
 
-bool valid(const ScoreLogits& op) {
+bool valid_scoring(const ScoreLogits& op, int64_t words) {
   const int64_t rows = op.logits.rows;
-  return is_dense(op.scores, DType::i32, rows, kWords<TokenScore>) && indexes(op.targets, rows) &&
-         (!op.weights || is_dense(op.weights, DType::f32, rows, 1)) && op.vocabulary <= op.logits.cols &&
-         op.temperature > 0;
+  return is_dense(op.scores, DType::i32, rows, words) && indexes(op.targets, rows) &&
+         (!op.weights || is_dense(op.weights, DType::f32, rows, 1)) && op.temperature > 0;
+}
+
+bool valid(const ScoreLogits& op) { return valid_scoring(op, kWords<TokenScore>) && op.vocabulary <= op.logits.cols; }
+bool valid(const SummariseShard& shard) { return valid_scoring(shard.op, kWords<ShardScore>); }
+
+bool valid(const ScoreShard& op) {
+  return valid_scoring(op.shard.op, kWords<TokenScore>) && op.summaries.rows % op.shard.op.logits.rows == 0 &&
+         is_dense(op.summaries, DType::i32, op.summaries.rows, kWords<ShardScore>);
 }
 
 bool valid(const TopLogits& op) { return op.out.rows == op.logits.rows && op.count() <= op.logits.cols; }

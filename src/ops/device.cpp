@@ -19,6 +19,21 @@ void Device::release(int64_t bytes) {
   committed_ = bytes;
 }
 
+void Device::for_shards(const std::function<void(int)>& body) {
+  if (shard_) return body(*shard_);
+  const auto select = [this](std::optional<int> shard) { backend_->select(shard_ = shard); };
+  try {
+    for (int shard = 0; shard < backend_->shards(); ++shard) {
+      select(shard);
+      body(shard);
+    }
+  } catch (...) {
+    select({});
+    throw;
+  }
+  select({});
+}
+
 void Device::run(const Op& op) {
   check_shapes(op);
   const Arena::Scope scope(arena_);

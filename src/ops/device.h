@@ -71,7 +71,17 @@ class Device {
   }
   int64_t parked() const { return parked_; }
 
-  std::future<void> fence() { return backend_->fence(); }
+  std::unique_ptr<ReadRing> read_ahead(const ReadPlan& plan) { return backend_->read_ahead(plan); }
+
+  /// Where shards differ: calls `body(shard)` for each, and gives what it does to that shard alone. Within such a body
+  /// there is only that one. No body may wait for a result that needs a later shard.
+  void for_shards(const std::function<void(int)>& body);
+
+  /// Adds up the shards' `data`, with the spare columns that lie between its rows.
+  void sum_over_shards(const Tensor& data) {
+    run(Collective{.data = data.rows > 1 ? data.col_range(0, data.stride) : data});
+  }
+
   void replay(int64_t key, const std::function<void()>& ops) { backend_->replay(key, ops); }
 
  private:
@@ -80,6 +90,7 @@ class Device {
   Arena arena_;
   int64_t committed_ = 0;
   int64_t parked_ = 0;
+  std::optional<int> shard_;
 };
 
 }  // namespace onefit

@@ -58,6 +58,40 @@ struct TokenScore {
   int32_t rank;  ///< One is the likeliest. Among equals the lower id comes first.
 };
 
+struct Softmax {
+  float top;
+  float log_sum;  ///< Of e^((logit - top) / temperature).
+  float entropy;
+};
+
+/// Of the logits of one row that one shard has. The top and the target's are -inf if it does not have them.
+struct ShardScore {
+  Softmax softmax;
+  float target_logit;
+};
+
+/// From `count` shards' summaries, `stride` apart, to the whole row's softmax and score.
+ONEFIT_SHARED Softmax join_shards(const ShardScore* shards, int count, int64_t stride, float inverse_temperature,
+                                  TokenScore& score) {
+  float top = -INFINITY;
+  float target = -INFINITY;
+  for (int i = 0; i < count; ++i) {
+    top = fmaxf(top, shards[i * stride].softmax.top);
+    target = fmaxf(target, shards[i * stride].target_logit);
+  }
+  float sum = 0;
+  float weighted = 0;
+  for (int i = 0; i < count; ++i) {
+    const Softmax& part = shards[i * stride].softmax;
+    if (part.top == -INFINITY) continue;
+    const float log_mass = (part.top - top) * inverse_temperature + part.log_sum;
+    sum += expf(log_mass);
+    weighted += expf(log_mass) * (part.entropy - log_mass);
+  }
+  score = {(target - top) * inverse_temperature - logf(sum), logf(sum) + weighted / sum, target < top ? 2 : 1};
+  return {top, logf(sum), score.entropy};
+}
+
 struct TopToken {
   int32_t token;
   float logprob;

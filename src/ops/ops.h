@@ -3,6 +3,7 @@
 // "Activations" are in the arithmetic's dtype: fp32, or bf16 on a GPU. Index tensors are i32 columns.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -28,6 +29,7 @@ struct FillRandom {
   float centre = 0;
   float radius = 1;
   int64_t first_row = 0;  ///< Where `out` starts in a larger matrix.
+  int64_t first_col = 0;
 };
 
 /// out = scale * in, or += with `add`, between any two floating dtypes. Integers are copied as they are.
@@ -45,16 +47,19 @@ struct Transfer {
 
 struct AwaitTransfers {};
 
-/// out[i] = table[indices[i]], or += with `add`. A negative index leaves its row alone. Also copies i32.
+/// out[i] = table[indices[i]], or += with `add`. An index outside the table leaves its row alone. Also copies i32.
 struct GatherRows {
   Tensor out, table, indices;
   bool add = false;
+  int64_t first = 0;  ///< The index of the table's first row.
 };
 
-/// table[indices[i]] += in[i], but for index `skip`. Indices may repeat only if the table is fp32.
+/// table[indices[i]] += in[i], but for index `skip` and those outside the table. Indices may repeat only if the
+/// table is fp32.
 struct ScatterRows {
   Tensor table, in, indices;
   int32_t skip = -1;
+  int64_t first = 0;  ///< The index of the table's first row.
 };
 
 /// The fp32 row `out` += the sum of the rows of `in`.
@@ -68,6 +73,28 @@ struct Dropout {
   uint64_t key = 0;
   float rate = 0;
   bool add = false;
+  int64_t first_col = 0;  ///< Where `in` starts in a wider matrix.
+};
+
+// Several devices -----------------------------------------------------------------------------------------------------
+
+/// The ranks that share one copy of the model, or those that hold the same shard of each copy.
+enum class Team : uint8_t { shards, replicas };
+
+enum class Exchange : uint8_t {
+  sum,          ///< All get the sum.
+  sum_at_root,  ///< The others' data is undefined afterwards. It runs beside later work, as a `Transfer` does.
+  broadcast,    ///< All get the root's.
+  gather,       ///< All get each one's `in`, in the order of their ranks.
+};
+
+/// Every member of the team must run the same ones in the same order. The tensors are contiguous.
+struct Collective {
+  Exchange exchange = Exchange::sum;
+  Team team = Team::shards;
+  Tensor data{};
+  int root = 0;
+  Tensor in{};
 };
 
 // Four bits -----------------------------------------------------------------------------------------------------------
@@ -96,6 +123,12 @@ struct Quantize {
 struct QuantizeScales {
   Packed out;
   Tensor scales;
+};
+
+/// The way back: the fp32 scales of all the blocks of `in`, whose codes are not read.
+struct DequantizeScales {
+  Tensor scales;
+  Packed in;
 };
 
 /// out = the rows of `in` from `first_row` on.
@@ -284,6 +317,23 @@ struct ScoreLogits {
   float cap = 0;  ///< Of a `SoftCap` that made these logits: the gradient is then that of its input.
 };
 
+/// For a shard that has the logits from token `first` on: a `ShardScore` a row, in `op.scores`. Nothing else is
+/// written.
+struct SummariseShard {
+  ScoreLogits op;
+  int64_t first = 0;
+
+  /// The shard's columns that are part of the softmax.
+  int64_t count() const { return std::clamp<int64_t>(op.vocabulary - first, 0, op.logits.cols); }
+};
+
+/// Finishes the `ScoreLogits` of a shard, given the summaries of all shards in turn. A rank is only right in being one
+/// or not.
+struct ScoreShard {
+  SummariseShard shard;
+  Tensor summaries;
+};
+
 /// The likeliest tokens of each row in order, as many `TopToken`s as fill a row of `out`.
 struct TopLogits {
   Tensor out, logits;
@@ -333,7 +383,8 @@ struct AdamW {
 using Op = std::variant<Fill, FillRandom, Copy, Transfer, AwaitTransfers, Quantize, QuantizeScales, Dequantize, SoftCap,
                         GatherRows, ScatterRows, SumRows, Dropout, MatMul, KeepRanks, FusedLinear, Norm, NormBackward,
                         Activate, ActivateBackward, Rope, GatherCache, Attention, AttentionBackward, PagedAttention,
-                        ScoreLogits, TopLogits, EditLogits, MaskLogits, Sample, SumSquares, AdamW>;
+                        ScoreLogits, TopLogits, EditLogits, MaskLogits, Sample, SumSquares, AdamW, Collective,
+                        DequantizeScales, SummariseShard, ScoreShard>;
 
 /// Throws if the shapes or dtypes disagree, so that back ends need not look.
 void check_shapes(const Op& op);

@@ -22,10 +22,13 @@ const std::vector<Target>& known_targets() {
 
 int64_t Target::overhead() const {
   // OpenBLAS packs its operands into a buffer of its own for each thread.
-  if (!is_gpu()) return 2 * kMiB * processors;
+  // Gloo sums through two segments of 1 MiB.
+  if (!is_gpu()) return 2 * kMiB * (processors + teams);
   // A context reserves a stack for every thread that can be resident. Libraries, kernels and graphs come on top.
   const int64_t threads_per_processor = sm == 75 ? 1024 : (sm == 80 || sm == 90 || sm == 100) ? 2048 : 1536;
-  return processors * threads_per_processor * 1600 + 200 * kMiB;
+  // NCCL loads its kernels once, and has buffers for each team and channel.
+  const int64_t nccl = teams > 0 ? (512 + 512 * teams) * kMiB : 0;
+  return processors * threads_per_processor * 1600 + 200 * kMiB + nccl;
 }
 
 std::vector<std::string> list_targets() {

@@ -59,9 +59,15 @@ void save_checkpoint(Host& host, const Hooks& hooks, const TrainOptions& options
                      const Method& method, const Progress& progress) {
   Draft draft(checkpoint_folder(options, progress.state.global_step));
   host.with_learner([&](const Learner& learner) {
-    save_trained(learner.device, learner.model, base_name, draft.path());
+    const Replica& first = learner.replicas.front();
+    save_trained(first.device, first.model, base_name, draft.path());
     if (options.save_only_model) return;
-    save_tensors(learner.device, draft.path() / kOptimizerFile, as_they_are(learner.optimizer.state_tensors()));
+    std::vector<SavedTensor> state;
+    for (const Replica& replica : learner.replicas) {
+      for (const NamedTensor& named : replica.optimizer.state_tensors())
+        state.push_back({named, named.tensor.dtype, nullptr, &replica.device});
+    }
+    save_tensors(first.device, draft.path() / kOptimizerFile, state);
   });
   if (!options.save_only_model) method.save(draft.path());
   write_progress(draft.path() / kStateFile, progress);
@@ -81,13 +87,17 @@ Progress load_checkpoint(Host& host, const Method& method, const fs::path& folde
           ", as with save_only_model=True. Open that folder as the model or adapter, and start a new run.");
   const TensorIndex index = index_file(folder / kOptimizerFile);
   host.with_learner([&](const Learner& learner) {
-    const std::vector<NamedTensor> state = learner.optimizer.state_tensors();
+    std::vector<NamedTensor> state;
+    for (const Replica& replica : learner.replicas)
+      std::ranges::move(replica.optimizer.state_tensors(), std::back_inserter(state));
     require(index.tensors.size() == state.size(), index.origin, " holds ", index.tensors.size(),
             " tensors, but this run has ", state.size(), ". Resume with the same model, adapter, dtype and optim.");
     check_tensors(index, state);
-    load_trained(learner.device, learner.model, folder);
-    learner.optimizer.reset();
-    load_tensors(learner.device, index, state);
+    learner.on_each([&](const Replica& replica) {
+      load_trained(replica.device, replica.model, folder);
+      replica.optimizer.reset();
+      load_tensors(replica.device, index, replica.optimizer.state_tensors());
+    });
   });
   return progress;
 }

@@ -25,6 +25,7 @@ struct TrainingDemand {
   int64_t step_sequences = 0;         ///< Likewise.
   std::vector<int64_t> typical_step;  ///< Its rows' lengths, by which speeds are compared.
   double target_share = 1;            ///< Of the tokens, those that enter the loss.
+  int64_t global_batch = 0;           ///< Rows, pairs or completions in an optimiser step.
   GroupDemand groups;
   bool dropout = true;     ///< Whether an adapter's is applied.
   bool reference = false;  ///< Whether it needs `Learner::reference`.

@@ -74,7 +74,9 @@ void Loop::start(Host& host, const fs::path& resume_from) {
   method_->begin(host, resume_from);
   Progress from;
   if (resume_from.empty()) {
-    host.with_learner([](const Learner& learner) { learner.optimizer.reset(); });
+    host.with_learner([](const Learner& learner) {
+      for (const Replica& replica : learner.replicas) replica.optimizer.reset();
+    });
   } else {
     from = load_checkpoint(host, *method_, resume_from);
     if (from.steps_per_epoch != batching_.steps_per_epoch()) {
@@ -108,7 +110,9 @@ Metrics Loop::train(Host& host, const Hooks& hooks, const fs::path& resume_from)
   }
 
   if (const auto& best = state().best_model_checkpoint; best && options_.load_best_model_at_end) {
-    host.with_learner([&](const Learner& learner) { load_trained(learner.device, learner.model, *best); });
+    host.with_learner([&](const Learner& learner) {
+      learner.on_each([&](const Replica& replica) { load_trained(replica.device, replica.model, *best); });
+    });
   }
   if (steps_without_signal_ > 0) host.note(kNoSignal);
   const double seconds = seconds_since(began);
@@ -161,8 +165,7 @@ void Loop::run_step(Host& host, const Hooks& hooks, const Assignment& assignment
   save_if_it_fails(host, hooks, [&] { result = method_->add_step(host, hooks, assignment, unlogged); });
   const double rate = schedule_(state.global_step);
   double norm = 0;
-  host.with_learner(
-      [&](const Learner& learner) { norm = learner.optimizer.update(options_, rate, state.global_step + 1); });
+  host.with_learner([&](const Learner& learner) { norm = learner.update(options_, rate, state.global_step + 1); });
   require(std::isfinite(norm), "The gradient of step ", state.global_step + 1, " is not finite (its loss is ",
           result.loss, "), so it was not applied. Lower learning_rate, or check the weights for NaN.");
 

@@ -33,8 +33,6 @@ class Host {
   virtual void note(std::string text) = 0;
 };
 
-enum class Scorer : uint8_t { policy, reference };
-
 /// Scores rows of any length that the plan has room for, with no gradient.
 PassageScores score(Host& host, const std::vector<Passage>& passages, Scorer scorer, Distribution distribution);
 

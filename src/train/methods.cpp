@@ -37,9 +37,7 @@ PassageScores score(Host& host, const std::vector<Passage>& passages, Scorer sco
   PassageScores scores;
   host.with_learner([&](Learner learner) {
     learner.settings = settings;
-    expect(scorer == Scorer::policy || learner.reference != nullptr, "the reference that the demand asked for");
-    scores =
-        score_passages(learner, scorer == Scorer::policy ? learner.model : *learner.reference, passages, distribution);
+    scores = score_passages(learner, scorer, passages, distribution);
   });
   return scores;
 }

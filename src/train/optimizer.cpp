@@ -1,8 +1,10 @@
 #include "train/optimizer.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "ops/codes.h"
+#include "train/gradients.h"
 
 namespace onefit {
 namespace {
@@ -10,17 +12,15 @@ namespace {
 /// As in bitsandbytes and transformers, smaller tensors and embeddings keep their moments in 32 bits.
 constexpr int64_t kLeastCompact = 4096;
 
-/// The elements of `state` that stand where `part` does in `whole`.
-Tensor same_place(const Tensor& state, const Tensor& whole, Tensor part) {
-  part.data = state.data + (part.data - whole.data) / size_of(whole.dtype) * size_of(state.dtype);
-  part.dtype = state.dtype;
-  return part;
-}
+constexpr int64_t kScratchFloats = 256 * kKiB;
 
 }  // namespace
 
-Optimizer::Optimizer(Device& device, Model& model)
-    : device_(device), model_(model), sum_squares_(device.arena().take(Purpose::optimizer, DType::f32, 1, 1)) {
+Optimizer::Optimizer(Device& device, Model& model, int replica)
+    : device_(device),
+      model_(model),
+      replica_(replica),
+      sum_squares_(device.arena().take(Purpose::optimizer, DType::f32, 1, 1)) {
   const bool compact = model.blueprint().compact_moments;
   if (compact) books_ = device.arena().take(Purpose::optimizer, DType::f32, 2, 256);
   for (Trainable& trained : model.trainables()) {
@@ -31,24 +31,77 @@ Optimizer::Optimizer(Device& device, Model& model)
     const Tensor moment = in_bytes ? shape(DType::u8, runs, kNestedBlock) : shape(DType::f32, value.rows, value.cols);
     const Tensor scales = in_bytes ? shape(DType::f32, runs, 1) : Tensor{};
     const Tensor low = value.dtype == DType::bf16 ? shape(DType::i16, value.rows, value.cols) : Tensor{};
+    for (const GradientPiece& piece : pieces_of(trained, model.spec().shards)) {
+      if (!scratch_ && needs_scratch(piece, model.spec().shards))
+        scratch_ = device.arena().take(Purpose::optimizer, DType::f32, 1, kScratchFloats);
+    }
     groups_.push_back({std::move(trained), moment, moment, low, scales, scales});
   }
-  place_state();
+  place_state(choose_owners());
+  if (model.blueprint().replicas == 1) return;
+  for (const Group& group : groups_) {
+    for (const auto& [layer, grad] : group.trained.buckets) buckets_.push_back({layer, grad, group.owner});
+  }
+  std::ranges::stable_sort(buckets_, std::greater(), &Bucket::layer);
 }
 
-/// Puts memory behind the groups' shapes.
-void Optimizer::place_state() {
-  std::vector<Tensor*> tensors;
-  int64_t bytes = 0;
+/// The largest first, each to the replica that has least. Returns the bytes of the largest share.
+int64_t Optimizer::choose_owners() {
+  std::vector<Group*> by_size(groups_.size());
+  std::ranges::transform(groups_, by_size.begin(), [](Group& group) { return &group; });
+  std::ranges::stable_sort(by_size, std::greater(), [](const Group* group) { return group->mean.bytes(); });
+  std::vector<int64_t> shares(model_.blueprint().replicas);
+  for (Group* group : by_size) {
+    group->owner = static_cast<int>(std::ranges::min_element(shares) - shares.begin());
+    for (const Tensor* tensor : group->state()) shares[group->owner] += round_up(tensor->bytes(), Arena::kAlignment);
+  }
   for (Group& group : groups_) {
-    for (Tensor* tensor : group.state()) {
-      if (tensor->count() > 0) bytes += round_up(tensors.emplace_back(tensor)->bytes(), Arena::kAlignment);
+    if (group.owner == replica_) own_.push_back(&group);
+  }
+  return std::ranges::max(shares);
+}
+
+/// Puts memory behind the shapes of this replica's groups. All replicas take the same, so that one plan serves them.
+void Optimizer::place_state(int64_t bytes) {
+  if (model_.blueprint().parking == Parking::optimizer) parked_ = device_.park(bytes);
+  Arena place(parked_ ? parked_.get() : device_.arena().take(Purpose::optimizer, DType::u8, 1, bytes).data, bytes);
+  for (Group* group : own_) {
+    for (Tensor* t : group->state()) {
+      if (t->count() > 0) *t = place.take(Purpose::optimizer, t->dtype, t->rows, t->cols);
     }
   }
-  if (model_.blueprint().parking == Parking::optimizer) parked_ = device_.park(bytes);
-  Arena host(parked_.get(), bytes);
-  for (Tensor* t : tensors)
-    *t = (parked_ ? host : device_.arena()).take(Purpose::optimizer, t->dtype, t->rows, t->cols);
+}
+
+void Optimizer::send_gradients(int layer) {
+  for (; sent_ < buckets_.size() && buckets_[sent_].layer >= layer; ++sent_) {
+    device_.run(Collective{Exchange::sum_at_root, Team::replicas, buckets_[sent_].grad, buckets_[sent_].owner});
+  }
+}
+
+void Optimizer::finish_sending() {
+  if (buckets_.empty()) return;
+  send_gradients(kNoLayer);
+  sent_ = 0;
+  device_.run(AwaitTransfers{});
+  for (const Group& group : groups_) {
+    if (group.owner != replica_) device_.run(Fill{group.trained.parameter.grad});
+  }
+}
+
+/// Of the whole gradient, in which what several shards hold counts once.
+void Optimizer::sum_squares() {
+  const int shards = model_.spec().shards;
+  device_.run(Fill{sum_squares_});
+  for (const Group* group : own_) {
+    for (const GradientPiece& piece : pieces_of(group->trained, shards)) {
+      agree_on(device_, piece, shards, scratch_);
+      device_.for_shards([&](int shard) {
+        if (shard % piece.copies == 0) device_.run(SumSquares{sum_squares_, piece.grad});
+      });
+    }
+  }
+  if (shards > 1) device_.sum_over_shards(sum_squares_);
+  if (!buckets_.empty()) device_.run(Collective{Exchange::sum, Team::replicas, sum_squares_});
 }
 
 double Optimizer::update(const TrainOptions& options, double learning_rate, int64_t step) {
@@ -60,11 +113,11 @@ double Optimizer::update(const TrainOptions& options, double learning_rate, int6
                         .variance_rate = static_cast<float>(1 - options.adam_beta2),
                         .epsilon = static_cast<float>(options.adam_epsilon),
                         .max_norm = static_cast<float>(options.max_grad_norm)};
-  device_.run(Fill{sum_squares_});
-  for (const Group& group : groups_) device_.run(SumSquares{sum_squares_, group.trained.parameter.grad});
+  sum_squares();
   // Asked for before the update, so that the host goes on while that runs.
-  Download<float> sum_squares = device_.download<float>(sum_squares_);
+  Download<float> total = device_.download<float>(sum_squares_);
   for (const Group& group : groups_) {
+    if (group.owner != replica_) continue;
     const Parameter& parameter = group.trained.parameter;
     settings.decay = group.trained.decays ? static_cast<float>(learning_rate * options.weight_decay) : 0;
     const auto moment = [&parameter](const Tensor& t) { return t.view(0, parameter.value.rows, parameter.value.cols); };
@@ -73,8 +126,12 @@ double Optimizer::update(const TrainOptions& options, double learning_rate, int6
                       sum_squares_, settings, scales(group.mean_scales), scales(group.variance_scales),
                       group.mean_scales ? books_ : Tensor{}});
   }
+  for (const Group& group : groups_) {
+    if (!buckets_.empty())
+      device_.run(Collective{Exchange::broadcast, Team::replicas, group.trained.parameter.value, group.owner});
+  }
   model_.refresh_adapter();
-  return std::sqrt(sum_squares.get()[0]);
+  return std::sqrt(total.get()[0]);
 }
 
 void Optimizer::reset() {

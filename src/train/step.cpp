@@ -1,48 +1,61 @@
 #include "train/step.h"
 
+#include <mutex>
+#include <numeric>
+
+#include "base/parallel.h"
 #include "train/micro_batch.h"
 
 namespace onefit {
 namespace {
 
-/// One run of some passages through a model.
+/// One replica's run through some of the groups of a batch. It writes their scores and no others.
 class Pass {
  public:
-  Pass(const Learner& learner, const Model& model, const std::vector<Passage>& passages, Distribution distribution)
-      : device_(learner.device),
-        settings_(learner.settings),
-        parking_(learner.parking),
-        model_(model),
+  Pass(const Replica& replica, const StepSettings& settings, Scorer scorer, const std::vector<Passage>& passages,
+       Distribution distribution, PassageScores& scores)
+      : device_(replica.device),
+        settings_(settings),
+        parking_(replica.parking),
+        model_(model_of(replica, scorer)),
         passages_(passages),
         distribution_(distribution),
-        scores_(passages.size()) {}
+        scores_(scores) {}
 
-  PassageScores score() && { return run(); }
+  void score(std::span<const Group> groups) { run(groups, {}); }
 
-  PassageScores learn(uint64_t dropout_key, const Weigher& weigher) && {
+  /// `on_gradients` hears of the last micro-batch, after which they change no more.
+  void learn(std::span<const Group> groups, uint64_t dropout_key, const Weigher& weigher = {},
+             const std::function<void(int)>& on_gradients = {}) {
     const std::optional<AdapterSpec>& adapter = model_.blueprint().adapter;
     learning_ = true;
     if (settings_.dropout && adapter && adapter->options.lora_dropout > 0) dropout_key_ = dropout_key;
     weigher_ = weigher;
-    return run();
+    run(groups, on_gradients);
   }
 
  private:
-  PassageScores run() {
-    const std::vector<Group> groups = find_groups(passages_);
-    for (const std::vector<Part>& parts : split_groups(groups, settings_)) {
-      run(MicroBatch(passages_, parts, settings_.gather_targets, dropout_key_.value_or(0)));
-    }
-    return std::move(scores_);
+  static const Model& model_of(const Replica& replica, Scorer scorer) {
+    expect(scorer == Scorer::policy || replica.reference != nullptr, "the reference that the demand asked for");
+    return scorer == Scorer::policy ? replica.model : *replica.reference;
   }
 
-  void run(const MicroBatch& micro) {
+  void run(std::span<const Group> groups, const std::function<void(int)>& on_gradients) {
+    const std::vector<std::vector<Part>> micro_batches = split_groups(groups, settings_);
+    for (const std::vector<Part>& parts : micro_batches) {
+      run(MicroBatch(passages_, parts, settings_.gather_targets, dropout_key_.value_or(0)),
+          &parts == &micro_batches.back() ? on_gradients : nullptr);
+    }
+  }
+
+  void run(const MicroBatch& micro, const std::function<void(int)>& on_gradients) {
     Arena& arena = device_.arena();
     const Arena::Scope scope(arena);
     const Tensor scores =
         arena.take(Purpose::logits, DType::i32, settings_.tokens, kWords<TokenScore>).head(std::ssize(micro.targets));
     Parcel parcel(arena.take(Purpose::activations, DType::i32, 1, MicroBatch::most_words(settings_)));
-    const Batch batch = pack(parcel, micro);
+    Batch batch = pack(parcel, micro);
+    batch.on_gradients = on_gradients;
     const Tensor targets = parcel.add(micro.targets);
     const Tensor weights = parcel.add(micro.weights);
     parcel.send(device_);
@@ -107,22 +120,68 @@ class Pass {
   const Model& model_;
   const std::vector<Passage>& passages_;
   Distribution distribution_;
-  PassageScores scores_;
+  PassageScores& scores_;
   bool learning_ = false;
   std::optional<uint64_t> dropout_key_;
   Weigher weigher_;
 };
 
+/// The largest first, each to the replica that has the fewest rows.
+std::vector<std::vector<Group>> share_groups(const std::vector<Passage>& passages, size_t replicas) {
+  std::vector<Group> groups = find_groups(passages);
+  if (replicas == 1) return {std::move(groups)};
+  const auto rows_of = [](const Group& group) { return std::reduce(group.rows.begin(), group.rows.end()); };
+  std::ranges::stable_sort(groups, std::greater(), rows_of);
+  std::vector<std::vector<Group>> shares(replicas);
+  std::vector<int64_t> rows(replicas);
+  for (Group& group : groups) {
+    const auto least = std::ranges::min_element(rows);
+    *least += rows_of(group);
+    shares[least - rows.begin()].push_back(std::move(group));
+  }
+  return shares;
+}
+
 }  // namespace
+
+void Learner::on_each(const std::function<void(const Replica&)>& body) const {
+  in_parallel(replicas.size(), [&](size_t index) { body(replicas[index]); });
+}
+
+double Learner::update(const TrainOptions& options, double learning_rate, int64_t step) const {
+  std::vector<double> norms(replicas.size());
+  in_parallel(replicas.size(),
+              [&](size_t index) { norms[index] = replicas[index].optimizer.update(options, learning_rate, step); });
+  return norms[0];
+}
 
 PassageScores add_gradients(const Learner& learner, const std::vector<Passage>& passages, Distribution distribution,
                             uint64_t dropout_key, const Weigher& weigher) {
-  return Pass(learner, learner.model, passages, distribution).learn(dropout_key, weigher);
+  std::mutex mutex;
+  const Weigher in_turn = [&](int64_t passage, const PassageScores& scores) {
+    const std::scoped_lock lock(mutex);
+    return weigher(passage, scores);
+  };
+  PassageScores scores(passages.size());
+  const std::vector<std::vector<Group>> shares = share_groups(passages, learner.replicas.size());
+  in_parallel(shares.size(), [&](size_t index) {
+    const Replica& replica = learner.replicas[index];
+    Pass(replica, learner.settings, Scorer::policy, passages, distribution, scores)
+        .learn(shares[index], dropout_key, weigher ? in_turn : nullptr,
+               [&replica](int layer) { replica.optimizer.send_gradients(layer); });
+    replica.optimizer.finish_sending();
+  });
+  return scores;
 }
 
-PassageScores score_passages(const Learner& learner, const Model& model, const std::vector<Passage>& passages,
+PassageScores score_passages(const Learner& learner, Scorer scorer, const std::vector<Passage>& passages,
                              Distribution distribution) {
-  return Pass(learner, model, passages, distribution).score();
+  PassageScores scores(passages.size());
+  const std::vector<std::vector<Group>> shares = share_groups(passages, learner.replicas.size());
+  in_parallel(shares.size(), [&](size_t index) {
+    Pass(learner.replicas[index], learner.settings, scorer, passages, distribution, scores).score(shares[index]);
+  });
+  return scores;
 }
 
 ScoreTotals& ScoreTotals::add(const ScoreTotals& other) {
@@ -134,8 +193,8 @@ ScoreTotals& ScoreTotals::add(const std::vector<TokenScore>& scores) {
   return *this;
 }
 
-void rehearse_micro_batch(const Learner& learner, int64_t tokens, double target_share, bool learning) {
-  const StepSettings& settings = learner.settings;
+void rehearse_micro_batch(const Replica& replica, const StepSettings& settings, int64_t tokens, double target_share,
+                          bool learning) {
   Rows rows;
   for (int64_t left = tokens; left > 1 && std::ssize(rows) < settings.sequences; left -= settings.length) {
     const int64_t length = std::min(settings.length, left);
@@ -144,14 +203,14 @@ void rehearse_micro_batch(const Learner& learner, int64_t tokens, double target_
   }
   std::vector<Passage> passages(rows.size());
   std::ranges::transform(rows, passages.begin(), [](const Row& row) { return Passage{&row, 1}; });
-  const Distribution distribution{learner.model.spec().vocabulary};
-  if (learning) {
-    add_gradients(learner, passages, distribution, 0);
-    return;
-  }
-  for (const Model* model : {static_cast<const Model*>(&learner.model), learner.reference}) {
-    if (model != nullptr) score_passages(learner, *model, passages, distribution);
-  }
+  const std::vector<Group> groups = find_groups(passages);
+  PassageScores scores(passages.size());
+  const auto pass = [&](Scorer scorer) {
+    return Pass(replica, settings, scorer, passages, {replica.model.spec().vocabulary}, scores);
+  };
+  if (learning) return pass(Scorer::policy).learn(groups, 0);
+  pass(Scorer::policy).score(groups);
+  if (replica.reference != nullptr) pass(Scorer::reference).score(groups);
 }
 
 }  // namespace onefit

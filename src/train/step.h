@@ -1,4 +1,5 @@
-// A batch through the model, in as many micro-batches as the plan calls for. The split changes no result.
+// A batch through the model, shared among the replicas, in as many micro-batches as the plan calls for. The split
+// changes no result.
 #pragma once
 
 #include <algorithm>
@@ -27,15 +28,28 @@ struct StepSettings {
   SequenceLimits limits() const { return {sequences, tokens, std::max(tokens, keys), length}; }
 };
 
-/// The device, for as long as it is training's turn.
-struct Learner {
+/// One copy of the model, on a device or in shards on several.
+struct Replica {
   Device& device;
   Model& model;
   Optimizer& optimizer;
-  StepSettings settings;
   const Model* reference = nullptr;  ///< The policy as it was before any training, if the demand asked for it.
   std::byte* parking = nullptr;      ///< Host memory for the settings' parked layers.
 };
+
+/// The devices, for as long as it is training's turn.
+struct Learner {
+  std::vector<Replica> replicas;
+  StepSettings settings;
+
+  /// On all at once.
+  void on_each(const std::function<void(const Replica&)>& body) const;
+
+  /// See `Optimizer::update`.
+  double update(const TrainOptions& options, double learning_rate, int64_t step) const;
+};
+
+enum class Scorer : uint8_t { policy, reference };
 
 /// A row with at least one target, and the weight of each of its targets.
 struct Passage {
@@ -57,7 +71,7 @@ PassageScores add_gradients(const Learner& learner, const std::vector<Passage>& 
                             uint64_t dropout_key, const Weigher& weigher = {});
 
 /// Only scores them, under the learner's model or its reference, with no dropout.
-PassageScores score_passages(const Learner& learner, const Model& model, const std::vector<Passage>& passages,
+PassageScores score_passages(const Learner& learner, Scorer scorer, const std::vector<Passage>& passages,
                              Distribution distribution);
 
 /// Sums over targets.
@@ -73,6 +87,7 @@ struct ScoreTotals {
 
 /// Runs one made-up micro-batch of at least two `tokens`, with that share of them targets: forward and backward if
 /// `learning`, else forward under each model.
-void rehearse_micro_batch(const Learner& learner, int64_t tokens, double target_share, bool learning);
+void rehearse_micro_batch(const Replica& replica, const StepSettings& settings, int64_t tokens, double target_share,
+                          bool learning);
 
 }  // namespace onefit

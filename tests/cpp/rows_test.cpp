@@ -25,7 +25,6 @@ TEST_P(OpTest, HostMemoryByTransferAndInPlace) {
   run(Copy{.out = host, .in = x, .scale = 3, .add = true});
   run(Transfer{x, host});
   run(AwaitTransfers{});
-  device().fence().get();
   EXPECT_TRUE(matches(x, {500, 512, [&](int64_t i, int64_t j) { return 4 * before(i, j); }}));
 }
 

@@ -43,6 +43,13 @@ def device():
     return os.environ.get("ONEFIT_TEST_DEVICE", "cpu")
 
 
+@pytest.fixture
+def devices(device, monkeypatch):
+    """Gives a list of so many. On a GPU they are all the one card."""
+    monkeypatch.setenv("ONEFIT_SHARE_CARDS", "1")
+    return lambda count: [f"cpu:{index}" if device == "cpu" else device for index in range(count)]
+
+
 @pytest.fixture(scope="session")
 def real_model():
     files = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]

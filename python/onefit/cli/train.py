@@ -14,6 +14,7 @@ from onefit.grpo import GRPOConfig, GRPOTrainer
 from onefit.model import Model
 from onefit.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 from onefit.plan import Plan
+from onefit.ranks import count_replicas
 from onefit.sft import SFTConfig, SFTTrainer
 from onefit.trainer import Trainer
 from onefit.training_config import TrainingConfig
@@ -49,7 +50,10 @@ class Job(NamedTuple):
         return [0] * length
 
     def rows_a_step(self) -> int:
-        return max(1, self.config.per_device_train_batch_size * self.config.gradient_accumulation_steps)
+        return max(1, self.batch() * self.config.gradient_accumulation_steps)
+
+    def batch(self) -> int:
+        return self.config.per_device_train_batch_size * count_replicas(self.config.engine_options(None))
 
 
 def sft(job: Job, config: SFTConfig) -> SFTTrainer:
@@ -72,7 +76,7 @@ def dpo(job: Job, config: DPOConfig) -> DPOTrainer:
 def grpo(job: Job, rewards: RewardFlags, tools: ToolFlags, config: GRPOConfig) -> GRPOTrainer:
     def rows() -> Data:
         ids = job.assumed_ids("prompt", config.max_prompt_length, beside=config.max_completion_length)
-        sampled = config.per_device_train_batch_size * (config.steps_per_generation or 1)
+        sampled = job.batch() * (config.steps_per_generation or 1)
         return [{"prompt": ids}] * max(job.rows_a_step(), sampled, config.generation_batch_size or 0)
 
     sources = rewards.sources(job.plan_only, config.reward_weights)

@@ -1,16 +1,21 @@
 // The CPU's ops. Each output element has one writer and a fixed order of summation, so results repeat bit for bit.
 #pragma once
 
+#include <map>
 #include <span>
 
+#include "backends/cpu/communicator.h"
 #include "backends/cpu/pool.h"
 #include "ops/ops.h"
 
 namespace onefit::cpu {
 
+using Teams = std::map<Team, std::unique_ptr<Communicator>>;
+
 struct Context {
   Pool& pool;
   std::span<std::byte> workspace;
+  const Teams* teams = nullptr;
 
   /// A thread's equal share of the workspace.
   float* scratch(int thread) const {
@@ -40,8 +45,10 @@ void run(const Context& context, const FillRandom& op);
 void run(const Context& context, const Copy& op);
 void run(const Context& context, const Transfer& op);
 inline void run(const Context& /*context*/, const AwaitTransfers& /*op*/) {}
+inline void run(const Context& context, const Collective& op) { context.teams->at(op.team)->run(op); }
 void run(const Context& context, const Quantize& op);
 void run(const Context& context, const QuantizeScales& op);
+void run(const Context& context, const DequantizeScales& op);
 void run(const Context& context, const Dequantize& op);
 void run(const Context& context, const GatherRows& op);
 void run(const Context& context, const ScatterRows& op);
@@ -61,6 +68,8 @@ void run(const Context& context, const AttentionBackward& op);
 void run(const Context& context, const PagedAttention& op);
 void run(const Context& context, const SoftCap& op);
 void run(const Context& context, const ScoreLogits& op);
+void run(const Context& context, const SummariseShard& shard);
+void run(const Context& context, const ScoreShard& op);
 void run(const Context& context, const TopLogits& op);
 void run(const Context& context, const EditLogits& op);
 void run(const Context& context, const MaskLogits& op);

@@ -10,12 +10,6 @@ namespace {
 
 constexpr float kLowest = -std::numeric_limits<float>::infinity();
 
-struct Softmax {
-  float top;
-  float log_sum;  // of e^((logit - top) / temperature)
-  float entropy;
-};
-
 VECTORISED Softmax summarise(const float* logits, int64_t count, float temperature) {
   const float top = largest(logits, count);
   const float inverse = 1 / temperature;
@@ -39,8 +33,27 @@ VECTORISED Softmax summarise(const float* logits, int64_t count, float temperatu
   return {top, static_cast<float>(std::log(sum)), static_cast<float>(std::log(sum) - weighted / sum)};
 }
 
-VECTORISED void score_row(const ScoreLogits& op, int64_t row) {
+/// The first `count` logits are part of the softmax. The target need not be among them.
+VECTORISED void write_gradient(const ScoreLogits& op, int64_t row, const Softmax& softmax, int64_t count,
+                               int64_t target) {
   float* logits = op.logits.row<float>(row);
+  const float inverse = 1 / op.temperature;
+  const float weight = *op.weights.row<float>(row) * inverse;
+  const float cap = op.cap;
+  const bool has_target = target >= 0 && target < count;
+  const float own = has_target ? logits[target] : 0;
+  const float top = softmax.top;
+  const float log_sum = softmax.log_sum;
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    logits[i] = weight * exponential((logits[i] - top) * inverse - log_sum) * soft_cap_slope(logits[i], cap);
+  }
+  if (has_target) logits[target] -= weight * soft_cap_slope(own, cap);
+  std::fill(logits + count, logits + op.logits.cols, 0.F);
+}
+
+VECTORISED void score_row(const ScoreLogits& op, int64_t row) {
+  const float* logits = op.logits.row<float>(row);
   const auto count = static_cast<int>(op.vocabulary);
   const int32_t target = *op.targets.row<int32_t>(row);
   const float own = logits[target];
@@ -50,16 +63,7 @@ VECTORISED void score_row(const ScoreLogits& op, int64_t row) {
 #pragma omp simd reduction(+ : ahead)
   for (int i = 0; i < count; ++i) ahead += static_cast<int>(i < target ? logits[i] >= own : logits[i] > own);
   *op.scores.row<TokenScore>(row) = {(own - softmax.top) * inverse - softmax.log_sum, softmax.entropy, ahead + 1};
-  if (!op.weights) return;
-  const float weight = *op.weights.row<float>(row) * inverse;
-  const float cap = op.cap;
-#pragma omp simd
-  for (int i = 0; i < count; ++i) {
-    const float probability = exponential((logits[i] - softmax.top) * inverse - softmax.log_sum);
-    logits[i] = weight * probability * soft_cap_slope(logits[i], cap);
-  }
-  logits[target] -= weight * soft_cap_slope(own, cap);
-  std::fill(logits + count, logits + op.logits.cols, 0.F);
+  if (op.weights) write_gradient(op, row, softmax, count, target);
 }
 
 /// The lowest logit that top-k, top-p and min-p all keep. Reorders `values`.
@@ -116,6 +120,28 @@ void run(const Context& context, const SoftCap& op) {
 
 void run(const Context& context, const ScoreLogits& op) {
   context.for_rows(op.logits, [&op](int64_t row) { score_row(op, row); });
+}
+
+void run(const Context& context, const SummariseShard& shard) {
+  const ScoreLogits& op = shard.op;
+  const int64_t count = shard.count();
+  context.for_rows(op.logits, [&](int64_t row) {
+    const float* logits = op.logits.row<float>(row);
+    const int64_t target = *op.targets.row<int32_t>(row) - shard.first;
+    *op.scores.row<ShardScore>(row) = {count > 0 ? summarise(logits, count, op.temperature) : Softmax{kLowest},
+                                       target >= 0 && target < count ? logits[target] : kLowest};
+  });
+}
+
+void run(const Context& context, const ScoreShard& op) {
+  const ScoreLogits& own = op.shard.op;
+  const int64_t rows = own.logits.rows;
+  context.for_rows(own.logits, [&](int64_t row) {
+    const Softmax softmax = join_shards(op.summaries.row<ShardScore>(row), static_cast<int>(op.summaries.rows / rows),
+                                        rows, 1 / own.temperature, *own.scores.row<TokenScore>(row));
+    if (own.weights)
+      write_gradient(own, row, softmax, op.shard.count(), *own.targets.row<int32_t>(row) - op.shard.first);
+  });
 }
 
 void run(const Context& context, const TopLogits& op) {

@@ -91,6 +91,12 @@ void run(const Context& /*context*/, const QuantizeScales& op) {
   }
 }
 
+void run(const Context& /*context*/, const DequantizeScales& op) {
+  const PackedView in(op.in);
+  for (int64_t block = 0; block < op.scales.cols; ++block)
+    op.scales.row<float>()[block] = in.scale(block * op.in.block);
+}
+
 void run(const Context& context, const Dequantize& op) {
   const Unpacker unpacker(op.in);
   with_element(op.out.dtype, [&]<class T>(T) {

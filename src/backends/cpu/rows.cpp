@@ -12,10 +12,11 @@ VECTORISED void fill_row(const FillRandom& op, int64_t row) {
   T* out = op.out.row<T>(row);
   const uint64_t key = derive_key(op.key, op.first_row + row);
   const auto cols = static_cast<int>(op.out.cols);
+  const auto first = static_cast<int>(op.first_col);
   const float centre = op.centre;
   const float radius = op.radius;
 #pragma omp simd
-  for (int i = 0; i < cols; ++i) store(out[i], uniform_element(key, i, centre, radius));
+  for (int i = 0; i < cols; ++i) store(out[i], uniform_element(key, first + i, centre, radius));
 }
 
 VECTORISED void drop_row(const Dropout& op, int64_t row) {
@@ -23,12 +24,13 @@ VECTORISED void drop_row(const Dropout& op, int64_t row) {
   const float* in = op.in.row<float>(row);
   const uint64_t key = derive_key(op.key, *op.row_keys.row<uint32_t>(row));
   const auto cols = static_cast<int>(op.in.cols);
+  const auto first = static_cast<int>(op.first_col);
   const float rate = op.rate;
   const bool add = op.add;
 #pragma omp simd
   for (int i = 0; i < cols; ++i) {
     const float before = out[i];
-    out[i] = (add ? before : 0) + in[i] * dropout_factor(key, i, rate);
+    out[i] = (add ? before : 0) + in[i] * dropout_factor(key, first + i, rate);
   }
 }
 
@@ -68,8 +70,8 @@ void run(const Context& context, const Transfer& op) {
 void run(const Context& context, const GatherRows& op) {
   with_element(op.table.dtype, [&]<class T>(T) {
     context.for_rows(op.out, [&op](int64_t row) {
-      const int32_t index = *op.indices.row<int32_t>(row);
-      if (index < 0) return;
+      const int64_t index = *op.indices.row<int32_t>(row) - op.first;
+      if (index < 0 || index >= op.table.rows) return;
       if (op.out.dtype == DType::i32) {
         std::copy_n(op.table.row<int32_t>(index), op.out.cols, op.out.row<int32_t>(row));
       } else {
@@ -82,7 +84,8 @@ void run(const Context& context, const GatherRows& op) {
 void run(const Context& /*context*/, const ScatterRows& op) {
   for (int64_t row = 0; row < op.in.rows; ++row) {
     const int32_t index = *op.indices.row<int32_t>(row);
-    if (index != op.skip) convert(op.table.row<float>(index), op.in.row<float>(row), op.in.cols, 1, true);
+    if (index == op.skip || index < op.first || index >= op.first + op.table.rows) continue;
+    convert(op.table.row<float>(index - op.first), op.in.row<float>(row), op.in.cols, 1, true);
   }
 }
 

@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "backends/cuda/address_range.h"
+#include "backends/cuda/collectives.h"
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/cudnn_attention.h"
 #include "backends/cuda/kernels.h"
@@ -56,6 +57,7 @@ struct Resources {
   Transfers transfers{stream.get()};
   Products products;
   CudnnAttention cudnn;
+  Collectives collectives;
   std::optional<AddressRange> arena;
   std::map<int64_t, Recording> recordings;
 };
@@ -93,9 +95,14 @@ class CudaBackend final : public Backend {
 
   void run(const Op& op, std::span<std::byte> workspace) override {
     const Current current(context_);
-    const Context context{own_->stream.get(), own_->side_stream.get(), target_,        has_hopper_kernels_,
-                          workspace,          own_->counters.get(),    own_->products, own_->cudnn};
+    const Context context{own_->stream.get(),   own_->side_stream.get(), target_,     has_hopper_kernels_, workspace,
+                          own_->counters.get(), own_->products,          own_->cudnn, own_->collectives};
     std::visit([&context](const auto& arguments) { cuda::run(context, arguments); }, op);
+  }
+
+  void join(const Membership& member) override {
+    const Current current(context_);
+    own_->collectives.join(member);
   }
 
   void upload(std::byte* to, std::span<const std::byte> from) override {

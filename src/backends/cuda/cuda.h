@@ -9,6 +9,7 @@ namespace onefit::cuda {
 
 /// The visible GPUs; zero without a driver. If there are some and the plug-in cannot serve them, an Error says why.
 int device_count();
+void require_device(int index);
 
 /// Creates no context.
 DeviceState probe(int index);

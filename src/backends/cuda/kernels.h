@@ -8,6 +8,7 @@
 
 namespace onefit::cuda {
 
+class Collectives;
 class Products;
 class CudnnAttention;
 
@@ -16,13 +17,14 @@ constexpr int64_t kCounters = 16384;
 
 struct Context {
   cudaStream_t stream;
-  cudaStream_t side_stream;  ///< Of `Transfer`s.
+  cudaStream_t side_stream;  ///< Of what runs beside the other ops.
   const Target& target;
   bool has_hopper_kernels;
   std::span<std::byte> workspace;
   unsigned* counters;  ///< Zero between ops.
   Products& products;
   CudnnAttention& cudnn;
+  const Collectives& collectives;
 
   template <class T>
   T* scratch() const {
@@ -41,8 +43,10 @@ void run(const Context& context, const FillRandom& op);
 void run(const Context& context, const Copy& op);
 void run(const Context& context, const Transfer& op);
 void run(const Context& context, const AwaitTransfers& op);
+void run(const Context& context, const Collective& op);
 void run(const Context& context, const Quantize& op);
 void run(const Context& context, const QuantizeScales& op);
+void run(const Context& context, const DequantizeScales& op);
 void run(const Context& context, const Dequantize& op);
 void run(const Context& context, const GatherRows& op);
 void run(const Context& context, const ScatterRows& op);
@@ -62,6 +66,8 @@ void run(const Context& context, const AttentionBackward& op);
 void run(const Context& context, const PagedAttention& op);
 void run(const Context& context, const SoftCap& op);
 void run(const Context& context, const ScoreLogits& op);
+void run(const Context& context, const SummariseShard& shard);
+void run(const Context& context, const ScoreShard& op);
 void run(const Context& context, const TopLogits& op);
 void run(const Context& context, const EditLogits& op);
 void run(const Context& context, const MaskLogits& op);

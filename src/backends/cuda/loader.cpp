@@ -1,9 +1,8 @@
 // Opens the CUDA plug-in. This is the one file of the folder that is part of the engine's own library.
 #include <dlfcn.h>
 
-#include <filesystem>
-
 #include "backends/cuda/cuda.h"
+#include "base/installation.h"
 
 namespace onefit::cuda {
 namespace {
@@ -24,9 +23,7 @@ int count_with_driver() {
 }
 
 const Plugin& open_plugin() {
-  Dl_info self{};
-  dladdr(reinterpret_cast<void*>(&device_count), &self);
-  const auto path = std::filesystem::absolute(self.dli_fname).replace_filename("libonefit_cuda.so");
+  const auto path = installed_file("libonefit_cuda.so");
   require(exists(path), "This machine has a GPU, but onefit was built without CUDA. Install it again with nvcc on the ",
           "PATH, or set device=\"cpu\".");
   void* library = dlopen(path.c_str(), RTLD_NOW);
@@ -47,6 +44,11 @@ int device_count() {
   static const int count = count_with_driver();
   if (count > 0) plugin();
   return count;
+}
+
+void require_device(int index) {
+  require(index < device_count(), "device=\"cuda:", index, "\" is not there: ", device_count(),
+          " GPUs are visible. `onefit devices` lists what can be named.");
 }
 
 DeviceState probe(int index) { return plugin().probe(index); }

@@ -64,7 +64,16 @@ void dequantize(const Context& context, const Dequantize& op) {
   });
 }
 
+void dequantize_scales(const Context& context, const DequantizeScales& op) {
+  const PackedView in(op.in);
+  for_packs<1>(context, op.scales, [in, scales = op.scales.row<float>()] __device__(int64_t, int64_t block) {
+    scales[block] = in.scale(block << in.block_shift);
+  });
+}
+
 }  // namespace
+
+void run(const Context& context, const DequantizeScales& op) { dequantize_scales(context, op); }
 
 void run(const Context& context, const Quantize& op) {
   with_storage(op.in.dtype, [&]<class T>() {

@@ -13,7 +13,8 @@ template <class T>
 void fill_random(const Context& context, const FillRandom& op) {
   const Matrix<T> out(op.out);
   for_packs<1>(context, op.out, [=] __device__(int64_t row, int64_t col) {
-    out[row][col] = static_cast<T>(uniform_element(derive_key(op.key, op.first_row + row), col, op.centre, op.radius));
+    out[row][col] = static_cast<T>(
+        uniform_element(derive_key(op.key, op.first_row + row), op.first_col + col, op.centre, op.radius));
   });
 }
 
@@ -36,36 +37,54 @@ template <class T, int N>
 void gather(const Context& context, const GatherRows& op) {
   const Matrix<T> out(op.out), table(op.table);
   const int32_t* indices = op.indices.row<int32_t>();
-  for_packs<N>(context, op.out, [=, add = op.add] __device__(int64_t row, int64_t col) {
-    if (indices[row] < 0) return;
-    const Pack<T, N> found = load_raw<N>(table[indices[row]] + col);
-    if (!add) return store_raw(out[row] + col, found);
-    Floats<N> sum = load<N>(out[row] + col);
-    for (int i = 0; i < N; ++i) sum[i] += static_cast<float>(found[i]);
-    store(out[row] + col, sum);
-  });
+  for_packs<N>(context, op.out,
+               [=, add = op.add, first = op.first, size = op.table.rows] __device__(int64_t row, int64_t col) {
+                 const int64_t index = indices[row] - first;
+                 if (index < 0 || index >= size) return;
+                 const Pack<T, N> found = load_raw<N>(table[index] + col);
+                 if (!add) return store_raw(out[row] + col, found);
+                 Floats<N> sum = load<N>(out[row] + col);
+                 for (int i = 0; i < N; ++i) sum[i] += static_cast<float>(found[i]);
+                 store(out[row] + col, sum);
+               });
 }
+
+/// Where in the table a row goes, or a negative number.
+struct Destination {
+  const int32_t* indices;
+  int32_t skip;
+  int64_t first, size;
+
+  explicit Destination(const ScatterRows& op)
+      : indices(op.indices.row<int32_t>()), skip(op.skip), first(op.first), size(op.table.rows) {}
+
+  __device__ int64_t operator()(int64_t row) const {
+    return indices[row] == skip || indices[row] >= first + size ? -1 : indices[row] - first;
+  }
+};
 
 template <class T, int N>
 void scatter_repeating(const Context& context, const ScatterRows& op) {
   const Matrix<float> table(op.table);
   const Matrix<T> in(op.in);
-  const int32_t* indices = op.indices.row<int32_t>();
-  for_packs<N>(context, op.in, [=, skip = op.skip] __device__(int64_t row, int64_t col) {
-    if (indices[row] != skip) add_to(table[indices[row]] + col, load<N>(in[row] + col));
+  const Destination destination(op);
+  for_packs<N>(context, op.in, [=] __device__(int64_t row, int64_t col) {
+    const int64_t index = destination(row);
+    if (index >= 0) add_to(table[index] + col, load<N>(in[row] + col));
   });
 }
 
 template <class T, int N>
 void scatter_distinct(const Context& context, const ScatterRows& op) {
   const Matrix<T> table(op.table), in(op.in);
-  const int32_t* indices = op.indices.row<int32_t>();
-  for_packs<N>(context, op.in, [=, skip = op.skip] __device__(int64_t row, int64_t col) {
-    if (indices[row] == skip) return;
+  const Destination destination(op);
+  for_packs<N>(context, op.in, [=] __device__(int64_t row, int64_t col) {
+    const int64_t index = destination(row);
+    if (index < 0) return;
     const Floats<N> more = load<N>(in[row] + col);
-    Floats<N> sum = load<N>(table[indices[row]] + col);
+    Floats<N> sum = load<N>(table[index] + col);
     for (int i = 0; i < N; ++i) sum[i] += more[i];
-    store(table[indices[row]] + col, sum);
+    store(table[index] + col, sum);
   });
 }
 
@@ -93,7 +112,7 @@ void drop(const Context& context, const Dropout& op) {
     const uint64_t key = derive_key(op.key, row_keys[row]);
     const Floats<N> values = load<N>(in[row] + col);
     Floats<N> result = op.add ? load<N>(out[row] + col) : Floats<N>{};
-    for (int i = 0; i < N; ++i) result[i] += values[i] * dropout_factor(key, col + i, op.rate);
+    for (int i = 0; i < N; ++i) result[i] += values[i] * dropout_factor(key, op.first_col + col + i, op.rate);
     store(out[row] + col, result);
   });
 }

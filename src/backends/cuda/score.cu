@@ -7,12 +7,6 @@ namespace {
 constexpr int kThreads = 1024;
 constexpr int kPiece = 1024;  // of a row, that one thread asks into the cache
 
-struct Softmax {
-  float top;
-  float log_sum;  // of e^((logit - top) / temperature)
-  float entropy;
-};
-
 /// In one pass, which also shows each pack to `visit`.
 template <int N, class T, class Visit>
 __device__ __forceinline__ Softmax summarise(const T* row, int count, float inverse, const Visit& visit) {
@@ -41,6 +35,28 @@ __device__ __forceinline__ Softmax summarise(const T* row, int count, float inve
   return {top, logf(sum), logf(sum) - across_block(weighted) / (sum * kLog2E)};
 }
 
+/// The first `vocabulary` logits are part of the softmax. The target need not be among them.
+template <int N, class T>
+__device__ __forceinline__ void write_gradient(T* row, int cols, int vocabulary, int target, const Softmax& softmax,
+                                               float given_weight, float inverse, float cap) {
+  // From the end, which is the part still in the cache.
+  const float weight = given_weight * inverse, scale = inverse * kLog2E, shift = softmax.log_sum * kLog2E;
+#pragma unroll 4
+  for (int token = cols - N - threadIdx.x * N; token >= 0; token -= kThreads * N) {
+    const Floats<N> given = load<N>(row + token);
+    Floats<N> values;
+    for (int i = 0; i < N; ++i) values[i] = weight * power_of_two((given[i] - softmax.top) * scale - shift);
+    if (token + N > vocabulary || unsigned(target - token) < N) {
+      for (int i = 0; i < N; ++i)
+        values[i] = token + i >= vocabulary ? 0 : values[i] - (token + i == target ? weight : 0);
+    }
+    if (cap > 0) {
+      for (int i = 0; i < N; ++i) values[i] *= token + i < vocabulary ? soft_cap_slope(given[i], cap) : 0;
+    }
+    store(row + token, values);
+  }
+}
+
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
     score_logits(TokenScore* scores, Matrix<T> logits, const int32_t* targets, const float* weights, int vocabulary,
@@ -64,24 +80,32 @@ __global__ void __launch_bounds__(kThreads)
   ahead = across_block(ahead);
   if (threadIdx.x == 0)
     scores[blockIdx.x] = {(own - softmax.top) * inverse - softmax.log_sum, softmax.entropy, ahead + 1};
-  if (weights == nullptr) return;
+  if (weights != nullptr) write_gradient<N>(row, cols, vocabulary, target, softmax, weights[blockIdx.x], inverse, cap);
+}
 
-  // From the end, which is the part still in the cache.
-  const float weight = weights[blockIdx.x] * inverse, scale = inverse * kLog2E, shift = softmax.log_sum * kLog2E;
-#pragma unroll 4
-  for (int token = cols - N - threadIdx.x * N; token >= 0; token -= kThreads * N) {
-    const Floats<N> given = load<N>(row + token);
-    Floats<N> values;
-    for (int i = 0; i < N; ++i) values[i] = weight * power_of_two((given[i] - softmax.top) * scale - shift);
-    if (token + N > vocabulary || unsigned(target - token) < N) {
-      for (int i = 0; i < N; ++i)
-        values[i] = token + i >= vocabulary ? 0 : values[i] - (token + i == target ? weight : 0);
-    }
-    if (cap > 0) {
-      for (int i = 0; i < N; ++i) values[i] *= token + i < vocabulary ? soft_cap_slope(given[i], cap) : 0;
-    }
-    store(row + token, values);
-  }
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads)
+    summarise_shard(ShardScore* scores, Matrix<T> logits, const int32_t* targets, int first, int count, float inverse) {
+  await_inputs();
+  const T* row = logits[blockIdx.x];
+  const int target = targets[blockIdx.x] - first;
+  const Softmax softmax =
+      count > 0 ? summarise<N>(row, count, inverse, [](int, const Floats<N>&) {}) : Softmax{kLowest};
+  if (threadIdx.x == 0)
+    scores[blockIdx.x] = {softmax, target >= 0 && target < count ? static_cast<float>(row[target]) : kLowest};
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads)
+    score_shard(TokenScore* scores, Matrix<T> logits, const int32_t* targets, const float* weights,
+                const ShardScore* summaries, int shards, int first, int count, int cols, float inverse, float cap) {
+  await_inputs();
+  TokenScore score;
+  const Softmax softmax = join_shards(summaries + blockIdx.x, shards, gridDim.x, inverse, score);
+  if (threadIdx.x == 0) scores[blockIdx.x] = score;
+  if (weights == nullptr) return;
+  write_gradient<N>(logits[blockIdx.x], cols, count, targets[blockIdx.x] - first, softmax, weights[blockIdx.x], inverse,
+                    cap);
 }
 
 template <class T, int N>
@@ -126,6 +150,24 @@ void run(const Context& context, const ScoreLogits& op) {
     launch(context, score_logits<T, N>, {blocks_for(op.logits.rows, 1), kThreads}, op.scores.row<TokenScore>(),
            op.logits, op.targets.row<int32_t>(), op.weights.row<float>(), op.vocabulary, op.logits.cols,
            1 / op.temperature, op.cap);
+  });
+}
+
+void run(const Context& context, const SummariseShard& shard) {
+  const ScoreLogits& op = shard.op;
+  with_packs(op.logits.dtype, in_packs(8, op.logits), [&]<class T, int N>() {
+    launch(context, summarise_shard<T, N>, {blocks_for(op.logits.rows, 1), kThreads}, op.scores.row<ShardScore>(),
+           op.logits, op.targets.row<int32_t>(), shard.first, shard.count(), 1 / op.temperature);
+  });
+}
+
+void run(const Context& context, const ScoreShard& op) {
+  const ScoreLogits& own = op.shard.op;
+  with_packs(own.logits.dtype, in_packs(own.logits.cols, own.logits), [&]<class T, int N>() {
+    launch(context, score_shard<T, N>, {blocks_for(own.logits.rows, 1), kThreads}, own.scores.row<TokenScore>(),
+           own.logits, own.targets.row<int32_t>(), own.weights.row<float>(), op.summaries.row<ShardScore>(),
+           op.summaries.rows / own.logits.rows, op.shard.first, op.shard.count(), own.logits.cols, 1 / own.temperature,
+           own.cap);
   });
 }
 

@@ -1,0 +1,3 @@
+#include "onefit/worker.h"
+
+int main() { return onefit::run_worker(); }

@@ -1,0 +1,73 @@
+#include "generate/dispatcher.h"
+
+#include <algorithm>
+
+namespace onefit {
+
+Dispatcher::Dispatcher(std::deque<Generator>& generators, Distribution reported) {
+  for (Generator& generator : generators) batchers_.push_back(generator.make_batcher(reported));
+}
+
+void Dispatcher::add(std::deque<Sequence>& completions) {
+  const auto load = [](const auto& batcher) { return batcher->scheduler().running() + batcher->scheduler().waiting(); };
+  Batcher* home = homes_[completions.front().request_id()] = std::ranges::min_element(batchers_, {}, load)->get();
+  for (Sequence& sequence : completions) home->add(sequence);
+}
+
+void Dispatcher::remove(std::deque<Sequence>& completions) {
+  Batcher* home = homes_.extract(completions.front().request_id()).mapped();
+  for (Sequence& sequence : completions) home->remove(sequence);
+}
+
+bool Dispatcher::is_idle() const { return std::ranges::all_of(batchers_, &Batcher::is_idle); }
+
+void Dispatcher::step(const Batcher::Listener& listener) {
+  for (const auto& batcher : batchers_) {
+    if (!batcher->is_idle()) batcher->step(listener);
+  }
+}
+
+void Dispatcher::drain(const Batcher::Listener& listener) {
+  for (const auto& batcher : batchers_) batcher->drain(listener);
+}
+
+template <class Count>
+int64_t Dispatcher::total(const Count& count) const {
+  int64_t sum = 0;
+  for (const auto& batcher : batchers_) sum += count(*batcher);
+  return sum;
+}
+
+int64_t Dispatcher::running() const {
+  return total([](const Batcher& each) { return each.scheduler().running(); });
+}
+
+int64_t Dispatcher::preemptions() const {
+  return total([](const Batcher& each) { return each.scheduler().preemptions(); });
+}
+
+int64_t Dispatcher::held_pages() const { return total(std::mem_fn(&Batcher::held_pages)); }
+
+std::vector<Result> generate(std::deque<Generator>& generators, Distribution reported,
+                             const std::vector<Request>& requests, const Vocabulary& vocabulary, int64_t max_length,
+                             uint64_t key, const TokenListener& listener) {
+  std::vector<Result> results(requests.size());
+  std::vector<std::deque<Sequence>> sequences(requests.size());
+  Dispatcher dispatcher(generators, reported);
+  for (int64_t i = 0; i < std::ssize(requests); ++i) {
+    add_sequences(sequences[i], i, requests[i], results[i], vocabulary, max_length, key);
+    dispatcher.add(sequences[i]);
+  }
+  while (!dispatcher.is_idle()) {
+    std::vector<NewToken> news;
+    dispatcher.step([&news](const Sequence& sequence) {
+      const std::string& error = sequence.completion().error;
+      if (!error.empty()) fail("Prompt ", sequence.request_id(), ": ", error);
+      news.push_back({sequence.request_id(), sequence.index(), sequence.tokens().back(), sequence.finished()});
+    });
+    if (listener) listener(news);
+  }
+  return results;
+}
+
+}  // namespace onefit
