@@ -20,12 +20,20 @@ include(cmake/dependencies.cmake)
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER engine_sources EXCLUDE REGEX "src/backends/(cuda|gloo)/")
 add_library(onefit SHARED ${engine_sources} src/backends/cuda/loader.cpp)
-target_include_directories(onefit PUBLIC include PRIVATE src)
+target_include_directories(onefit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
+target_compile_features(onefit PUBLIC cxx_std_20)
 target_link_libraries(onefit PRIVATE onefit_json onefit_blas Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(onefit PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math -fno-semantic-interposition)
 set_target_properties(onefit PROPERTIES INSTALL_RPATH "$ORIGIN")
-install(TARGETS onefit LIBRARY DESTINATION onefit/lib)
+install(TARGETS onefit EXPORT onefit LIBRARY DESTINATION onefit/lib INCLUDES DESTINATION onefit/include)
 install(IMPORTED_RUNTIME_ARTIFACTS onefit_blas LIBRARY DESTINATION onefit/lib)
+
+# For find_package(onefit), with site-packages in CMAKE_PREFIX_PATH.
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(onefit-config-version.cmake COMPATIBILITY SameMajorVersion)
+install(DIRECTORY include DESTINATION onefit)
+install(EXPORT onefit NAMESPACE onefit:: FILE onefit-config.cmake DESTINATION onefit/lib/cmake/onefit)
+install(FILES ${PROJECT_BINARY_DIR}/onefit-config-version.cmake DESTINATION onefit/lib/cmake/onefit)
 
 set_source_files_properties(src/backends/remote/cluster.cpp src/backends/remote/worker.cpp PROPERTIES
   COMPILE_DEFINITIONS ONEFIT_VERSION="${PROJECT_VERSION}")

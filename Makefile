@@ -17,7 +17,7 @@ engine = --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.ONEFIT_TESTS=$
 	-Ccmake.define.ONEFIT_CUDA=$(CUDA) $(if $(ARCHS),'-Ccmake.define.ONEFIT_CUDA_ARCHS=$(ARCHS)')
 install = $(PIP) install --editable . $(call engine,$(1))
 
-.PHONY: demo test test-long lint format build build-tests build-sanitized wheel clean
+.PHONY: demo test test-long test-installs test-sanitized lint format build build-tests wheel clean
 
 demo: build
 	.venv/bin/python examples/demo.py
@@ -27,9 +27,25 @@ test: .venv/group-test build-tests
 	.venv/bin/pytest
 
 test-long: export ONEFIT_LONG := 1
-test-long: build-sanitized test
-	tests/install.sh without-nvcc
-	if command -v nvcc; then tests/install.sh with-nvcc; fi
+test-long: test-sanitized test test-installs
+
+# Each way to install compiles the engine anew. git's is of the last commit.
+test-installs: .venv/tools
+	rm -rf build/sdist
+	.venv/bin/python -c 'from scikit_build_core.build import build_sdist; build_sdist("build/sdist")'
+	tests/install.sh without-nvcc $(CURDIR)/build/sdist/*.tar.gz
+	tests/install.sh $(if $(shell command -v nvcc),with-nvcc,without-nvcc) git+file://$(CURDIR)
+
+test-sanitized: sanitized-address sanitized-thread
+
+# The long form of tests/python/test_fuzz.py uses the first of these builds.
+sanitized-address: SANITIZERS := address,undefined
+sanitized-thread: SANITIZERS := thread
+sanitized-%: .venv/tools
+	.venv/bin/cmake -S . -B build/$@ -G Ninja -DONEFIT_CUDA=OFF -DONEFIT_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+		-DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python '-DCMAKE_CXX_FLAGS=-fsanitize=$(SANITIZERS) -fno-sanitize-recover=all'
+	.venv/bin/cmake --build build/$@ --target op_tests open_models
+	.venv/bin/ctest --test-dir build/$@ --output-on-failure --no-tests=error
 
 lint: .venv/group-lint build-tests
 	.venv/bin/ruff check
@@ -55,12 +71,6 @@ build-tests: .venv/tools
 wheel: .venv/tools
 	rm -rf build/wheel
 	$(PIP) wheel --no-deps --wheel-dir build/wheel . $(call engine,OFF)
-
-# The file readers, for the long form of tests/python/test_fuzz.py.
-build-sanitized: .venv/tools
-	.venv/bin/cmake -S . -B build/sanitized -G Ninja -DONEFIT_CUDA=OFF -DONEFIT_TESTS=ON -DCMAKE_BUILD_TYPE=None \
-		-DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python '-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all'
-	.venv/bin/cmake --build build/sanitized --target open_models
 
 clean:
 	rm -rf .venv build

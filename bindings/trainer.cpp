@@ -45,6 +45,7 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(eval_strategy))
         .def_rw(FIELD(eval_steps))
         .def_rw(FIELD(eval_on_start))
+        .def_rw(FIELD(eval_delay))
         .def_rw(FIELD(save_strategy))
         .def_rw(FIELD(save_steps))
         .def_rw(FIELD(save_total_limit))
@@ -79,6 +80,7 @@ void bind_options(nb::module_& module) {
         .def(nb::init<>())
         .def_rw(FIELD(num_generations))
         .def_rw(FIELD(num_generations_eval))
+        .def_rw(FIELD(max_prompt_length))
         .def_rw(FIELD(max_completion_length))
         .def_rw(FIELD(steps_per_generation))
         .def_rw(FIELD(num_iterations))
@@ -174,25 +176,53 @@ void bind_hooks(nb::module_& module) {
            nb::arg("judge") = nb::none(), nb::arg("tools") = nb::none(), nb::arg("on_advantages") = nb::none());
 }
 
+void bind_data(nb::module_& module) {
+  {
+    using Bound = Row;
+    nb::class_<Bound>(module, "Row")
+        .def(nb::init<Tokens, Tokens>(), nb::arg("input_ids"), nb::arg("labels"))
+        .def_ro(FIELD(input_ids), nb::rv_policy::copy)
+        .def_ro(FIELD(labels), nb::rv_policy::copy);
+  }
+  {
+    using Bound = DataPreview;
+    nb::class_<Bound>(module, "DataPreview")
+        .def_ro(FIELD(first), nb::rv_policy::copy)
+        .def_ro(FIELD(rows), nb::rv_policy::copy)
+        .def_ro(FIELD(cut), nb::rv_policy::copy)
+        .def_ro(FIELD(dropped), nb::rv_policy::copy);
+  }
+  nb::class_<Pair>(module, "Pair")
+      .def(nb::init<Tokens, Tokens, Tokens>(), nb::arg("prompt"), nb::arg("chosen"), nb::arg("rejected"));
+}
+
+template <class Options, class Item, class EvalData>
+void add_factory(nb::class_<Trainer>& trainer, const char* name,
+                 Trainer (*factory)(const ModelOptions&, const EngineOptions&, const TrainOptions&, const Options&,
+                                    Feed<Item>, EvalData, const Engine*)) {
+  const auto fed = [factory](const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
+                             const Options& options, const typename Feed<Item>::Source& data,
+                             std::vector<Item> eval_data, const Engine* earlier) {
+    return factory(model, engine, train, options, Feed<Item>(data), std::move(eval_data), earlier);
+  };
+  trainer.def_static(name, fed, nb::arg("model"), nb::arg("engine"), nb::arg("train"), nb::arg("options"),
+                     nb::arg("data"), nb::arg("eval_data"), nb::arg("earlier").none(), WithoutGil());
+}
+
 }  // namespace
 
 void bind_trainer(nb::module_& module) {
   bind_options(module);
   bind_hooks(module);
-  nb::class_<Row>(module, "Row").def(nb::init<Tokens, Tokens>(), nb::arg("input_ids"), nb::arg("labels"));
-  nb::class_<Pair>(module, "Pair")
-      .def(nb::init<Tokens, Tokens, Tokens>(), nb::arg("prompt"), nb::arg("chosen"), nb::arg("rejected"));
+  bind_data(module);
   nb::class_<Trainer> trainer(module, "Trainer");
-  const auto add_factory = [&trainer](const char* name, auto factory) {
-    trainer.def_static(name, factory, nb::arg("model"), nb::arg("engine"), nb::arg("train"), nb::arg("options"),
-                       nb::arg("data"), nb::arg("eval_data"), nb::arg("earlier").none(), WithoutGil());
-  };
-  add_factory("sft", &Trainer::sft);
-  add_factory("dpo", &Trainer::dpo);
-  add_factory("online_dpo", &Trainer::online_dpo);
-  add_factory("grpo", &Trainer::grpo);
+  add_factory(trainer, "sft", &Trainer::sft);
+  add_factory(trainer, "dpo", &Trainer::dpo);
+  add_factory(trainer, "online_dpo", &Trainer::online_dpo);
+  add_factory(trainer, "grpo", &Trainer::grpo);
   trainer.def("engine", &Trainer::engine)
       .def("state", &Trainer::state, nb::rv_policy::reference_internal)
+      .def("preview", &Trainer::preview)
       .def("train", &Trainer::train, nb::arg("hooks"), nb::arg("resume_from"), WithoutGil())
       .def("evaluate", &Trainer::evaluate, nb::arg("hooks"), nb::arg("data").none(), nb::arg("prefix"), WithoutGil());
   module.def("last_checkpoint", &last_checkpoint);

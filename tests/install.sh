@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
-# Checks that `pip install .` gives a package that trains and generates, in a new environment that has no PyTorch.
-#   tests/install.sh without-nvcc
-#   tests/install.sh with-nvcc [WHEEL]   The short form installs a wheel, by its absolute path, and builds nothing.
+# Checks that an installed package trains and generates, in a new environment that has no PyTorch, and that a separate
+# CMake project builds against it.
+#   tests/install.sh without-nvcc [WHAT]
+#   tests/install.sh with-nvcc [WHAT]
+# WHAT is anything that pip takes, with absolute paths: a wheel, an sdist, git+file://... Default: this folder.
 set -euo pipefail
 mode=${1:?give with-nvcc or without-nvcc}
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -29,15 +31,27 @@ venv/bin/onefit devices
 venv/bin/python - "$root/models/qwen2-tiny" <<'PYTHON'
 import importlib.util
 import sys
+from importlib.resources import files
 
 from onefit import SamplingParams, SFTConfig, SFTTrainer
 
 assert importlib.util.find_spec("torch") is None, "a dependency brought PyTorch"
+assert all((files("onefit") / name).is_file() for name in ("py.typed", "_core.pyi")), "the types are missing"
 row = list(range(10, 18))
 args = SFTConfig("out", load_format="dummy", dtype="float32", learning_rate=0.05, max_steps=100, logging_steps=50)
 with SFTTrainer(sys.argv[1], args, train_dataset=[{"input_ids": row}]) as trainer:
     trainer.train()
     [answer] = trainer.llm.generate(row[:2], SamplingParams(temperature=0, max_tokens=6))
 assert answer.outputs[0].token_ids == row[2:], answer
+assert "<svg" in open("out/report.html").read()
+args.device, args.max_steps = ["cpu:0", "cpu:1"], 1
+if (files("onefit") / "lib" / "libonefit_gloo.so").is_file():
+    with SFTTrainer(sys.argv[1], args, train_dataset=[{"input_ids": row}] * 2) as trainer:
+        trainer.train()
 PYTHON
-echo "pip install works $mode."
+
+packages=$(venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+cmake -S "$root/examples/cpp" -B example -DCMAKE_PREFIX_PATH="$packages" > /dev/null
+cmake --build example
+example/train_and_generate "$root/models/qwen2-tiny" cpu | grep 'After training'
+echo "pip install of ${2:-the folder} works $mode."

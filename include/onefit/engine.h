@@ -26,7 +26,7 @@ struct ParameterCount {
 /// Reads only the configs.
 ParameterCount count_parameters(const ModelOptions& model);
 
-/// One copy of a model's weights on one device, under a memory plan. Calls from several threads take turns.
+/// One copy of a model's weights on one device or several, under a memory plan. Calls from several threads take turns.
 class Engine {
  public:
   /// Plans generation, or throws DoesNotFit. Reads no weight and takes no device memory.

@@ -21,24 +21,25 @@ class Loop;
 class Trainer {
  public:
   static Trainer sft(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                     const SftOptions& sft, Rows rows, Rows eval_rows = {}, const Engine* earlier = nullptr);
+                     const SftOptions& sft, Feed<Row> rows, Rows eval_rows = {}, const Engine* earlier = nullptr);
 
   static Trainer dpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                     const DpoOptions& dpo, const std::vector<Pair>& pairs, const std::vector<Pair>& eval_pairs = {},
+                     const DpoOptions& dpo, Feed<Pair> pairs, const std::vector<Pair>& eval_pairs = {},
                      const Engine* earlier = nullptr);
 
   static Trainer online_dpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                            const OnlineDpoOptions& online_dpo, std::vector<Tokens> prompts,
+                            const OnlineDpoOptions& online_dpo, Feed<Tokens> prompts,
                             std::vector<Tokens> eval_prompts = {}, const Engine* earlier = nullptr);
 
   static Trainer grpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                      const GrpoOptions& grpo, std::vector<Tokens> prompts, std::vector<Tokens> eval_prompts = {},
+                      const GrpoOptions& grpo, Feed<Tokens> prompts, std::vector<Tokens> eval_prompts = {},
                       const Engine* earlier = nullptr);
 
   /// The engine that holds the weights being trained.
   Engine engine() const { return engine_; }
 
   const TrainerState& state() const;
+  DataPreview preview() const;
 
   /// Runs to the end, from the start or from a checkpoint folder. Returns `train_loss` and the run's timings.
   Metrics train(const Hooks& hooks = {}, const std::filesystem::path& resume_from = {});

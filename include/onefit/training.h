@@ -4,9 +4,11 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <initializer_list>
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -32,6 +34,37 @@ struct Pair {
 
 /// What a trainer evaluates on: rows for SFT, prompts for the online trainers, pairs for DPO.
 using Data = std::variant<Rows, std::vector<Tokens>, std::vector<Pair>>;
+
+/// Training data: all at once, or from a function that returns some more at each call and none at the end. A trainer
+/// reads it once, and keeps the tokens in a temporary file.
+template <class Item>
+class Feed {
+ public:
+  using Source = std::function<std::vector<Item>()>;
+
+  Feed(std::vector<Item> items = {}) : items_(std::move(items)) {}  // NOLINT(google-explicit-constructor)
+  Feed(std::initializer_list<Item> items) : items_(items) {}
+  explicit Feed(Source source) : source_(std::move(source)) {}
+
+  template <class Take>
+  void drain(const Take& take) {
+    while (!items_.empty() || (source_ && !(items_ = source_()).empty())) {
+      for (Item& item : std::exchange(items_, {})) take(std::move(item));
+    }
+  }
+
+ private:
+  std::vector<Item> items_;
+  Source source_;
+};
+
+/// What became of the training data.
+struct DataPreview {
+  Rows first;  ///< The first example as it is trained on: a row, the two sides of a pair, or a prompt with no labels.
+  int64_t rows = 0;
+  int64_t cut = 0;
+  int64_t dropped = 0;
+};
 
 struct TrainOptions {
   std::filesystem::path output_dir = "trainer_output";
@@ -70,6 +103,7 @@ struct TrainOptions {
   bool load_best_model_at_end = false;
   std::optional<std::string> metric_for_best_model;
   std::optional<bool> greater_is_better;
+  double eval_delay = 0;  ///< Steps or epochs, as `eval_strategy` counts, before the first evaluation.
 };
 
 struct SftOptions {
@@ -109,6 +143,7 @@ struct GrpoOptions : OnlineOptions {
   double beta = 0;                     ///< Of the KL to the policy as it was at the start.
   bool use_bias_correction_kl = true;
   bool disable_dropout = false;
+  std::optional<int64_t> max_prompt_length;  ///< A longer prompt keeps its end.
 };
 
 /// Each prompt gets two completions, which the judge hook or else the reward hook ranks.
@@ -175,14 +210,13 @@ struct TrainerControl {
 
 enum class Event { train_begin, epoch_begin, step_begin, step_end, log, evaluate, save, epoch_end, train_end };
 
-/// Calls from the training loop, on the thread that runs it. They may generate, evaluate and save.
+/// Calls from the training loop, on the thread that runs it. They may generate, evaluate and save. If one throws or
+/// returns nonsense, the steps made so far are saved before the error goes on.
 struct Hooks {
   /// The metrics are those of a `log` or `evaluate` event. What a `log` listener adds enters the history.
   std::function<void(Event, Metrics&, TrainerControl&)> on_event;
   /// May add files to a checkpoint before it takes its final name.
   std::function<void(const std::filesystem::path&)> on_checkpoint;
-
-  // If one of the next three throws or returns nonsense, the steps made so far are saved before the error goes on.
 
   /// Needed by GRPO, and by Online DPO with no judge.
   std::function<Rewards(const std::vector<Rollout>&)> reward;

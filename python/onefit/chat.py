@@ -11,8 +11,8 @@ from onefit.tokenizer import Tokenizer, check_text, require, shared_prefix, spec
 Message = dict[str, Any]
 Span = tuple[int, int]
 
-_SHAREGPT_KEYS = {"from": "role", "value": "content"}
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_KEYS = {"role": "role", "content": "content", "from": "role", "value": "content"}  # The last two are ShareGPT's.
+_ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}  # ShareGPT's, and OpenAI's newest.
 _STAND_IN = "\ue000reply\ue000"
 
 
@@ -34,14 +34,15 @@ def read_messages(name: str, value: Any) -> list[Message]:
 def _read_message(given: object) -> Message:
     if not isinstance(given, Mapping):
         raise OnefitError(f"a message must be a dict, not {type(given).__name__}.")
-    message: dict[Any, Any] = {_SHAREGPT_KEYS.get(key, key): value for key, value in given.items() if value is not None}
+    names = {key: _KEYS.get(str(key).lower(), key) for key in given}
+    message: dict[Any, Any] = {names[key]: value for key, value in given.items() if value is not None}
     role = check_text("role", message.get("role")).lower()
-    message["role"] = _SHAREGPT_ROLES.get(role, role)
+    message["role"] = _ROLES.get(role, role)
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise OnefitError("tool_calls must be a list of dicts.")
         message["tool_calls"] = [_read_tool_call(call) for call in calls]
-    elif not given.keys() & {"content", "value"} and (role != "assistant" or message.keys() - {"role"}):
+    elif "content" not in names.values() and (role != "assistant" or message.keys() - {"role"}):
         raise OnefitError(f"the message has no content. Its keys are {list(given)}.")
     content = message.get("content", "")
     if isinstance(content, list):

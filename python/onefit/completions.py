@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from onefit.console import printable
 from onefit.prompts import Sample, as_text
 
 
 @dataclass
 class CompletionTable:
     samples: Sequence[Sample]
-    columns: Mapping[str, Sequence[object]]  # One value a sample: each reward, the advantage, and `log_extra`'s.
+    columns: dict[str, Sequence[object]]  # One value a sample: each reward, the advantage, and `log_extra`'s.
 
     def rows(self, *, unique_prompts: bool) -> list[dict[str, Any]]:
         rows = [
@@ -22,20 +23,19 @@ class CompletionTable:
         return list({repr(row["prompt"]): row for row in rows}.values()) if unique_prompts else rows
 
 
+def as_cell(value: object) -> str:
+    return printable(f"{value:.3g}" if isinstance(value, float) else as_text(value).strip())
+
+
 def print_rows(title: str, rows: Sequence[Mapping[str, object]]) -> None:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
-
-    def cell(value: object) -> Text:
-        """Text is never read as markup, and control codes from the model never reach the terminal."""
-        text = f"{value:.3g}" if isinstance(value, float) else as_text(value).strip()
-        return Text("".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text))
 
     names = list(dict.fromkeys(name for row in rows for name in row))
     table = Table(title=title, show_lines=True)
     for name in names:
         table.add_column(Text(name), overflow="fold")
     for row in rows:
-        table.add_row(*(cell(row.get(name, "")) for name in names))
+        table.add_row(*(Text(as_cell(row.get(name, ""))) for name in names))
     Console(file=sys.stderr).print(table)

@@ -19,6 +19,11 @@ log.setLevel(logging.INFO)
 log.addHandler(_UnlessConfigured())
 
 
+def printable(text: str) -> str:
+    """Control codes from data or from a model must not reach the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+
+
 @contextmanager
 def progress_bar(label: str, *, enabled: bool) -> Iterator[Callable[[int, int], None]]:
     """Gives a function to call with the work done and the total. The bar is drawn only on a terminal."""

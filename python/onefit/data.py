@@ -1,20 +1,20 @@
 """Rows from a list, a `datasets.Dataset` or a file, each with the name that an error gives it."""
 
 import csv
-import itertools
 import json
 import os
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TextIO, TypeAlias
 
 from onefit.errors import OnefitError, blame
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 _Rows = Iterator[tuple[str, Any]]  # Each row with its place in the data.
 
+_PARQUET_ROWS = 4096
 _CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion", "tools", "chat_template_kwargs")
 
 
@@ -27,7 +27,7 @@ def is_data_file(name: str) -> bool:
     return Path(name).is_file() or Path(name).suffix.lower() in _READERS
 
 
-def read_records(name: str, data: Data | None, known: Collection[str]) -> list[Record]:
+def read_records(name: str, data: Data | None, known: Collection[str]) -> Iterator[Record]:
     """`name` is the argument that the data came in. A file may spell the `known` columns in any letter case."""
     if isinstance(data, str | os.PathLike):
         name, rows = os.fspath(data), _respelt(_read_file(Path(data).expanduser()), known)
@@ -40,14 +40,19 @@ def read_records(name: str, data: Data | None, known: Collection[str]) -> list[R
             f"{name} must be a list of dicts, a datasets.Dataset or a file, not {type(data).__name__}. "
             "The plan needs the longest row, so make a list of a stream: list(stream.take(n))."
         )
-    with blame(name, OSError, ValueError):
-        records = [Record(f"{name}, {place}", columns) for place, columns in rows]
-    if not records:
-        raise OnefitError(f"{name} has no rows.")
-    for where, columns in records:
+    is_empty = True
+    for place, columns in _blamed(name, rows):
         if not isinstance(columns, Mapping):
-            raise OnefitError(f"{where}: a row must be a dict of columns, not {type(columns).__name__}.")
-    return records
+            raise OnefitError(f"{name}, {place}: a row must be a dict of columns, not {type(columns).__name__}.")
+        is_empty = False
+        yield Record(f"{name}, {place}", columns)
+    if is_empty:
+        raise OnefitError(f"{name} has no rows.")
+
+
+def _blamed(name: str, rows: _Rows) -> _Rows:
+    with blame(name, OSError, ValueError):
+        yield from rows
 
 
 def _respelt(rows: _Rows, known: Collection[str]) -> _Rows:
@@ -60,10 +65,10 @@ def _respelt(rows: _Rows, known: Collection[str]) -> _Rows:
         yield place, row
 
 
-def _numbered(rows: Iterable[Any]) -> _Rows:
+def _numbered(rows: Iterable[Any], first: int = 0) -> _Rows:
     features = getattr(rows, "features", None) or {}
     chat_features = {name: features[name] for name in _CHAT_COLUMNS if name in features}
-    for index, row in enumerate(rows):
+    for index, row in enumerate(rows, first):
         chats = {name: _unpadded(row[name], feature) for name, feature in chat_features.items() if name in row}
         yield f"row {index}", {**row, **chats} if chats else row
 
@@ -88,22 +93,32 @@ def _read_file(path: Path) -> _Rows:
 
 def _read_json(path: Path) -> _Rows:
     """One list of rows, or a row on each line. Both are found under either file ending."""
-    text = path.read_text(encoding="utf-8-sig")
-    if text.lstrip().startswith("["):
-        yield from _numbered(json.loads(text))
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            with blame(f"line {number} is not valid JSON (give a row on each line, or one list of rows)", ValueError):
-                row = json.loads(line.lstrip("\N{BYTE ORDER MARK}"))  # Files that were joined keep theirs.
-            yield f"line {number}", row
+    with path.open(encoding="utf-8-sig") as file:
+        if _first_line(file).lstrip().startswith("["):
+            yield from _numbered(json.load(file))
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                try:
+                    yield f"line {number}", json.loads(line.lstrip("\N{BYTE ORDER MARK}"))  # Joined files keep theirs.
+                except ValueError as error:
+                    remedy = "give a row on each line, or one list of rows"
+                    raise OnefitError(f"line {number} is not valid JSON ({remedy}): {error}") from error
+
+
+def _first_line(file: TextIO) -> str:
+    """The first that is not blank. The file is then at its start again."""
+    line = next(filter(str.strip, file), "")
+    file.seek(0)
+    return line
 
 
 def _read_parquet(path: Path) -> _Rows:
     from datasets import Dataset
-    from pyarrow import parquet
+    from pyarrow import Table, parquet
 
-    return _numbered(Dataset(parquet.read_table(path)))
+    with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        for index, batch in enumerate(file.iter_batches(_PARQUET_ROWS)):
+            yield from _numbered(Dataset(Table.from_batches([batch]), fingerprint="unused"), index * _PARQUET_ROWS)
 
 
 def _filled_lines(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -119,10 +134,9 @@ def _read_table(path: Path) -> _Rows:
     """The header decides the separator. Every cell stays text."""
     csv.field_size_limit(sys.maxsize)
     with path.open(encoding="utf-8-sig") as file:
-        ahead, lines = itertools.tee(file)
-        first = next(filter(str.strip, ahead), "")
+        first = _first_line(file)
         separator = "\t" if path.suffix.lower() == ".tsv" else max(",;\t|", key=first.count)
-        filled = _filled_lines(lines, separator)
+        filled = _filled_lines(file, separator)
         if first.strip() == f"sep={separator}".strip():  # Excel's hint.
             next(filled)
         header = [name.strip() for name in next(filled, (0, []))[1]]

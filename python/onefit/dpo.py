@@ -1,6 +1,6 @@
 """Direct preference optimisation, on pairs that the data gives."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -9,6 +9,7 @@ from onefit.data import Data, read_records
 from onefit.dpo_data import COLUMNS, encode_pairs
 from onefit.model import ModelLike
 from onefit.options import refuse
+from onefit.streams import feed
 from onefit.tokenizer import Tokenizer
 from onefit.trainer import Metrics, Trainer
 from onefit.training_config import TrainingConfig
@@ -65,8 +66,8 @@ class DPOTrainer(Trainer[DPOConfig]):
         super().__init__(DPOConfig, model, args, processing_class, callbacks, peft_config, options)
         config = self.args
         self.model.check_reference(ref_model)
-        pairs = self._pairs("train_dataset", train_dataset)
-        eval_pairs = [] if eval_dataset is None else self._pairs("eval_dataset", eval_dataset)
+        pairs = feed(self._pairs("train_dataset", train_dataset))
+        eval_pairs = [] if eval_dataset is None else list(self._pairs("eval_dataset", eval_dataset))
         losses = config.loss_type if isinstance(config.loss_type, list) else [config.loss_type]
         dpo = config.fill(_core.DpoOptions(), loss_type=losses, loss_weights=config.loss_weights or [])
         placement = self.model.core_options(config, self.processing_class)
@@ -77,8 +78,8 @@ class DPOTrainer(Trainer[DPOConfig]):
     def evaluate(self, eval_dataset: Data | None = None, *, metric_key_prefix: str = "eval") -> Metrics:
         """Loss, rewards and accuracy, over the constructor's `eval_dataset` unless another is given."""
         return self._evaluate(
-            None if eval_dataset is None else self._pairs("eval_dataset", eval_dataset), metric_key_prefix
+            None if eval_dataset is None else list(self._pairs("eval_dataset", eval_dataset)), metric_key_prefix
         )
 
-    def _pairs(self, name: str, data: Data | None) -> list[_core.Pair]:
-        return [_core.Pair(*pair) for pair in encode_pairs(read_records(name, data, COLUMNS), self.processing_class)]
+    def _pairs(self, name: str, data: Data | None) -> Iterator[_core.Pair]:
+        return (_core.Pair(*pair) for pair in encode_pairs(read_records(name, data, COLUMNS), self.processing_class))

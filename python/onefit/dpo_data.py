@@ -1,16 +1,16 @@
 """TRL's forms of preference data, as the token ids of a prompt and two completions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from onefit.chat import Template, is_conversation, read_messages
 from onefit.data import Record
 from onefit.errors import OnefitError, blame
+from onefit.streams import in_batches
 from onefit.tokenizer import Tokenizer, check_text, encode, ended, shared_prefix, token_ids
 
 _PARTS = ("prompt", "chosen", "rejected")
 COLUMNS = (*_PARTS, *(f"{part}_ids" for part in _PARTS), "tools")
-_BATCH_ROWS = 256
 
 
 class Pair(NamedTuple):
@@ -26,9 +26,8 @@ class _Texts(NamedTuple):
     templated: bool
 
 
-def encode_pairs(records: list[Record], tokenizer: "Tokenizer | None") -> Iterator[Pair]:
-    for start in range(0, len(records), _BATCH_ROWS):
-        batch = [_read(record, tokenizer) for record in records[start : start + _BATCH_ROWS]]
+def encode_pairs(records: Iterable[Record], tokenizer: "Tokenizer | None") -> Iterator[Pair]:
+    for batch in in_batches(_read(record, tokenizer) for record in records):
         ids = {}
         for templated in (False, True):
             waiting = (item for item in batch if isinstance(item, _Texts) and item.templated == templated)

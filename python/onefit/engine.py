@@ -71,8 +71,18 @@ class EngineConfig(Options):
             ddp_timeout=self.ddp_timeout or 1800,
             **overrides,
         )
-        ranks.place(options, self.distributed_executor_backend)
+        self._place(options)
         return options
+
+    def _place(self, options: _core.EngineOptions) -> None:
+        ranks.place(options, self.distributed_executor_backend)
+
+
+class SavingConfig(EngineConfig):
+    """For an engine that only writes a model. It takes none of a launcher's ranks."""
+
+    def _place(self, options: _core.EngineOptions) -> None:
+        pass
 
 
 def _tell_wait(reason: str) -> None:

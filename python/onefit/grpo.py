@@ -11,9 +11,8 @@ from onefit.data import Data
 from onefit.errors import OnefitError
 from onefit.model import ModelLike
 from onefit.online import OnlineConfig, OnlineTrainer
-from onefit.prompts import Prompts
-from onefit.reporting import append_lines
 from onefit.ranks import count_replicas
+from onefit.reporting import append_lines
 from onefit.rewards import Rewards, RewardSource
 from onefit.tokenizer import Tokenizer, require
 from onefit.toolbox import Tool, Toolbox, describe_tools
@@ -79,16 +78,17 @@ class GRPOConfig(OnlineConfig):
         **dict.fromkeys(("log_completions_hub_repo", "off_policy_mask_threshold")),
     }
 
-    def grpo_options(self, rewards: Rewards | None, tokenizer: "Tokenizer | None", replicas: int = 1) -> _core.GrpoOptions:
-        if self.max_prompt_length is not None and self.max_prompt_length < 1:
-            raise OnefitError(f"max_prompt_length must be at least 1, not {self.max_prompt_length}.")
+    def grpo_options(self, rewards: Rewards | None, tokenizer: "Tokenizer | None", replicas: int) -> _core.GrpoOptions:
         steps, size, batch = self.steps_per_generation, self.generation_batch_size, self.per_device_train_batch_size
         if size is not None:
             steps = steps or size // max(batch * replicas, 1)
             if steps * batch * replicas != size:
+                factors = f"per_device_train_batch_size={batch}" + (
+                    f" times {replicas} devices" if replicas > 1 else ""
+                )
                 raise OnefitError(
-                    f"generation_batch_size={size} must be per_device_train_batch_size={batch} times "
-                    f"{f'{replicas} devices times ' if replicas > 1 else ''}a whole number, which is steps_per_generation."
+                    f"generation_batch_size={size} must be {factors} times a whole number, "
+                    "which is steps_per_generation."
                 )
         scale = "group" if self.scale_rewards is True else self.scale_rewards or "none"
         return self.online_options(
@@ -124,23 +124,18 @@ class GRPOTrainer(OnlineTrainer[GRPOConfig]):
             self._toolbox = Toolbox(tools, tokenizer, Template(tokenizer, **self._template_variables), self._awaiter)
         self._tables: dict[bool, CompletionTable] = {}  # The latest of training and of evaluation.
 
+        prompts = self._prompt_ids()
         placement = self.model.core_options(config, self.processing_class)
-        grpo = config.grpo_options(self._rewards, self.processing_class, count_replicas(placement[1]))
-        prompts = self._prompt_ids(self._train_prompts), self._prompt_ids(self._eval_prompts)
+        earlier = self.model.trained_core()
+        replicas = earlier.plan().settings.get("data_parallel_size", 1) if earlier else count_replicas(placement[1])
+        grpo = config.grpo_options(self._rewards, self.processing_class, replicas)
         train = config.train_options(shuffle=config.shuffle_dataset)
-        self._adopt(_core.Trainer.grpo(*placement, train, grpo, *prompts, self.model.trained_core()))
+        self._adopt(_core.Trainer.grpo(*placement, train, grpo, *prompts, earlier))
         if grpo.sampling.stop:
             self._engine.prepare_stops()
 
-    def _prompt_ids(self, prompts: Prompts | None) -> list[list[int]]:
-        return [ids[-(self.args.max_prompt_length or 0) :] for ids in super()._prompt_ids(prompts)]
-
     def _own_hooks(self) -> dict[str, Callable[..., Any] | None]:
-        columns: dict[str, Sequence[object]] = {}
-
         def reward(rollouts: Sequence[_core.Rollout]) -> list[list[float]]:
-            nonlocal columns
-            assert self._rewards
             evaluating, samples = rollouts[0].evaluating, self._prompts_of(rollouts).samples(rollouts)
             if toolbox := self._toolbox:
                 turns = map(toolbox.messages, rollouts)
@@ -148,15 +143,14 @@ class GRPOTrainer(OnlineTrainer[GRPOConfig]):
                 for name, value in toolbox.take_metrics(len(rollouts)).items():
                     self._logged[evaluating][name].append(value)
             scores = self._score(rollouts, samples)
-            columns = {**dict(zip(self._rewards.names, scores, strict=True)), **self._extra_columns}
             if self.args.log_completions:
-                self._tables[evaluating] = CompletionTable(samples, columns)
+                self._tables[evaluating] = self._latest
             return scores
 
         return {
             "reward": reward,
             "tools": self._toolbox.respond if self._toolbox else None,
-            "on_advantages": lambda advantages: columns.update(advantage=advantages),
+            "on_advantages": lambda advantages: self._latest.columns.update(advantage=advantages),
         }
 
     def _on_log(self, evaluating: bool) -> Metrics:

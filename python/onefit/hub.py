@@ -9,6 +9,7 @@ from typing import Any
 from onefit.errors import OnefitError, blame
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _WEIGHT_FILES = ["model*.safetensors", "adapter_model.safetensors"]
 _TORCH_FILES = ["pytorch_model*.bin", "adapter_model.bin"]
 
@@ -23,13 +24,14 @@ class Source:
     @functools.cached_property
     def folder(self) -> Path:
         """With the config and the tokenizer, but perhaps no weights yet."""
+        self._fetch([_NAMED_TEMPLATES], ignored=None)
         return self._fetch(_SMALL_FILES)
 
     def with_weights(self) -> Path:
         folder = self._fetch(_SMALL_FILES + _WEIGHT_FILES)
         return folder if any(folder.glob("*.safetensors")) else self._fetch(_SMALL_FILES + _TORCH_FILES)
 
-    def _fetch(self, patterns: list[str]) -> Path:
+    def _fetch(self, patterns: list[str], ignored: str | None = "*/*") -> Path:
         path = Path(self.name).expanduser()
         if path.is_dir():
             return path.absolute()
@@ -37,13 +39,17 @@ class Source:
             raise OnefitError(f"{self.name} is a file. Name the folder that holds config.json and the weights.")
 
         from httpx import HTTPError
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import constants, snapshot_download
 
+        options = self.download_options | ({"local_files_only": True} if constants.HF_HUB_OFFLINE else {})
         with blame(f"{self.name} is not a folder, and the hub did not give it", OSError, ValueError, HTTPError):
-            folder = snapshot_download(
-                self.name, allow_patterns=patterns, ignore_patterns="*/*", **self.download_options
-            )
-        return Path(folder)
+            try:
+                return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=ignored, **options))
+            except FileNotFoundError as error:
+                # With no network, a cache that transformers filled lacks files that match but are not needed.
+                if (folder := getattr(error, "snapshot_path", None)) is None:
+                    raise
+                return Path(folder)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -50,6 +50,7 @@ class LLMConfig(EngineConfig):
     """What `LLM` takes."""
 
     tokenizer: Any = None  # A name, a folder or a tokenizer. Default: the model's.
+    tokenizer_revision: str | None = None
     skip_tokenizer_init: bool = False
     generation_config: Literal["auto", "vllm"] = "auto"  # Whether generation_config.json gives sampling defaults.
     revision: str | None = None
@@ -65,15 +66,21 @@ class LLMConfig(EngineConfig):
     UNNEEDED = frozenset(
         {"block_size", "compilation_config", "disable_custom_all_reduce", "disable_log_stats", "enforce_eager"}
         | {"enable_chunked_prefill", "enable_sleep_mode", "max_seq_len_to_capture"}
-        | {"fully_sharded_loras", "max_cpu_loras", "model_impl", "swap_space"}
+        | {"fully_sharded_loras", "max_cpu_loras", "model_impl", "swap_space", "async_scheduling"}
+        | {"attention_backend", "attention_config", "cudagraph_capture_sizes", "max_cudagraph_capture_size"}
     )
     REFUSED: ClassVar[Mapping[str, object]] = {
-        "cpu_offload_gb": 0,
+        "allowed_local_media_path": "",
         "logprobs_mode": "raw_logprobs",
-        **dict.fromkeys(("data_parallel_size", "pipeline_parallel_size"), 1),
-        **dict.fromkeys(("kv_cache_dtype", "lora_dtype", "runner", "tokenizer_mode"), "auto"),
+        **dict.fromkeys(("data_parallel_size", "offload_num_in_group", "offload_prefetch_step"), 1),
+        "pipeline_parallel_size": 1,
+        **dict.fromkeys(("cpu_offload_gb", "offload_group_size"), 0),
+        **dict.fromkeys(("enable_return_routed_experts", "return_sampling_mask"), False),
+        **dict.fromkeys(("convert", "kv_cache_dtype", "lora_dtype", "runner", "tokenizer_mode"), "auto"),
         **dict.fromkeys(("hf_overrides", "kv_cache_memory_bytes", "override_generation_config")),
-        **dict.fromkeys(("speculative_config", "tokenizer_revision")),
+        **dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens", "logits_processors")),
+        **dict.fromkeys(("allowed_media_domains", "mm_processor_kwargs", "offload_params", "pooler_config")),
+        **dict.fromkeys(("chat_template", "profiler_config", "structured_outputs_config")),
     }
 
     def unneeded(self) -> list[str]:
@@ -91,10 +98,11 @@ class LLMConfig(EngineConfig):
         tokenizer = self.tokenizer
         if self.skip_tokenizer_init:
             tokenizer = None
-        elif tokenizer is None:
+        elif tokenizer is None and self.tokenizer_revision is None:
             tokenizer = model.find_tokenizer()
-        elif isinstance(tokenizer, str):
-            tokenizer = AutoTokenizer.from_pretrained(tokenizer, token=self.hf_token, cache_dir=self.download_dir)
+        elif tokenizer is None or isinstance(tokenizer, str):
+            hub = self.hub_options() | {"revision": self.tokenizer_revision}
+            tokenizer = AutoTokenizer.from_pretrained(tokenizer or model.name_or_path, **hub)
         tokenizer = check_tokenizer("tokenizer", tokenizer)
         nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
         model = model.with_quantization(self.quantization_config or (nf4 if self.quantization else None))

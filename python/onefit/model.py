@@ -10,12 +10,13 @@ from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, NoReturn, Self, TypeAlias
 
 from onefit import _core, torch_files
-from onefit.engine import Engine, EngineConfig, StrPath
+from onefit.engine import Engine, EngineConfig, SavingConfig, StrPath
 from onefit.errors import OnefitError
 from onefit.hub import Source, read_json_object
 from onefit.lora import LoraConfig
 from onefit.options import Options, report_unneeded, unsupported
 from onefit.quantization import BitsAndBytesConfig
+from onefit.ranks.launchers import find_launch
 from onefit.tokenizer import Tokenizer, find_tokenizer
 
 ModelLike: TypeAlias = "StrPath | Model"
@@ -152,7 +153,9 @@ class Model:
         if self.engine is not None and self.engine.trained:
             self.engine.save(folder, merged=merged)
             return
-        config = EngineConfig(device=self._options.device() or "cpu", max_model_len=2, max_num_seqs=1)
+        if (launch := find_launch()) and launch.rank > 0:
+            return
+        config = SavingConfig(device=self._options.device() or "cpu", max_model_len=2, max_num_seqs=1)
         with closing(_core.Engine(*self.core_options(config, None))) as core:
             Engine(core, self.find_tokenizer()).save(folder, merged=merged)
 

@@ -2,17 +2,19 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from onefit import _core
 from onefit.awaiting import Awaiter
+from onefit.completions import CompletionTable
 from onefit.data import Data
 from onefit.options import Struct, unsupported
 from onefit.prompts import Prompts, Sample
 from onefit.rewards import Rewards
 from onefit.sampling import SamplingParams
+from onefit.streams import feed
 from onefit.structured import Constraints
 from onefit.tokenizer import Tokenizer, require
 from onefit.trainer import Metrics, Trainer
@@ -99,6 +101,7 @@ class OnlineTrainer(Trainer[Config]):
     ) -> None:
         """Reads the prompts, and checks the reward functions and models against them."""
         self._awaiter = Awaiter()
+        self._latest = CompletionTable([], {})
         self._template_variables = {"tools": tools, **(self.args.chat_template_kwargs or {})}
         self._train_prompts = self._read("train_dataset", train_dataset)
         self._eval_prompts = None if eval_dataset is None else self._read("eval_dataset", eval_dataset)
@@ -115,7 +118,7 @@ class OnlineTrainer(Trainer[Config]):
             return self._evaluate(None, metric_key_prefix)
         usual, self._eval_prompts = self._eval_prompts, self._read("eval_dataset", eval_dataset)
         try:
-            return self._evaluate(self._prompt_ids(self._eval_prompts), metric_key_prefix)
+            return self._evaluate(list(self._eval_prompts.ids()), metric_key_prefix)
         finally:
             self._eval_prompts = usual
 
@@ -126,8 +129,9 @@ class OnlineTrainer(Trainer[Config]):
     def _read(self, name: str, data: Data | None) -> Prompts:
         return Prompts(name, data, self.processing_class, self._template_variables)
 
-    def _prompt_ids(self, prompts: Prompts | None) -> list[list[int]]:
-        return prompts.ids if prompts else []
+    def _prompt_ids(self) -> tuple[Callable[[], list[list[int]]], list[list[int]]]:
+        """For training and for evaluation."""
+        return feed(self._train_prompts.ids()), list(self._eval_prompts.ids()) if self._eval_prompts else []
 
     def _prompts_of(self, rollouts: Sequence[_core.Rollout]) -> Prompts:
         return self._eval_prompts if self._eval_prompts and rollouts[0].evaluating else self._train_prompts
@@ -136,7 +140,14 @@ class OnlineTrainer(Trainer[Config]):
         assert self._rewards
         self._extra_columns.clear()
         extras = self._reward_extras(rollouts[0].evaluating, self.state)
-        return self._rewards.score(self._engine.core, samples, self._prompts_of(rollouts).columns, extras)
+        scores = self._rewards.score(self._engine.core, samples, self._prompts_of(rollouts).columns, extras)
+        self._latest = CompletionTable(
+            samples, dict(zip(self._rewards.names, scores, strict=True)) | self._extra_columns
+        )
+        return scores
+
+    def _completions(self) -> list[dict[str, Any]]:
+        return self._latest.rows(unique_prompts=False)
 
     def _reward_extras(self, evaluating: bool, state: object) -> dict[str, object]:
         return {

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from onefit import _core
+from onefit.completions import CompletionTable
 from onefit.data import Data
 from onefit.errors import OnefitError
 from onefit.judges import BasePairwiseJudge, PairRMJudge
@@ -76,11 +77,11 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
             beta=config.beta if isinstance(config.beta, list) else [config.beta],
             judge_name="" if judge is None else name_of(judge),
         )
+        prompts = self._prompt_ids()
         base, engine = self.model.core_options(config, self.processing_class)
         if isinstance(judge, PairRMJudge):
             engine.host_reserve = judge.memory_budget
             engine.reserve_device = "" if judge.device.startswith("cpu") else judge.device
-        prompts = self._prompt_ids(self._train_prompts), self._prompt_ids(self._eval_prompts)
         train = config.train_options()
         self._adopt(_core.Trainer.online_dpo(base, engine, train, dpo, *prompts, self.model.trained_core()))
         if dpo.sampling.stop:
@@ -108,4 +109,7 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
             raise OnefitError(f"The judge {name} failed with {type(error).__name__}: {error}") from error
         if wrong := [verdict for verdict in verdicts if verdict not in (0, 1, -1)]:
             raise OnefitError(f"The judge {name} returned {wrong[0]!r}. It must give 0, 1 or -1 for each pair.")
+        self._latest = CompletionTable(
+            samples, {"better": [verdict == side for verdict in verdicts for side in (0, 1)]}
+        )
         return [int(verdict) for verdict in verdicts]

@@ -16,10 +16,10 @@ Struct = TypeVar("Struct")
 _REMEDIES = {
     "max_prompt_length": "Set max_length, which covers the prompt and the completion.",
     "rpo_alpha": 'Add "sft" to loss_type, with its weight in loss_weights.',
-    "push_to_hub": "Upload the output folder with `hf upload`.",
     "guided_decoding": "Use structured_outputs.",
     "data_collator": "Choose the labels with completion_only_loss, assistant_only_loss or a `labels` column.",
     "data_parallel_size": "Name that many times tensor_parallel_size devices in `device`.",
+    "chat_template": "Give it to chat, or set that of the tokenizer.",
     "load_in_8bit": "Use load_in_4bit.",
 }
 

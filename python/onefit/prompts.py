@@ -1,12 +1,13 @@
 """The prompts of the online trainers, and their completions as reward functions and judges see them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onefit import _core
 from onefit.chat import Message, Template, is_conversation, read_messages
-from onefit.data import Data, Record, read_records
+from onefit.data import Data, Record
 from onefit.errors import OnefitError, blame
+from onefit.streams import index_records
 from onefit.tokenizer import Tokenizer, check_text, encode, require, token_ids
 
 
@@ -21,21 +22,28 @@ class Sample(NamedTuple):
 
 
 class Prompts:
-    """The rows of one data set, with the token ids of each row's prompt."""
+    """The rows of one data set."""
 
     def __init__(
         self, name: str, data: Data | None, tokenizer: "Tokenizer | None", template_variables: Mapping[str, Any]
     ) -> None:
-        records = read_records(name, data, ["prompt"])
+        self._records = index_records(name, data, ["prompt"])
         self._tokenizer = tokenizer
         self._variables = template_variables
-        self.rows = [record.columns for record in records]
-        self.ids = [self._encode(record) for record in records]
-        self.columns = list({name: None for row in self.rows for name in row if name not in ("prompt", "completion")})
+        names = {name: None for record in self._each() for name in record.columns}
+        self.columns = [name for name in names if name not in ("prompt", "completion")]
+
+    def ids(self) -> Iterator[list[int]]:
+        """Of each row's prompt."""
+        return map(self._encode, self._each())
 
     def example(self) -> Sample:
-        """The first row with an empty completion."""
-        return _sample(self.rows[0], "", [])
+        """The first row, checked, with an empty completion."""
+        next(self.ids())
+        return _sample(self._records[0].columns, "", [])
+
+    def _each(self) -> Iterator[Record]:
+        return (self._records[index] for index in range(len(self._records)))
 
     def samples(self, rollouts: Sequence[_core.Rollout]) -> list[Sample]:
         ids = [rollout.tokens for rollout in rollouts]
@@ -43,7 +51,8 @@ class Prompts:
             [""] * len(ids) if self._tokenizer is None else self._tokenizer.batch_decode(ids, skip_special_tokens=True)
         )
         return [
-            _sample(self.rows[each.row], text, tokens) for each, text, tokens in zip(rollouts, texts, ids, strict=True)
+            _sample(self._records[each.row].columns, text, tokens)
+            for each, text, tokens in zip(rollouts, texts, ids, strict=True)
         ]
 
     def _encode(self, record: Record) -> list[int]:

@@ -49,8 +49,9 @@ class Reporter:
         raise NotImplementedError
 
     def _settings(self) -> dict[str, Any]:
-        """`model_init_kwargs` may hold a hub token."""
-        return {name: value for name, value in self._args.to_dict().items() if name != "model_init_kwargs"}
+        """With no hub token."""
+        settings = self._args.to_dict()
+        return {name: value for name, value in settings.items() if name not in ("model_init_kwargs", "hub_token")}
 
 
 class _MetricsFile(Reporter):

@@ -37,7 +37,11 @@ class SamplingParams(Options):
         "best_of": 1,
         "spaces_between_special_tokens": True,
         **dict.fromkeys(("allowed_token_ids", "bad_words", "extra_args", "guided_decoding", "logits_processors")),
-        **dict.fromkeys(("logprob_token_ids", "truncate_prompt_tokens")),
+        **dict.fromkeys(("logprob_token_ids", "prompt_logprob_start", "prompt_logprob_token_ids", "output_kind")),
+        **dict.fromkeys(("repetition_detection", "skip_reading_prefix_cache", "stream_interval", "watermarking")),
+        **dict.fromkeys(("thinking_token_budget", "trace_decode_token_ids", "truncate_prompt_tokens")),
+        **dict.fromkeys(("output_text_buffer_length", "routed_experts_prompt_start"), 0),
+        **dict.fromkeys(("flat_logprobs", "skip_clone"), False),
     }
 
     def __init__(self, **options: Any) -> None:

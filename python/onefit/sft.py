@@ -1,17 +1,19 @@
 """Supervised fine-tuning."""
 
 import random
-from collections.abc import Callable, Iterable, Mapping
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from onefit import _core
-from onefit.data import Data, read_records
+from onefit.data import Data, Record, read_records
 from onefit.errors import OnefitError, blame
 from onefit.model import ModelLike
 from onefit.options import refuse
 from onefit.sft_data import RowEncoder
+from onefit.streams import feed, index_records
 from onefit.tokenizer import Tokenizer, require
 from onefit.trainer import Metrics, Trainer
 from onefit.training_config import TrainingConfig
@@ -67,10 +69,8 @@ class SFTTrainer(Trainer[SFTConfig]):
             config.assistant_only_loss,
             formatting_func,
         )
-        rows = self._rows("train_dataset", train_dataset)
-        if config.shuffle_dataset:
-            random.Random(config.seed).shuffle(rows)
-        eval_rows = [] if eval_dataset is None else self._rows("eval_dataset", eval_dataset)
+        rows = feed(self._rows("train_dataset", train_dataset, shuffle=config.shuffle_dataset))
+        eval_rows = [] if eval_dataset is None else list(self._rows("eval_dataset", eval_dataset))
         placement = self.model.core_options(config, self.processing_class)
         sft = config.fill(_core.SftOptions())
         earlier = self.model.trained_core()
@@ -78,11 +78,18 @@ class SFTTrainer(Trainer[SFTConfig]):
 
     def evaluate(self, eval_dataset: Data | None = None, *, metric_key_prefix: str = "eval") -> Metrics:
         """Loss, entropy and token accuracy, over the constructor's `eval_dataset` unless another is given."""
-        rows = None if eval_dataset is None else self._rows("eval_dataset", eval_dataset)
+        rows = None if eval_dataset is None else list(self._rows("eval_dataset", eval_dataset))
         return self._evaluate(rows, metric_key_prefix)
 
-    def _rows(self, name: str, data: Data | None) -> list[_core.Row]:
-        return [_core.Row(*row) for row in self._encoder.encode(read_records(name, data, self._encoder.columns()))]
+    def _rows(self, name: str, data: Data | None, *, shuffle: bool = False) -> Iterator[_core.Row]:
+        if shuffle:
+            indexed = index_records(name, data, self._encoder.columns())
+            order = array("q", range(len(indexed)))
+            random.Random(self.args.seed).shuffle(order)
+            records: Iterator[Record] = (indexed[index] for index in order)
+        else:
+            records = read_records(name, data, self._encoder.columns())
+        return (_core.Row(*row) for row in self._encoder.encode(records))
 
     def _configure_tokenizer(self) -> None:
         if (end := self.args.eos_token) is not None:

@@ -1,16 +1,16 @@
 """TRL's data forms, as token ids and labels."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from onefit.chat import Template, is_conversation, read_messages
 from onefit.data import Record
 from onefit.errors import OnefitError, blame
+from onefit.streams import in_batches
 from onefit.tokenizer import Tokenizer, check_text, encode, ended, shared_prefix, token_ids
 
 NO_LABEL = -100
-_BATCH_ROWS = 1024
 
 
 class Row(NamedTuple):
@@ -40,9 +40,8 @@ class RowEncoder:
         """Those that a row's form is told by."""
         return [self.text_column, "prompt", "completion", "messages", "conversations", "tools", "input_ids", "labels"]
 
-    def encode(self, records: list[Record]) -> Iterator[Row]:
-        for start in range(0, len(records), _BATCH_ROWS):
-            batch = [self._read(record) for record in records[start : start + _BATCH_ROWS]]
+    def encode(self, records: Iterable[Record]) -> Iterator[Row]:
+        for batch in in_batches(map(self._read, records)):
             texts = [item for item in batch if isinstance(item, _Text)]
             ids = {templated: self._tokenize(texts, templated) for templated in (False, True)}
             yield from (item if isinstance(item, Row) else _label(item, ids[item.templated]) for item in batch)

@@ -3,7 +3,9 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, Self, TypeVar
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from onefit import _core
 from onefit.callbacks import TrainerControl, TrainerState, checked_callback
@@ -12,10 +14,15 @@ from onefit.engine import Engine, StrPath
 from onefit.errors import OnefitError, blame
 from onefit.llm import LLM
 from onefit.model import ModelLike, as_model, get_peft_model
-from onefit.options import refuse, report_unneeded, unsupported
+from onefit.options import refuse, report_unneeded
 from onefit.plan import MemoryReport, Plan
+from onefit.preview import Preview
+from onefit.publishing import Publisher
+from onefit.report import Speedometer, write_report
+from onefit.reporting import Metrics as Metrics
 from onefit.reporting import make_reporters, numbers_of
 from onefit.server.config import ServerConfig
+from onefit.signals import unwinding_on_sigterm
 from onefit.tokenizer import Tokenizer, check_tokenizer
 from onefit.training_config import TrainingConfig
 
@@ -23,7 +30,6 @@ if TYPE_CHECKING:
     from onefit.server.server import Server
 
 Config = TypeVar("Config", bound=TrainingConfig)
-Metrics = dict[str, float]
 
 _REFUSED_ARGUMENTS = (
     *("optimizers", "optimizer_cls_and_kwargs", "compute_loss_func", "compute_metrics"),
@@ -67,6 +73,8 @@ class Trainer(Generic[Config]):
 
         self._callbacks = [checked_callback(callback) for callback in callbacks or ()]
         self._reporters = make_reporters(self.args)
+        self._speed = Speedometer()
+        self._publisher: Publisher | None = None
         self._eval_prefix = "eval"
         self.model = as_model(model, **self.args.model_init_kwargs or {}).with_quantization(quantization)
         if peft_config is not None:
@@ -91,6 +99,10 @@ class Trainer(Generic[Config]):
     @property
     def plan(self) -> Plan:
         return self.llm.plan
+
+    def preview(self) -> Preview:
+        """The first example as it is trained on, and how many rows were cut and dropped."""
+        return Preview.from_core(self._core.preview(), self.processing_class)
 
     def memory(self) -> MemoryReport:
         """What each device in use really holds, in bytes."""
@@ -127,17 +139,38 @@ class Trainer(Generic[Config]):
             resume = _core.last_checkpoint(self.args.output_folder)
             if resume is None:
                 raise OnefitError(f"{self.args.output_dir} has no checkpoint. Leave out resume_from_checkpoint.")
+        if self.args.push_to_hub and self._publisher is None:
+            self._publisher = Publisher(self.args)
         self._engine.read_weights(show_progress=not self.args.disable_tqdm)
+        before = self.state.global_step
         try:
-            with self._engine.while_training(), progress_bar("training", enabled=not self.args.disable_tqdm) as show:
+            with (
+                unwinding_on_sigterm(),
+                self._engine.while_training(),
+                progress_bar("training", enabled=not self.args.disable_tqdm) as show,
+            ):
                 metrics = self._core.train(self._hooks(show), os.path.expanduser(resume or ""))
+        except BaseException as error:
+            if self.state.global_step != before:
+                with suppress(OnefitError):
+                    self._report(f"It was stopped: {error}" if isinstance(error, Exception) else "It was interrupted.")
+            raise
         finally:
             self._engine.tell_notes()  # Such as where the state was saved before an error.
+        try:
+            self._report(
+                f"It ended after {metrics['train_runtime']:,.1f} s, with a mean loss of {metrics['train_loss']:.4g}."
+            )
+        except OnefitError as error:
+            log.warning("%s", error)  # The script must still get to save the model.
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
     def save_model(self, output_dir: StrPath | None = None) -> None:
-        """Writes the adapter as PEFT does or, with no adapter, the whole model."""
-        self._engine.save(self.args.output_folder if output_dir is None else output_dir, merged=False)
+        """Writes the adapter as PEFT does or, with no adapter, the whole model. With `push_to_hub` it uploads that."""
+        folder = self.args.output_folder if output_dir is None else output_dir
+        self._engine.save(folder, merged=False)
+        if self.args.push_to_hub:
+            (self._publisher or Publisher(self.args)).push(Path(folder).expanduser(), "Model save")
 
     def save_merged(self, output_dir: StrPath) -> None:
         """Writes a whole model with the adapter folded in. The live weights do not change."""
@@ -152,8 +185,36 @@ class Trainer(Generic[Config]):
     def log_metrics(self, split: str, metrics: Metrics) -> None:
         log.info("%s  %s", split, _one_line(metrics))
 
-    def push_to_hub(self, *arguments: object, **options: object) -> NoReturn:
-        raise unsupported("push_to_hub", True)
+    def push_to_hub(
+        self,
+        commit_message: str | None = None,
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        **model_card: object,
+    ) -> str:
+        """Saves the model to `output_dir` and uploads it. Returns the commit's address."""
+        if model_card:
+            log.info("No model card is written, so these have no effect: %s.", ", ".join(model_card))
+        self._engine.save(self.args.output_folder, merged=False)
+        return Publisher(self.args, token).push(self.args.output_folder, commit_message or "End of training", revision)
+
+    def _report(self, outcome: str) -> None:
+        write_report(
+            self.args.output_folder,
+            title=self.args.run_name or f"{type(self).__name__} on {self.model.name_or_path}",
+            outcome=outcome,
+            state=self.state,
+            speed=self._speed,
+            plan=self.plan,
+            memory=self.memory(),
+            preview=self.preview(),
+            completions=self._completions(),
+        )
+
+    def _completions(self) -> list[dict[str, Any]]:
+        """The latest that were sampled, with their scores."""
+        return []
 
     def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
         path = self.args.output_folder / name
@@ -207,7 +268,7 @@ class Trainer(Generic[Config]):
     def _call(self, event: str, control: TrainerControl, **extras: object) -> TrainerControl:
         extras |= {"model": self.model, "processing_class": self.processing_class}
         extras |= dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
-        for callback in (*self._callbacks, *self._reporters):
+        for callback in (self._speed, *self._callbacks, *self._reporters, self._publisher):
             if method := getattr(callback, event, None):
                 control = method(self.args, self.state, control, **extras) or control
         return control

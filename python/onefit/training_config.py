@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -57,6 +57,7 @@ class TrainingConfig(EngineConfig):
     eval_strategy: Strategy = "no"
     eval_steps: float | None = None
     eval_on_start: bool = False
+    eval_delay: float | None = 0
     save_strategy: Strategy = "steps"
     save_steps: float = 500
     save_total_limit: int | None = None
@@ -64,6 +65,13 @@ class TrainingConfig(EngineConfig):
     load_best_model_at_end: bool = False
     metric_for_best_model: str | None = None
     greater_is_better: bool | None = None
+
+    push_to_hub: bool | None = False
+    hub_model_id: str | None = None  # Default: the name of `output_dir`.
+    hub_strategy: Literal["end", "every_save"] | None = "every_save"
+    hub_private_repo: bool | None = None
+    hub_revision: str | None = None
+    hub_token: str | None = field(default=None, repr=False)
 
     RENAMED: ClassVar[Mapping[str, str]] = {"evaluation_strategy": "eval_strategy", "no_cuda": "use_cpu"}
     UNNEEDED = frozenset(
@@ -79,20 +87,18 @@ class TrainingConfig(EngineConfig):
         | {"ddp_backend", "ddp_broadcast_buffers", "ddp_bucket_cap_mb", "ddp_find_unused_parameters"}
         | {"ddp_static_graph", "average_tokens_across_devices", "eval_use_gather_object", "log_level_replica"}
         | {"log_on_each_node", "save_on_each_node"}
+        # Rows are never padded, SIGTERM always saves, and an upload ends before the run goes on.
+        | {"group_by_length", "length_column_name", "label_names", "enable_jit_checkpoint", "hub_always_push"}
         # transformers' own loop does not read these either.
         | {"do_train", "do_eval", "do_predict", "overwrite_output_dir"}
     )
     REFUSED: ClassVar[Mapping[str, object]] = {
-        "hub_strategy": "every_save",
-        "length_column_name": "length",
         "debug": "",
-        **dict.fromkeys(("eval_delay", "label_smoothing_factor"), 0),
+        "label_smoothing_factor": 0,
         **dict.fromkeys(("logging_nan_inf_filter", "save_safetensors"), True),
-        **dict.fromkeys(("enable_jit_checkpoint", "full_determinism", "group_by_length", "hub_always_push"), False),
-        **dict.fromkeys(("ignore_data_skip", "push_to_hub", "restore_callback_states_from_checkpoint"), False),
+        **dict.fromkeys(("full_determinism", "ignore_data_skip", "restore_callback_states_from_checkpoint"), False),
         **dict.fromkeys(("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "router_aux_loss_coef")),
-        **dict.fromkeys(("hub_model_id", "hub_private_repo", "hub_revision", "hub_token")),
-        **dict.fromkeys(("include_for_metrics", "label_names", "neftune_noise_alpha", "optim_args")),
+        **dict.fromkeys(("include_for_metrics", "neftune_noise_alpha", "optim_args")),
         **dict.fromkeys(("optim_target_modules", "trackio_bucket_id", "trackio_static_space_id")),
     }
 
@@ -125,6 +131,7 @@ class TrainingConfig(EngineConfig):
             shuffle=shuffle and self.train_sampling_strategy == "random",
             lr_scheduler_kwargs=self.lr_scheduler_kwargs or {},
             warmup_steps=self.warmup_steps or min(ratio, math.nextafter(1, 0)),
+            eval_delay=self.eval_delay or 0,
             adam_8bit=self.optim.endswith("8bit"),
             max_grad_norm=self.max_grad_norm or 0,
         )

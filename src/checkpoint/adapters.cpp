@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/json.h"
+#include "checkpoint/files.h"
 #include "checkpoint/load.h"
 #include "checkpoint/stream.h"
 

@@ -1,6 +1,7 @@
 // Matrices that files hold in four bits, as bitsandbytes writes them.
 #pragma once
 
+#include "base/json_fwd.h"
 #include "checkpoint/stream.h"
 
 namespace onefit {

@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "checkpoint/bitsandbytes.h"
+#include "checkpoint/files.h"
 #include "checkpoint/load.h"
 #include "checkpoint/stream.h"
 

@@ -111,6 +111,7 @@ void load_tensors(Device& device, const TensorIndex& index, const std::vector<Na
   device.for_shards([&](int shard) {
     read_ahead(device, Loader(device, index, tensors, shard).chunks(), shard == 0 ? listener : nullptr);
   });
+  device.wait();
 }
 
 void randomise_base(Device& device, const Model& model, uint64_t seed) {

@@ -20,6 +20,7 @@ void read_ahead(Device& device, const std::vector<Chunk>& chunks, const LoadList
   int64_t total = 0;
   for (const Chunk& chunk : chunks) {
     const int64_t bytes = plan.regions.emplace_back(chunk.region).bytes();
+    plan.regions.back().path = fs::absolute(chunk.region.path);  // a worker may be in another folder
     total += bytes;
     plan.slot_bytes = std::max(plan.slot_bytes, round_up(bytes, Arena::kAlignment));
   }

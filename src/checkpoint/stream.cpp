@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/files.h"
 #include "checkpoint/load.h"
 
 namespace onefit {

@@ -21,15 +21,16 @@ constexpr std::pair<std::string_view, const char*> kOtherPrefixes[] = {{"", ""},
 /// Far more elements than any file has, and few enough that their bytes can be counted.
 constexpr double kMostElements = 0x1p56;
 
+/// None for a type that is not read.
+std::optional<DType> dtype_of(const std::string& type) {
+  const auto* found = std::ranges::find(kTypeNames, type, &std::pair<DType, const char*>::second);
+  return found == std::end(kTypeNames) ? std::nullopt : std::optional(found->first);
+}
+
 }  // namespace
 
 const char* type_of(DType dtype) {
   return std::ranges::find(kTypeNames, dtype, &std::pair<DType, const char*>::first)->second;
-}
-
-std::optional<DType> dtype_of(const std::string& type) {
-  const auto* found = std::ranges::find(kTypeNames, type, &std::pair<DType, const char*>::second);
-  return found == std::end(kTypeNames) ? std::nullopt : std::optional(found->first);
 }
 
 Shape dense_strides(const Shape& shape) {

@@ -6,17 +6,16 @@
 #include <string>
 #include <vector>
 
+#include "base/file.h"
 #include "base/tensor.h"
-#include "checkpoint/files.h"
 #include "onefit/options.h"
 
 namespace onefit {
 
 using Shape = std::vector<int64_t>;
 
-/// As safetensors spells it. Types that are not read have no dtype.
+/// As safetensors spells it.
 const char* type_of(DType dtype);
-std::optional<DType> dtype_of(const std::string& type);
 
 /// Those of a tensor with no gaps, the last index running fastest.
 Shape dense_strides(const Shape& shape);

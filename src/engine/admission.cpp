@@ -25,18 +25,22 @@ Doorway::Doorway(const Placement& placement, int64_t bytes) {
   constexpr int64_t kAmple = 16;
   constexpr auto kLongestQueue = 60s;
   if (kAmple * bytes <= placement.look().free) return;
-  socket_ = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  sockaddr_un name{.sun_family = AF_UNIX};
-  concat("onefit-", placement.address()).copy(name.sun_path + 1, sizeof(name.sun_path) - 1);
-  const auto is_taken = [&] {
-    return bind(socket_, reinterpret_cast<sockaddr*>(&name), sizeof(name)) != 0 && errno == EADDRINUSE;
-  };
-  for (auto waited = 0ms; socket_ >= 0 && waited < kLongestQueue && is_taken(); waited += 20ms)
-    std::this_thread::sleep_for(20ms);
+  auto waited = 0ms;
+  for (const std::string& address : placement.addresses()) {  // in one order for all runs
+    const int lock = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (lock < 0) continue;
+    sockets_.push_back(lock);
+    sockaddr_un name{.sun_family = AF_UNIX};
+    concat("onefit-", address).copy(name.sun_path + 1, sizeof(name.sun_path) - 1);
+    const auto is_taken = [&] {
+      return bind(lock, reinterpret_cast<sockaddr*>(&name), sizeof(name)) != 0 && errno == EADDRINUSE;
+    };
+    for (; is_taken() && waited < kLongestQueue; waited += 20ms) std::this_thread::sleep_for(20ms);
+  }
 }
 
 Doorway::~Doorway() {
-  if (socket_ >= 0) close(socket_);
+  for (const int lock : sockets_) close(lock);
 }
 
 }  // namespace onefit

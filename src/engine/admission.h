@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <vector>
 
 #include "engine/placement.h"
 
@@ -32,7 +33,7 @@ class Doorway {
   ~Doorway();
 
  private:
-  int socket_ = -1;
+  std::vector<int> sockets_;
 };
 
 }  // namespace onefit

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "checkpoint/bitsandbytes.h"
 #include "checkpoint/folders.h"
 #include "engine/ranks.h"
 #include "generate/generator.h"
@@ -70,76 +69,7 @@ int64_t whole_module_bytes(const Blueprint& blueprint) {
   return blueprint.slots.count * 2 * held_rows(head) * head.cols * size_of(blueprint.arithmetic);
 }
 
-/// Requires something that a trainer cannot change when it takes over weights.
-void keep(bool kept, const auto&... what) {
-  require(kept, "This trainer takes over the weights of an earlier one, so ", what...,
-          ". To change that, save the model and open the saved folder.");
-}
-
-bool is_same_adapter(const std::optional<AdapterSpec>& a, const std::optional<AdapterSpec>& b) {
-  if (!a || !b) return !a && !b;
-  return a->modules == b->modules && a->whole == b->whole && a->options.lora_dropout == b->options.lora_dropout;
-}
-
-void check_packed_shards(const Blueprint& blueprint) {
-  for (const ModuleSpec& module : blueprint.spec.table) {
-    for (const Slice& slice : module.slices) {
-      const auto found = blueprint.packed.find(slice.name);
-      if (found == blueprint.packed.end()) continue;
-      require(module.role != Role::head, "With tensor_parallel_size the head cannot have four bits. Add ", slice.name,
-              " to llm_int8_skip_modules.");
-      require(module.cols % found->second.block == 0, "tensor_parallel_size=", blueprint.spec.shards,
-              " would cut through the four-bit blocks of ", slice.name, ": a shard's ", module.cols,
-              " columns must be a multiple of ", found->second.block, ".");
-    }
-  }
-}
-
-/// Files that have four bits are read as they are.
-void choose_packing(Blueprint& blueprint, const ModelOptions& source, const std::optional<TensorIndex>& weights) {
-  blueprint.packed = weights ? stored_packings(blueprint.spec, *weights) : std::map<std::string, Packing>();
-  const std::optional<QuantizationOptions> declared = declared_quantization(blueprint.spec);
-  if (const auto& wanted = declared && !weights ? declared : source.quantization; wanted && blueprint.packed.empty()) {
-    blueprint.packed = select_packed(blueprint, *wanted);
-  }
-  for (const auto& [name, packing] : blueprint.packed) {
-    require(blueprint.adapter || !blueprint.trainable,
-            "Weights with four bits cannot be trained themselves. Give a peft_config, or use a 16-bit model.");
-    require(!blueprint.adapter || !blueprint.adapter->whole.contains(name), "modules_to_save names ", name,
-            ", which the files hold in four bits.");
-  }
-  if (blueprint.spec.shards > 1) check_packed_shards(blueprint);
-}
-
-void choose_dtypes(Blueprint& blueprint, const ModelOptions& source, const Placement& placement) {
-  const std::optional<TensorIndex> weights = find_weights(source);
-  choose_packing(blueprint, source, weights);
-  const Target& target = placement.target();
-  require_one_of("dtype", source.dtype, {"auto", "bfloat16", "float32"});
-  if (target.is_gpu()) {
-    require(source.dtype != "bfloat16" || target.has_bf16(), placement.name(), " (", target.name,
-            ") has no bfloat16. Use dtype=\"auto\", which is float32 there.");
-    blueprint.storage = blueprint.arithmetic =
-        source.dtype != "float32" && target.has_bf16() ? DType::bf16 : DType::f32;
-    return;
-  }
-  blueprint.arithmetic = DType::f32;
-  if (source.dtype != "auto") {
-    blueprint.storage = source.dtype == "float32" ? DType::f32 : DType::bf16;
-    return;
-  }
-  blueprint.storage = weights ? stored_dtype(blueprint.spec, *weights) : blueprint.spec.declared_dtype;
-  // The optimiser keeps exact masters for bf16 only.
-  const bool trains_matrices = blueprint.trainable && (!blueprint.adapter || !blueprint.adapter->whole.empty());
-  if (blueprint.storage == DType::f16 && trains_matrices) blueprint.storage = DType::f32;
-}
-
 }  // namespace
-
-void choose_dtypes(Job& job) {
-  choose_dtypes(job.blueprint, job.source, job.placement);
-  for (Classifier& classifier : job.classifiers) choose_dtypes(classifier.blueprint, classifier.source, job.placement);
-}
 
 void open_reward_models(Job& job) {
   for (const ModelOptions& source : job.demand.reward_models) {
@@ -157,6 +87,8 @@ std::optional<Job> split_off_generation(Job& job, const Placement* earlier, int6
   options.device = std::exchange(options.generation_device, "");
   const std::vector<std::string> names = name_ranks(list_ranks({.device = options.device, .target = options.target}));
   if (names == job.placement.names()) return {};
+  require(std::ranges::find_first_of(names, job.placement.names()) == names.end(),
+          "generation_device names some of the devices that train. Name others, or leave it out.");
   require(
       job.placement.shards() == 1,
       "generation_device does not go with tensor_parallel_size. Leave it out: the shards generate where they train.");
@@ -195,41 +127,6 @@ Job open_job(const ModelOptions& model, const EngineOptions& options, bool train
       .spare_pages = ceil_div(whole_module_bytes(job.blueprint), page_bytes(job.blueprint))};
   if (trainable) job.notes = spec.notes;
   return job;
-}
-
-Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, EngineOptions options) {
-  const Blueprint& held = earlier.blueprint;
-  require(held.trainable, "Only the engine of a trainer can be taken over; this one has no room for gradients.");
-  if (options.device.empty()) {
-    options.device = earlier.placement.names().size() > 1 ? earlier.options.device : earlier.placement.name();
-    if (options.tensor_parallel_size == 1) options.tensor_parallel_size = earlier.placement.shards();
-  }
-  if (model.dtype == "auto") model.dtype = earlier.source.dtype;
-  Job job = open_job(model, options, true, &earlier.placement);
-  keep(job.placement.names() == earlier.placement.names() && options.target == earlier.options.target,
-       "its device must be ", join(earlier.placement.names(), ","), ", with no other target");
-  keep(job.placement.shards() == earlier.placement.shards(), "its tensor_parallel_size must be ",
-       earlier.placement.shards());
-  keep(job.blueprint.storage == held.storage, "its dtype must be ", name_of(held.storage));
-  keep(model.folder == earlier.source.folder, "its model must be ", earlier.source.name);
-  keep(is_same_adapter(job.blueprint.adapter, held.adapter), "it cannot add, drop or change an adapter");
-  keep(job.blueprint.packed == held.packed, "its quantization_config must be the same");
-  keep(job.blueprint.spec.max_positions == held.spec.max_positions,
-       "its max_model_len cannot change LongRoPE's factors");
-  job.inherits = true;
-  job.placement = Placement(options, inherited, &earlier.placement);
-  job.blueprint = held;
-  job.weight_seed = earlier.weight_seed;
-  job.source.dummy = earlier.source.dummy;
-  job.vocabulary.bytes = earlier.vocabulary.bytes;
-  return job;
-}
-
-void choose_moments(Job& job, bool compact) {
-  keep(!job.inherits || job.blueprint.compact_moments == compact, "its optim must have the same number of bits");
-  require(!compact || job.placement.shards() == 1,
-          "An 8-bit optim does not go with tensor_parallel_size, since its checkpoints would depend on the shards.");
-  job.blueprint.compact_moments = compact;
 }
 
 void share_demand(Job& job) {

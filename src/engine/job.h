@@ -52,7 +52,10 @@ std::optional<Job> split_off_generation(Job& job, const Placement* earlier, int6
 /// Makes the demand of all replicas that of one.
 void share_demand(Job& job);
 
-/// Sets the arithmetic and the storage, four bits included, that the source means on the job's device.
+/// Sets the arithmetic and the storage, four bits included, that the source means on that device.
+void choose_dtypes(Blueprint& blueprint, const ModelOptions& source, const Placement& placement);
+
+/// The same for all of a job's models.
 void choose_dtypes(Job& job);
 
 }  // namespace onefit

@@ -112,6 +112,12 @@ std::vector<DeviceState> Placement::probe(bool host) const {
   return states;
 }
 
+std::set<std::string> Placement::addresses() const {
+  std::set<std::string> all;
+  for (const DeviceState& state : cluster_ ? cluster_->probe(false) : probe()) all.insert(state.address);
+  return all;
+}
+
 int64_t Placement::address_space() const {
   rlimit limit{};
   getrlimit(RLIMIT_AS, &limit);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 
 #include "onefit/options.h"
@@ -40,8 +41,8 @@ class Placement {
   /// What `budget` would be now.
   int64_t room() const;
 
-  /// The same in every process of the machine.
-  std::string address() const { return probe()[0].address; }
+  /// Of the devices' memory. They are the same in every process of a machine.
+  std::set<std::string> addresses() const;
 
   /// Whether host memory is another pool, in which a run can park things.
   bool can_park() const;

@@ -111,7 +111,12 @@ void Runtime::load_here(const LoadListener& listener) {
   } else {
     // Until they are moved, a failure gives everything back.
     Replicas replicas = admit();
-    in_parallel(replicas.size(), [&](size_t index) { fill(replicas[index], index == 0 ? listener : nullptr); });
+    try {
+      in_parallel(replicas.size(), [&](size_t index) { fill(replicas[index], index == 0 ? listener : nullptr); });
+    } catch (...) {
+      job_.placement.stop_workers();  // one shard may be in a collective that the others never get
+      throw;
+    }
     replicas_ = std::move(replicas);
   }
   for (Residents& residents : replicas_) residents.companions.value().fill(job_.weight_seed);

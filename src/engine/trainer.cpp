@@ -1,5 +1,6 @@
 #include "onefit/trainer.h"
 
+#include "checkpoint/files.h"
 #include "checkpoint/folders.h"
 #include "engine/runtime.h"
 #include "train/loop.h"
@@ -67,7 +68,7 @@ Trainer Trainer::set_up(const ModelOptions& model, const EngineOptions& engine, 
 }
 
 Trainer Trainer::sft(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                     const SftOptions& sft, Rows rows, Rows eval_rows, const Engine* earlier) {
+                     const SftOptions& sft, Feed<Row> rows, Rows eval_rows, const Engine* earlier) {
   return set_up(model, engine, train, earlier,
                 [&](const TrainOptions& global, const ModelLimits& limits, std::vector<std::string>& notes) {
                   return make_sft(limits, global, sft, std::move(rows), std::move(eval_rows), notes);
@@ -75,17 +76,17 @@ Trainer Trainer::sft(const ModelOptions& model, const EngineOptions& engine, con
 }
 
 Trainer Trainer::dpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                     const DpoOptions& dpo, const std::vector<Pair>& pairs, const std::vector<Pair>& eval_pairs,
+                     const DpoOptions& dpo, Feed<Pair> pairs, const std::vector<Pair>& eval_pairs,
                      const Engine* earlier) {
   return set_up(model, engine, train, earlier,
                 [&](const TrainOptions& global, const ModelLimits& limits, std::vector<std::string>& notes) {
-                  return make_dpo(limits, global, dpo, pairs, eval_pairs, notes);
+                  return make_dpo(limits, global, dpo, std::move(pairs), eval_pairs, notes);
                 });
 }
 
 Trainer Trainer::online_dpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                            const OnlineDpoOptions& online_dpo, std::vector<Tokens> prompts,
-                            std::vector<Tokens> eval_prompts, const Engine* earlier) {
+                            const OnlineDpoOptions& online_dpo, Feed<Tokens> prompts, std::vector<Tokens> eval_prompts,
+                            const Engine* earlier) {
   return set_up(model, engine, train, earlier,
                 [&](const TrainOptions& global, const ModelLimits& limits, std::vector<std::string>& notes) {
                   return make_online_dpo(limits, global, online_dpo, std::move(prompts), std::move(eval_prompts),
@@ -94,7 +95,7 @@ Trainer Trainer::online_dpo(const ModelOptions& model, const EngineOptions& engi
 }
 
 Trainer Trainer::grpo(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                      const GrpoOptions& grpo, std::vector<Tokens> prompts, std::vector<Tokens> eval_prompts,
+                      const GrpoOptions& grpo, Feed<Tokens> prompts, std::vector<Tokens> eval_prompts,
                       const Engine* earlier) {
   return set_up(model, engine, train, earlier,
                 [&](const TrainOptions& global, const ModelLimits& limits, std::vector<std::string>& notes) {
@@ -103,6 +104,8 @@ Trainer Trainer::grpo(const ModelOptions& model, const EngineOptions& engine, co
 }
 
 const TrainerState& Trainer::state() const { return loop_->state(); }
+
+DataPreview Trainer::preview() const { return loop_->preview(); }
 
 Metrics Trainer::train(const Hooks& hooks, const std::filesystem::path& resume_from) {
   Tenancy host(*engine_.runtime_, engine_.tenure_);

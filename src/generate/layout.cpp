@@ -11,8 +11,6 @@ int32_t slot_of(const Sequence& sequence, int64_t position) {
   return sequence.held.pages[position / kPageTokens] * kPageTokens + static_cast<int32_t>(position % kPageTokens);
 }
 
-int32_t size32(const std::vector<int32_t>& values) { return static_cast<int32_t>(values.size()); }
-
 }  // namespace
 
 StepLayout::StepLayout(Step step) {

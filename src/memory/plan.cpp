@@ -18,28 +18,45 @@ std::string format_bytes(int64_t bytes) {
                 static_cast<double>(bytes) / static_cast<double>(unit), name);
 }
 
+namespace {
+
+std::string line(const std::string& name, const std::string& value, const std::string& remark = "") {
+  return concat("  ", std::left, std::setw(26), name, std::right, std::setw(11), value, remark.empty() ? "" : "  ",
+                remark, '\n');
+}
+
+/// It is full only if the part is the whole, and ends in `>` if it is more.
+std::string bar(int64_t part, int64_t whole) {
+  constexpr int64_t kWidth = 32;
+  const int64_t filled = std::clamp<int64_t>(kWidth * part / std::max<int64_t>(whole, 1), 1, kWidth);
+  return concat('[', std::string(filled, '#'), std::string(kWidth - filled, '.'), part > whole ? '>' : ']');
+}
+
+std::string describe(const DevicePlan& device, bool fits) {
+  std::string text = concat(": ", fits ? "fits" : "does not fit", " in ", format_bytes(device.budget), '\n');
+  std::vector<std::pair<std::string, int64_t>> parts(device.parts.begin(), device.parts.end());
+  std::ranges::stable_sort(parts, std::greater(), &std::pair<std::string, int64_t>::second);
+  for (const auto& [purpose, bytes] : parts) text += line("  " + purpose, format_bytes(bytes));
+  text += line("arena", format_bytes(device.arena), "the largest of the phases, which take turns:");
+  for (const auto& [phase, bytes] : device.phases)
+    text += line("  " + phase, format_bytes(bytes), bar(bytes, device.arena));
+  return text + line("overhead", format_bytes(device.overhead), "driver and libraries, estimated") +
+         line("total", format_bytes(device.total), bar(device.total, device.budget) + " of the budget") +
+         line("minimum", format_bytes(device.minimum), "the smallest budget that runs");
+}
+
+}  // namespace
+
 std::string Plan::table() const {
   std::ostringstream text;
-  const auto line = [&text](const std::string& name, const std::string& value, const std::string& remark = "") {
-    text << "  " << std::left << std::setw(26) << name << std::right << std::setw(11) << value
-         << (remark.empty() ? "" : "  ") << remark << '\n';
-  };
-  for (const auto& [name, device] : devices) {
-    text << name << ": " << (fits ? "fits" : "does not fit") << " in " << format_bytes(device.budget) << '\n';
-    std::vector<std::pair<std::string, int64_t>> parts(device.parts.begin(), device.parts.end());
-    std::ranges::stable_sort(parts, std::greater(), &std::pair<std::string, int64_t>::second);
-    for (const auto& [purpose, bytes] : parts) line("  " + purpose, format_bytes(bytes));
-    std::vector<std::string> phases;
-    for (const auto& [phase, bytes] : device.phases) phases.push_back(concat(phase, " ", format_bytes(bytes)));
-    line("arena", format_bytes(device.arena), concat("the largest of: ", join(phases)));
-    line("overhead", format_bytes(device.overhead), "driver and libraries, estimated");
-    line("total", format_bytes(device.total));
-    line("minimum", format_bytes(device.minimum), "the smallest budget that runs");
+  for (auto next = devices.begin(); next != devices.end();) {
+    const std::string lines = describe(next->second, fits);
+    std::vector<std::string> alike;
+    for (; next != devices.end() && describe(next->second, fits) == lines; ++next) alike.push_back(next->first);
+    text << (alike.size() > 1 ? "each of " : "") << join(alike) << lines;
   }
-  text << "host\n";
-  line("total", format_bytes(host), "buffers, token ids and what is parked");
-  text << "settings\n";
-  for (const auto& [name, value] : settings) line(name, std::to_string(value));
+  text << "host\n" << line("total", format_bytes(host), "buffers, the data's index and what is parked") << "settings\n";
+  for (const auto& [name, value] : settings) text << line(name, std::to_string(value));
   std::string table = text.str();
   table.pop_back();
   return table;

@@ -10,6 +10,8 @@
 
 namespace onefit {
 
+inline int32_t size32(const std::vector<int32_t>& values) { return static_cast<int32_t>(values.size()); }
+
 /// How a generation step reaches the KV cache. The batch's first rows are one new token each of sequences that decode;
 /// the rest are pieces of prompts.
 struct CacheAccess {

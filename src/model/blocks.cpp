@@ -11,8 +11,6 @@ void unwind(const std::vector<std::function<void()>>& steps) {
   std::for_each(steps.rbegin(), steps.rend(), [](const auto& step) { step(); });
 }
 
-Tensor with_spare_cols(const Tensor& t) { return t.col_range(0, t.stride); }
-
 }  // namespace
 
 /// Records `body` on a list of its own.

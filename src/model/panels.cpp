@@ -24,7 +24,7 @@ void unpack(Device& device, const Module& module, int64_t first, const Tensor& p
                         : Dequantize{part, module.packed[i], from - begin});
   }
   // The spare rows of a head.
-  if (begin < end) device.run(Fill{panel.row_range(begin - first, end - begin).col_range(0, panel.stride)});
+  if (begin < end) device.run(Fill{with_spare_cols(panel.row_range(begin - first, end - begin))});
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ Value& Tape::embed_tokens(const Module& table) {
   const Value ids{.data = batch_.tokens, .dropout_keys = batch_.dropout_keys, .adapters = batch_.adapters};
   Value& out = derive(ids, take(ids.data.rows, table.spec->cols), is_trained(table));
   const bool is_cut = table.spec->has_cut_rows();
-  if (is_cut) device_.run(Fill{out.data.col_range(0, out.data.stride)});
+  if (is_cut) device_.run(Fill{with_spare_cols(out.data)});
   device_.for_shards([&](int shard) {
     device_.run(GatherRows{out.data, table.weight.value, batch_.tokens, false, table.spec->first_row(shard)});
   });
@@ -195,7 +195,7 @@ Value& Tape::select_wanted(Value& x) {
   device_.run(GatherRows{out.data, x.data, batch_.wanted});
   record(out, [this, &x, &out] {
     x.grad = x.data;
-    device_.run(Fill{x.grad.col_range(0, x.grad.stride)});
+    device_.run(Fill{with_spare_cols(x.grad)});
     device_.run(ScatterRows{x.grad, out.grad, batch_.wanted});
   });
   return out;

@@ -31,6 +31,9 @@ class Download {
   std::future<Bytes> bytes_;
 };
 
+/// With the columns that lie between its rows.
+inline Tensor with_spare_cols(const Tensor& t) { return t.col_range(0, t.stride); }
+
 /// A back end and its arena: all that the layers below see of a device.
 class Device {
  public:
@@ -62,6 +65,9 @@ class Device {
     return Download<T>(backend_->download(from.data, from.bytes()));
   }
 
+  /// For the work so far.
+  void wait() { backend_->fence().get(); }
+
   HostMemory host_memory(int64_t bytes) { return backend_->host_memory(bytes); }
 
   /// Host memory for something that stays as long as the device does. `parked` is the sum of it.
@@ -78,9 +84,7 @@ class Device {
   void for_shards(const std::function<void(int)>& body);
 
   /// Adds up the shards' `data`, with the spare columns that lie between its rows.
-  void sum_over_shards(const Tensor& data) {
-    run(Collective{.data = data.rows > 1 ? data.col_range(0, data.stride) : data});
-  }
+  void sum_over_shards(const Tensor& data) { run(Collective{.data = data.rows > 1 ? with_spare_cols(data) : data}); }
 
   void replay(int64_t key, const std::function<void()>& ops) { backend_->replay(key, ops); }
 

@@ -30,8 +30,8 @@ std::vector<std::span<const int64_t>> Batching::of_step(std::span<const int64_t>
 }
 
 void Batching::require_a_batch() const {
-  require(batches() > 0, "dataloader_drop_last leaves no batch: per_device_train_batch_size is ", batch_size,
-          ", and train_dataset makes only ", examples, " rows.");
+  require(batches() > 0, "dataloader_drop_last leaves no batch: per_device_train_batch_size makes ", batch_size,
+          " rows on all devices together, and train_dataset makes only ", examples, " rows.");
 }
 
 std::vector<int64_t> Batching::typical_step(const std::vector<int64_t>& sizes) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "checkpoint/files.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/load.h"
 #include "checkpoint/stream.h"
@@ -30,7 +31,9 @@ std::map<int64_t, fs::path> list_checkpoints(const fs::path& output_dir) {
   return found;
 }
 
-void remove_oldest(const TrainOptions& options, const TrainerState& state) {
+}  // namespace
+
+void remove_oldest_checkpoints(const TrainOptions& options, const TrainerState& state) {
   const int64_t limit = options.save_total_limit.value_or(0);
   if (limit == 0) return;
   const std::map<int64_t, fs::path> all = list_checkpoints(options.output_dir);
@@ -41,10 +44,11 @@ void remove_oldest(const TrainOptions& options, const TrainerState& state) {
   }
   // By age, since an earlier run may have left higher numbers.
   std::ranges::stable_sort(others, {}, [](const fs::path& folder) { return last_write_time(folder); });
-  for (int64_t i = 0; i < std::min(std::ssize(others), std::ssize(all) - limit); ++i) remove_all(others[i]);
+  for (int64_t i = 0; i < std::min(std::ssize(others), std::ssize(all) - limit); ++i) {
+    // It loses its name first, or a kill would leave half a checkpoint.
+    fs::rename(others[i], Draft(options.output_dir / "removed").path());
+  }
 }
-
-}  // namespace
 
 fs::path checkpoint_folder(const TrainOptions& options, int64_t step) {
   return options.output_dir / concat(kPrefix, step);
@@ -73,7 +77,6 @@ void save_checkpoint(Host& host, const Hooks& hooks, const TrainOptions& options
   write_progress(draft.path() / kStateFile, progress);
   if (hooks.on_checkpoint) hooks.on_checkpoint(draft.path());
   draft.publish();
-  remove_oldest(options, progress.state);
 }
 
 Progress load_checkpoint(Host& host, const Method& method, const fs::path& folder) {

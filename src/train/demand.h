@@ -28,7 +28,7 @@ struct TrainingDemand {
   int64_t global_batch = 0;           ///< Rows, pairs or completions in an optimiser step.
   GroupDemand groups;
   bool dropout = true;     ///< Whether an adapter's is applied.
-  bool reference = false;  ///< Whether it needs `Learner::reference`.
+  bool reference = false;  ///< Whether it needs `Replica::reference`.
 };
 
 struct GenerationDemand {
@@ -46,7 +46,7 @@ struct Demand {
   std::optional<TrainingDemand> training;
   GenerationDemand generation;
   std::vector<ModelOptions> reward_models;
-  int64_t host_bytes = 0;                       ///< Of token ids.
+  int64_t host_bytes = 0;                       ///< Of the data's index, and of rollouts.
   std::string length_option = "max_model_len";  ///< The option that would shorten sequences,
   int64_t length_floor = 2;                     ///< and how far it could.
 };

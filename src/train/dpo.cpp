@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <ranges>
 
 #include "train/methods.h"
 #include "train/objectives.h"
@@ -28,27 +29,48 @@ PairLoss pair_loss(const DpoOptions& options, const std::string& type, const Con
 }
 
 /// Pairs as rows, which their contests point to.
-struct PairSet {
+struct Pairs {
   Rows rows;
   std::vector<Contest> contests;
-  bool has_reference = false;  // whether it has been computed ahead
+};
+
+/// Each chosen row is followed by its rejected one.
+struct PairSet {
+  RowStore rows;
+  std::vector<double> references;  // of each row, once they have been computed ahead
+  DataPreview preview;
+
+  int64_t size() const { return rows.size() / 2; }
+
+  template <class Indices>
+  Pairs load(const Indices& indices) const {
+    Pairs pairs;
+    pairs.rows.reserve(2 * std::size(indices));
+    const auto side = [&](int64_t row) {
+      return Side{&pairs.rows.emplace_back(rows[row]), references.empty() ? 0 : references[row]};
+    };
+    for (const int64_t index : indices) pairs.contests.push_back({side(2 * index), side(2 * index + 1)});
+    return pairs;
+  }
 
   bool is_like(const PairSet& other) const {
-    return std::ranges::equal(rows, other.rows, [](const Row& a, const Row& b) {
-      return a.input_ids == b.input_ids && a.labels == b.labels;
-    });
+    return size() == other.size() && std::ranges::all_of(std::views::iota(int64_t{0}, rows.size()), [&](int64_t row) {
+             const Row own = rows[row];
+             const Row theirs = other.rows[row];
+             return own.input_ids == theirs.input_ids && own.labels == theirs.labels;
+           });
   }
 };
 
 class Dpo final : public Method {
  public:
-  Dpo(const ModelLimits& model, const TrainOptions& train, DpoOptions options, const std::vector<Pair>& pairs,
+  Dpo(const ModelLimits& model, const TrainOptions& train, DpoOptions options, Feed<Pair> pairs,
       const std::vector<Pair>& eval_pairs, std::vector<std::string>& notes)
       : options_(std::move(options)),
         limits_(model),
         ahead_(options_.precompute_ref_log_probs.value_or(!model.has_adapter)),
-        train_(prepare("train_dataset", pairs, notes)),
-        batching_{std::ssize(train_.contests), train.per_device_train_batch_size, train.gradient_accumulation_steps,
+        train_(prepare("train_dataset", std::move(pairs), notes)),
+        batching_{train_.size(), train.per_device_train_batch_size, train.gradient_accumulation_steps,
                   train.dataloader_drop_last} {
     batching_.require_a_batch();
     if (!eval_pairs.empty()) eval_ = prepare("eval_dataset", eval_pairs, notes);
@@ -56,22 +78,25 @@ class Dpo final : public Method {
 
   std::string name() const override { return "DPO"; }
   Batching batching() const override { return batching_; }
+  DataPreview preview() const override { return train_.preview; }
 
   Demand demand() const override {
     std::vector<int64_t> sizes;
     double prompt_tokens = 0;
     double targets = 0;
-    for (const auto& [chosen, rejected] : train_.contests) {
-      const int64_t shared = std::min(common_rows(*chosen.row, *rejected.row), common_rows(*rejected.row, *chosen.row));
-      sizes.push_back(length_of(*chosen.row) + length_of(*rejected.row) - 2 - (options_.share_prompts ? shared : 0));
+    for (int64_t index = 0; index < train_.size(); ++index) {
+      const Row chosen = train_.rows[2 * index];
+      const Row rejected = train_.rows[2 * index + 1];
+      const int64_t shared = std::min(common_rows(chosen, rejected), common_rows(rejected, chosen));
+      sizes.push_back(length_of(chosen) + length_of(rejected) - 2 - (options_.share_prompts ? shared : 0));
       prompt_tokens += static_cast<double>(shared + 1);
-      targets += static_cast<double>(count_targets(*chosen.row) + count_targets(*rejected.row));
+      targets += static_cast<double>(count_targets(chosen) + count_targets(rejected));
     }
     TrainingDemand training;
-    training.length = std::max(longest_of(train_.rows), longest_of(eval_.rows));
+    training.length = std::max(train_.rows.longest(), eval_.rows.longest());
     training.step_tokens = batching_.largest_step(sizes);
     for (const int64_t index : batching_.typical_step(sizes)) {
-      for (const int64_t side : {0, 1}) training.typical_step.push_back(length_of(train_.rows[2 * index + side]));
+      for (const int64_t side : {0, 1}) training.typical_step.push_back(train_.rows.length(2 * index + side));
     }
     training.step_sequences = std::ssize(training.typical_step) / 2 * 3;
     training.target_share = targets / static_cast<double>(std::reduce(sizes.begin(), sizes.end()));
@@ -84,9 +109,7 @@ class Dpo final : public Method {
     training.dropout = !options_.disable_dropout;
 
     Demand demand = limits_.offline_demand(training, options_.max_length);
-    for (const Rows* rows : {&train_.rows, &eval_.rows}) {
-      for (const Row& row : *rows) demand.host_bytes += 2 * length_of(row) * int64_t{sizeof(int32_t)};
-    }
+    demand.host_bytes = train_.rows.host_bytes() + eval_.rows.host_bytes();
     return demand;
   }
 
@@ -98,11 +121,15 @@ class Dpo final : public Method {
 
   StepResult add_step(Host& host, const Hooks& /*hooks*/, const Assignment& assignment, Averages& metrics) override {
     StepResult result;
-    std::vector<Contest> contests;
+    std::vector<int64_t> indices;
+    for (const std::span<const int64_t>& batch : assignment.batches)
+      indices.insert(indices.end(), batch.begin(), batch.end());
+    Pairs pairs = train_.load(indices);
+    std::vector<Contest>& contests = pairs.contests;
     std::vector<Place> places;
     for (const std::span<const int64_t>& batch : assignment.batches) {
-      for (const int64_t index : batch) contests.push_back(train_.contests[index]);
-      places.resize(contests.size(), place_in(std::span(contests).last(batch.size()), assignment.batches.size()));
+      const Place place = place_in(std::span(contests).subspan(places.size(), batch.size()), assignment.batches.size());
+      places.resize(places.size() + batch.size(), place);
     }
     if (!ahead_) score_reference(host, contests, Scorer::reference, limits_.vocabulary);
     const auto loss_at = [&](size_t pair) { return loss_of(contests[pair], places[pair]); };
@@ -121,7 +148,7 @@ class Dpo final : public Method {
   }
 
   std::vector<std::string> evaluation_metrics() const override {
-    if (eval_.rows.empty()) return {};
+    if (eval_.size() == 0) return {};
     Averages blank;
     blank.add("loss", 0);
     add_metrics(std::vector<Contest>(1), blank);
@@ -135,20 +162,21 @@ class Dpo final : public Method {
     for (std::string& note : notes) host.note(std::move(note));
     // Pairs that the constructor had keep the reference scores that were computed for them.
     PairSet& set = !data || given.is_like(eval_) ? eval_ : given.is_like(train_) ? train_ : given;
-    require(!set.rows.empty(), kNothingToEvaluate);
+    require(set.size() > 0, kNothingToEvaluate);
     require(
-        !ahead_ || set.has_reference || !has_begun_, "These pairs need the reference model, whose scores were ",
+        !ahead_ || !set.references.empty() || !has_begun_, "These pairs need the reference model, whose scores were ",
         "computed before training. Give them to the trainer as eval_dataset, or set precompute_ref_log_probs=False.");
     compute_ahead(host, set);
-    if (!ahead_) score_reference(host, set.contests, Scorer::reference, limits_.vocabulary);
-    score_policy(host, set.contests, limits_.vocabulary);
+    Pairs pairs = set.load(std::views::iota(int64_t{0}, set.size()));
+    if (!ahead_) score_reference(host, pairs.contests, Scorer::reference, limits_.vocabulary);
+    score_policy(host, pairs.contests, limits_.vocabulary);
 
-    const Place place = place_in(set.contests, 1);
+    const Place place = place_in(pairs.contests, 1);
     double loss = 0;
-    for (const Contest& contest : set.contests) loss += loss_of(contest, place).loss;
+    for (const Contest& contest : pairs.contests) loss += loss_of(contest, place).loss;
     Averages metrics;
     metrics.add("loss", loss);
-    add_metrics(set.contests, metrics);
+    add_metrics(pairs.contests, metrics);
     return metrics.take();
   }
 
@@ -190,39 +218,42 @@ class Dpo final : public Method {
   }
 
   void compute_ahead(Host& host, PairSet& set) const {
-    if (!ahead_ || set.has_reference) return;
-    constexpr size_t kPairsAtOnce = 4096;  // bounds the scores that the host holds
-    for (size_t first = 0; first < set.contests.size(); first += kPairsAtOnce) {
-      const std::span some =
-          std::span(set.contests).subspan(first, std::min(kPairsAtOnce, set.contests.size() - first));
-      score_reference(host, some, Scorer::policy, limits_.vocabulary);
+    if (!ahead_ || !set.references.empty()) return;
+    std::vector<double> references;
+    for (int64_t first = 0; first < set.size(); first += kScoredAtOnce) {
+      Pairs some = set.load(std::views::iota(first, std::min(first + kScoredAtOnce, set.size())));
+      score_reference(host, some.contests, Scorer::policy, limits_.vocabulary);
+      for (const auto& [chosen, rejected] : some.contests)
+        references.insert(references.end(), {chosen.reference, rejected.reference});
     }
-    set.has_reference = true;
+    set.references = std::move(references);
   }
 
-  PairSet prepare(const std::string& name, const std::vector<Pair>& pairs, std::vector<std::string>& notes) const {
-    require(!pairs.empty(), name, " has no pairs.");
+  PairSet prepare(const std::string& name, Feed<Pair> pairs, std::vector<std::string>& notes) const {
     const int64_t limit = options_.max_length.value_or(std::numeric_limits<int64_t>::max());
     PairSet set;
-    Trimming trimming{.rows = std::ssize(pairs), .limit = limit};
-    for (size_t i = 0; i < pairs.size(); ++i) {
+    DataPreview& preview = set.preview;
+    pairs.drain([&](const Pair& pair) {
       Rows sides(2);
+      bool cut = false;
       for (Row& side : sides) {
-        append(side, pairs[i].prompt, false);
-        append(side, &side == sides.data() ? pairs[i].chosen : pairs[i].rejected, true);
-        check_row(concat("Row ", i, " of ", name), side, limits_.vocabulary);
+        append(side, pair.prompt, false);
+        append(side, &side == sides.data() ? pair.chosen : pair.rejected, true);
+        check_row(concat("Row ", preview.rows, " of ", name), side, limits_.vocabulary);
+        cut |= truncate(side, limit, options_.truncation_mode == "keep_end");
       }
-      trimming.cut += truncate(sides, limit, options_.truncation_mode == "keep_end") > 0 ? 1 : 0;
+      ++preview.rows;
+      preview.cut += cut ? 1 : 0;
       if (count_targets(sides[0]) > 0 && count_targets(sides[1]) > 0) {
-        std::ranges::move(sides, std::back_inserter(set.rows));
+        for (const Row& side : sides) set.rows.add(side);
       } else {
-        ++trimming.dropped;
+        ++preview.dropped;
       }
-    }
-    trimming.report(name, notes);
-    limits_.check_length(name, longest_of(set.rows));
-    for (size_t row = 0; row < set.rows.size(); row += 2)
-      set.contests.push_back({{&set.rows[row]}, {&set.rows[row + 1]}});
+    });
+    require(preview.rows > 0, name, " has no pairs.");
+    report_trimming(name, preview, limit, notes);
+    limits_.check_length(name, set.rows.longest());
+    preview.first = {set.rows[0], set.rows[1]};
     return set;
   }
 
@@ -237,7 +268,7 @@ class Dpo final : public Method {
 }  // namespace
 
 std::unique_ptr<Method> make_dpo(const ModelLimits& model, const TrainOptions& train, DpoOptions options,
-                                 const std::vector<Pair>& pairs, const std::vector<Pair>& eval_pairs,
+                                 Feed<Pair> pairs, const std::vector<Pair>& eval_pairs,
                                  std::vector<std::string>& notes) {
   require_one_of("truncation_mode", options.truncation_mode, {"keep_start", "keep_end"});
   options.max_length = RowLimits(model).settle(options.max_length);
@@ -254,7 +285,7 @@ std::unique_ptr<Method> make_dpo(const ModelLimits& model, const TrainOptions& t
           "label_smoothing must be at least 0 and below 0.5, not ", options.label_smoothing, ".");
   require(options.label_smoothing == 0 || std::ranges::count(options.loss_type, "robust") > 0,
           "label_smoothing has no effect but on loss_type=\"robust\". Use that loss, or leave it out.");
-  return std::make_unique<Dpo>(model, train, std::move(options), pairs, eval_pairs, notes);
+  return std::make_unique<Dpo>(model, train, std::move(options), std::move(pairs), eval_pairs, notes);
 }
 
 }  // namespace onefit

@@ -56,25 +56,28 @@ struct Workload {
 
 class Grpo final : public Method {
  public:
-  Grpo(const ModelLimits& model, const TrainOptions& train, GrpoOptions options, std::vector<Tokens> prompts,
+  Grpo(const ModelLimits& model, const TrainOptions& train, GrpoOptions options, Feed<Tokens> prompts,
        std::vector<Tokens> eval_prompts, std::vector<std::string>& notes)
       : options_(std::move(options)),
         vocabulary_(model.vocabulary.size),
-        rollouts_(model, options_, "max_completion_length", options_.max_completion_length, std::move(prompts),
-                  std::move(eval_prompts), notes),
+        rollouts_(model, options_, "max_completion_length", options_.max_completion_length,
+                  {options_.max_prompt_length.value_or(std::numeric_limits<int64_t>::max()), "max_prompt_length"},
+                  std::move(prompts), std::move(eval_prompts), notes),
         batch_size_(train.per_device_train_batch_size),
         slices_(options_.steps_per_generation.value_or(train.gradient_accumulation_steps)),
-        batching_{std::ssize(rollouts_.prompts()), batch_size_ * slices_ / options_.num_generations,
+        batching_{rollouts_.prompts(), batch_size_ * slices_ / options_.num_generations,
                   train.gradient_accumulation_steps, true, slices_ * options_.num_iterations} {
     const char* factor = options_.steps_per_generation ? "steps_per_generation" : "gradient_accumulation_steps";
     require(batch_size_ * slices_ % options_.num_generations == 0, "per_device_train_batch_size times ", factor, " (",
-            batch_size_ * slices_, ") must be a multiple of num_generations (", options_.num_generations, ").");
+            batch_size_ * slices_, " on all devices together) must be a multiple of num_generations (",
+            options_.num_generations, ").");
     require(batching_.batches() > 0, "A step takes ", batching_.batch_size, " prompts, but train_dataset has ",
             batching_.examples, ". Add prompts, or lower per_device_train_batch_size or ", factor, ".");
   }
 
   std::string name() const override { return "GRPO"; }
   Batching batching() const override { return batching_; }
+  DataPreview preview() const override { return rollouts_.preview(); }
 
   Demand demand() const override {
     const int64_t trained = batch_size_ * std::min(batching_.accumulation, batching_.repeats);
@@ -102,7 +105,7 @@ class Grpo final : public Method {
       const int64_t serial = (assignment.first_batch + done) / batching_.repeats;
       if (!experience_ || experience_->serial != serial) {
         const std::span examples = assignment.batches[done];
-        const Draw draw{rollouts_.prompts(), {examples.begin(), examples.end()}, options_.num_generations};
+        const Draw draw = rollouts_.for_training({examples.begin(), examples.end()}, options_.num_generations);
         experience_ = {serial, assignment.step, gather(host, hooks, draw, assignment, metrics)};
         for (const Lesson& lesson : experience_->lessons) {
           result.tokens += length_of(lesson.row) - tool_tokens(lesson.row);
@@ -270,11 +273,13 @@ void check_options(const GrpoOptions& options) {
 }  // namespace
 
 std::unique_ptr<Method> make_grpo(const ModelLimits& model, const TrainOptions& train, GrpoOptions options,
-                                  std::vector<Tokens> prompts, std::vector<Tokens> eval_prompts,
+                                  Feed<Tokens> prompts, std::vector<Tokens> eval_prompts,
                                   std::vector<std::string>& notes) {
   check_options(options);
   options.sampling.n = options.num_generations;
   options.sampling.logprobs = 0;
+  const int64_t longest = options.max_prompt_length.value_or(1);
+  require(longest >= 1, "max_prompt_length must be at least 1, not ", longest, ".");
   return std::make_unique<Grpo>(model, train, std::move(options), std::move(prompts), std::move(eval_prompts), notes);
 }
 

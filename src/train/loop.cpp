@@ -6,6 +6,7 @@
 
 #include "base/flag.h"
 #include "checkpoint/folders.h"
+#include "onefit/trainer.h"
 #include "train/checkpoints.h"
 
 namespace onefit {
@@ -104,9 +105,14 @@ Metrics Loop::train(Host& host, const Hooks& hooks, const fs::path& resume_from)
 
   const int64_t per_epoch = batching_.steps_per_epoch();
   control_.should_training_stop |= first_step >= max_steps_;
-  for (int64_t epoch = first_step / per_epoch; epoch < state().num_train_epochs && !control_.should_training_stop;
-       ++epoch) {
-    run_epoch(host, hooks, epoch, std::max<int64_t>(0, first_step - epoch * per_epoch));
+  try {
+    for (int64_t epoch = first_step / per_epoch; epoch < state().num_train_epochs && !control_.should_training_stop;
+         ++epoch) {
+      run_epoch(host, hooks, epoch, std::max<int64_t>(0, first_step - epoch * per_epoch));
+    }
+  } catch (...) {
+    rescue(host, hooks);
+    throw;
   }
 
   if (const auto& best = state().best_model_checkpoint; best && options_.load_best_model_at_end) {
@@ -144,7 +150,8 @@ void Loop::run_epoch(Host& host, const Hooks& hooks, int64_t epoch, int64_t firs
     };
     control_.should_log |=
         due(options_.logging_strategy, state().logging_steps, false) || (done == 1 && options_.logging_first_step);
-    control_.should_evaluate |= due(options_.eval_strategy, state().eval_steps, last);
+    control_.should_evaluate |=
+        due(options_.eval_strategy, state().eval_steps, last) && static_cast<double>(done) >= options_.eval_delay;
     control_.should_save |= due(options_.save_strategy, state().save_steps, last);
     control_.should_training_stop |= last;
     signal(hooks, Event::step_end);
@@ -152,7 +159,7 @@ void Loop::run_epoch(Host& host, const Hooks& hooks, int64_t epoch, int64_t firs
     if (control_.should_epoch_stop || control_.should_training_stop) break;
   }
   control_.should_log |= options_.logging_strategy == "epoch";
-  control_.should_evaluate |= options_.eval_strategy == "epoch";
+  control_.should_evaluate |= options_.eval_strategy == "epoch" && state().epoch >= options_.eval_delay;
   control_.should_save |= options_.save_strategy == "epoch";
   signal(hooks, Event::epoch_end);
   log_evaluate_save(host, hooks);
@@ -160,9 +167,8 @@ void Loop::run_epoch(Host& host, const Hooks& hooks, int64_t epoch, int64_t firs
 
 void Loop::run_step(Host& host, const Hooks& hooks, const Assignment& assignment) {
   TrainerState& state = progress_.state;
-  StepResult result;
   Averages unlogged = progress_.unlogged;  // a step that fails leaves no trace in what is saved
-  save_if_it_fails(host, hooks, [&] { result = method_->add_step(host, hooks, assignment, unlogged); });
+  const StepResult result = method_->add_step(host, hooks, assignment, unlogged);
   const double rate = schedule_(state.global_step);
   double norm = 0;
   host.with_learner([&](const Learner& learner) { norm = learner.update(options_, rate, state.global_step + 1); });
@@ -189,26 +195,25 @@ void Loop::log_evaluate_save(Host& host, const Hooks& hooks) {
     metrics.insert(last_step_.begin(), last_step_.end());
     log(hooks, metrics);
   }
-  if (control_.should_evaluate) save_if_it_fails(host, hooks, [&] { track_best(evaluate(host, hooks, {}, "eval")); });
+  if (control_.should_evaluate) track_best(evaluate(host, hooks, {}, "eval"));
   if (!control_.should_save) return;
   save(host, hooks);
+  remove_oldest_checkpoints(options_, state());
   control_.should_save = false;
   signal(hooks, Event::save);
 }
 
-/// The user's own code runs in `work`, and a fault there must not cost the steps since the last checkpoint.
-void Loop::save_if_it_fails(Host& host, const Hooks& hooks, const std::function<void()>& work) {
+/// No fault or interrupt may cost the steps since the last checkpoint. Older ones stay, since the fault may lie in
+/// these very weights.
+void Loop::rescue(Host& host, const Hooks& hooks) {
+  if (state().global_step == saved_step_) return;
   try {
-    work();
-  } catch (...) {
-    if (state().global_step == saved_step_) throw;
-    try {
-      save(host, hooks);
-      host.note(concat("The steps so far are saved in ", checkpoint_folder(options_, saved_step_).string(), "."));
-    } catch (const std::exception& error) {
-      host.note(concat("The steps so far could not be saved: ", error.what()));
-    }
-    throw;
+    save(host, hooks);
+    host.note(concat("The steps so far are saved in ", checkpoint_folder(options_, saved_step_).string(), "."));
+  } catch (const std::exception& error) {
+    const std::optional<fs::path> last = last_checkpoint(options_.output_dir);
+    host.note(concat("The steps so far could not be saved: ", error.what(),
+                     last ? concat(" The last checkpoint is ", last->string(), ".") : ""));
   }
 }
 

@@ -18,6 +18,7 @@ class Loop {
   Loop(TrainOptions options, std::unique_ptr<Method> method, std::string base_name);
 
   const TrainerState& state() const { return progress_.state; }
+  DataPreview preview() const { return method_->preview(); }
 
   Metrics train(Host& host, const Hooks& hooks, const std::filesystem::path& resume_from);
   Metrics evaluate(Host& host, const Hooks& hooks, std::optional<Data> data, const std::string& prefix);
@@ -28,7 +29,7 @@ class Loop {
   void run_epoch(Host& host, const Hooks& hooks, int64_t epoch, int64_t first_step);
   void run_step(Host& host, const Hooks& hooks, const Assignment& assignment);
   void save(Host& host, const Hooks& hooks);
-  void save_if_it_fails(Host& host, const Hooks& hooks, const std::function<void()>& work);
+  void rescue(Host& host, const Hooks& hooks);
   void log_evaluate_save(Host& host, const Hooks& hooks);
   void track_best(const Metrics& metrics);
   void log(const Hooks& hooks, Metrics& metrics);

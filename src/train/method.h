@@ -63,6 +63,7 @@ class Method {
 
   virtual Batching batching() const = 0;
   virtual Demand demand() const = 0;
+  virtual DataPreview preview() const = 0;
 
   /// Called at the start of each run, before the weights of its `checkpoint` are read. That is empty if there is none.
   virtual void begin(Host& /*host*/, const std::filesystem::path& /*checkpoint*/) {}

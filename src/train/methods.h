@@ -20,22 +20,22 @@ struct ModelLimits {
 };
 
 /// Supervised fine-tuning: the negative log-likelihood of the labels.
-std::unique_ptr<Method> make_sft(const ModelLimits& model, const TrainOptions& train, SftOptions options, Rows rows,
-                                 Rows eval_rows, std::vector<std::string>& notes);
+std::unique_ptr<Method> make_sft(const ModelLimits& model, const TrainOptions& train, SftOptions options,
+                                 Feed<Row> rows, Rows eval_rows, std::vector<std::string>& notes);
 
 /// DPO: widens, over the reference's, the policy's preference for the chosen completion of each pair.
 std::unique_ptr<Method> make_dpo(const ModelLimits& model, const TrainOptions& train, DpoOptions options,
-                                 const std::vector<Pair>& pairs, const std::vector<Pair>& eval_pairs,
+                                 Feed<Pair> pairs, const std::vector<Pair>& eval_pairs,
                                  std::vector<std::string>& notes);
 
 /// Online DPO: the same, on pairs that the policy has just made.
 std::unique_ptr<Method> make_online_dpo(const ModelLimits& model, const TrainOptions& train, OnlineDpoOptions options,
-                                        std::vector<Tokens> prompts, std::vector<Tokens> eval_prompts,
+                                        Feed<Tokens> prompts, std::vector<Tokens> eval_prompts,
                                         std::vector<std::string>& notes);
 
 /// GRPO: samples a group of completions for each prompt, and moves towards the better ones.
 std::unique_ptr<Method> make_grpo(const ModelLimits& model, const TrainOptions& train, GrpoOptions options,
-                                  std::vector<Tokens> prompts, std::vector<Tokens> eval_prompts,
+                                  Feed<Tokens> prompts, std::vector<Tokens> eval_prompts,
                                   std::vector<std::string>& notes);
 
 /// The limits as the methods see them that train on given rows.
@@ -56,6 +56,9 @@ struct RowLimits {
   int64_t max_positions;
   std::optional<int64_t> max_model_len;
 };
+
+/// Rows or pairs. It bounds what the host holds while a whole data set is scored.
+constexpr int64_t kScoredAtOnce = 4096;
 
 constexpr const char* kNothingToEvaluate = "There is nothing to evaluate. Pass an eval_dataset.";
 

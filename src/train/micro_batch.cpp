@@ -3,11 +3,6 @@
 #include <algorithm>
 
 namespace onefit {
-namespace {
-
-int32_t size32(const std::vector<int32_t>& values) { return static_cast<int32_t>(values.size()); }
-
-}  // namespace
 
 std::vector<Group> find_groups(const std::vector<Passage>& passages) {
   std::vector<Group> groups;

@@ -22,32 +22,23 @@ struct Round {
   std::vector<double> batch_contests;  // how many each batch has
 };
 
-/// Keeps the end of each prompt that is longer than `most`. Returns how many were.
-int64_t keep_ends(std::vector<Tokens>& prompts, int64_t most) {
-  int64_t cut = 0;
-  for (Tokens& prompt : prompts) {
-    if (std::ssize(prompt) <= most) continue;
-    prompt.erase(prompt.begin(), prompt.end() - most);
-    ++cut;
-  }
-  return cut;
-}
-
 class OnlineDpo final : public Method {
  public:
-  OnlineDpo(const ModelLimits& model, const TrainOptions& train, OnlineDpoOptions options, std::vector<Tokens> prompts,
-            std::vector<Tokens> eval_prompts, std::vector<std::string>& notes)
+  OnlineDpo(const ModelLimits& model, const TrainOptions& train, OnlineDpoOptions options,
+            const PromptLimit& prompt_limit, Feed<Tokens> prompts, std::vector<Tokens> eval_prompts,
+            std::vector<std::string>& notes)
       : options_(std::move(options)),
         vocabulary_(model.vocabulary.size),
-        rollouts_(model, options_, "max_new_tokens", options_.max_new_tokens, std::move(prompts),
+        rollouts_(model, options_, "max_new_tokens", options_.max_new_tokens, prompt_limit, std::move(prompts),
                   std::move(eval_prompts), notes),
-        batching_{std::ssize(rollouts_.prompts()), train.per_device_train_batch_size, train.gradient_accumulation_steps,
+        batching_{rollouts_.prompts(), train.per_device_train_batch_size, train.gradient_accumulation_steps,
                   train.dataloader_drop_last} {
     batching_.require_a_batch();
   }
 
   std::string name() const override { return "Online DPO"; }
   Batching batching() const override { return batching_; }
+  DataPreview preview() const override { return rollouts_.preview(); }
 
   Demand demand() const override {
     const int64_t completions = 2 * std::min(batching_.examples_per_step(), batching_.examples);
@@ -59,13 +50,13 @@ class OnlineDpo final : public Method {
   }
 
   StepResult add_step(Host& host, const Hooks& hooks, const Assignment& assignment, Averages& metrics) override {
-    Draw draw{rollouts_.prompts(), {}, 2};
+    std::vector<int64_t> examples;
     std::vector<size_t> sizes;
     for (const std::span<const int64_t>& batch : assignment.batches) {
-      draw.examples.insert(draw.examples.end(), batch.begin(), batch.end());
+      examples.insert(examples.end(), batch.begin(), batch.end());
       sizes.push_back(batch.size());
     }
-    Round round = play(host, hooks, draw, assignment, sizes);
+    Round round = play(host, hooks, rollouts_.for_training(std::move(examples), 2), assignment, sizes);
     const double beta = beta_at(assignment.epoch);
     add_pair_gradients(host, round.contests, vocabulary_, assignment.key(Stream::dropout),
                        [&](size_t pair) { return loss_of(round, pair, beta); });
@@ -89,9 +80,6 @@ class OnlineDpo final : public Method {
   }
 
   Metrics evaluate(Host& host, const Hooks& hooks, const Assignment& assignment, std::optional<Data> data) override {
-    if (auto* prompts = data ? std::get_if<std::vector<Tokens>>(&*data) : nullptr) {
-      keep_ends(*prompts, options_.max_length - options_.max_new_tokens);
-    }
     const Draw draw = rollouts_.for_evaluation(data, 2);
     Round round = play(host, hooks, draw, assignment, {draw.examples.size()});
     score_policy(host, round.contests, vocabulary_);
@@ -195,7 +183,7 @@ class OnlineDpo final : public Method {
 }  // namespace
 
 std::unique_ptr<Method> make_online_dpo(const ModelLimits& model, const TrainOptions& train, OnlineDpoOptions options,
-                                        std::vector<Tokens> prompts, std::vector<Tokens> eval_prompts,
+                                        Feed<Tokens> prompts, std::vector<Tokens> eval_prompts,
                                         std::vector<std::string>& notes) {
   require(options.judge_name.empty() != options.reward_names.empty(),
           "Online DPO needs either a judge or reward functions, and not both.");
@@ -215,12 +203,9 @@ std::unique_ptr<Method> make_online_dpo(const ModelLimits& model, const TrainOpt
   const int64_t room = options.max_length - options.max_new_tokens;
   require(room >= 1, "max_new_tokens=", options.max_new_tokens, " leaves no room for a prompt within ", limit_name, "=",
           options.max_length, ". Lower the one or raise the other.");
-  if (const int64_t cut = keep_ends(prompts, room) + keep_ends(eval_prompts, room); cut > 0) {
-    notes.push_back(concat(cut, " of ", prompts.size() + eval_prompts.size(), " prompts cut to their last ", room,
-                           " tokens, which is what ", limit_name, " leaves beside max_new_tokens."));
-  }
-  return std::make_unique<OnlineDpo>(model, train, std::move(options), std::move(prompts), std::move(eval_prompts),
-                                     notes);
+  const PromptLimit prompt_limit{room, concat("what ", limit_name, " leaves beside max_new_tokens")};
+  return std::make_unique<OnlineDpo>(model, train, std::move(options), prompt_limit, std::move(prompts),
+                                     std::move(eval_prompts), notes);
 }
 
 }  // namespace onefit

@@ -116,8 +116,8 @@ double Optimizer::update(const TrainOptions& options, double learning_rate, int6
   sum_squares();
   // Asked for before the update, so that the host goes on while that runs.
   Download<float> total = device_.download<float>(sum_squares_);
-  for (const Group& group : groups_) {
-    if (group.owner != replica_) continue;
+  for (const Group* own : own_) {
+    const Group& group = *own;
     const Parameter& parameter = group.trained.parameter;
     settings.decay = group.trained.decays ? static_cast<float>(learning_rate * options.weight_decay) : 0;
     const auto moment = [&parameter](const Tensor& t) { return t.view(0, parameter.value.rows, parameter.value.cols); };
@@ -126,9 +126,10 @@ double Optimizer::update(const TrainOptions& options, double learning_rate, int6
                       sum_squares_, settings, scales(group.mean_scales), scales(group.variance_scales),
                       group.mean_scales ? books_ : Tensor{}});
   }
-  for (const Group& group : groups_) {
-    if (!buckets_.empty())
+  if (!buckets_.empty()) {
+    for (const Group& group : groups_) {
       device_.run(Collective{Exchange::broadcast, Team::replicas, group.trained.parameter.value, group.owner});
+    }
   }
   model_.refresh_adapter();
   return std::sqrt(total.get()[0]);
@@ -157,9 +158,11 @@ std::vector<NamedTensor> Optimizer::state_tensors() const {
             {name + "_scales", state.data == group.mean.data ? group.mean_scales : group.variance_scales});
         continue;
       }
-      for (const NamedTensor& part : group.trained.parts) {
-        tensors.push_back({part.name + suffix, same_place(state, group.trained.parameter.value, part.tensor),
-                           part.is_vector, part.transposed});
+      for (NamedTensor part : group.trained.parts) {
+        part.name += suffix;
+        part.tensor = same_place(state, group.trained.parameter.value, part.tensor);
+        part.scale = 1;
+        tensors.push_back(std::move(part));
       }
     }
   }

@@ -39,12 +39,13 @@ std::vector<Rollout> rollouts_of(const std::vector<Episode>& episodes) {
 }
 
 Rollouts::Rollouts(const ModelLimits& model, OnlineOptions options, const char* limit_name, int64_t max_new_tokens,
-                   std::vector<Tokens> prompts, std::vector<Tokens> eval_prompts, std::vector<std::string>& notes)
+                   const PromptLimit& prompt_limit, Feed<Tokens> prompts, std::vector<Tokens> eval_prompts,
+                   std::vector<std::string>& notes)
     : options_(std::move(options)),
       vocabulary_(model.vocabulary.size),
       sampled_vocabulary_(model.vocabulary.sampled),
       max_new_tokens_(max_new_tokens),
-      prompts_(std::move(prompts)),
+      max_prompt_tokens_(prompt_limit.tokens),
       eval_prompts_(std::move(eval_prompts)),
       max_model_len_(model.max_model_len.value_or(model.max_positions)) {
   require(max_new_tokens >= 1, limit_name, " must be at least 1, not ", max_new_tokens, ".");
@@ -55,10 +56,21 @@ Rollouts::Rollouts(const ModelLimits& model, OnlineOptions options, const char* 
   require(!options_.sampling.is_greedy(),
           "temperature must be above 0: greedy completions are all alike, and teach nothing.");
 
-  check_prompts("train_dataset", prompts_);
-  if (can_evaluate()) check_prompts("eval_dataset", eval_prompts_);
-  for (const std::vector<Tokens>* list : {&prompts_, &eval_prompts_}) {
-    for (const Tokens& prompt : *list) longest_prompt_ = std::max(longest_prompt_, std::ssize(prompt));
+  prompts.drain([this](Tokens prompt) {
+    preview_.cut += admit("train_dataset", preview_.rows++, prompt) ? 1 : 0;
+    prompts_.add({std::move(prompt), {}});
+  });
+  require(prompts_.size() > 0, "train_dataset has no prompts.");
+  append(preview_.first.emplace_back(), prompts_[0].input_ids, false);
+  longest_prompt_ = prompts_.longest();
+  int64_t cut = preview_.cut;
+  for (int64_t index = 0; Tokens & prompt : eval_prompts_) {
+    cut += admit("eval_dataset", index++, prompt) ? 1 : 0;
+    longest_prompt_ = std::max(longest_prompt_, std::ssize(prompt));
+  }
+  if (cut > 0) {
+    notes.push_back(concat(cut, " of ", prompts_.size() + eval_prompts_.size(), " prompts cut to their last ",
+                           prompt_limit.tokens, " tokens, which is ", prompt_limit.reason, "."));
   }
   const int64_t room = max_model_len_ - longest_prompt_;
   if (room < max_new_tokens) {
@@ -69,11 +81,11 @@ Rollouts::Rollouts(const ModelLimits& model, OnlineOptions options, const char* 
   max_model_len_ = model.max_model_len.value_or(length_);
 }
 
-void Rollouts::check_prompts(const char* name, const std::vector<Tokens>& prompts) const {
-  require(!prompts.empty(), name, " has no prompts.");
-  for (size_t i = 0; i < prompts.size(); ++i) {
-    check_prompt(concat("Prompt ", i, " of ", name), prompts[i], vocabulary_, max_model_len_);
-  }
+bool Rollouts::admit(const char* name, int64_t index, Tokens& prompt) const {
+  const bool is_long = std::ssize(prompt) > max_prompt_tokens_;
+  if (is_long) prompt.erase(prompt.begin(), prompt.end() - max_prompt_tokens_);
+  check_prompt(concat("Prompt ", index, " of ", name), prompt, vocabulary_, max_model_len_);
+  return is_long;
 }
 
 Distribution Rollouts::distribution() const {
@@ -82,8 +94,8 @@ Distribution Rollouts::distribution() const {
 
 Demand Rollouts::demand(int64_t sampled, int64_t trained, int64_t group) const {
   int64_t prompt_tokens = 0;
-  for (const Tokens& prompt : prompts_) prompt_tokens += std::ssize(prompt);
-  const int64_t prompt = prompt_tokens / std::ssize(prompts_);
+  for (int64_t index = 0; index < prompts(); ++index) prompt_tokens += prompts_.length(index);
+  const int64_t prompt = prompt_tokens / prompts();
   const int64_t completion = std::min(length_ - prompt, max_new_tokens_);
   // The rows of a whole group, with its prompts of that length.
   const auto group_rows = [&](int64_t own_prompt) {
@@ -91,7 +103,9 @@ Demand Rollouts::demand(int64_t sampled, int64_t trained, int64_t group) const {
            group * std::min(length_ - own_prompt, max_new_tokens_);
   };
   int64_t longest_group = 0;
-  for (const Tokens& each : prompts_) longest_group = std::max(longest_group, group_rows(std::ssize(each)));
+  for (int64_t index = 0; index < prompts(); ++index) {
+    longest_group = std::max(longest_group, group_rows(prompts_.length(index)));
+  }
 
   Demand demand;
   TrainingDemand& training = demand.training.emplace();
@@ -110,24 +124,29 @@ Demand Rollouts::demand(int64_t sampled, int64_t trained, int64_t group) const {
                        .shared_prompt = longest_prompt_};
   demand.reward_models = options_.reward_models;
   constexpr int64_t kWordsPerToken = 6;  // its id twice, its label, and three log-probabilities
-  demand.host_bytes = (prompt_tokens + kWordsPerToken * sampled * length_) * int64_t{sizeof(int32_t)};
+  demand.host_bytes = prompts_.host_bytes() + kWordsPerToken * sampled * length_ * int64_t{sizeof(int32_t)};
   demand.length_floor = longest_prompt_ + 1;
   return demand;
 }
 
+Draw Rollouts::for_training(std::vector<int64_t> examples, int completions) const {
+  Draw draw{std::move(examples), {}, completions};
+  for (const int64_t index : draw.examples) draw.prompts.push_back(prompts_[index].input_ids);
+  return draw;
+}
+
 Draw Rollouts::for_evaluation(const std::optional<Data>& given, int completions) const {
-  const std::vector<Tokens>& prompts = given ? data_as<std::vector<Tokens>>(*given, "prompts") : eval_prompts_;
-  require(!prompts.empty(), kNothingToEvaluate);
-  for (size_t i = 0; i < prompts.size(); ++i) {
-    const int64_t size = std::ssize(prompts[i]);
+  Draw draw{{}, given ? data_as<std::vector<Tokens>>(*given, "prompts") : eval_prompts_, completions, true};
+  require(!draw.prompts.empty(), kNothingToEvaluate);
+  for (int64_t i = 0; i < std::ssize(draw.prompts); ++i) {
+    const int64_t size = std::min(std::ssize(draw.prompts[i]), max_prompt_tokens_);
     require(size <= longest_prompt_ || size + max_new_tokens_ <= max_model_len_, "Prompt ", i, " of eval_dataset has ",
             size, " tokens, so max_model_len=", max_model_len_,
             " would cut its completions short. Give the prompts to the ",
             "trainer as eval_dataset, or set max_model_len=", size + max_new_tokens_, ".");
+    admit("eval_dataset", i, draw.prompts[i]);
+    draw.examples.push_back(i);
   }
-  check_prompts("eval_dataset", prompts);
-  Draw draw{prompts, std::vector<int64_t>(prompts.size()), completions, true};
-  std::iota(draw.examples.begin(), draw.examples.end(), 0);
   return draw;
 }
 
@@ -138,7 +157,7 @@ std::vector<Episode> Rollouts::sample(Host& host, const Hooks& hooks, const Draw
   const uint64_t key = derive_key(seeded.key(Stream::rollouts), draw.evaluating ? 1 : 0);
   std::vector<Request> requests;
   for (const int64_t index : draw.examples) {
-    Request& request = requests.emplace_back(Request{draw.prompts[index], options_.sampling});
+    Request& request = requests.emplace_back(Request{draw.prompts[requests.size()], options_.sampling});
     request.params.n = draw.completions;
     request.params.seed = static_cast<int64_t>(derive_key(key, index));
   }

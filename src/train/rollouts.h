@@ -22,20 +22,28 @@ std::vector<Rollout> rollouts_of(const std::vector<Episode>& episodes);
 
 /// Which prompts to answer, and how.
 struct Draw {
-  const std::vector<Tokens>& prompts;
   std::vector<int64_t> examples;
-  int completions = 0;  ///< For each.
+  std::vector<Tokens> prompts;  ///< Of those.
+  int completions = 0;          ///< For each.
   bool evaluating = false;
   int64_t tool_turns = 0;  ///< The most.
+};
+
+/// A longer prompt keeps its end.
+struct PromptLimit {
+  int64_t tokens = 0;
+  std::string reason;
 };
 
 class Rollouts {
  public:
   /// Checks the options and the prompts. `limit_name` is the option that gave `max_new_tokens`.
   Rollouts(const ModelLimits& model, OnlineOptions options, const char* limit_name, int64_t max_new_tokens,
-           std::vector<Tokens> prompts, std::vector<Tokens> eval_prompts, std::vector<std::string>& notes);
+           const PromptLimit& prompt_limit, Feed<Tokens> prompts, std::vector<Tokens> eval_prompts,
+           std::vector<std::string>& notes);
 
-  const std::vector<Tokens>& prompts() const { return prompts_; }
+  int64_t prompts() const { return prompts_.size(); }
+  const DataPreview& preview() const { return preview_; }
   bool can_evaluate() const { return !eval_prompts_.empty(); }
 
   /// The distribution that tokens are drawn from, before penalties and truncation.
@@ -43,6 +51,8 @@ class Rollouts {
 
   /// For sampling `sampled` completions at once and training on `trained` at once, in groups of `group`.
   Demand demand(int64_t sampled, int64_t trained, int64_t group) const;
+
+  Draw for_training(std::vector<int64_t> examples, int completions) const;
 
   /// All of the given prompts, checked, or else all of the constructor's.
   Draw for_evaluation(const std::optional<Data>& given, int completions) const;
@@ -57,14 +67,17 @@ class Rollouts {
   std::vector<double> weighted_sums(const Rewards& rewards) const;
 
  private:
-  void check_prompts(const char* name, const std::vector<Tokens>& prompts) const;
+  /// Cuts and checks it. Returns whether it was too long.
+  bool admit(const char* name, int64_t index, Tokens& prompt) const;
   void run_tool_turns(Host& host, const Hooks& hooks, int64_t turns, uint64_t key,
                       std::vector<Episode>& episodes) const;
 
   OnlineOptions options_;
   int64_t vocabulary_, sampled_vocabulary_;
-  int64_t max_new_tokens_;
-  std::vector<Tokens> prompts_, eval_prompts_;
+  int64_t max_new_tokens_, max_prompt_tokens_;
+  RowStore prompts_;
+  DataPreview preview_;
+  std::vector<Tokens> eval_prompts_;
   int64_t longest_prompt_ = 0;
   int64_t length_ = 0;  // of the longest prompt with its completion
   int64_t max_model_len_;

@@ -1,8 +1,7 @@
 #include "train/rows.h"
 
 #include <algorithm>
-#include <map>
-#include <numeric>
+#include <limits>
 
 #include "generate/request.h"
 
@@ -16,23 +15,11 @@ Row slice(const Row& row, int64_t begin, int64_t size) {
   return {part(row.input_ids), part(row.labels)};
 }
 
-Row concatenate(const Rows& rows) {
-  Row whole;
-  for (const Row& row : rows) {
-    whole.input_ids.insert(whole.input_ids.end(), row.input_ids.begin(), row.input_ids.end());
-    for (int64_t position = 0; position < length_of(row); ++position) whole.labels.push_back(label_at(row, position));
-  }
-  return whole;
-}
-
-Rows split(const Rows& rows, int64_t limit) {
-  Rows pieces;
-  for (const Row& row : rows) {
-    for (int64_t begin = 0; begin < length_of(row); begin += limit) {
-      pieces.push_back(slice(row, begin, std::min(limit, length_of(row) - begin)));
-    }
-  }
-  return pieces;
+/// Puts the rest of the row before with it, as wrapped packing does.
+Row joined(Row rest, const Row& row) {
+  rest.input_ids.insert(rest.input_ids.end(), row.input_ids.begin(), row.input_ids.end());
+  for (int64_t position = 0; position < length_of(row); ++position) rest.labels.push_back(label_at(row, position));
+  return rest;
 }
 
 }  // namespace
@@ -47,20 +34,10 @@ void check_row(const std::string& what, const Row& row, int64_t vocabulary) {
   }
 }
 
-int64_t truncate(Rows& rows, int64_t limit, bool keep_end) {
-  int64_t cut = 0;
-  for (Row& row : rows) {
-    if (length_of(row) <= limit) continue;
-    row = slice(row, keep_end ? length_of(row) - limit : 0, limit);
-    ++cut;
-  }
-  return cut;
-}
-
-int64_t longest_of(const Rows& rows) {
-  int64_t longest = 0;
-  for (const Row& row : rows) longest = std::max(longest, length_of(row));
-  return longest;
+bool truncate(Row& row, int64_t limit, bool keep_end) {
+  if (length_of(row) <= limit) return false;
+  row = slice(row, keep_end ? length_of(row) - limit : 0, limit);
+  return true;
 }
 
 int64_t common_rows(const Row& row, const Row& other) {
@@ -77,11 +54,12 @@ void append(Row& row, const Tokens& tokens, bool labelled) {
   for (const int32_t token : tokens) row.labels.push_back(labelled ? token : kNoLabel);
 }
 
-void Trimming::report(const std::string& name, std::vector<std::string>& notes) const {
+void report_trimming(const std::string& name, const DataPreview& data, int64_t limit, std::vector<std::string>& notes) {
+  const auto& [first, rows, cut, dropped] = data;
   const std::string within = cut > 0 ? concat(" within max_length=", limit) : "";
-  require(dropped<rows, "No row of ", name, " has a token to learn", within, ". ", cut> 0
-              ? "Raise max_length, or shorten the prompts."
-              : "A row needs a label after its first token.");
+  const char* remedy =
+      cut > 0 ? "Raise max_length, or shorten the prompts." : "A row needs a label after its first token.";
+  require(rows > dropped, "No row of ", name, " has a token to learn", within, ". ", remedy);
   if (cut > 0) notes.push_back(concat(name, ": ", cut, " of ", rows, " rows cut to ", limit, " tokens."));
   if (dropped > 0) {
     notes.push_back(concat(name, ": ", dropped, " of ", rows, " rows dropped, with no token to learn", within, "."));
@@ -94,69 +72,43 @@ int64_t count_targets(const Row& row) {
   return count;
 }
 
-std::vector<Bin> fill_bins(std::span<const Load> loads, Load capacity) {
-  Bin order(loads.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [loads](int64_t item) { return loads[item].rows; });
-  std::vector<Bin> bins;
-  std::vector<Load> held;
-  std::multimap<int64_t, size_t> by_room;
-  for (const int64_t item : order) {
-    auto best = std::find_if(by_room.lower_bound(loads[item].rows), by_room.end(),
-                             [&](const auto& open) { return (held[open.second] + loads[item]).is_within(capacity); });
-    if (best == by_room.end()) {
-      best = by_room.emplace(capacity.rows, bins.size());
-      bins.emplace_back();
-      held.emplace_back();
-    }
-    const size_t bin = best->second;
-    by_room.erase(best);
-    bins[bin].push_back(item);
-    held[bin] = held[bin] + loads[item];
-    // One with no room for another item like this would only slow the search.
-    if ((held[bin] + Load{0, loads[item].keys - loads[item].rows, loads[item].sequences}).is_within(capacity)) {
-      by_room.emplace(capacity.rows - held[bin].rows, bin);
-    }
-  }
-  return bins;
-}
-
-std::vector<Bin> fill_bins(std::span<const int64_t> lengths, int64_t capacity, int64_t most) {
-  std::vector<Load> loads(lengths.size());
-  std::ranges::transform(lengths, loads.begin(), [](int64_t length) { return Load{length, length, 1}; });
-  return fill_bins(loads, {capacity, capacity, most});
-}
-
-std::vector<Pack> prepare_rows(const std::string& name, Rows rows, const SftOptions& options, int64_t vocabulary,
-                               std::vector<std::string>& notes) {
-  require(!rows.empty(), name, " has no rows.");
-  for (size_t i = 0; i < rows.size(); ++i) check_row(concat("Row ", i, " of ", name), rows[i], vocabulary);
-
-  const bool wrapped = options.packing && options.packing_strategy == "wrapped";
+Packs prepare_rows(const std::string& name, Feed<Row> rows, const SftOptions& options, int64_t vocabulary,
+                   std::vector<std::string>& notes) {
+  const bool wraps = options.packing && options.packing_strategy == "wrapped";
+  const bool splits = options.packing && options.packing_strategy != "bfd";
   const int64_t limit = options.max_length.value_or(std::numeric_limits<int64_t>::max());
-  int64_t cut = 0;
-  if (wrapped) rows = {concatenate(rows)};
-  if (options.packing && options.packing_strategy != "bfd") {
-    rows = split(rows, limit);
-  } else {
-    cut = truncate(rows, limit, options.truncation_mode == "keep_end");
-  }
+  Packs packs;
+  const auto keep = [&packs](const Row& row) {
+    const int64_t targets = count_targets(row);
+    packs.targets += targets;
+    ++packs.preview.rows;
+    if (targets > 0) return packs.rows.add(row);
+    ++packs.preview.dropped;
+  };
 
-  Trimming trimming{std::ssize(rows), limit, cut};
-  trimming.dropped = static_cast<int64_t>(std::erase_if(rows, [](const Row& row) { return count_targets(row) == 0; }));
-  trimming.report(name, notes);
+  int64_t given = 0;
+  Row rest;
+  rows.drain([&](Row row) {
+    check_row(concat("Row ", given++, " of ", name), row, vocabulary);
+    if (!splits) {
+      packs.preview.cut += truncate(row, limit, options.truncation_mode == "keep_end") ? 1 : 0;
+      return keep(row);
+    }
+    if (wraps) row = joined(std::move(rest), row);
+    int64_t begin = 0;
+    for (; begin + limit <= length_of(row); begin += limit) keep(slice(row, begin, limit));
+    rest = slice(row, begin, length_of(row) - begin);
+    if (!wraps && length_of(rest) > 0) keep(rest);
+  });
+  require(given > 0, name, " has no rows.");
+  if (wraps && length_of(rest) > 0) keep(rest);
+  report_trimming(name, packs.preview, limit, notes);
+  packs.preview.first = {packs.rows[0]};
 
-  std::vector<Pack> packs;
-  if (!options.packing || wrapped) {
-    for (Row& row : rows) packs.emplace_back().push_back(std::move(row));
-    return packs;
-  }
-  std::vector<int64_t> lengths(rows.size());
-  std::ranges::transform(rows, lengths.begin(), length_of);
-  for (const Bin& bin : fill_bins(lengths, limit, limit)) {
-    Pack& pack = packs.emplace_back();
-    for (const int64_t index : bin) pack.push_back(std::move(rows[index]));
-  }
+  if (!options.packing || wraps) return packs;
+  std::vector<int64_t> lengths(packs.rows.size());
+  for (int64_t row = 0; row < packs.rows.size(); ++row) lengths[row] = packs.rows.length(row);
+  packs.bins = fill_bins(lengths, limit, limit);
   return packs;
 }
 

@@ -1,11 +1,11 @@
 // From the user's rows to the examples that batches are counted in.
 #pragma once
 
-#include <span>
 #include <string>
 #include <vector>
 
-#include "onefit/training.h"
+#include "train/bins.h"
+#include "train/row_store.h"
 
 namespace onefit {
 
@@ -19,8 +19,6 @@ inline int64_t length_of(const Row& row) { return std::ssize(row.input_ids); }
 /// The labels that enter the loss. The first token's never does.
 int64_t count_targets(const Row& row);
 
-int64_t longest_of(const Rows& rows);
-
 /// The leading positions that `row` has in common with `other`, short of the one that predicts its first target.
 int64_t common_rows(const Row& row, const Row& other);
 
@@ -30,49 +28,26 @@ void append(Row& row, const Tokens& tokens, bool labelled);
 /// Refuses ids and labels that the model has no row for. `what` names the row in the message.
 void check_row(const std::string& what, const Row& row, int64_t vocabulary);
 
-/// Returns how many rows were too long.
-int64_t truncate(Rows& rows, int64_t limit, bool keep_end);
+/// Returns whether it was too long.
+bool truncate(Row& row, int64_t limit, bool keep_end);
 
-/// What became of a data set's rows.
-struct Trimming {
-  int64_t rows = 0;
-  int64_t limit = 0;
-  int64_t cut = 0;
-  int64_t dropped = 0;
+/// Adds notes on what was cut to `limit` and dropped, or throws if no row is left.
+void report_trimming(const std::string& name, const DataPreview& data, int64_t limit, std::vector<std::string>& notes);
 
-  /// Adds notes on them, or throws if none is left.
-  void report(const std::string& name, std::vector<std::string>& notes) const;
+/// The units of the user's batch size: rows, or the rows that were packed together. Each attends to itself alone.
+struct Packs {
+  RowStore rows;
+  std::vector<Bin> bins;  ///< Empty if each row is alone.
+  int64_t targets = 0;
+  DataPreview preview;
+
+  int64_t size() const { return bins.empty() ? rows.size() : std::ssize(bins); }
+  Bin operator[](int64_t index) const { return bins.empty() ? Bin{index} : bins[index]; }
 };
-
-/// One unit of the user's batch size: a row, or the rows that were packed together. Each attends to itself alone.
-using Pack = std::vector<Row>;
-
-/// What something takes of a micro-batch or a pack.
-struct Load {
-  int64_t rows = 0;
-  int64_t keys = 0;
-  int64_t sequences = 0;
-
-  Load operator+(const Load& other) const {
-    return {rows + other.rows, keys + other.keys, sequences + other.sequences};
-  }
-  bool is_within(const Load& most) const {
-    return rows <= most.rows && keys <= most.keys && sequences <= most.sequences;
-  }
-};
-
-/// Indices into a list of loads.
-using Bin = std::vector<int64_t>;
-
-/// Best-fit decreasing by rows. Each load alone must be within `capacity`.
-std::vector<Bin> fill_bins(std::span<const Load> loads, Load capacity);
-
-/// The same for sequences that share nothing, of which a bin takes at most `most`.
-std::vector<Bin> fill_bins(std::span<const int64_t> lengths, int64_t capacity, int64_t most);
 
 /// Checks, cuts and packs rows as TRL does, and drops those with nothing to learn. `name` is the data set's, for errors
 /// and for the notes on what was cut and dropped.
-std::vector<Pack> prepare_rows(const std::string& name, Rows rows, const SftOptions& options, int64_t vocabulary,
-                               std::vector<std::string>& notes);
+Packs prepare_rows(const std::string& name, Feed<Row> rows, const SftOptions& options, int64_t vocabulary,
+                   std::vector<std::string>& notes);
 
 }  // namespace onefit

@@ -7,19 +7,19 @@
 namespace onefit {
 namespace {
 
-int64_t longest_row(const std::vector<Pack>& packs) {
-  int64_t longest = 0;
-  for (const Pack& pack : packs) longest = std::max(longest, longest_of(pack));
-  return longest;
+std::vector<Passage> passages_of(const Rows& rows, double weight) {
+  std::vector<Passage> passages(rows.size());
+  std::ranges::transform(rows, passages.begin(), [weight](const Row& row) { return Passage{&row, weight}; });
+  return passages;
 }
 
-int64_t tokens_of(const Pack& pack) {
-  return std::transform_reduce(pack.begin(), pack.end(), int64_t{0}, std::plus(), length_of);
-}
-
-Metrics metrics_of(const PassageScores& scores) {
+ScoreTotals sum_of(const PassageScores& scores) {
   ScoreTotals totals;
   for (const std::vector<TokenScore>& passage : scores) totals.add(passage);
+  return totals;
+}
+
+Metrics metrics_of(const ScoreTotals& totals) {
   return {{"loss", -totals.logprob / totals.targets},
           {"entropy", totals.entropy / totals.targets},
           {"mean_token_accuracy", totals.correct / totals.targets}};
@@ -27,12 +27,12 @@ Metrics metrics_of(const PassageScores& scores) {
 
 class Sft final : public Method {
  public:
-  Sft(const ModelLimits& model, const TrainOptions& train, SftOptions options, Rows rows, Rows eval_rows,
+  Sft(const ModelLimits& model, const TrainOptions& train, SftOptions options, Feed<Row> rows, Rows eval_rows,
       std::vector<std::string>& notes)
       : options_(std::move(options)),
         limits_(model),
         packs_(prepare("train_dataset", std::move(rows), options_.packing, notes)),
-        batching_{std::ssize(packs_), train.per_device_train_batch_size, train.gradient_accumulation_steps,
+        batching_{packs_.size(), train.per_device_train_batch_size, train.gradient_accumulation_steps,
                   train.dataloader_drop_last} {
     batching_.require_a_batch();
     if (!eval_rows.empty()) eval_packs_ = prepare_for_evaluation(std::move(eval_rows), notes);
@@ -40,33 +40,33 @@ class Sft final : public Method {
 
   std::string name() const override { return "SFT"; }
   Batching batching() const override { return batching_; }
+  DataPreview preview() const override { return packs_.preview; }
 
   Demand demand() const override {
     Demand demand = limits_.offline_demand(training_demand(), options_.max_length);
-    for (const std::vector<Pack>* packs : {&packs_, &eval_packs_}) {
-      for (const Pack& pack : *packs) demand.host_bytes += 2 * tokens_of(pack) * int64_t{sizeof(int32_t)};
-    }
+    demand.host_bytes = packs_.rows.host_bytes() + eval_packs_.rows.host_bytes();
     return demand;
   }
 
   StepResult add_step(Host& host, const Hooks& /*hooks*/, const Assignment& assignment, Averages& metrics) override {
-    std::vector<Passage> passages;
+    Rows rows;
     int64_t targets = 0;
     int64_t tokens = 0;
     for (const std::span<const int64_t>& batch : assignment.batches) {
       for (const int64_t index : batch) {
-        for (const Row& row : packs_[index]) {
-          passages.push_back({&row});
+        for (const int64_t member : packs_[index]) {
+          const Row& row = rows.emplace_back(packs_.rows[member]);
           targets += count_targets(row);
           tokens += length_of(row);
         }
       }
     }
-    for (Passage& passage : passages) passage.weight = likelihood_weight(targets);
+    const std::vector<Passage> passages = passages_of(rows, likelihood_weight(targets));
 
     Metrics measured;
     host.with_learner([&](const Learner& learner) {
-      measured = metrics_of(add_gradients(learner, passages, {limits_.vocabulary}, assignment.key(Stream::dropout)));
+      measured =
+          metrics_of(sum_of(add_gradients(learner, passages, {limits_.vocabulary}, assignment.key(Stream::dropout))));
     });
     const double loss = measured.extract("loss").mapped();
     metrics.add(measured);
@@ -74,7 +74,7 @@ class Sft final : public Method {
   }
 
   std::vector<std::string> evaluation_metrics() const override {
-    if (eval_packs_.empty()) return {};
+    if (eval_packs_.size() == 0) return {};
     Averages blank;
     blank.add(metrics_of({}));
     return blank.names();
@@ -83,62 +83,64 @@ class Sft final : public Method {
   Metrics evaluate(Host& host, const Hooks& /*hooks*/, const Assignment& /*assignment*/,
                    std::optional<Data> data) override {
     std::vector<std::string> notes;
-    const std::vector<Pack> given =
-        data ? prepare_for_evaluation(data_as<Rows>(*data, "rows"), notes) : std::vector<Pack>();
+    const Packs given = data ? prepare_for_evaluation(data_as<Rows>(*data, "rows"), notes) : Packs();
     for (std::string& note : notes) host.note(std::move(note));
-    const std::vector<Pack>& packs = data ? given : eval_packs_;
-    require(!packs.empty(), kNothingToEvaluate);
+    const RowStore& all = (data ? given : eval_packs_).rows;
+    require(all.size() > 0, kNothingToEvaluate);
 
-    std::vector<Passage> passages;
-    for (const Pack& pack : packs) {
-      for (const Row& row : pack) passages.push_back({&row});
+    ScoreTotals totals;
+    for (int64_t next = 0; next < all.size();) {
+      Rows rows;
+      while (next < all.size() && std::ssize(rows) < kScoredAtOnce) rows.push_back(all[next++]);
+      totals.add(sum_of(score(host, passages_of(rows, 0), Scorer::policy, {limits_.vocabulary})));
     }
-    return metrics_of(score(host, passages, Scorer::policy, {limits_.vocabulary}));
+    return metrics_of(totals);
   }
 
  private:
-  std::vector<Pack> prepare(const std::string& name, Rows rows, bool packing, std::vector<std::string>& notes) const {
+  Packs prepare(const std::string& name, Feed<Row> rows, bool packing, std::vector<std::string>& notes) const {
     SftOptions options = options_;
     options.packing = packing;
-    std::vector<Pack> packs = prepare_rows(name, std::move(rows), options, limits_.vocabulary, notes);
-    limits_.check_length(name, longest_row(packs));
+    Packs packs = prepare_rows(name, std::move(rows), options, limits_.vocabulary, notes);
+    limits_.check_length(name, packs.rows.longest());
     return packs;
   }
 
-  std::vector<Pack> prepare_for_evaluation(Rows rows, std::vector<std::string>& notes) const {
+  Packs prepare_for_evaluation(Rows rows, std::vector<std::string>& notes) const {
     return prepare("eval_dataset", std::move(rows), options_.eval_packing.value_or(options_.packing), notes);
   }
 
   TrainingDemand training_demand() const {
-    std::vector<int64_t> tokens;
-    std::vector<int64_t> sequences;
-    double targets = 0;
-    for (const Pack& pack : packs_) {
-      tokens.push_back(tokens_of(pack));
-      sequences.push_back(std::ssize(pack));
-      for (const Row& row : pack) targets += static_cast<double>(count_targets(row));
+    std::vector<int64_t> tokens(packs_.size());
+    std::vector<int64_t> sequences(packs_.size());
+    for (int64_t index = 0; index < packs_.size(); ++index) {
+      for (const int64_t member : packs_[index]) {
+        tokens[index] += packs_.rows.length(member);
+        ++sequences[index];
+      }
     }
     TrainingDemand demand;
-    demand.length = std::max(longest_row(packs_), longest_row(eval_packs_));
+    demand.length = std::max(packs_.rows.longest(), eval_packs_.rows.longest());
     demand.step_tokens = batching_.largest_step(tokens);
     demand.step_sequences = batching_.largest_step(sequences);
-    demand.target_share = targets / static_cast<double>(std::reduce(tokens.begin(), tokens.end()));
+    demand.target_share =
+        static_cast<double>(packs_.targets) / static_cast<double>(std::reduce(tokens.begin(), tokens.end()));
     for (const int64_t index : batching_.typical_step(tokens)) {
-      for (const Row& row : packs_[index]) demand.typical_step.push_back(length_of(row));
+      for (const int64_t member : packs_[index]) demand.typical_step.push_back(packs_.rows.length(member));
     }
     return demand;
   }
 
   SftOptions options_;
   RowLimits limits_;
-  std::vector<Pack> packs_, eval_packs_;
+  Packs packs_, eval_packs_;
   Batching batching_;
 };
 
 }  // namespace
 
-std::unique_ptr<Method> make_sft(const ModelLimits& model, const TrainOptions& train, SftOptions options, Rows rows,
-                                 Rows eval_rows, std::vector<std::string>& notes) {
+std::unique_ptr<Method> make_sft(const ModelLimits& model, const TrainOptions& train, SftOptions options,
+                                 Feed<Row> rows, Rows eval_rows, std::vector<std::string>& notes) {
   require_one_of("truncation_mode", options.truncation_mode, {"keep_start", "keep_end"});
   require_one_of("packing_strategy", options.packing_strategy, {"bfd", "bfd_split", "wrapped"});
   options.max_length = RowLimits(model).settle(options.max_length);

@@ -15,6 +15,10 @@ std::vector<double> softmax(const Table& logits, int64_t row, int64_t count, dou
   return p;
 }
 
+double entropy_of(const std::vector<double>& p) {
+  return std::accumulate(p.begin(), p.end(), 0.0, [](double sum, double q) { return sum - q * std::log(q); });
+}
+
 std::vector<int> likeliest_first(const std::vector<double>& p) {
   std::vector<int> order(p.size());
   std::iota(order.begin(), order.end(), 0);
@@ -56,15 +60,47 @@ TEST_P(OpTest, ScoreLogitsAndItsGradient) {
       const std::vector<double> p = softmax(x, row, vocabulary, 0.7);
       const std::vector<int> order = likeliest_first(p);
       EXPECT_NEAR(score.logprob, std::log(p[targets[row]]), 2e-5);
-      EXPECT_NEAR(score.entropy,
-                  std::accumulate(p.begin(), p.end(), 0.0, [](double sum, double q) { return sum - q * std::log(q); }),
-                  2e-5);
+      EXPECT_NEAR(score.entropy, entropy_of(p), 2e-5);
       EXPECT_EQ(score.rank, std::ranges::find(order, targets[row]) - order.begin() + 1);
       for (int i = 0; i < vocabulary; ++i) gradient(row, i) = weights[row] / 0.7 * (p[i] - (i == targets[row] ? 1 : 0));
       ++row;
     }
     EXPECT_TRUE(matches(logits, gradient));
   }
+}
+
+TEST_P(OpTest, ShardsScoreAsOneDeviceWould) {
+  constexpr int64_t kShards = 4;  // the last has only padding
+  constexpr int64_t kCols = 128;
+  constexpr int kVocabulary = 259;
+  const Table x = get(random(3, kShards * kCols, 3));
+  const Tensor logits = put(x);
+  std::vector targets{0, kVocabulary - 1, 0};
+  targets[2] = likeliest_first(softmax(x, 2, kVocabulary, 1))[0];
+  const std::vector weights{0.5F, -2.F, 1.F};
+  const Tensor summaries = records(std::vector<ShardScore>(kShards * 3));
+  const auto shard = [&](int64_t index, const Tensor& out) {
+    return SummariseShard{
+        {out, logits.col_range(index * kCols, kCols), records(targets), records(weights), kVocabulary, 0.7F},
+        index * kCols};
+  };
+  for (int64_t index = 0; index < kShards; ++index) run(shard(index, summaries.row_range(3 * index, 3)));
+
+  Table gradient(3, kShards * kCols);
+  for (int64_t index = 0; index < kShards; ++index) {
+    const Tensor scores = records(std::vector<TokenScore>(3));
+    run(ScoreShard{shard(index, scores), summaries});
+    for (int row = 0; const TokenScore& score : read<TokenScore>(scores)) {
+      const std::vector<double> p = softmax(x, row, kVocabulary, 0.7);
+      EXPECT_NEAR(score.logprob, std::log(p[targets[row]]), 2e-5);
+      EXPECT_NEAR(score.entropy, entropy_of(p), 2e-5);
+      EXPECT_EQ(score.rank == 1, likeliest_first(p)[0] == targets[row]);
+      for (int i = 0; i < kVocabulary; ++i)
+        gradient(row, i) = weights[row] / 0.7 * (p[i] - (i == targets[row] ? 1 : 0));
+      ++row;
+    }
+  }
+  EXPECT_TRUE(matches(logits, gradient));
 }
 
 TEST_P(OpTest, CappedLogitsAndTheirGradient) {

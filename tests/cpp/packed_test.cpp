@@ -37,14 +37,6 @@ class Packer {
             }};
   }
 
- private:
-  Tensor take(DType dtype, int64_t count) { return device_.arena().take(Purpose::weights, dtype, 1, count); }
-
-  template <class T>
-  std::vector<T> read(const Tensor& t) {
-    return device_.download<T>(t).get();
-  }
-
   std::vector<float> nested_scales(const Packed& in) {
     const auto book = read<float>(in.nested_book);
     const auto outer = read<float>(in.nested_scales);
@@ -53,6 +45,14 @@ class Packer {
     for (const uint8_t code : read<uint8_t>(in.scales))
       scales.push_back(book[code] * outer[scales.size() / 256] + offset);
     return scales;
+  }
+
+ private:
+  Tensor take(DType dtype, int64_t count) { return device_.arena().take(Purpose::weights, dtype, 1, count); }
+
+  template <class T>
+  std::vector<T> read(const Tensor& t) {
+    return device_.download<T>(t).get();
   }
 
   Device& device_;
@@ -84,6 +84,10 @@ TEST_P(OpTest, QuantizeRoundsToTheNearestEntry) {
       const Packed nested = packer.pack(in, fp4, true, block);
       const Table values = packer.unpack(nested);
       EXPECT_TRUE(matches(put(values, DType::f32), expected, 2000)) << "8-bit scales are within 2%";
+      const std::vector<float> scales = packer.nested_scales(nested);
+      const Tensor widened = blank(1, nested.blocks(), DType::f32, 0);
+      run(DequantizeScales{widened, nested});
+      EXPECT_TRUE(matches(widened, {1, widened.cols, [&](int64_t, int64_t j) { return scales[j]; }}));
       const Tensor out = blank(rows - 3, cols);
       run(Dequantize{out, nested, 2});
       EXPECT_TRUE(matches(out, {out.rows, cols, [&](int64_t i, int64_t j) { return values(i + 2, j); }}));

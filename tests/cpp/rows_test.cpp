@@ -100,6 +100,20 @@ TEST_P(OpTest, ScatterRowsAdds) {
   }
 }
 
+TEST_P(OpTest, AShardOfATablePassesOverOtherRows) {
+  const Tensor indices = records(std::vector{9, 11, 12, 10});
+  const Tensor table = random(2, 64, 1, DType::f32);  // rows 10 and 11
+  const Tensor rows = random(4, 64, 1, DType::f32);
+  const Table held = get(table);
+  const Table old = get(rows);
+  run(ScatterRows{.table = table, .in = rows, .indices = indices, .first = 10});
+  const Table sums{2, 64, [&](int64_t i, int64_t j) { return held(i, j) + old(i == 0 ? 3 : 1, j); }};
+  EXPECT_TRUE(matches(table, sums));
+  run(GatherRows{.out = rows, .table = table, .indices = indices, .first = 10});
+  EXPECT_TRUE(
+      matches(rows, {4, 64, [&](int64_t i, int64_t j) { return i % 2 == 0 ? old(i, j) : sums(i == 1 ? 1 : 0, j); }}));
+}
+
 TEST_P(OpTest, SumRowsAdds) {
   for (const int64_t cols : {3, 64}) {
     const Tensor in = random(150, cols);

@@ -242,3 +242,21 @@ def test_a_flag_wins_over_the_file_under_any_spelling(run, tiny_model):
     line = f"plan grpo --config job.yaml --model {tiny_model()} --device cpu --max_completion_length 4 --json"
     assert "adapter" in run(line).out
     assert "adapter" not in run(line, "--no_use_peft", "--no_remove_unused_columns").out
+
+
+def test_an_old_driver_gets_one_sentence(tiny_model, tmp_path, monkeypatch):
+    source = Path(__file__).with_name("old_driver.cpp")
+    subprocess.run(["c++", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", source], check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    command = [sys.executable, "-m", "onefit", "generate", f"--model={tiny_model()}", "--prompt=a", "--max_tokens=1"]
+    assert subprocess.run(command, capture_output=True, text=True).stderr == (
+        "onefit: error: The NVIDIA driver supports CUDA 12, and onefit needs 13: update it to 580 or later, "
+        'or set device="cpu".\n'
+    )
+    subprocess.run([*command, "--device=cpu"], check=True)
+
+
+def test_a_config_file_as_people_save_it(run, model):
+    Path("saved.yaml").write_bytes(b"\xef\xbb\xbf\r\nMax_Tokens: 3\r\n\r\nTEMPERATURE: 0\r\n")
+    saved = run(f"generate {model} --prompt a --config saved.yaml")
+    assert saved == run(f"generate {model} --prompt a --max_tokens 3 --temperature 0")

@@ -320,3 +320,19 @@ def test_a_template_file_is_used_and_saved_with_the_model(make_sft, tmp_path):
     trainer.save_model()
     assert trainer.state.log_history[0]["num_tokens"] == len("One|Two|Three|Four|")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == template
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [
+            {"Role": "Developer", "Content": "a"},
+            {"ROLE": "User", "content": "b"},
+            {"role": "ASSISTANT", "content": "c"},
+        ],
+        [{"from": "system", "value": "a"}, {"From": "Human", "Value": "b"}, {"from": "GPT", "value": "c"}],
+    ],
+)
+def test_turns_as_people_write_them_give_the_same_tokens(turns):
+    clean = [{"role": role, "content": text} for role, text in zip(("system", "user", "assistant"), "abc", strict=True)]
+    assert encode([{"conversations": turns}]) == encode([{"messages": clean}])

@@ -15,7 +15,7 @@ import torch
 import onefit
 
 ROUNDS = 2000 if os.environ.get("ONEFIT_LONG") == "1" else 80
-SANITIZED = Path(__file__).parents[2] / "build" / "sanitized" / "open_models"
+SANITIZED = Path(__file__).parents[2] / "build" / "sanitized-address" / "open_models"
 ODD_VALUES = [
     None,
     True,

@@ -56,6 +56,12 @@ def test_the_real_model_chats_as_in_transformers_streamed_or_not(api, model, tok
     assert streamed.usage.prompt_tokens_details.cached_tokens == (len(prompt) - 1) // 16 * 16
 
 
+def test_each_streamed_choice_has_one_log_probability_a_token(api):
+    with api.chat.completions.stream(**ASK | {"max_completion_tokens": 3, "n": 2, "logprobs": True}) as stream:
+        choices = stream.until_done().current_completion_snapshot.choices
+    assert [(each.message.role, len(each.logprobs.content)) for each in choices] == [("assistant", 3)] * 2
+
+
 def test_the_real_model_completes_several_prompts_with_a_seed_and_a_stop(api):
     ask = {"model": "small", "prompt": ["Le café", "海は"], "n": 2, "seed": 3, "stop": ["."], "max_tokens": 12}
     whole = api.completions.create(**ask).choices

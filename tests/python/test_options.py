@@ -177,8 +177,14 @@ def test_a_change_to_a_handles_config_is_refused_unless_it_is_harmless(tiny_mode
         config.rms_norm_eps = 0.1
 
 
+def test_the_table_of_options_is_true():
+    option_table = pytest.importorskip("option_table")
+    assert option_table.PAGE.read_text() == option_table.render()
+
+
 def test_the_manual_lists_every_honoured_option():
-    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    pages = (Path(__file__).parents[2] / "docs").glob("*.md")
+    manual = "".join(page.read_text() for page in pages if page.name != "option-table.md")
     configs = (SFTConfig, GRPOConfig, onefit.DPOConfig, onefit.OnlineDPOConfig, LoraConfig, LLMConfig, SamplingParams)
     configs += (ServerConfig,)
     assert [name for config in configs for name in config.types() if f"`{name}`" not in manual] == []

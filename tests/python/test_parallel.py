@@ -125,7 +125,10 @@ def test_a_checkpoint_resumes_on_other_ranks(tiny_model, placed, tmp_path, first
 
 def test_replicas_share_the_optimiser_state(tiny_model, placed, tmp_path):
     options = LAST_GRADIENT | {"optim": "adamw_8bit"}
-    runs = [train(oracle.sft_trainer(tiny_model(), ROWS, tmp_path / str(each), **options, **placed(each, 4))) for each in (ALONE, REPLICAS)]
+    runs = [
+        train(oracle.sft_trainer(tiny_model(), ROWS, tmp_path / str(each), **options, **placed(each, 4)))
+        for each in (ALONE, REPLICAS)
+    ]
     alone, shared = (next(iter(run.plan.devices.values())).parts["optimizer"] for run in runs)
     assert shared < 0.55 * alone
     states = [load_file(tmp_path / str(each) / "checkpoint-2" / "optimizer.safetensors") for each in (ALONE, REPLICAS)]
@@ -185,6 +188,8 @@ def test_replicas_train_while_another_device_generates(tiny_model, placed, tmp_p
         for each in (ALONE, REPLICAS)
     ]
     assert_same_run(*runs, [tmp_path / str(ALONE), tmp_path / str(REPLICAS)])
+    with pytest.raises(onefit.OnefitError, match="generation_device names some of the devices that train"):
+        grpo(tiny_model(), tmp_path, device=["cpu:0", "cpu:1"], generation_device="cpu:1")
 
 
 @pytest.mark.parametrize("layout", [REPLICAS, SHARDS])
@@ -197,7 +202,9 @@ def test_bf16_is_within_twice_the_error_of_transformers(tiny_model, placed, tmp_
         with torch.no_grad():
             found.append((oracle.torch_gradients(model), oracle.torch_logprobs(model, ROWS[-1]["input_ids"])))
     (exact, exact_logprobs), (theirs, their_logprobs) = found
-    options = placed(layout, len(ROWS)) | KEEP_GRADIENT | {"learning_rate": 0.0, "dtype": "bfloat16", "max_model_len": 64}
+    options = (
+        placed(layout, len(ROWS)) | KEEP_GRADIENT | {"learning_rate": 0.0, "dtype": "bfloat16", "max_model_len": 64}
+    )
     with oracle.sft_trainer(folder, ROWS, tmp_path, **options) as trainer:
         trainer.train()
         logprobs = oracle.our_logprobs(trainer.llm, ROWS[-1]["input_ids"])

@@ -22,6 +22,7 @@ MIB = 2**20
 ROWS = oracle.random_rows([5, 31, 12, 3])
 SCRIPT = """
 import json, sys, onefit
+sys.modules["torch"] = None
 rows, model, folder = json.loads(sys.argv[1]), *sys.argv[2:]
 for _ in range(2):
     args = onefit.SFTConfig(folder, device="cpu", max_steps=2, logging_steps=1, per_device_train_batch_size=2)
@@ -100,7 +101,8 @@ def test_an_op_that_outlasts_the_timeout_ends_the_run(tiny_model, tmp_path):
 
 
 def test_workers_end_with_a_driver_that_is_killed(tiny_model):
-    script = "import sys, onefit; llm = onefit.LLM(sys.argv[1], device='cpu:0,cpu:1'); print(flush=True); input()"
+    options = "device='cpu:0,cpu:1', skip_tokenizer_init=True"
+    script = f"import sys, onefit; llm = onefit.LLM(sys.argv[1], {options}); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", script, tiny_model()], stdin=-1, stdout=-1) as driver:
         driver.stdout.readline()
         workers = workers_of(driver.pid)

@@ -112,5 +112,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"onefit: error: {error}", file=sys.stderr)
         return 1 if isinstance(error, DoesNotFit) else 2
     except KeyboardInterrupt:
+        print("onefit: interrupted.", file=sys.stderr)
         return 130
     return 0

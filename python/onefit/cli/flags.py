@@ -67,7 +67,7 @@ def read_config(path: str) -> Values:
         content = yaml.safe_load(Path(path).read_text(encoding="utf-8-sig")) or {}
         if not isinstance(content, dict):
             raise OnefitError("it must hold lines of the form `option: value`.")
-    return {str(name).replace("-", "_"): value for name, value in content.items()}
+    return {str(name).lower().replace("-", "_"): value for name, value in content.items()}
 
 
 def build(from_file: Values, from_flags: Values, classes: Sequence[type[Options]]) -> list[Any]:

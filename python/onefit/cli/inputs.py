@@ -89,6 +89,7 @@ class DataFlags(Options):
     dataset_train_split: str = "train"
     dataset_test_split: str = "test"
     eval_dataset_name: str | None = None
+    dry_run: bool = False  # Show the plan and the data, and train nothing.
 
     UNNEEDED = frozenset({"ignore_bias_buffers"})
     REFUSED: ClassVar[Mapping[str, object]] = {"dataset_streaming": False}

@@ -34,7 +34,7 @@ class Job(NamedTuple):
     def arguments(self, assumed_rows: Callable[[], Data]) -> dict[str, Any]:
         config, data = self.config, self.data
         evaluates = config.eval_strategy != "no" or config.eval_on_start or data.eval_dataset_name is not None
-        if self.plan_only and data.dataset_name is None:
+        if self.plan_only and data.dataset_name is None and not data.dry_run:
             rows = assumed_rows()
             eval_rows = rows if evaluates else None
         else:
@@ -103,6 +103,10 @@ def run(
     *own: Any,
 ) -> None:
     serves = server.wanted()
+    if data.dry_run:
+        with _trainer(make, model, lora, data, *own, plan_only=True) as trainer:
+            print(trainer.plan, trainer.preview(), sep="\n\n")
+        return
     with _trainer(make, model, lora, data, *own, plan_only=False) as trainer:
         print(trainer.plan, flush=True)
         if serves:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, TextIO
 
 from onefit import _core
+from onefit.console import log
 from onefit.errors import OnefitError, blame
 from onefit.options import unsupported
 from onefit.ranks.worker import Environment, Worker
@@ -63,10 +64,12 @@ class Launch:
             self._lend(device, options.ddp_timeout)
         if not self.devices:
             self._gather(device, options.ddp_timeout)
-        if device == self.devices[0]:  # A later engine on another device is rank 0's own.
-            options.device = ",".join(self.devices)
-            options.driver_host = self.host
-            options.start_workers = self._start
+        if device != self.devices[0]:
+            log.warning("The launcher's ranks have %s, so rank 0 uses %s alone.", ", ".join(self.devices), device)
+            return
+        options.device = ",".join(self.devices)
+        options.driver_host = self.host
+        options.start_workers = self._start
 
     def _own_device(self, named: str) -> str:
         names = named.replace(" ", "").split(",")

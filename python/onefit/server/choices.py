@@ -142,6 +142,9 @@ class TextChoice(Choice):
         }
 
 
+ASSISTANT = {"role": "assistant"}
+
+
 class ChatChoice(Choice):
     def __init__(
         self, spelling: Spelling, params: SamplingParams, *, with_token_ids: bool, reply: ReplyStream, one_call: bool
@@ -152,8 +155,7 @@ class ChatChoice(Choice):
         self._calls = 0
 
     def opening(self, prompt_logprobs: Sequence[Sequence[_core.LogProb]]) -> Json:
-        delta = {"role": "assistant", "content": ""}
-        return {"delta": delta, **self._prompt_logprobs(prompt_logprobs, self._params.prompt_logprobs)}
+        return {"delta": {"content": ""}, **self._prompt_logprobs(prompt_logprobs, self._params.prompt_logprobs)}
 
     def _content(self, text: str, gained: _core.Completion) -> Json:
         delta: Json = {}
@@ -189,4 +191,4 @@ def as_whole(choice: Json) -> Json:
     for call in message.get("tool_calls", ()):
         del call["index"]
         message["content"] = message["content"] or None
-    return choice | {"message": message}
+    return choice | {"message": ASSISTANT | message}

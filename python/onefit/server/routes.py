@@ -20,7 +20,7 @@ from onefit.sampling import SamplingParams
 from onefit.server.bodies import AdapterRequest
 from onefit.server.broker import Broker, Delivery
 from onefit.server.catalog import Catalog
-from onefit.server.choices import Json, add_up, as_whole
+from onefit.server.choices import ASSISTANT, Json, add_up, as_whole
 from onefit.server.config import ServerConfig
 from onefit.server.errors import ApiError
 from onefit.server.metrics import Metrics
@@ -155,7 +155,10 @@ class Routes:
         first = await delivery.next_parts()  # Until then an error can still have its status.
         with suppress(ConnectionError):
             await response.prepare(request)
-            await response.write(events(first))
+            # OpenAI's client counts the log-probabilities of a choice's first chunk twice, so that one has none.
+            chats = range(len(order.choices) if order.kind == "chat" else 0)
+            roles = {index: {"index": index, "delta": ASSISTANT, "finish_reason": None} for index in chats}
+            await response.write(events(roles) + events(first))
             try:
                 with self._blaming(order.body.given(), "model"):
                     while delivery.unfinished:

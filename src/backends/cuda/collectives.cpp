@@ -1,70 +1,69 @@
+// NCCL is opened at first use, and the little that is needed of its interface is declared here: its headers do not come
+// with the CUDA toolkit, and one GPU needs neither them nor the library.
 #include "backends/cuda/collectives.h"
 
-#if __has_include(<nccl.h>)
 #include <dlfcn.h>
-#include <nccl.h>
 
-#include <cstring>
-
-#define NCCL(function) reinterpret_cast<decltype(&(function))>(nccl_symbol(#function))
-#endif
+#include <algorithm>
+#include <array>
 
 namespace onefit::cuda {
-
-#ifdef NCCL
 namespace {
 
-void* nccl_symbol(const char* name) {
+using UniqueId = std::array<char, 128>;
+constexpr int kSum = 0;
+constexpr int kUint8 = 1;
+constexpr int kFloat32 = 7;
+constexpr int kBfloat16 = 9;
+
+/// The arguments must have the very types of the function's.
+template <class Result, class... Arguments>
+Result call(const char* name, Arguments... arguments) {
   static void* const library = dlopen("libnccl.so.2", RTLD_NOW);
-  require(library != nullptr, "Several GPUs need NCCL, and libnccl.so.2 does not load. Install onefit[cuda].");
-  return dlsym(library, name);
+  void* function = library == nullptr ? nullptr : dlsym(library, name);
+  require(function != nullptr, "Several GPUs need NCCL, and libnccl.so.2 is missing or too old. Install onefit[cuda].");
+  return reinterpret_cast<Result (*)(Arguments...)>(function)(arguments...);
 }
 
-void check_nccl(ncclResult_t status) {
-  if (status == ncclSuccess) return;
-  fail("NCCL failed: ", NCCL(ncclGetErrorString)(status), ". ", NCCL(ncclGetLastError)(nullptr));
+template <class... Arguments>
+void nccl(const char* name, Arguments... arguments) {
+  const int status = call<int>(name, arguments...);
+  if (status == 0) return;
+  fail("NCCL failed: ", call<const char*>("ncclGetErrorString", status), ". ",
+       call<const char*>("ncclGetLastError", nullptr));
 }
 
 }  // namespace
 
 void Collectives::join(const Membership& member) {
-  ncclUniqueId id;
+  UniqueId id{};
   if (member.rank == 0) {
-    check_nccl(NCCL(ncclGetUniqueId)(&id));
-    member.post("id", {std::begin(id.internal), std::end(id.internal)});
+    nccl("ncclGetUniqueId", &id);
+    member.post("id", {id.begin(), id.end()});
   }
-  std::memcpy(id.internal, member.read("id").data(), sizeof(id.internal));
-  ncclComm_t team = nullptr;
-  check_nccl(NCCL(ncclCommInitRank)(&team, member.size, id, member.rank));
+  std::ranges::copy(member.read("id"), id.begin());
+  void* team = nullptr;
+  nccl("ncclCommInitRank", &team, member.size, id, member.rank);
   // Aborting, unlike destroying, waits for no other rank. The streams have ended by then.
-  teams_[member.team] = {team, NCCL(ncclCommAbort)};
+  teams_[member.team] = {team, [](void* ended) { call<int>("ncclCommAbort", ended); }};
 }
 
 void Collectives::run(const Context& context, const Collective& op) const {
-  ncclComm_t team = teams_.at(op.team).get();
+  void* team = teams_.at(op.team).get();
   void* data = op.data.data;
-  const ncclDataType_t type = op.data.dtype == DType::f32 ? ncclFloat32 : ncclBfloat16;
+  const int type = op.data.dtype == DType::f32 ? kFloat32 : kBfloat16;
   switch (op.exchange) {
     case Exchange::sum:
-      return check_nccl(NCCL(ncclAllReduce)(data, data, op.data.count(), type, ncclSum, team, context.stream));
+      return nccl("ncclAllReduce", data, data, op.data.count(), type, kSum, team, context.stream);
     case Exchange::sum_at_root:
       follow(context.side_stream, context.stream);
-      return check_nccl(
-          NCCL(ncclReduce)(data, data, op.data.count(), type, ncclSum, op.root, team, context.side_stream));
+      return nccl("ncclReduce", data, data, op.data.count(), type, kSum, op.root, team, context.side_stream);
     case Exchange::gather:
-      return check_nccl(NCCL(ncclAllGather)(op.in.data, data, op.in.bytes(), ncclUint8, team, context.stream));
+      return nccl("ncclAllGather", op.in.data, data, op.in.bytes(), kUint8, team, context.stream);
     case Exchange::broadcast:
-      return check_nccl(NCCL(ncclBroadcast)(data, data, op.data.bytes(), ncclUint8, op.root, team, context.stream));
+      return nccl("ncclBroadcast", data, data, op.data.bytes(), kUint8, op.root, team, context.stream);
   }
 }
-#else
-void Collectives::join(const Membership& /*member*/) {
-  fail(
-      "Several GPUs need NCCL, and onefit was built without it. Install NCCL with its headers, and then onefit again.");
-}
-
-void Collectives::run(const Context& /*context*/, const Collective& /*op*/) const { expect(false, "a team"); }
-#endif
 
 void run(const Context& context, const Collective& op) { context.collectives.run(context, op); }
 

@@ -1,12 +1,10 @@
-// Collectives between GPUs. NCCL is opened at the first use, so that one GPU runs without it.
+// Collectives between GPUs, by NCCL.
 #pragma once
 
 #include <map>
 
 #include "backends/cuda/kernels.h"
 #include "ops/team.h"
-
-struct ncclComm;  // NOLINT(readability-identifier-naming)
 
 namespace onefit::cuda {
 
@@ -16,7 +14,7 @@ class Collectives {
   void run(const Context& context, const Collective& op) const;
 
  private:
-  std::map<Team, std::shared_ptr<ncclComm>> teams_;
+  std::map<Team, std::shared_ptr<void>> teams_;
 };
 
 }  // namespace onefit::cuda

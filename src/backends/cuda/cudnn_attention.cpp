@@ -174,7 +174,7 @@ class CudnnAttention::Plans {
     std::cerr << "onefit: attention will be slow, as cuDNN "
               << (status.is_good() ? concat("wants ", graph->get_workspace_size(), " bytes and the plan has ", room)
                                    : concat("refuses its shape: ", status.get_message()))
-              << '\n';
+              << (cudnnGetVersion() < 91900 ? ". onefit[cuda] brings a newer one.\n" : "\n");
     return nullptr;
   }
 

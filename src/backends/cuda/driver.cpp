@@ -45,10 +45,6 @@ void follow(cudaStream_t follower, cudaStream_t leader) {
 
 CUdevice device_at(int index) {
   check(cuInit(0));
-  int version = 0;
-  check(cuDriverGetVersion(&version));
-  require(version / 1000 >= CUDA_VERSION / 1000, "The NVIDIA driver supports CUDA ", version / 1000,
-          ", and onefit needs ", CUDA_VERSION / 1000, ". Update the driver, or set device=\"cpu\".");
   CUdevice device = 0;
   check(cuDeviceGet(&device, index));
   return device;

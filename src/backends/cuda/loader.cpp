@@ -22,7 +22,17 @@ int count_with_driver() {
   return count;
 }
 
+/// Checked before the plug-in is opened, which would fail with an old driver for a missing symbol.
+void require_recent_driver() {
+  constexpr int kNeeded = 13;
+  int version = 0;
+  reinterpret_cast<int (*)(int*)>(dlsym(RTLD_DEFAULT, "cuDriverGetVersion"))(&version);
+  require(version / 1000 >= kNeeded, "The NVIDIA driver supports CUDA ", version / 1000, ", and onefit needs ", kNeeded,
+          ": update it to 580 or later, or set device=\"cpu\".");
+}
+
 const Plugin& open_plugin() {
+  require_recent_driver();
   const auto path = installed_file("libonefit_cuda.so");
   require(exists(path), "This machine has a GPU, but onefit was built without CUDA. Install it again with nvcc on the ",
           "PATH, or set device=\"cpu\".");

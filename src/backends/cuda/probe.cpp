@@ -32,12 +32,30 @@ std::string bus_address(CUdevice device) {
   return address.data();
 }
 
+/// What NVML calls the device if it is a MIG instance.
+std::string instance_name(CUdevice device) {
+  CUuuid id{};
+  check(cuDeviceGetUuid(&id, device));
+  std::string name = "MIG";
+  for (int i = 0; const unsigned char byte : id.bytes) {
+    const bool starts_group = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0);
+    name += concat(starts_group ? "-" : "", std::hex, byte / 16, byte % 16);
+    ++i;
+  }
+  return name;
+}
+
 /// NVML numbers the cards in its own way and ignores CUDA_VISIBLE_DEVICES, so they are matched by address.
 nvmlDevice_t find_card(CUdevice device) {
   static const nvmlReturn_t started = NVML(nvmlInit_v2)();
   check_nvml(started);
   nvmlDevice_t card = nullptr;
   check_nvml(NVML(nvmlDeviceGetHandleByPciBusId_v2)(bus_address(device).c_str(), &card));
+  unsigned mode = NVML_DEVICE_MIG_DISABLE;
+  unsigned pending = 0;
+  if (NVML(nvmlDeviceGetMigMode)(card, &mode, &pending) == NVML_SUCCESS && mode == NVML_DEVICE_MIG_ENABLE) {
+    check_nvml(NVML(nvmlDeviceGetHandleByUUID)(instance_name(device).c_str(), &card));
+  }
   return card;
 }
 
@@ -61,7 +79,10 @@ DeviceState probe_device(int index) {
   const CUdevice device = device_at(index);
   nvmlDevice_t card = find_card(device);
   nvmlMemory_v2_t memory{.version = nvmlMemory_v2};
-  check_nvml(NVML(nvmlDeviceGetMemoryInfo_v2)(card, &memory));
+  const nvmlReturn_t status = NVML(nvmlDeviceGetMemoryInfo_v2)(card, &memory);
+  require(status != NVML_ERROR_NOT_SUPPORTED, "cuda:", index,
+          " has no memory of its own, which onefit does not support. Set device=\"cpu\".");
+  check_nvml(status);
 
   DeviceState state{describe(device)};
   state.info = {concat("cuda:", index), state.target.name, state.target.memory, static_cast<int64_t>(memory.free), {}};

@@ -46,6 +46,8 @@ Work work_of(const Activate& op) { return {op.out.bytes() + op.in.bytes()}; }
 Work work_of(const ActivateBackward& op) { return {op.d_out.bytes() + 2 * op.in.bytes()}; }
 Work work_of(const Rope& op) { return {2 * op.out.bytes()}; }
 Work work_of(const ScoreLogits& op) { return {3 * op.logits.bytes()}; }
+Work work_of(const SummariseShard& shard) { return {shard.op.logits.bytes()}; }
+Work work_of(const ScoreShard& op) { return {2 * op.shard.op.logits.bytes()}; }
 Work work_of(const AdamW& op) { return {8 * op.grad.bytes()}; }
 
 }  // namespace
@@ -77,6 +79,10 @@ void DryBackend::run(const Op& op, std::span<std::byte> /*workspace*/) {
   if (std::holds_alternative<AwaitTransfers>(op)) seconds_ = std::max(seconds_, transfers_end_);
   if (const auto* update = std::get_if<AdamW>(&op); update != nullptr && update->mean.data >= host_address()) {
     seconds_ += static_cast<double>(2 * update->mean.bytes() + update->low.bytes()) / kLinkBytesPerSecond;
+  }
+  if (const auto* collective = std::get_if<Collective>(&op);
+      collective != nullptr && collective->team == Team::shards) {
+    seconds_ += static_cast<double>(collective->data.bytes()) / kLinkBytesPerSecond;
   }
   const Work work = std::visit([](const auto& arguments) { return work_of(arguments); }, op);
   const double computing = work.flops / (work.dtype == DType::bf16 ? bf16_flops_ : f32_flops_);

@@ -112,6 +112,17 @@ class RemoteBackend final : public Backend {
     return std::async(std::launch::deferred, [claim] { return claim->take(); });
   }
 
+  std::future<void> fence() override {
+    std::vector<std::shared_ptr<Claim>> claims;
+    for (int index = 0; index < selected_.count; ++index) {
+      const Audience rank = selected_.only(index);
+      rank.tell(Download{claims.emplace_back(std::make_shared<Claim>(rank))->ticket(), address_of(kArenaSegment), 1});
+    }
+    return std::async(std::launch::deferred, [claims] {
+      for (const auto& claim : claims) claim->take();
+    });
+  }
+
   HostMemory host_memory(int64_t bytes) override {
     int64_t segment = kArenaSegment + 1;
     while (!segments_.insert(segment).second) ++segment;

@@ -1,0 +1,61 @@
+"""Data of any size on its way to the engine, in memory that does not grow with it."""
+
+import itertools
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import TypeVar
+
+from onefit.data import Data, Record, read_records
+from onefit.errors import OnefitError
+
+Item = TypeVar("Item")
+
+_BATCH_ROWS = 256
+
+
+def in_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
+    rest = iter(items)
+    while batch := list(itertools.islice(rest, _BATCH_ROWS)):
+        yield batch
+
+
+def feed(items: Iterable[Item]) -> Callable[[], list[Item]]:
+    """What the engine calls for more. The first rows are read now, so that most mistakes show before any download."""
+    batches = in_batches(items)
+    rest = itertools.chain([next(batches, [])], batches)
+    return lambda: next(rest, [])
+
+
+class Shelf:
+    """Records in a temporary file, to be had by their index."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._starts = array("q", [0])
+        try:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+            for record in records:
+                self._starts.append(self._starts[-1] + self._file.write(pickle.dumps(record)))
+            self._file.flush()
+        except OSError as error:
+            raise OnefitError(
+                f"Cannot keep the rows in a temporary file: {error}. Set TMPDIR to another folder."
+            ) from None
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: int) -> Record:
+        start, end = self._starts[index], self._starts[index + 1]
+        record: Record = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        return record
+
+
+def index_records(name: str, data: Data | None, known: Collection[str]) -> Shelf | list[Record]:
+    """`read_records`, for any order. The user's own objects are not copied."""
+    is_arrow = hasattr(data, "features") and getattr(data, "format", {}).get("type") != "custom"
+    return (Shelf if is_arrow or isinstance(data, str | os.PathLike) else list)(read_records(name, data, known))
