@@ -55,9 +55,12 @@ void Collectives::run(const Context& context, const Collective& op) const {
   switch (op.exchange) {
     case Exchange::sum:
       return nccl("ncclAllReduce", data, data, op.data.count(), type, kSum, team, context.stream);
-    case Exchange::sum_at_root:
-      follow(context.side_stream, context.stream);
-      return nccl("ncclReduce", data, data, op.data.count(), type, kSum, op.root, team, context.side_stream);
+    case Exchange::sum_at_root: {
+      // The kernels of two teams can deadlock if they run at once.
+      cudaStream_t stream = teams_.size() > 1 ? context.stream : context.side_stream;
+      follow(stream, context.stream);
+      return nccl("ncclReduce", data, data, op.data.count(), type, kSum, op.root, team, stream);
+    }
     case Exchange::gather:
       return nccl("ncclAllGather", op.in.data, data, op.in.bytes(), kUint8, team, context.stream);
     case Exchange::broadcast:

@@ -43,8 +43,6 @@ void Server::on(const command::Open& open) {
   }
   // The arena cannot be lent to another process, and NCCL's attempt would keep it from being given back.
   setenv("NCCL_GRAPH_REGISTER", "0", 0);
-  // Two teams are then at work at once, which can deadlock unless all ranks start their kernels in one order.
-  if (assignment_.shards > 1 && assignment_.ranks > assignment_.shards) setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
   backend_ = assignment_.gpu ? cuda::make_backend(assignment_.index) : cpu::make_backend({"cpu", 0, open.threads});
   ++openings_;
   const int shards = assignment_.shards;
