@@ -189,12 +189,15 @@ void Loop::run_step(Host& host, const Hooks& hooks, const Assignment& assignment
       {"grad_norm", norm}, {"learning_rate", rate}, {"num_tokens", static_cast<double>(state.num_input_tokens_seen)}};
 }
 
+void Loop::log_if_due(const Hooks& hooks) {
+  if (!control_.should_log || progress_.unlogged.sums.empty()) return;
+  Metrics metrics = progress_.unlogged.take();
+  metrics.insert(last_step_.begin(), last_step_.end());
+  log(hooks, metrics);
+}
+
 void Loop::log_evaluate_save(Host& host, const Hooks& hooks) {
-  if (control_.should_log && !progress_.unlogged.sums.empty()) {
-    Metrics metrics = progress_.unlogged.take();
-    metrics.insert(last_step_.begin(), last_step_.end());
-    log(hooks, metrics);
-  }
+  log_if_due(hooks);
   if (control_.should_evaluate) track_best(evaluate(host, hooks, {}, "eval"));
   if (!control_.should_save) return;
   save(host, hooks);
@@ -207,6 +210,7 @@ void Loop::log_evaluate_save(Host& host, const Hooks& hooks) {
 /// these very weights.
 void Loop::rescue(Host& host, const Hooks& hooks) {
   if (state().global_step == saved_step_) return;
+  log_if_due({});
   try {
     save(host, hooks);
     host.note(concat("The steps so far are saved in ", checkpoint_folder(options_, saved_step_).string(), "."));

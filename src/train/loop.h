@@ -30,6 +30,7 @@ class Loop {
   void run_step(Host& host, const Hooks& hooks, const Assignment& assignment);
   void save(Host& host, const Hooks& hooks);
   void rescue(Host& host, const Hooks& hooks);
+  void log_if_due(const Hooks& hooks);
   void log_evaluate_save(Host& host, const Hooks& hooks);
   void track_best(const Metrics& metrics);
   void log(const Hooks& hooks, Metrics& metrics);

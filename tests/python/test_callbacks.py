@@ -39,8 +39,8 @@ def at_step(step, act):
         {"logging_steps": 2, "eval_strategy": "steps", "eval_steps": 3, "save_steps": 4, "logging_first_step": True},
         {"logging_strategy": "epoch", "eval_strategy": "epoch", "save_strategy": "epoch", "eval_on_start": True},
         {"logging_steps": 0.5, "save_strategy": "no", "gradient_accumulation_steps": 2, "max_steps": 3},
-        {"eval_strategy": "steps", "eval_steps": 1, "eval_delay": 3},
-        {"eval_strategy": "epoch", "eval_delay": 2},
+        {"eval_strategy": "steps", "eval_steps": 1, "eval_delay": 3, "logging_steps": 4},
+        {"eval_strategy": "epoch", "eval_delay": 2, "logging_steps": 4},
     ],
 )
 def test_events_come_in_the_order_of_transformers(schedule, make_sft, tiny_model, tmp_path):
