@@ -51,7 +51,8 @@ if (files("onefit") / "lib" / "libonefit_gloo.so").is_file():
 PYTHON
 
 packages=$(venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
-cmake -S "$root/examples/cpp" -B example -DCMAKE_PREFIX_PATH="$packages" > /dev/null
-cmake --build example
+venv/bin/pip install --quiet cmake
+venv/bin/cmake -S "$root/examples/cpp" -B example -DCMAKE_PREFIX_PATH="$packages" > /dev/null
+venv/bin/cmake --build example
 example/train_and_generate "$root/models/qwen2-tiny" cpu | grep 'After training'
 echo "pip install of ${2:-the folder} works $mode."
