@@ -28,7 +28,7 @@ def describe(figures: Figures, unit: str) -> str:
     return ", ".join([result, *(f"{name} {value:.4g}" for name, value in figures.items() if name != "result")])
 
 
-def report(name: str, with_peer: bool) -> str:
+def report(name: str, peer_module: str | None) -> str:
     work = WORKLOADS[name]
     unit = "tokens/s" if isinstance(work, Sft | Generate) else "s"
     if isinstance(work, Loading) and not work.weights.exists():
@@ -41,7 +41,7 @@ def report(name: str, with_peer: bool) -> str:
     parts = [f"{name}: {describe(ours, unit)}"]
     if isinstance(work, Sft | Generate | Grpo) and work.device != "cpu":
         parts.append(f"{speed_over(work.limit()):.1%} of the limit of {describe({'result': work.limit()}, unit)}")
-    if with_peer and (peer := call_apart("peer", "measure", name)):
+    if peer_module and (peer := call_apart(peer_module, "measure", name)):
         parts.append(f"{speed_over(peer['result']):.2f} x the peer's {describe(peer, unit)}")
     return " | ".join(parts)
 
@@ -49,16 +49,22 @@ def report(name: str, with_peer: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Benchmarks: " + ", ".join(WORKLOADS))
     parser.add_argument("patterns", nargs="+", help="names, with * for any text")
-    parser.add_argument("--no-peer", action="store_true")
+    parser.set_defaults(peer="peer")
+    parser.add_argument("--no-peer", dest="peer", action="store_const", const=None)
+    parser.add_argument(
+        "--llama-cpp", dest="peer", action="store_const", const="llamacpp", help="as the peer of cpu-generate"
+    )
     arguments = parser.parse_args()
     matches = {pattern: fnmatch.filter(WORKLOADS, pattern) for pattern in arguments.patterns}
     if unknown := [pattern for pattern, names in matches.items() if not names]:
         parser.error(f"no benchmark matches {', '.join(unknown)}")
+    if arguments.peer == "llamacpp" and arguments.patterns != ["cpu-generate"]:
+        parser.error("--llama-cpp is for cpu-generate alone")
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault(FILES, folder)
         for names in matches.values():
             for name in names:
-                print(report(name, not arguments.no_peer), flush=True)
+                print(report(name, arguments.peer), flush=True)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,9 @@ class Source:
         from httpx import HTTPError
         from huggingface_hub import constants, snapshot_download
 
-        options = self.download_options | ({"local_files_only": True} if constants.HF_HUB_OFFLINE else {})
+        options = dict(self.download_options)
+        if constants.HF_HUB_OFFLINE:
+            options["local_files_only"] = True
         with blame(f"{self.name} is not a folder, and the hub did not give it", OSError, ValueError, HTTPError):
             try:
                 return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=ignored, **options))

@@ -141,9 +141,8 @@ class OnlineTrainer(Trainer[Config]):
         self._extra_columns.clear()
         extras = self._reward_extras(rollouts[0].evaluating, self.state)
         scores = self._rewards.score(self._engine.core, samples, self._prompts_of(rollouts).columns, extras)
-        self._latest = CompletionTable(
-            samples, dict(zip(self._rewards.names, scores, strict=True)) | self._extra_columns
-        )
+        by_name = dict(zip(self._rewards.names, scores, strict=True))
+        self._latest = CompletionTable(samples, {**by_name, **self._extra_columns})
         return scores
 
     def _completions(self) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from onefit import _core
 from onefit.errors import OnefitError, blame
@@ -36,7 +37,7 @@ def place(options: _core.EngineOptions) -> None:
 def _start(environments: Sequence[Environment], kind: str, timeout: float) -> Callable[[], None]:
     """Ray reserves the devices of all ranks or of none, on as few machines as it can."""
     group = ray.util.placement_group([{kind: 1}] * len(environments), strategy="PACK")
-    actors = []
+    actors: list[Any] = []
 
     def stop() -> None:
         with suppress(Exception):  # Ray may have shut down, and taken them with it.

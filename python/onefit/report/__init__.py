@@ -16,7 +16,10 @@ from onefit.preview import Preview
 from onefit.report.charts import Chart, Point
 
 _MOST_COMPLETIONS = 16
-_LEADING = ("loss", "reward", "objective/scores", "rewards/accuracies", "mean_token_accuracy", "grad_norm")
+_LEADING = (
+    *("loss", "reward", "objective/scores", "rewards/accuracies", "mean_token_accuracy"),
+    *("grad_norm", "entropy", "completions/mean_length", "learning_rate"),
+)
 _NOT_CURVES = ("step", "epoch", "num_tokens", "runtime")
 
 
