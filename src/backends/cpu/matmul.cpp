@@ -3,6 +3,7 @@
 #include <cblas.h>
 
 #include <array>
+#include <utility>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/vector.h"
@@ -12,27 +13,33 @@ namespace onefit::cpu {
 namespace {
 
 constexpr int64_t kFewRows = 16;
-constexpr int kLanes = 16;
-using Lanes = float __attribute__((vector_size(kLanes * sizeof(float))));
 
-template <class T>
+template <class T, int kCount>
+using Vector __attribute__((vector_size(kCount * sizeof(T)))) = T;
+
+template <class Lanes>
+constexpr int kLanes = sizeof(Lanes) / sizeof(float);
+
+template <class Lanes, class T>
 ONEFIT_SHARED void load(Lanes& to, const T* from) {
 #pragma omp simd
-  for (int lane = 0; lane < kLanes; ++lane) to[lane] = widen(from[lane]);
+  for (int lane = 0; lane < kLanes<Lanes>; ++lane) to[lane] = widen(from[lane]);
 }
 
-/// From the loop above, GCC stores two halves and loads them as one, which stalls.
+/// Spelt lane by lane, this is two instructions. From a loop or a vector conversion GCC makes five or more.
+template <class Lanes>
 ONEFIT_SHARED void load(Lanes& to, const Bf16* from) {
-  using Halves = uint16_t __attribute__((vector_size(sizeof(Lanes) / 2)));
-  using Words = uint32_t __attribute__((vector_size(sizeof(Lanes))));
-  Halves halves;
-  memcpy(&halves, from, sizeof(halves));
-  const Words words = __builtin_convertvector(halves, Words) << 16;
-  memcpy(&to, &words, sizeof(to));
+  [&]<size_t... kLane>(std::index_sequence<kLane...>) {
+    Vector<uint16_t, sizeof...(kLane)> halves;
+    memcpy(&halves, from, sizeof(halves));
+    const auto words = Vector<uint32_t, sizeof...(kLane)>{halves[kLane]...} << 16;
+    memcpy(&to, &words, sizeof(to));
+  }
+  (std::make_index_sequence<kLanes<Lanes>>());
 }
 
 /// Adds to a kRows x kCols corner of the output its share of a · bᵀ.
-template <int kRows, int kCols, class T>
+template <int kRows, int kCols, class Lanes, class T>
 ONEFIT_SHARED void add_dots(const MatMul& op, int64_t row, int64_t col) {
   const int64_t depth = op.a.cols;
   const float* a = op.a.row<float>(row);
@@ -41,7 +48,7 @@ ONEFIT_SHARED void add_dots(const MatMul& op, int64_t row, int64_t col) {
   const int64_t b_stride = op.b.stride;
   std::array<std::array<Lanes, kCols>, kRows> sums{};
   int64_t k = 0;
-  for (; k + kLanes <= depth; k += kLanes) {
+  for (; k + kLanes<Lanes> <= depth; k += kLanes<Lanes>) {
 #pragma GCC unroll 4
     for (int j = 0; j < kCols; ++j) {
       __builtin_prefetch(b + (j + kCols) * b_stride + k);
@@ -62,25 +69,35 @@ ONEFIT_SHARED void add_dots(const MatMul& op, int64_t row, int64_t col) {
       const Lanes lanes = sums[i][j];
       float sum = 0;
 #pragma omp simd reduction(+ : sum)
-      for (int lane = 0; lane < kLanes; ++lane) sum += lanes[lane];
+      for (int lane = 0; lane < kLanes<Lanes>; ++lane) sum += lanes[lane];
       for (int64_t rest = k; rest < depth; ++rest) sum += a[i * a_stride + rest] * widen(b[j * b_stride + rest]);
       op.out.row<float>(row + i)[col + j] += op.scale * sum;
     }
   }
 }
 
-template <int kCols, class T>
+template <int kCols, class Lanes, class T>
 ONEFIT_SHARED void add_columns(const MatMul& op, int64_t col) {
+  constexpr int kRows = kLanes<Lanes> / 4;  // The sums then fill half of the registers.
   int64_t row = 0;
-  for (; row + 4 <= op.out.rows; row += 4) add_dots<4, kCols, T>(op, row, col);
-  for (; row < op.out.rows; ++row) add_dots<1, kCols, T>(op, row, col);
+  for (; row + kRows <= op.out.rows; row += kRows) add_dots<kRows, kCols, Lanes, T>(op, row, col);
+  for (; row < op.out.rows; ++row) add_dots<1, kCols, Lanes, T>(op, row, col);
 }
 
-template <class T>
-VECTORISED void add_directly(const MatMul& op) {
+template <class Lanes, class T>
+VECTORISED void add_in_lanes(const MatMul& op) {
   int64_t col = 0;
-  for (; col + 4 <= op.out.cols; col += 4) add_columns<4, T>(op, col);
-  for (; col < op.out.cols; ++col) add_columns<1, T>(op, col);
+  for (; col + 4 <= op.out.cols; col += 4) add_columns<4, Lanes, T>(op, col);
+  for (; col < op.out.cols; ++col) add_columns<1, Lanes, T>(op, col);
+}
+
+/// A vector that is wider than the processor's would live on the stack.
+template <class T>
+void add_directly(const MatMul& op) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f")) return add_in_lanes<Vector<float, 16>, T>(op);
+#endif
+  add_in_lanes<Vector<float, 8>, T>(op);
 }
 
 /// Widens `b` a slab at a time.
@@ -135,7 +152,7 @@ void run(const Context& context, const MatMul& op) {
   // Columns are shared out first, since then each thread reads weights of its own. Narrow outputs split by rows too.
   const int64_t col_tiles =
       std::min(round_up(ceil_div(op.out.cols, kCpuPanelCols), threads), ceil_div(op.out.cols, 64));
-  const int64_t cols = round_up(ceil_div(op.out.cols, col_tiles), kLanes);
+  const int64_t cols = round_up(ceil_div(op.out.cols, col_tiles), 16);
   const int64_t across = ceil_div(op.out.cols, cols);
   const int64_t rows = direct ? op.out.rows : ceil_div(op.out.rows, ceil_div(threads, across));
 
