@@ -201,9 +201,9 @@ void add_factory(nb::class_<Trainer>& trainer, const char* name,
                  Trainer (*factory)(const ModelOptions&, const EngineOptions&, const TrainOptions&, const Options&,
                                     Feed<Item>, EvalData, const Engine*)) {
   const auto fed = [factory](const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
-                             const Options& options, const typename Feed<Item>::Source& data,
-                             std::vector<Item> eval_data, const Engine* earlier) {
-    return factory(model, engine, train, options, Feed<Item>(data), std::move(eval_data), earlier);
+                             const Options& options, const typename Feed<Item>::Source& data, EvalData eval_data,
+                             const Engine* earlier) {
+    return factory(model, engine, train, options, Feed<Item>(data), std::forward<EvalData>(eval_data), earlier);
   };
   trainer.def_static(name, fed, nb::arg("model"), nb::arg("engine"), nb::arg("train"), nb::arg("options"),
                      nb::arg("data"), nb::arg("eval_data"), nb::arg("earlier").none(), WithoutGil());
