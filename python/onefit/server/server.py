@@ -5,6 +5,7 @@ import atexit
 import signal
 import socket
 import threading
+from collections.abc import Callable
 from typing import Self
 
 from aiohttp import web
@@ -27,6 +28,21 @@ def listen(config: ServerConfig) -> socket.socket:
     with blame(f"Cannot listen on host {config.host}, port {config.port}", OSError, OverflowError, UnicodeError):
         family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
         return socket.create_server((config.host, config.port), family=family, backlog=_BACKLOG)
+
+
+def _start_thread(name: str, work: Callable[[], None]) -> threading.Event:
+    """The event is set at its end. `join` will not do: once a signal has interrupted it, it takes the thread for ended,
+    and a thread that returns from the engine while Python exits aborts the process."""
+    ended = threading.Event()
+
+    def run() -> None:
+        try:
+            work()
+        finally:
+            ended.set()
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return ended
 
 
 class Server:
@@ -52,12 +68,8 @@ class Server:
         self.url: str = f"http://{f'[{config.host}]' if ':' in config.host else config.host}:{self.port}"
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
-        self._threads = (
-            threading.Thread(target=self._run_loop, args=(routes, listener), name="onefit-http", daemon=True),
-            threading.Thread(target=self._service.run, name="onefit-engine", daemon=True),
-        )
-        for thread in self._threads:
-            thread.start()
+        self._loop_ended = _start_thread("onefit-http", lambda: self._run_loop(routes, listener))
+        self._engine_ended = _start_thread("onefit-engine", self._service.run)
         engine.server = self
         atexit.register(self.close)
         log.info("Serving %s at %s/v1.", catalog.base_name, self.url)
@@ -72,7 +84,7 @@ class Server:
         """Serves until SIGTERM or Ctrl-C, and then closes. If the engine fails, that is raised."""
         usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            self._threads[1].join()
+            self._engine_ended.wait()
             if self._engine.server is self:
                 raise OnefitError(self._service.failure())
         except KeyboardInterrupt:
@@ -90,11 +102,11 @@ class Server:
         self._service.pause(False)
         self._loop.call_soon_threadsafe(self._closing.set)
         try:
-            self._threads[0].join(self._config.shutdown_timeout)
+            self._loop_ended.wait(self._config.shutdown_timeout)
         finally:
             self._service.stop()
-            for thread in self._threads:
-                thread.join()
+            self._loop_ended.wait()
+            self._engine_ended.wait()
 
     def __enter__(self) -> Self:
         return self
