@@ -77,6 +77,7 @@ class TrainingConfig(EngineConfig):
     UNNEEDED = frozenset(
         # Precision follows `dtype`; the planner chooses kernels, recomputation and batches.
         {"bf16", "fp16", "tf32", "bf16_full_eval", "fp16_full_eval", "use_liger_kernel", "liger_kernel_config"}
+        | {"activation_checkpointing", "activation_checkpointing_kwargs"}
         | {"gradient_checkpointing", "gradient_checkpointing_kwargs", "auto_find_batch_size", "use_cache"}
         | {"torch_compile", "torch_compile_backend", "torch_compile_mode", "torch_empty_cache_steps"}
         | {"per_device_eval_batch_size", "eval_accumulation_steps", "eval_do_concat_batches", "batch_eval_metrics"}
