@@ -92,7 +92,7 @@ def grpo(model, folder, **options):
 
 
 def dpo(model, folder, **options):
-    pairs = [{"prompt": ids[:2], "chosen": ids[2:], "rejected": ids[:1:-1]} for ids in oracle.random_ids(LENGTHS)]
+    pairs = [{"prompt": ids[:2], "chosen": ids[2:], "rejected": ids[:0:-1]} for ids in oracle.random_ids(LENGTHS)]
     args = onefit.DPOConfig(folder, dtype="float32", **oracle.QUIET | options)
     return onefit.DPOTrainer(model, args=args, train_dataset=pairs)
 

@@ -8,7 +8,7 @@ import sys
 import oracle
 import pytest
 
-RUN = """
+RUN = r"""
 import re, sys
 sys.modules["torch"] = None
 from onefit.cli import main
