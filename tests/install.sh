@@ -54,5 +54,5 @@ packages=$(venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("platl
 venv/bin/pip install --quiet cmake
 venv/bin/cmake -S "$root/examples/cpp" -B example -DCMAKE_PREFIX_PATH="$packages" > /dev/null
 venv/bin/cmake --build example
-example/train_and_generate "$root/models/qwen2-tiny" cpu | grep 'After training'
+example/train_and_generate "$root/models/qwen2-tiny" cpu | grep 'After training.* with 104 105 106 107'
 echo "pip install of ${2:-the folder} works $mode."

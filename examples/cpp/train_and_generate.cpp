@@ -41,8 +41,8 @@ void run(const fs::path& folder, const std::string& device) {
   train.output_dir = fs::temp_directory_path();
   train.save_strategy = "no";
   train.per_device_train_batch_size = 4;
-  train.max_steps = 40;
-  train.learning_rate = 3e-3;
+  train.max_steps = 200;
+  train.learning_rate = 1e-2;
 
   onefit::Rows rows;
   for (int32_t first = 96; first < 104; ++first) rows.push_back({count_from(first, 16), {}});
