@@ -30,7 +30,7 @@ class Ranker:
             name.removeprefix("head_layer."): each.float() for name, each in weights.items() if "head_layer" in name
         }
         with torch.device("meta"):
-            encoder: Any = transformers.DebertaV2Model(config)
+            encoder: Any = transformers.DebertaV2Model(config)  # type: ignore[no-untyped-call, unused-ignore]
         encoder.load_state_dict(
             {name: weights[f"pretrained_model.{name}"] for name in encoder.state_dict()}, assign=True
         )
