@@ -6,6 +6,8 @@ CUDA ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null),AUTO,OFF)
 ARCHS ?=
 BUILD := build/dev
 JOBS ?= $(shell nproc)
+# Processes that share the Python tests, with one thread each. The tests of a GPU need it to themselves.
+WORKERS ?=
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
@@ -24,7 +26,12 @@ demo: build
 
 test: .venv/group-test build-tests
 	.venv/bin/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+ifeq ($(WORKERS),)
 	.venv/bin/pytest
+else
+	OMP_NUM_THREADS=1 .venv/bin/pytest -n $(WORKERS) --dist loadfile -m 'not alone'
+	.venv/bin/pytest -m alone
+endif
 
 test-long: export ONEFIT_LONG := 1
 test-long: test-sanitized test test-installs

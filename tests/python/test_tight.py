@@ -28,7 +28,9 @@ def park_and_poison(monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gemma3", "opt350"])
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 def test_tiles_and_parking_leave_the_gradient_as_it_is(tiny_model, device, tmp_path, family, lora):
-    folder = tiny_model(family, layers=5, **{"ffn_dim" if family == "opt350" else "intermediate_size": 1024})
+    # Not ReLU: of four million inputs some lie so near zero that rounding decides their gradient.
+    shape = {"ffn_dim": 1024, "activation_function": "gelu"} if family == "opt350" else {"intermediate_size": 1024}
+    folder = tiny_model(family, layers=5, **shape)
     adapter = oracle.make_adapter(folder, tmp_path / "adapter") if lora else None
     rows = oracle.random_rows([500, 70, 300], unlabelled=0 if lora else 60)
 

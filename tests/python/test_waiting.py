@@ -7,6 +7,8 @@ import pytest
 import onefit
 from onefit import DoesNotFit, _core
 
+pytestmark = pytest.mark.alone
+
 MIB = 2**20
 
 
