@@ -16,6 +16,7 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(lora_alpha))
         .def_rw(FIELD(lora_dropout))
         .def_rw(FIELD(use_rslora))
+        .def_rw(FIELD(gaussian_start))
         .def_rw(FIELD(target_modules))
         .def_rw(FIELD(target_pattern))
         .def_rw(FIELD(exclude_modules))
@@ -116,6 +117,8 @@ void bind_generation(nb::module_& module) {
         .def_rw(FIELD(logprobs))
         .def_rw(FIELD(prompt_logprobs))
         .def_rw(FIELD(constraint))
+        .def_rw(FIELD(allowed_token_ids))
+        .def_rw(FIELD(bad_words_ids))
         .def("check", &Bound::check);
   }
   const nb::class_<AdapterHandle> handle(module, "Adapter");

@@ -62,7 +62,8 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(truncation_mode))
         .def_rw(FIELD(packing))
         .def_rw(FIELD(packing_strategy))
-        .def_rw(FIELD(eval_packing));
+        .def_rw(FIELD(eval_packing))
+        .def_rw(FIELD(neftune_noise_alpha));
   }
   {
     using Bound = OnlineOptions;

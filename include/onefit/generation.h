@@ -43,6 +43,8 @@ struct SamplingParams {
   std::optional<int> logprobs;              ///< Report each sampled token and this many of the likeliest.
   std::optional<int> prompt_logprobs;       ///< The same for each prompt token after the first.
   std::function<TokenFilter()> constraint;  ///< Starts a filter for each completion.
+  Tokens allowed_token_ids;                 ///< Empty allows all.
+  std::vector<Tokens> bad_words_ids;        ///< Runs of tokens that no completion may hold.
 
   /// As in vLLM, a temperature too small to divide by counts as zero.
   bool is_greedy() const { return temperature < 1e-5; }

@@ -29,6 +29,7 @@ struct LoraOptions {
   std::vector<std::pair<std::string, int>> rank_pattern;
   std::vector<std::pair<std::string, double>> alpha_pattern;
   std::vector<std::string> modules_to_save;  ///< Modules, or their parents, of which the adapter has a whole copy.
+  bool gaussian_start = false;  ///< A is normal with a deviation of 1 / rank, not uniform within 1 / sqrt(inputs).
 };
 
 /// bitsandbytes' 4-bit settings.

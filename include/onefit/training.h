@@ -112,6 +112,8 @@ struct SftOptions {
   bool packing = false;
   std::string packing_strategy = "bfd";  ///< Or "bfd_split" or "wrapped".
   std::optional<bool> eval_packing;      ///< Default: `packing`.
+  /// NEFTune: in training, a row's embeddings get uniform noise of up to this over sqrt(its length * their width).
+  std::optional<double> neftune_noise_alpha;
 };
 
 /// What the trainers that sample their own completions have in common.

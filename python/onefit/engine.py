@@ -152,7 +152,7 @@ class Engine:
             if not params.skip_special_tokens and any(token in stop for stop in stops for token in specials):
                 raise unsupported("stop", params.stop, "Put special tokens in stop_token_ids.")
             self.prepare_stops()
-        return params.constrained(lambda: self._constraints)
+        return params.constrained(self.tokenizer, lambda: self._constraints)
 
     def open_adapter(self, folder: Path) -> _core.Adapter:
         """A folder whose files have changed is a new adapter, for which nothing is cached."""

@@ -42,7 +42,13 @@ _Listener = Callable[[Sequence[_core.NewToken]], None]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 _Item = TypeVar("_Item")
 
-_GENERATION_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_GENERATION_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
+
+
+def _sampling_defaults(generation_config: Mapping[str, Any]) -> SamplingParams:
+    given = {name: generation_config.get(name) for name in _GENERATION_DEFAULTS}
+    given["max_tokens"] = given.pop("max_new_tokens")
+    return SamplingParams(**{name: value for name, value in given.items() if value is not None})
 
 
 @dataclass(init=False)
@@ -53,6 +59,7 @@ class LLMConfig(EngineConfig):
     tokenizer_revision: str | None = None
     skip_tokenizer_init: bool = False
     generation_config: Literal["auto", "vllm"] = "auto"  # Whether generation_config.json gives sampling defaults.
+    override_generation_config: dict[str, Any] | None = None  # Defaults that win over that file's.
     revision: str | None = None
     hf_token: str | bool | None = None
     download_dir: str | None = None
@@ -77,7 +84,7 @@ class LLMConfig(EngineConfig):
         **dict.fromkeys(("cpu_offload_gb", "offload_group_size"), 0),
         **dict.fromkeys(("enable_return_routed_experts", "return_sampling_mask"), False),
         **dict.fromkeys(("convert", "kv_cache_dtype", "lora_dtype", "runner", "tokenizer_mode"), "auto"),
-        **dict.fromkeys(("hf_overrides", "kv_cache_memory_bytes", "override_generation_config")),
+        **dict.fromkeys(("hf_overrides", "kv_cache_memory_bytes")),
         **dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens", "logits_processors")),
         **dict.fromkeys(("allowed_media_domains", "mm_processor_kwargs", "offload_params", "pooler_config")),
         **dict.fromkeys(("chat_template", "profiler_config", "structured_outputs_config")),
@@ -86,6 +93,14 @@ class LLMConfig(EngineConfig):
     def unneeded(self) -> list[str]:
         idle = [name for name in ("max_loras", "max_lora_rank") if name in self.given() and not self.enable_lora]
         return super().unneeded() + idle
+
+    def default_overrides(self) -> dict[str, Any]:
+        overrides = self.override_generation_config or {}
+        with blame("override_generation_config"):
+            if others := overrides.keys() - _GENERATION_DEFAULTS:
+                raise OnefitError(f"it may set {', '.join(_GENERATION_DEFAULTS)}, but not {min(others)}.")
+            _sampling_defaults(overrides)
+        return overrides
 
     def hub_options(self) -> dict[str, Any]:
         """Under the names that `from_pretrained` has for them."""
@@ -140,7 +155,9 @@ class LLM:
                 raise OnefitError(f"A trainer has placed this model already. Leave out {', '.join(options)}.")
             self._attach(handle.engine, handle)
             return
+        overrides = config.default_overrides()
         self._attach(config.plan_engine(handle), handle, own_defaults=config.generation_config == "auto")
+        self._overrides = overrides
         if config.target is None:
             try:
                 self._engine.load(show_progress=config.use_tqdm_on_load)
@@ -158,6 +175,7 @@ class LLM:
         self._engine = engine
         self._name = model.name_or_path
         self._defaults_folder = model.folder if own_defaults else None
+        self._overrides: dict[str, Any] = {}
         self._request_ids = itertools.count()
 
     @property
@@ -195,9 +213,8 @@ class LLM:
         """What a request with no parameters gets: the defaults, changed by the model's generation_config.json."""
         path = self._defaults_folder and self._defaults_folder / "generation_config.json"
         saved = read_json_object(path) if path and path.exists() else {}
-        options = {name: saved.get(name) for name in _GENERATION_DEFAULTS} | {"max_tokens": saved.get("max_new_tokens")}
         with blame(path):
-            return SamplingParams(**{name: value for name, value in options.items() if value is not None})
+            return _sampling_defaults({**saved, **self._overrides})
 
     def generate(
         self,

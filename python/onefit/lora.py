@@ -23,6 +23,7 @@ class LoraConfig(Options):
     lora_alpha: float = 8
     lora_dropout: float = 0.0
     use_rslora: bool = False
+    init_lora_weights: Literal[True, "gaussian"] | None = True
     target_modules: list[str] | str | None = None
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
@@ -36,7 +37,6 @@ class LoraConfig(Options):
     )
     REFUSED: ClassVar[Mapping[str, object]] = {
         "bias": "none",
-        "init_lora_weights": True,
         "megatron_core": "megatron.core",
         "qalora_group_size": 16,
         **dict.fromkeys(("ensure_weight_tying", "inference_mode", "lora_bias"), False),
@@ -53,6 +53,7 @@ class LoraConfig(Options):
         targets, excluded, layers = self.target_modules, self.exclude_modules, self.layers_to_transform
         return self.fill(
             _core.LoraOptions(),
+            gaussian_start=self.init_lora_weights == "gaussian",
             target_modules=targets if isinstance(targets, list) else [],
             target_pattern=targets if isinstance(targets, str) else "",
             exclude_modules=excluded if isinstance(excluded, list) else [],

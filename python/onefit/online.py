@@ -64,7 +64,7 @@ class OnlineConfig(TrainingConfig):
             require(tokenizer)
         return self.fill(
             struct,
-            sampling=sampling.constrained(lambda: Constraints(require(tokenizer))),
+            sampling=sampling.constrained(tokenizer, lambda: Constraints(require(tokenizer))),
             reward_names=rewards.names if rewards else [],
             reward_weights=self.reward_weights or [],
             reward_models=[model.core_options(self, None)[0] for model in rewards.models] if rewards else [],

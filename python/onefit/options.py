@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import inspect
 import typing
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
@@ -44,7 +45,8 @@ def report_unneeded(names: Iterable[str]) -> None:
 class Options:
     """A dataclass whose fields are the options that it honours. Each value is checked as it is set.
 
-    A subclass lists the other options that scripts carry, and inherits the lists of its bases.
+    A subclass lists the other options that scripts carry, and inherits the lists of its bases. It may honour
+    what they refuse.
     """
 
     RENAMED: ClassVar[Mapping[str, str]] = {}  # An older spelling, and today's.
@@ -56,7 +58,8 @@ class Options:
         assert issubclass(base, Options)
         cls.RENAMED = {**base.RENAMED, **cls.RENAMED}
         cls.UNNEEDED = base.UNNEEDED | cls.UNNEEDED
-        cls.REFUSED = {**base.REFUSED, **cls.REFUSED}
+        honoured = inspect.get_annotations(cls)
+        cls.REFUSED = {**{name: off for name, off in base.REFUSED.items() if name not in honoured}, **cls.REFUSED}
         for name, default in {**dict.fromkeys(cls.UNNEEDED), **cls.REFUSED}.items():
             setattr(cls, name, default)
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from onefit import _core
-from onefit.options import Options
+from onefit.options import Options, unsupported
 from onefit.structured import Constraints, StructuredOutputsParams
+from onefit.tokenizer import Tokenizer, check_text, encode
 
 
 @dataclass(init=False)
@@ -21,6 +22,8 @@ class SamplingParams(Options):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
     stop: list[str] | str | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
@@ -36,7 +39,7 @@ class SamplingParams(Options):
     REFUSED: ClassVar[Mapping[str, object]] = {
         "best_of": 1,
         "spaces_between_special_tokens": True,
-        **dict.fromkeys(("allowed_token_ids", "bad_words", "extra_args", "guided_decoding", "logits_processors")),
+        **dict.fromkeys(("extra_args", "guided_decoding", "logits_processors")),
         **dict.fromkeys(("logprob_token_ids", "prompt_logprob_start", "prompt_logprob_token_ids", "output_kind")),
         **dict.fromkeys(("repetition_detection", "skip_reading_prefix_cache", "stream_interval", "watermarking")),
         **dict.fromkeys(("thinking_token_budget", "trace_decode_token_ids", "truncate_prompt_tokens")),
@@ -47,15 +50,21 @@ class SamplingParams(Options):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.to_core().check()
+        if not all(word.strip() for word in self.bad_words or ()):
+            raise unsupported("bad_words", self.bad_words, "A word cannot be blank; ban such tokens with logit_bias.")
         if self.structured_outputs is not None:
             StructuredOutputsParams.read(self.structured_outputs)
 
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
-    def constrained(self, constraints: Callable[[], Constraints]) -> _core.SamplingParams:
-        """`to_core`, with the compiled `structured_outputs`."""
+    def constrained(
+        self, tokenizer: "Tokenizer | None", constraints: Callable[[], Constraints]
+    ) -> _core.SamplingParams:
+        """`to_core`, with what needs the tokenizer: `bad_words` and `structured_outputs`."""
         params = self.to_core()
+        words = [check_text("bad_words", word).lstrip() for word in self.bad_words or ()]
+        params.bad_words_ids = encode(tokenizer, [*words, *(f" {word}" for word in words)], templated=True)
         if self.structured_outputs is not None:
             params.constraint = constraints().compile(self.structured_outputs)
         return params
@@ -65,5 +74,6 @@ class SamplingParams(Options):
             _core.SamplingParams(),
             stop=self.stop_strings(),
             stop_token_ids=self.stop_token_ids or [],
+            allowed_token_ids=self.allowed_token_ids or [],
             logit_bias=self.logit_bias or {},
         )

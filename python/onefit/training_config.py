@@ -96,10 +96,11 @@ class TrainingConfig(EngineConfig):
     REFUSED: ClassVar[Mapping[str, object]] = {
         "debug": "",
         "label_smoothing_factor": 0,
+        "neftune_noise_alpha": None,  # SFT has it.
         **dict.fromkeys(("logging_nan_inf_filter", "save_safetensors"), True),
         **dict.fromkeys(("full_determinism", "ignore_data_skip", "restore_callback_states_from_checkpoint"), False),
         **dict.fromkeys(("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "router_aux_loss_coef")),
-        **dict.fromkeys(("include_for_metrics", "neftune_noise_alpha", "optim_args")),
+        **dict.fromkeys(("include_for_metrics", "optim_args")),
         **dict.fromkeys(("optim_target_modules", "trackio_bucket_id", "trackio_static_space_id")),
     }
 

@@ -17,7 +17,7 @@ ONEFIT_SHARED uint64_t derive_key(uint64_t key, uint64_t counter) {
 }
 
 /// The purposes that share a user's seed, kept apart.
-enum class Stream : uint64_t { weights, adapter, order, dropout, requests, rollouts, unseeded, served };
+enum class Stream : uint64_t { weights, adapter, order, dropout, requests, rollouts, unseeded, served, noise };
 
 ONEFIT_SHARED uint64_t derive_key(uint64_t seed, Stream stream) {
   return derive_key(seed, static_cast<uint64_t>(stream));

@@ -24,6 +24,7 @@ void SamplingParams::check() const {
     require(!std::isnan(bias), "logit_bias of token ", token, " must be a number.");
   }
   require(std::ranges::none_of(stop, &std::string::empty), "stop cannot hold an empty string.");
+  require(std::ranges::none_of(bad_words_ids, &Tokens::empty), "bad_words cannot hold a word of no tokens.");
   require(min_tokens >= 0, "min_tokens must be at least 0, not ", min_tokens, ".");
   if (max_tokens) {
     require(*max_tokens >= 1, "max_tokens must be at least 1, not ", *max_tokens, ".");
@@ -53,6 +54,8 @@ void check_prompt(const std::string& what, const Tokens& prompt, int64_t vocabul
 void check_params(const SamplingParams& params, int64_t vocabulary) {
   params.check();
   check_ids("stop_token_ids", params.stop_token_ids, vocabulary);
+  check_ids("allowed_token_ids", params.allowed_token_ids, vocabulary);
+  for (const Tokens& word : params.bad_words_ids) check_ids("bad_words", word, vocabulary);
   for (const auto& [token, bias] : params.logit_bias) check_ids("logit_bias", {token}, vocabulary);
 }
 

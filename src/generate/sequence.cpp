@@ -48,27 +48,17 @@ bool Sequence::is_penalised() const {
 }
 
 void Sequence::add_mask(int32_t row, std::vector<uint32_t>& masks) {
-  const bool first = !filter_;
-  if (first) filter_ = params().constraint();
-  auto [bits, may_end, error] = filter_(first ? std::nullopt : std::optional(tokens_.back()));
-  bits.resize(MaskLogits::words(vocabulary_.sampled) - 1);
-  if (const int64_t last = vocabulary_.sampled % 32; last > 0) bits.back() &= (1U << last) - 1;
-  for (const int32_t token : vocabulary_.end_tokens) {
-    uint32_t& word = bits[token / 32];
-    word = may_end ? word | 1U << token % 32 : word & ~(1U << token % 32);
-  }
-  if (error.empty() && std::ranges::count(bits, 0) == std::ssize(bits)) error = "it allows no token of this model.";
-  if (!error.empty()) {
-    dead_end_ = concat("structured_outputs: ", error);
-    return;
-  }
+  if (!sieve_) sieve_.emplace(params(), vocabulary_);
+  const auto [bits, dead_end] = sieve_->next(completion().tokens);
+  dead_end_ = dead_end;
+  if (!dead_end.empty()) return;
   masks.push_back(row);
   masks.insert(masks.end(), bits.begin(), bits.end());
 }
 
 Sampler Sequence::draw(int32_t row, std::vector<LogitEdit>& edits, std::vector<uint32_t>& masks) {
   const SamplingParams& given = params();
-  if (given.constraint) add_mask(row, masks);
+  if (Sieve::applies_to(given)) add_mask(row, masks);
   std::map<int32_t, LogitEdit> own;
   const auto edit = [&](int32_t token) -> LogitEdit& {
     return own.try_emplace(token, LogitEdit{row, token}).first->second;
@@ -137,7 +127,7 @@ void Sequence::accept(int32_t token, LogProbs logprobs) {
   } else if (std::ssize(tokens_) == limit_) {
     made.finish_reason = "length";
   }
-  if (finished()) filter_ = nullptr;
+  if (finished()) sieve_.reset();
 }
 
 }  // namespace onefit

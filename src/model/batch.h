@@ -4,6 +4,7 @@
 #include <cstring>
 #include <functional>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "ops/device.h"
@@ -22,6 +23,14 @@ struct CacheAccess {
   int64_t max_length = 0;
 };
 
+/// Uniform noise on the embeddings of some rows, of up to `size` over the root of their width.
+struct Noise {
+  int64_t first_row = 0;
+  int64_t rows = 0;
+  uint64_t key = 0;
+  float size = 0;
+};
+
 struct Batch {
   /// The most rows that a batch of this run has. Every activation is given room for that many, so that addresses and
   /// the peak do not depend on the batch.
@@ -35,6 +44,7 @@ struct Batch {
   std::optional<CacheAccess> cache;
   Tensor dropout_keys, wanted_dropout_keys;  ///< One a row. Absent turns dropout off.
   Tensor adapters, wanted_adapters;          ///< The slot of each row, or -1. Absent if the model has no slots.
+  std::span<const Noise> noises{};
   /// Told on the way back that the gradients from this layer on are whole.
   std::function<void(int)> on_gradients{};
 };

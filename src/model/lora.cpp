@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
+#include "base/random.h"
 #include "model/patterns.h"
 
 namespace onefit {
@@ -140,6 +142,21 @@ AdapterSpec select_modules(const ModelSpec& model, LoraOptions options) {
   require(!selected.empty(), "target_modules=\"", options.target_pattern, join(options.target_modules),
           "\" selects no module. ", describe_choices(model));
   return {std::move(options), std::move(selected), std::move(whole)};
+}
+
+std::vector<float> gaussian_start(uint64_t key, int64_t rank, int64_t first_col, int64_t cols) {
+  std::vector<float> a;
+  a.reserve(rank * cols);
+  for (int64_t row = 0; row < rank; ++row) {
+    const uint64_t row_key = derive_key(key, row);
+    for (auto col = static_cast<uint32_t>(first_col); col < first_col + cols; ++col) {
+      // Box and Muller's transform.
+      const float radius = std::sqrt(-2 * std::log(random_unit(row_key, 2 * col)));
+      const float angle = 2 * std::numbers::pi_v<float> * random_unit(row_key, 2 * col + 1);
+      a.push_back(radius * std::cos(angle) / static_cast<float>(rank));
+    }
+  }
+  return a;
 }
 
 }  // namespace onefit

@@ -36,4 +36,7 @@ struct AdapterSpec {
 /// Selects modules by PEFT's rules. A target that selects nothing is an error.
 AdapterSpec select_modules(const ModelSpec& model, LoraOptions options);
 
+/// Those columns of a new A matrix under `LoraOptions::gaussian_start`, row by row.
+std::vector<float> gaussian_start(uint64_t key, int64_t rank, int64_t first_col, int64_t cols);
+
 }  // namespace onefit

@@ -390,7 +390,12 @@ void Model::start_adapter(uint64_t seed) {
       const uint64_t key = derive_key(derive_key(seed, Stream::adapter), module.lora->key + slice.whole_first_row);
       const float radius = 1 / std::sqrt(static_cast<float>(whole_extent(module.spec->col_cuts, a.cols)));
       device_.for_shards([&](int shard) {
-        device_.run(FillRandom{a, key, 0, radius, 0, module.spec->first_col(shard)});
+        const int64_t first_col = module.spec->first_col(shard);
+        if (blueprint_.adapter && blueprint_.adapter->options.gaussian_start) {
+          device_.upload(a, gaussian_start(key, a.rows, first_col, a.cols));
+        } else {
+          device_.run(FillRandom{a, key, 0, radius, 0, first_col});
+        }
       });
     }
   }

@@ -1,6 +1,7 @@
 #include "model/tape.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "ops/workspace.h"
 
@@ -29,9 +30,15 @@ Value& Tape::embed_tokens(const Module& table) {
   const Value ids{.data = batch_.tokens, .dropout_keys = batch_.dropout_keys, .adapters = batch_.adapters};
   Value& out = derive(ids, take(ids.data.rows, table.spec->cols), is_trained(table));
   const bool is_cut = table.spec->has_cut_rows();
-  if (is_cut) device_.run(Fill{with_spare_cols(out.data)});
+  const bool is_noisy = !batch_.noises.empty();
+  if (is_cut || is_noisy) device_.run(Fill{with_spare_cols(out.data)});
+  // The embeddings are added onto the noise, which so needs no memory. It is counted once, and is not to be scaled.
+  const float unit = 1 / (std::sqrt(static_cast<float>(out.data.cols)) * model_.spec().embedding_scale);
   device_.for_shards([&](int shard) {
-    device_.run(GatherRows{out.data, table.weight.value, batch_.tokens, false, table.spec->first_row(shard)});
+    for (const auto& [first_row, rows, key, size] : batch_.noises) {
+      device_.run(FillRandom{out.data.row_range(first_row, rows), key, 0, is_cut && shard > 0 ? 0 : size * unit});
+    }
+    device_.run(GatherRows{out.data, table.weight.value, batch_.tokens, is_noisy, table.spec->first_row(shard)});
   });
   if (is_cut) device_.sum_over_shards(out.data);
   const auto scale = [this](const Tensor& t) {

@@ -1,13 +1,15 @@
 #include "train/micro_batch.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace onefit {
 
 std::vector<Group> find_groups(const std::vector<Passage>& passages) {
   std::vector<Group> groups;
   for (int64_t index = 0; index < std::ssize(passages); ++index) {
-    const auto& [row, weight, name] = passages[index];
+    const auto& [row, weight, name, noise] = passages[index];
+    expect(!name || noise == 0, "no noise in a group");
     if (!name) {
       groups.push_back({index, 0, {length_of(*row)}});
       continue;
@@ -58,6 +60,10 @@ MicroBatch::MicroBatch(const std::vector<Passage>& passages, std::span<const Par
     const Row& row = *passages[index].row;
     const uint64_t common_key = derive_key(key, group.first);
     const uint64_t own_key = derive_key(key, index);
+    if (const double alpha = passages[index].noise; alpha > 0) {
+      noises.push_back({size32(tokens), end - begin, derive_key(own_key, Stream::noise),
+                        static_cast<float>(alpha / std::sqrt(length_of(row)))});
+    }
     for (int32_t position = 0; position < begin; ++position) key_sources.push_back(prompt_row + position);
     for (auto position = static_cast<int32_t>(begin); position < end; ++position) {
       const int32_t label = position + 1 < length_of(row) ? label_at(row, position + 1) : kNoLabel;

@@ -34,7 +34,8 @@ std::vector<std::vector<Part>> split_groups(std::span<const Group> groups, const
 struct MicroBatch {
   static constexpr int64_t kNoPassage = -1;
 
-  /// Dropout depends on `key`, the passage and the position; in a common prompt, on the group in place of the passage.
+  /// Dropout and noise depend on `key`, the passage and the position; in a common prompt, on the group in place of the
+  /// passage.
   MicroBatch(const std::vector<Passage>& passages, std::span<const Part> parts, bool gather_targets, uint64_t key);
 
   /// An upper bound on the words of the arrays.
@@ -45,6 +46,7 @@ struct MicroBatch {
   std::vector<uint32_t> dropout_keys;
   // Of the sequences: each shared prompt, and each passage's own rows.
   std::vector<int32_t> query_starts{0}, key_starts{0}, key_sources;
+  std::vector<Noise> noises;
   // One for each row that reaches the head.
   std::vector<int32_t> wanted, targets;
   std::vector<uint32_t> wanted_dropout_keys;

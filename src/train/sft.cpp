@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "train/methods.h"
@@ -7,9 +8,9 @@
 namespace onefit {
 namespace {
 
-std::vector<Passage> passages_of(const Rows& rows, double weight) {
+std::vector<Passage> passages_of(const Rows& rows, double weight, double noise = 0) {
   std::vector<Passage> passages(rows.size());
-  std::ranges::transform(rows, passages.begin(), [weight](const Row& row) { return Passage{&row, weight}; });
+  std::ranges::transform(rows, passages.begin(), [=](const Row& row) { return Passage{&row, weight, {}, noise}; });
   return passages;
 }
 
@@ -61,7 +62,8 @@ class Sft final : public Method {
         }
       }
     }
-    const std::vector<Passage> passages = passages_of(rows, likelihood_weight(targets));
+    const std::vector<Passage> passages =
+        passages_of(rows, likelihood_weight(targets), options_.neftune_noise_alpha.value_or(0));
 
     Metrics measured;
     host.with_learner([&](const Learner& learner) {
@@ -143,6 +145,9 @@ std::unique_ptr<Method> make_sft(const ModelLimits& model, const TrainOptions& t
                                  Feed<Row> rows, Rows eval_rows, std::vector<std::string>& notes) {
   require_one_of("truncation_mode", options.truncation_mode, {"keep_start", "keep_end"});
   require_one_of("packing_strategy", options.packing_strategy, {"bfd", "bfd_split", "wrapped"});
+  const double noise = options.neftune_noise_alpha.value_or(0);
+  require(noise >= 0 && std::isfinite(static_cast<float>(noise)),
+          "neftune_noise_alpha must be finite and at least 0, not ", noise, ".");
   options.max_length = RowLimits(model).settle(options.max_length);
   require(options.max_length || !(options.packing || options.eval_packing.value_or(false)),
           "packing needs max_length, the size of a pack.");

@@ -29,7 +29,8 @@ class Pass {
              const std::function<void(int)>& on_gradients = {}) {
     const std::optional<AdapterSpec>& adapter = model_.blueprint().adapter;
     learning_ = true;
-    if (settings_.dropout && adapter && adapter->options.lora_dropout > 0) dropout_key_ = dropout_key;
+    drops_ = settings_.dropout && adapter && adapter->options.lora_dropout > 0;
+    dropout_key_ = dropout_key;
     weigher_ = weigher;
     run(groups, on_gradients);
   }
@@ -43,7 +44,7 @@ class Pass {
   void run(std::span<const Group> groups, const std::function<void(int)>& on_gradients) {
     const std::vector<std::vector<Part>> micro_batches = split_groups(groups, settings_);
     for (const std::vector<Part>& parts : micro_batches) {
-      run(MicroBatch(passages_, parts, settings_.gather_targets, dropout_key_.value_or(0)),
+      run(MicroBatch(passages_, parts, settings_.gather_targets, dropout_key_),
           &parts == &micro_batches.back() ? on_gradients : nullptr);
     }
   }
@@ -84,7 +85,8 @@ class Pass {
     batch.sequences = {starts, settings_.share_prompts ? parcel.add(micro.key_starts) : starts, settings_.limits()};
     if (settings_.share_prompts) batch.key_sources = parcel.add(micro.key_sources);
     if (settings_.gather_targets) batch.wanted = parcel.add(micro.wanted);
-    if (dropout_key_) {
+    batch.noises = micro.noises;
+    if (drops_) {
       batch.dropout_keys = parcel.add(micro.dropout_keys);
       batch.wanted_dropout_keys = parcel.add(micro.wanted_dropout_keys);
     }
@@ -122,7 +124,8 @@ class Pass {
   Distribution distribution_;
   PassageScores& scores_;
   bool learning_ = false;
-  std::optional<uint64_t> dropout_key_;
+  bool drops_ = false;
+  uint64_t dropout_key_ = 0;
   Weigher weigher_;
 };
 

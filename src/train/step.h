@@ -56,6 +56,7 @@ struct Passage {
   const Row* row = nullptr;
   double weight = 0;
   std::optional<int64_t> group{};  ///< Neighbours with the same one share the prompt that they have in common.
+  double noise = 0;                ///< NEFTune's alpha. Not for a group, whose prompt has one embedding for all.
 };
 
 /// For each passage, a score for each of its targets.

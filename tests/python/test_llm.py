@@ -140,6 +140,11 @@ def test_the_folders_generation_config_gives_the_defaults(make_llm, tiny_model, 
     (folder / "generation_config.json").write_text(json.dumps({"top_k": 1, "max_new_tokens": 5}))
     assert make_llm(folder).generate("Once")[0].outputs[0].token_ids == reference_ids(tiny_model(), list(b"Once"), 5)
     assert make_llm(folder, generation_config="vllm").get_default_sampling_params() == SamplingParams()
+    changed = make_llm(folder, override_generation_config={"temperature": 0.5, "max_new_tokens": 3})
+    assert changed.get_default_sampling_params() == SamplingParams(top_k=1, temperature=0.5, max_tokens=3)
+    for wrong, named in (({"num_beams": 2}, "not num_beams"), ({"top_p": 2}, "top_p must be")):
+        with pytest.raises(OnefitError, match=f"override_generation_config.*{named}"):
+            make_llm(folder, override_generation_config=wrong)
 
 
 def test_token_ids_need_no_tokenizer_and_dummy_weights_no_file(make_llm, tiny_model, tmp_path):

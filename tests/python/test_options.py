@@ -70,7 +70,7 @@ def test_training_arguments_of_transformers_train(closing, tiny_model, tmp_path)
     ("config", "options", "message"),
     [
         (SFTConfig, {"learning_rte": 1}, "no option learning_rte. Did you mean learning_rate?"),
-        (SFTConfig, {"neftune_noise_alpha": 5}, "neftune_noise_alpha=5 is not supported"),
+        (GRPOConfig, {"neftune_noise_alpha": 5}, "neftune_noise_alpha=5 is not supported"),
         (SFTConfig, {"report_to": ["mlflow"]}, "report_to=['mlflow'] is not supported. Give 'tensorboard' or"),
         (SFTConfig, {"optim": "sgd"}, "optim='sgd' is not supported. Give 'adamw_torch_fused' or"),
         (SFTConfig, {"max_steps": 2.5}, "max_steps=2.5 is not supported. Give a whole number."),
@@ -85,7 +85,12 @@ def test_training_arguments_of_transformers_train(closing, tiny_model, tmp_path)
         (SamplingParams, {"top_k": 0.01}, "top_k=0.01"),
         (SamplingParams, {"top_p": 0}, "top_p"),
         (SamplingParams, {"n": 2**40}, "n=1099511627776 is out of range"),
-        (SamplingParams, {"bad_words": ["x"]}, "bad_words"),
+        (SamplingParams, {"bad_words": ["x", " "]}, "A word cannot be blank"),
+        (
+            LoraConfig,
+            {"init_lora_weights": "pissa"},
+            "init_lora_weights='pissa' is not supported. Give True or 'gaussian'",
+        ),
     ],
 )
 def test_a_wrong_option_is_refused_by_name(config, options, message):
@@ -97,6 +102,7 @@ def test_a_wrong_option_is_refused_by_name(config, options, message):
     "options",
     [
         {"learning_rate": -1.0},
+        {"neftune_noise_alpha": -1.0},
         {"lr_scheduler_type": "sawtooth"},
         {"per_device_train_batch_size": 0},
         {"warmup_ratio": 2},

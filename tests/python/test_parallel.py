@@ -41,6 +41,18 @@ def assert_same_run(one, other, folders, step=2):
     assert_close(*(oracle.saved_weights(folder / f"checkpoint-{step}") for folder in folders))
 
 
+@pytest.mark.parametrize("layout", [REPLICAS, SHARDS])
+def test_noise_and_a_gaussian_start_are_those_of_one_rank(tiny_model, placed, tmp_path, layout):
+    lora = onefit.LoraConfig(target_modules="all-linear", init_lora_weights="gaussian")
+    options = LAST_GRADIENT | {"lora": lora, "neftune_noise_alpha": 5}
+    folders = [tmp_path / "one", tmp_path / "several"]
+    runs = [
+        train(oracle.sft_trainer(tiny_model(), ROWS, folder, **placed(each, len(ROWS)), **options))
+        for folder, each in zip(folders, (ALONE, layout), strict=True)
+    ]
+    assert_same_run(*runs, folders)
+
+
 @pytest.mark.parametrize(
     ("family", "layout", "lora"),
     [

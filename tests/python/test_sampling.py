@@ -107,6 +107,47 @@ def test_penalties_steer_the_draw_and_leave_the_log_probabilities_raw(llm, refer
     assert_close(oracle.drawn_logprobs(steered), oracle.torch_logprobs(reference, ids)[-40:])
 
 
+def test_allowed_ids_and_bad_words_give_the_text_of_transformers(llm, reference):
+    allowed, words = list(b" abcdef"), []
+    for _ in range(4):
+        banned = [list(f"{space}{word}".encode()) for word in words for space in ("", " ")]
+        prompt = torch.tensor([[*PROMPT, 0]])  # transformers would let a word start in the prompt.
+        theirs = reference.generate(
+            prompt,
+            max_new_tokens=24,
+            do_sample=False,
+            prefix_allowed_tokens_fn=lambda *_: allowed,
+            bad_words_ids=banned or None,
+        )[0, -24:].tolist()
+        assert greedy(llm, prompt.tolist(), 24, allowed_token_ids=allowed, bad_words=words) == [theirs]
+        text = bytes(theirs).decode()
+        assert not any(word in text for word in words)
+        words.append(text.strip()[: 3 - len(words) % 3])
+
+
+def test_bad_words_narrow_a_constraint_and_leave_other_requests_alone(llm):
+    params = [
+        SamplingParams(n=16, seed=0, structured_outputs={"regex": "[ab]{6}"}, bad_words=["aa", "bb"]),
+        SamplingParams(temperature=0, max_tokens=8, ignore_eos=True),
+    ]
+    narrowed, free = llm.generate([PROMPT] * 2, params, use_tqdm=False)
+    assert {each.text for each in narrowed.outputs} == {"ababab", "bababa"}
+    assert [free.outputs[0].token_ids] == greedy(llm, [PROMPT])
+
+
+@pytest.mark.parametrize(
+    ("params", "blamed"),
+    [
+        ({"allowed_token_ids": [97], "bad_words": ["aaa"]}, "bad_words"),
+        ({"allowed_token_ids": [tiny.END_ID], "min_tokens": 1}, "allowed_token_ids"),
+        ({"allowed_token_ids": [97], "structured_outputs": {"regex": "b"}}, "allowed_token_ids"),
+    ],
+)
+def test_options_that_leave_no_token_are_named(llm, params, blamed):
+    with pytest.raises(OnefitError, match=f"{blamed}: it leaves no token"):
+        generate(llm, [PROMPT], **params)
+
+
 def test_top_log_probabilities_and_ranks_are_each_requests_own(llm, reference):
     asked = [5, 0, 2]
     params = [SamplingParams(logprobs=count, prompt_logprobs=count, seed=3, max_tokens=6) for count in asked]

@@ -9,10 +9,15 @@ from onefit.options import Options, unsupported
 from onefit.sampling import SamplingParams
 
 MOST_COMPLETIONS = 128  # Of one request, over all its prompts.
-_MOST_STOPS, _LONGEST_STOP, _MOST_TOKEN_IDS = 32, 256, 1024
+_MOST_STOPS, _MOST_BAD_WORDS, _LONGEST_STRING, _MOST_TOKEN_IDS = 32, 128, 256, 1024
 
 # These differ in a request, or it has no use for them.
 _NOT_AS_IN_LLM = {"logprobs", "max_tokens", "detokenize"}
+
+
+def _check_strings(name: str, strings: list[str], most: int) -> None:
+    if len(strings) > most or any(len(each) > _LONGEST_STRING for each in strings):
+        raise OnefitError(f"{name} may have {most} strings of {_LONGEST_STRING} characters.")
 
 
 @dataclass(init=False)
@@ -48,10 +53,9 @@ class Sampled(SamplingParams):
             raise OnefitError(
                 "Give only one of response_format, structured_outputs and a tool_choice that forces a call."
             )
-        stops = self.stop_strings()
-        if len(stops) > _MOST_STOPS or any(len(stop) > _LONGEST_STOP for stop in stops):
-            raise OnefitError(f"stop may have {_MOST_STOPS} strings of {_LONGEST_STOP} characters.")
-        for name in ("logit_bias", "stop_token_ids"):
+        _check_strings("stop", self.stop_strings(), _MOST_STOPS)
+        _check_strings("bad_words", self.bad_words or [], _MOST_BAD_WORDS)
+        for name in ("allowed_token_ids", "logit_bias", "stop_token_ids"):
             if len(getattr(self, name) or ()) > _MOST_TOKEN_IDS:
                 raise OnefitError(f"{name} may have {_MOST_TOKEN_IDS:,} entries.")
         return SamplingParams(**defaults.given() | given | own | {"structured_outputs": next(iter(chosen), None)})
