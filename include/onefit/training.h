@@ -162,7 +162,7 @@ struct OnlineDpoOptions : OnlineOptions {
 struct DpoOptions {
   std::optional<int64_t> max_length = 1024;       ///< Of a prompt with one completion.
   std::string truncation_mode = "keep_start";     ///< Or "keep_end".
-  std::vector<std::string> loss_type{"sigmoid"};  ///< Any of "sigmoid", "hinge", "ipo", "robust" and "sft", summed.
+  std::vector<std::string> loss_type{"sigmoid"};  ///< Summed. docs/dpo.md lists them.
   std::vector<double> loss_weights;               ///< Default: all one.
   double beta = 0.1;
   double label_smoothing = 0;  ///< Of "robust".

@@ -14,7 +14,19 @@ from onefit.tokenizer import Tokenizer
 from onefit.trainer import Metrics, Trainer
 from onefit.training_config import TrainingConfig
 
-Loss = Literal["sigmoid", "hinge", "ipo", "robust", "sft"]
+Loss = Literal[
+    "sigmoid",
+    "hinge",
+    "ipo",
+    "robust",
+    "sft",
+    "sigmoid_norm",
+    "apo_zero",
+    "apo_down",
+    "bco_pair",
+    "nca_pair",
+    "sppo_hard",
+]
 
 
 @dataclass(init=False)

@@ -59,7 +59,7 @@ class Options:
         cls.RENAMED = {**base.RENAMED, **cls.RENAMED}
         cls.UNNEEDED = base.UNNEEDED | cls.UNNEEDED
         honoured = inspect.get_annotations(cls)
-        cls.REFUSED = {**{name: off for name, off in base.REFUSED.items() if name not in honoured}, **cls.REFUSED}
+        cls.REFUSED = {name: off for name, off in {**base.REFUSED, **cls.REFUSED}.items() if name not in honoured}
         for name, default in {**dict.fromkeys(cls.UNNEEDED), **cls.REFUSED}.items():
             setattr(cls, name, default)
 

@@ -11,7 +11,7 @@ from onefit import _core
 from onefit.data import Data, Record, read_records
 from onefit.errors import OnefitError, blame
 from onefit.model import ModelLike
-from onefit.options import refuse
+from onefit.options import refuse, unsupported
 from onefit.sft_data import RowEncoder
 from onefit.streams import feed, index_records
 from onefit.tokenizer import Tokenizer, require
@@ -38,8 +38,13 @@ class SFTConfig(TrainingConfig):
     RENAMED: ClassVar[Mapping[str, str]] = {"max_seq_length": "max_length"}
     UNNEEDED = frozenset(
         {"activation_offloading", "dataset_num_proc", "pad_token", "padding_free", "remove_unused_columns"}
+        | {"dataset_kwargs"}  # TRL reads only skip_prepare_dataset from it.
     )
-    REFUSED: ClassVar[Mapping[str, object]] = {"dataset_kwargs": None}
+
+    def settle(self) -> None:
+        if isinstance(given := self.given().get("dataset_kwargs"), Mapping) and given.get("skip_prepare_dataset"):
+            raise unsupported("dataset_kwargs", given, "Leave it out: rows of input_ids and labels are not tokenised.")
+        super().settle()
 
 
 class SFTTrainer(Trainer[SFTConfig]):

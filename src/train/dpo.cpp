@@ -12,20 +12,32 @@
 namespace onefit {
 namespace {
 
+PairLoss operator+(const PairLoss& a, const PairLoss& b) {
+  return {a.loss + b.loss, a.d_chosen + b.d_chosen, a.d_rejected + b.d_rejected};
+}
+
 /// One of the summed losses. `mean_chosen_tokens` is that of the pair's batch.
 PairLoss pair_loss(const DpoOptions& options, const std::string& type, const Contest& pair, double mean_chosen_tokens) {
   const auto& [chosen, rejected] = pair;
   if (type == "sft") return {-chosen.policy.logprob / mean_chosen_tokens, -1 / mean_chosen_tokens, 0};
-  if (type == "ipo") {
-    // As in TRL, the margin is of means over tokens.
-    const auto [loss, slope] = dpo_ipo(
-        chosen.log_ratio() / chosen.policy.targets - rejected.log_ratio() / rejected.policy.targets, options.beta);
-    return {loss, slope / chosen.policy.targets, -slope / rejected.policy.targets};
-  }
-  const auto [loss, slope] = type == "hinge"    ? dpo_hinge(pair.margin(), options.beta)
-                             : type == "robust" ? dpo_robust(pair.margin(), options.beta, options.label_smoothing)
-                                                : dpo_sigmoid(pair.margin(), options.beta);
-  return {loss, slope, -slope};
+  // Every other loss is made of terms, each for the margin c * the chosen one's log-ratio + r * the rejected one's.
+  const auto term = [&](const auto& function, double c, double r, double share = 1) {
+    const auto [loss, slope] = function(c * pair.chosen.log_ratio() + r * pair.rejected.log_ratio(), options.beta);
+    return PairLoss{share * loss, share * slope * c, share * slope * r};
+  };
+  const auto robust = [&](double margin, double beta) { return dpo_robust(margin, beta, options.label_smoothing); };
+  if (type == "hinge") return term(dpo_hinge, 1, -1);
+  if (type == "robust") return term(robust, 1, -1);
+  // As in TRL, IPO's margin is of means over tokens.
+  if (type == "ipo") return term(dpo_ipo, 1 / chosen.policy.targets, -1 / rejected.policy.targets);
+  if (type == "sigmoid_norm") return term(dpo_sigmoid, 1 / chosen.policy.targets, -1 / rejected.policy.targets);
+  if (type == "apo_zero") return term(dpo_anchored, 1, 0) + term(dpo_anchored, 0, -1);
+  if (type == "apo_down") return term(dpo_anchored, -1, 0) + term(dpo_anchored, 1, -1);
+  if (type == "bco_pair") return term(dpo_sigmoid, 1, 0) + term(dpo_sigmoid, 0, -1);
+  if (type == "sppo_hard") return term(dpo_ipo, 1, 0) + term(dpo_ipo, 0, -1);
+  if (type == "nca_pair")
+    return term(dpo_sigmoid, 1, 0) + term(dpo_sigmoid, -1, 0, 0.5) + term(dpo_sigmoid, 0, -1, 0.5);
+  return term(dpo_sigmoid, 1, -1);
 }
 
 /// Pairs as rows, which their contests point to.
@@ -199,8 +211,7 @@ class Dpo final : public Method {
     for (size_t i = 0; i < options_.loss_type.size(); ++i) {
       const PairLoss own = pair_loss(options_, options_.loss_type[i], pair, place.mean_chosen_tokens);
       const double weight = options_.loss_weights[i] * place.share;
-      sum = {sum.loss + weight * own.loss, sum.d_chosen + weight * own.d_chosen,
-             sum.d_rejected + weight * own.d_rejected};
+      sum = sum + PairLoss{weight * own.loss, weight * own.d_chosen, weight * own.d_rejected};
     }
     return sum;
   }
@@ -274,7 +285,9 @@ std::unique_ptr<Method> make_dpo(const ModelLimits& model, const TrainOptions& t
   options.max_length = RowLimits(model).settle(options.max_length);
   require(!options.loss_type.empty(), "loss_type must name at least one loss.");
   for (const std::string& type : options.loss_type) {
-    require_one_of("loss_type", type, {"sigmoid", "hinge", "ipo", "robust", "sft"});
+    require_one_of("loss_type", type,
+                   {"sigmoid", "hinge", "ipo", "robust", "sft", "sigmoid_norm", "apo_zero", "apo_down", "bco_pair",
+                    "nca_pair", "sppo_hard"});
   }
   if (options.loss_weights.empty()) options.loss_weights.assign(options.loss_type.size(), 1);
   require(options.loss_weights.size() == options.loss_type.size(), "loss_weights has ", options.loss_weights.size(),

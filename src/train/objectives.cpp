@@ -128,6 +128,11 @@ MarginLoss dpo_ipo(double margin, double beta) {
   return {miss * miss, 2 * miss};
 }
 
+MarginLoss dpo_anchored(double margin, double beta) {
+  const double loss = sigmoid(-beta * margin);
+  return {loss, -beta * loss * (1 - loss)};
+}
+
 MarginLoss dpo_robust(double margin, double beta, double noise) {
   const MarginLoss kept = dpo_sigmoid(margin, beta);
   const MarginLoss flipped = dpo_sigmoid(-margin, beta);

@@ -80,4 +80,7 @@ MarginLoss dpo_ipo(double margin, double beta);
 /// Unbiased when a share `noise` of the labels is flipped.
 MarginLoss dpo_robust(double margin, double beta, double noise);
 
+/// APO's loss is bounded, so it gives up on what is far off.
+MarginLoss dpo_anchored(double margin, double beta);
+
 }  // namespace onefit

@@ -50,6 +50,8 @@ def online_trainer(model, output_dir, device, *, lora=None, judge=None, reward=o
     [
         {},
         {"loss_type": ["hinge"], "beta": 0.5, "learning_rate": 4e-4},
+        *({"loss_type": [loss]} for loss in ("sigmoid_norm", "apo_zero", "apo_down", "bco_pair", "nca_pair")),
+        {"loss_type": ["sppo_hard"], "loss_weights": [0.01]},
         {"loss_type": ["ipo"], "beta": 0.5},
         {"loss_type": ["robust"], "label_smoothing": 0.2},
         {"loss_type": ["sigmoid", "sft"], "loss_weights": [0.8, 0.3], "max_length": 24},

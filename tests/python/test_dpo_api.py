@@ -73,7 +73,7 @@ def test_new_pairs_can_be_evaluated_while_the_reference_is_held(make_dpo):
         ({"rows": [{"prompt": "a", "chosen": "b", "rejected": GREEN}]}, "rejected must be text"),
         ({"rows": [{"chosen": BLUE, "rejected": GREEN}]}, "share no first message"),
         ({"rows": [{"chosen": [1], "rejected": [2]}]}, "row 0: prompt"),
-        ({"loss_type": "apo_zero"}, "loss_type='apo_zero'"),
+        ({"loss_type": "discopop"}, "loss_type='discopop'"),
         ({"loss_type": ["sigmoid", "sft"], "loss_weights": [1]}, "loss_weights"),
         ({"max_prompt_length": 512}, "Set max_length"),
     ],

@@ -102,6 +102,7 @@ def test_a_wrong_option_is_refused_by_name(config, options, message):
     "options",
     [
         {"learning_rate": -1.0},
+        {"dataset_kwargs": {"skip_prepare_dataset": True}},
         {"neftune_noise_alpha": -1.0},
         {"lr_scheduler_type": "sawtooth"},
         {"per_device_train_batch_size": 0},
