@@ -153,11 +153,10 @@ class LLM:
         if handle.engine is not None and handle.engine.trained:
             if options:
                 raise OnefitError(f"A trainer has placed this model already. Leave out {', '.join(options)}.")
-            self._attach(handle.engine, handle)
+            self._attach(handle.engine, handle, {})
             return
         overrides = config.default_overrides()
-        self._attach(config.plan_engine(handle), handle, own_defaults=config.generation_config == "auto")
-        self._overrides = overrides
+        self._attach(config.plan_engine(handle), handle, overrides, own_defaults=config.generation_config == "auto")
         if config.target is None:
             try:
                 self._engine.load(show_progress=config.use_tqdm_on_load)
@@ -168,14 +167,14 @@ class LLM:
     @classmethod
     def on_engine(cls, engine: Engine, model: Model) -> Self:
         llm = cls.__new__(cls)
-        llm._attach(engine, model)
+        llm._attach(engine, model, {})
         return llm
 
-    def _attach(self, engine: Engine, model: Model, *, own_defaults: bool = True) -> None:
+    def _attach(self, engine: Engine, model: Model, overrides: dict[str, Any], *, own_defaults: bool = True) -> None:
         self._engine = engine
         self._name = model.name_or_path
         self._defaults_folder = model.folder if own_defaults else None
-        self._overrides: dict[str, Any] = {}
+        self._overrides = overrides
         self._request_ids = itertools.count()
 
     @property
