@@ -47,9 +47,17 @@ bool Sequence::is_penalised() const {
   return params().repetition_penalty != 1 || params().presence_penalty != 0 || params().frequency_penalty != 0;
 }
 
+/// The endings that `min_tokens` rules out for the next draw.
+Tokens Sequence::held_back() const {
+  if (new_tokens() >= params().min_tokens) return {};
+  Tokens endings = vocabulary_.end_tokens;
+  endings.insert(endings.end(), params().stop_token_ids.begin(), params().stop_token_ids.end());
+  return endings;
+}
+
 void Sequence::add_mask(int32_t row, std::vector<uint32_t>& masks) {
   if (!sieve_) sieve_.emplace(params(), vocabulary_);
-  const auto [bits, dead_end] = sieve_->next(completion().tokens);
+  const auto [bits, dead_end] = sieve_->next(completion().tokens, held_back());
   dead_end_ = dead_end;
   if (!dead_end.empty()) return;
   masks.push_back(row);
@@ -71,11 +79,7 @@ Sampler Sequence::draw(int32_t row, std::vector<LogitEdit>& edits, std::vector<u
   for (const auto& [token, bias] : given.logit_bias) {
     edit(token).bias = static_cast<float>(std::clamp(bias, -kLargestBias, kLargestBias));
   }
-  if (new_tokens() < given.min_tokens) {
-    for (const Tokens* endings : {&vocabulary_.end_tokens, &given.stop_token_ids}) {
-      for (const int32_t token : *endings) edit(token).bias = -std::numeric_limits<float>::infinity();
-    }
-  }
+  for (const int32_t token : held_back()) edit(token).bias = -std::numeric_limits<float>::infinity();
   for (const auto& [token, change] : own) edits.push_back(change);
 
   const Sampler sampler{.key = derive_key(key_, length()),

@@ -61,6 +61,7 @@ class Sequence {
  private:
   int64_t new_tokens() const { return length() - std::ssize(request_.prompt); }
   bool is_penalised() const;
+  Tokens held_back() const;
   void add_mask(int32_t row, std::vector<uint32_t>& masks);
   std::optional<std::string> match_stop_string(int32_t token);
 

@@ -30,7 +30,7 @@ bool lacks_only_its_last(const Tokens& word, const Tokens& completion) {
 Sieve::Sieve(const SamplingParams& params, const Vocabulary& vocabulary)
     : params_(params), vocabulary_(vocabulary), filter_(params.constraint ? params.constraint() : nullptr) {}
 
-Sieve::Choice Sieve::next(const Tokens& completion) {
+Sieve::Choice Sieve::next(const Tokens& completion, const Tokens& held_back) {
   const auto dead_end = [](const char* option, const std::string& why = "it leaves no token of this model to draw.") {
     return Choice{{}, concat(option, ": ", why)};
   };
@@ -45,11 +45,7 @@ Sieve::Choice Sieve::next(const Tokens& completion) {
     keep_only(bits, own);
     if (none(bits)) return dead_end("structured_outputs");
   }
-  if (std::ssize(completion) < params_.min_tokens) {
-    for (const Tokens* endings : {&vocabulary_.end_tokens, &params_.stop_token_ids}) {
-      for (const int32_t token : *endings) set(bits, token, false);
-    }
-  }
+  for (const int32_t token : held_back) set(bits, token, false);
   if (!params_.allowed_token_ids.empty()) {
     Bits own(bits.size());
     for (const int32_t token : params_.allowed_token_ids) set(own, token, true);

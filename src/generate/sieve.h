@@ -22,8 +22,8 @@ class Sieve {
 
   Sieve(const SamplingParams& params, const Vocabulary& vocabulary);
 
-  /// Once before each token, with those of the completion so far.
-  Choice next(const Tokens& completion);
+  /// Once before each token, with those of the completion so far, and those that may not come yet.
+  Choice next(const Tokens& completion, const Tokens& held_back);
 
  private:
   const SamplingParams& params_;

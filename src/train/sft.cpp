@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "train/methods.h"
 #include "train/objectives.h"
+#include "train/options.h"
 
 namespace onefit {
 namespace {
@@ -145,9 +145,7 @@ std::unique_ptr<Method> make_sft(const ModelLimits& model, const TrainOptions& t
                                  Feed<Row> rows, Rows eval_rows, std::vector<std::string>& notes) {
   require_one_of("truncation_mode", options.truncation_mode, {"keep_start", "keep_end"});
   require_one_of("packing_strategy", options.packing_strategy, {"bfd", "bfd_split", "wrapped"});
-  const double noise = options.neftune_noise_alpha.value_or(0);
-  require(noise >= 0 && std::isfinite(static_cast<float>(noise)),
-          "neftune_noise_alpha must be finite and at least 0, not ", noise, ".");
+  check_amount("neftune_noise_alpha", options.neftune_noise_alpha.value_or(0));
   options.max_length = RowLimits(model).settle(options.max_length);
   require(options.max_length || !(options.packing || options.eval_packing.value_or(false)),
           "packing needs max_length, the size of a pack.");
