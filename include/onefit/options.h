@@ -30,6 +30,7 @@ struct LoraOptions {
   std::vector<std::pair<std::string, double>> alpha_pattern;
   std::vector<std::string> modules_to_save;  ///< Modules, or their parents, of which the adapter has a whole copy.
   bool gaussian_start = false;  ///< A is normal with a deviation of 1 / rank, not uniform within 1 / sqrt(inputs).
+  bool use_dora = false;        ///< Also trains the length of each row of the adapted matrix.
 };
 
 /// bitsandbytes' 4-bit settings.

@@ -23,6 +23,7 @@ class LoraConfig(Options):
     lora_alpha: float = 8
     lora_dropout: float = 0.0
     use_rslora: bool = False
+    use_dora: bool = False
     init_lora_weights: Literal[True, "gaussian"] | None = True
     target_modules: list[str] | str | None = None
     exclude_modules: list[str] | str | None = None
@@ -39,8 +40,7 @@ class LoraConfig(Options):
         "bias": "none",
         "megatron_core": "megatron.core",
         "qalora_group_size": 16,
-        **dict.fromkeys(("ensure_weight_tying", "inference_mode", "lora_bias"), False),
-        **dict.fromkeys(("use_dora", "use_qalora"), False),
+        **dict.fromkeys(("ensure_weight_tying", "inference_mode", "lora_bias", "use_qalora"), False),
         "target_parameters": None,
         **dict.fromkeys(("trainable_token_indices", "alora_invocation_tokens", "layer_replication", "use_bdlora")),
         **dict.fromkeys(("arrow_config", "astra_config", "corda_config", "eva_config", "kasa_config")),

@@ -19,6 +19,7 @@ const std::set<std::string> kUnderstoodFields{
     "lora_alpha",
     "lora_dropout",
     "use_rslora",
+    "use_dora",
     "target_modules",
     "exclude_modules",
     "layers_to_transform",
@@ -96,7 +97,7 @@ LoraOptions read_adapter_config(const fs::path& folder) {
   }
   for (const auto& [key, value] : config.object().items()) {
     if (!kUnderstoodFields.contains(key) && config.is_on(key))
-      config.refuse(key, "only plain LoRA and rsLoRA are built");
+      config.refuse(key, "only LoRA, rsLoRA and DoRA are built");
   }
 
   LoraOptions options;
@@ -104,6 +105,7 @@ LoraOptions read_adapter_config(const fs::path& folder) {
   options.lora_alpha = config.get("lora_alpha", options.lora_alpha);
   options.lora_dropout = config.get("lora_dropout", options.lora_dropout);
   options.use_rslora = config.is_on("use_rslora");
+  options.use_dora = config.is_on("use_dora");
   read_selection(config, "target_modules", options.target_modules, options.target_pattern);
   read_selection(config, "exclude_modules", options.exclude_modules, options.exclude_pattern);
   options.rank_pattern = read_overrides<int>(config, "rank_pattern");
@@ -143,6 +145,7 @@ void save_adapter(Device& device, const Model& model, const std::string& base_na
               {"lora_alpha", adapter.options.lora_alpha},
               {"lora_dropout", adapter.options.lora_dropout},
               {"use_rslora", adapter.options.use_rslora},
+              {"use_dora", adapter.options.use_dora},
               {"bias", "none"},
               {"fan_in_fan_out", model.find(Role::qkv, 0)->spec->transposed},
               {"rank_pattern", write_overrides<int64_t>(adapter, &LoraShape::rank, adapter.options.r)},

@@ -47,6 +47,8 @@ void require_finite(const StoredTensor& stored) {
 
 Adapter::Adapter(const Model& model, const fs::path& folder, const std::vector<TensorEntry>& entries)
     : id(next_id()), spec(select_modules(model.spec(), read_adapter_config(folder))) {
+  require(!spec.options.use_dora, folder.string(),
+          " has use_dora, which a request cannot bring. Open that folder as the model, or merge it.");
   for (const auto& [name, shape] : spec.modules) {
     require(shape.rank <= model.blueprint().slots.rank, folder.string(), " has rank ", shape.rank, " on ", name,
             ", but the slots have ", model.blueprint().slots.rank, ". Raise max_lora_rank.");

@@ -6,6 +6,7 @@
 
 #include "checkpoint/files.h"
 #include "checkpoint/load.h"
+#include "model/merge.h"
 
 namespace onefit {
 namespace {
@@ -39,24 +40,19 @@ class Staging {
     return {as_stored_.data, dtype, piece.rows, piece.cols, piece.cols};
   }
 
-  void receive(const Tensor& piece, DType dtype, const Bytes& bytes) const {
-    const Tensor landing = piece.dtype == dtype && piece.contiguous() ? piece : stored(piece, dtype);
-    device_.upload(landing, bytes);
+  void receive(const Tensor& piece, Device& sender, const Tensor& sent) const {
+    const Tensor landing = piece.dtype == sent.dtype && piece.contiguous() ? piece : stored(piece, sent.dtype);
+    device_.fetch(landing, sender, sent);
     if (landing.data != piece.data) device_.run(Copy{piece, landing});
   }
 
   /// The piece, merged and converted, as contiguous bytes.
   Tensor prepare(const SavedTensor& saved, int64_t first, Tensor piece) const {
-    const Packed* packed = saved.source.packed;
     const LoraSlice* fold = saved.fold;
-    if (fold != nullptr || packed != nullptr) {
-      const Tensor sum = as_f32_.head(piece.rows);
-      device_.run(packed != nullptr ? Op(Dequantize{sum, *packed, first}) : Copy{sum, piece});
-      if (fold != nullptr) {
-        device_.run(MatMul{
-            sum, fold->b.value.row_range(first, piece.rows), fold->a.value, Form::nn, sum, {}, fold->shape.scale});
-      }
-      piece = sum;
+    if (fold != nullptr || saved.source.packed != nullptr) {
+      piece = as_f32_.head(piece.rows);
+      add_adapter(device_, piece, saved.source, fold, first);
+      if (fold != nullptr && fold->gains) device_.run(Multiply{piece, piece, fold->gains.view(first, piece.rows, 1)});
     }
     if (piece.dtype == saved.dtype && piece.contiguous()) return piece;
     device_.run(Copy{stored(piece, saved.dtype), piece});
@@ -100,11 +96,7 @@ std::vector<SavedTensor> as_they_are(const std::vector<NamedTensor>& tensors) {
 }
 
 SavedTensor merged(const Module& module, const NamedTensor& slice, DType dtype) {
-  if (!module.lora) return {slice, dtype};
-  for (const LoraSlice& adapted : module.lora->slices) {
-    if (slice.name == adapted.name + ".weight") return {slice, dtype, &adapted};
-  }
-  return {slice, dtype};
+  return {slice, dtype, adapter_of(module, slice)};
 }
 
 void save_tensors(Device& device, const fs::path& path, const std::vector<SavedTensor>& tensors,
@@ -146,14 +138,14 @@ void copy_tensors(Device& to, const std::vector<NamedTensor>& targets, Device& f
     const Staging sending(from, source.source.tensor);
     const Staging receiving(to, targets[i].tensor);
     sending.for_pieces([&](int64_t first, const Tensor& piece) {
-      const Bytes bytes = from.download<std::byte>(sending.prepare(source, first, piece)).get();
-      receiving.receive(targets[i].tensor.row_range(first, piece.rows), source.dtype, bytes);
+      receiving.receive(targets[i].tensor.row_range(first, piece.rows), from, sending.prepare(source, first, piece));
     });
   }
 }
 
 void rehearse_streaming(Device& device, const Model& model, const std::vector<NamedTensor>& state) {
   rehearse_loading(device, model);
+  refresh_gains(device, model);
   for (const NamedTensor& named : state) const Staging staging(device, named.tensor);
   for (const NamedTensor& named : model.adapter_tensors()) const Staging staging(device, named.tensor);
   for (const Module& module : model.modules()) {

@@ -47,7 +47,7 @@ bool can_widen(const Model& model) {
     if (!model.spec().layers[layer].norm_first) return false;
     for (const Role role : {Role::attention_out, Role::mlp_out}) {
       const Module& out = *model.find(role, layer);
-      if (!out.weight.value || out.bias.value) return false;
+      if (!out.weight.value || out.bias.value || out.gains()) return false;
     }
   }
   return model.find(Role::final_norm) != nullptr;

@@ -57,10 +57,10 @@ void sum_of_shards(Device& device, bool is_cut, const Tensor& out, const Body& b
   device.sum_over_shards(out);
 }
 
-void project_own(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
-                 const Tensor& bias, const LoraRows& rows) {
+/// out = x · (W + B · A)ᵀ + addend + bias, given the ranks beside `x`.
+void multiply(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend = {},
+              const Tensor& bias = {}) {
   const std::optional<Lora>& lora = module.lora;
-  project_ranks(device, module, x, rows);
   if (!module.weight.value) {
     return for_panels(
         device, module, x.dtype, lora ? Margin::up : Margin::none, [&](int64_t first, const Tensor& panel) {
@@ -71,6 +71,44 @@ void project_own(Device& device, const Module& module, const Tensor& out, const 
   if (lora && lora->wide) return device.run(MatMul{out, with_ranks(x, *lora), lora->wide, Form::nt, addend, bias});
   device.run(MatMul{out, x, module.weight.value, Form::nt, addend, bias});
   if (lora) device.run(MatMul{out, ranks_beside(x, *lora), lora->up, Form::nt, out});
+}
+
+Tensor take_like(Device& device, const Tensor& t, const LoraRows& rows) {
+  return device.arena().take(Purpose::activations, t.dtype, rows.capacity, t.cols, t.stride - t.cols).head(t.rows);
+}
+
+void project_own(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
+                 const Tensor& bias, const LoraRows& rows) {
+  if (!module.gains()) {
+    project_ranks(device, module, x, rows);
+    return multiply(device, module, out, x, addend, bias);
+  }
+  const Arena::Scope scope(device.arena());
+  FusedLinear plain = as_fused(module, addend.data == out.data ? take_like(device, out, rows) : out, x, {}, {});
+  plain.bias = {};
+  if (rows.generating && can_fuse(device.target(), plain)) {
+    device.run(plain);
+  } else {
+    project_ranks(device, module, x, rows);
+    multiply(device, module, plain.out, x);
+  }
+  device.run(Multiply{out, plain.out, module.gains(), addend, bias});
+}
+
+/// Adds to the gradient of DoRA's magnitudes, for which the product is made again. As in PEFT, the norms count as
+/// constants. Returns the gradient of that product, in memory that it takes.
+Tensor through_gains(Device& device, const Module& module, const Tensor& dy, const Tensor& x, const LoraRows& rows) {
+  const Tensor product = take_like(device, dy, rows);
+  const Tensor d_gains = device.arena().take(Purpose::activations, DType::f32, 1, dy.cols);
+  multiply(device, module, product, x);
+  device.run(Fill{d_gains});
+  device.run(SumRows{d_gains, dy, product});
+  for (const LoraSlice& slice : module.lora->slices) {
+    const Tensor& grad = slice.magnitudes.grad;
+    device.run(Multiply{grad, d_gains.col_range(slice.first_row, grad.cols), slice.inverse_norms, grad});
+  }
+  device.run(Multiply{product, dy, module.gains()});
+  return product;
 }
 
 void input_gradient(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& dy, const Tensor& x,
@@ -164,8 +202,10 @@ void compute_logits(Device& device, const Model& model, const Tensor& logits, co
   }
 }
 
-void project_backward(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& dy,
+void project_backward(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& d_out,
                       const Tensor& x, const LoraRows& rows) {
+  const Arena::Scope scope(device.arena());
+  const Tensor dy = module.gains() ? through_gains(device, module, d_out, x, rows) : d_out;
   if (module.weight.grad) add_outer_product(device, module.weight.grad, dy, x);
   if (module.bias.grad) device.run(SumRows{module.bias.grad, dy});
   if (module.lora) add_lora_gradients(device, module, dy, x, rows);

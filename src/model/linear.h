@@ -1,7 +1,8 @@
 // A linear module with its adapter, forward and backward.
 //
-// `x` and `dy` must have the model's spare columns: LoRA's ranks are computed into them. Backward reads the ones that
-// forward left beside `x`. A module with cut columns sums its output over the shards, and one with cut rows its `dx`.
+// `x` and `d_out` must have the model's spare columns: LoRA's ranks are computed into them. Backward reads the ones
+// that forward left beside `x`. A module with cut columns sums its output over the shards, and one with cut rows its
+// `dx`.
 #pragma once
 
 #include "model/model.h"
@@ -12,8 +13,9 @@ namespace onefit {
 struct LoraRows {
   Tensor dropout_keys;  ///< Absent turns dropout off.
   float dropout = 0;
-  int64_t capacity = 0;  ///< The rows of dropout's scratch matrix.
-  Tensor adapters{};     ///< Each row's slot, if the model has `AdapterSlots`.
+  int64_t capacity = 0;     ///< The rows of scratch matrices.
+  Tensor adapters{};        ///< Each row's slot, if the model has `AdapterSlots`.
+  bool generating = false;  ///< Nothing will go back through the module.
 };
 
 /// Only the ranks beside `x`, which is all that backward needs of `project`.
@@ -29,13 +31,13 @@ void compute_own_logits(Device& device, const Model& model, const Tensor& logits
 void compute_logits(Device& device, const Model& model, const Tensor& logits, const Tensor& hidden,
                     const LoraRows& rows = {});
 
-/// `project` as one op, which leaves nothing for backward. See `can_fuse`.
+/// `project` as one op, which leaves nothing for backward, and leaves out DoRA's gains. See `can_fuse`.
 FusedLinear as_fused(const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
                      const Tensor& adapters);
 void run_fused(Device& device, const Module& module, FusedLinear op);
 
 /// Adds to the gradients of what the module trains, then sets `dx`, or adds to it. `dx` may be absent or be `x`.
-void project_backward(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& dy,
+void project_backward(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& d_out,
                       const Tensor& x, const LoraRows& rows);
 
 /// Whether anything in the module gets a gradient.

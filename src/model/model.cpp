@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "model/merge.h"
 #include "ops/codes.h"
 
 namespace onefit {
@@ -12,6 +13,9 @@ namespace {
 
 /// Margins come in whole cache lines, so that rows stay aligned.
 constexpr int64_t kMarginCols = 64;
+
+/// What follows so many masters stays aligned.
+constexpr int64_t in_packs(int64_t count) { return round_up(count, 8); }
 
 constexpr int64_t kRefreshRecording = -1;
 
@@ -150,16 +154,20 @@ void Model::take_weights(Module& module) {
 
 void Model::take_adapter() {
   const AdapterSpec& adapter = *blueprint_.adapter;
+  const bool dora = adapter.options.use_dora;
   int64_t count = 0;
   for (const ModuleSpec& row : spec().table) {
-    for (const Slice& slice : row.slices) count += adapter.padded_rank(slice.name) * (row.cols + slice.rows);
+    for (const Slice& slice : row.slices) {
+      if (const int64_t rank = adapter.padded_rank(slice.name); rank > 0)
+        count += rank * (row.cols + slice.rows) + (dora ? in_packs(slice.rows) : 0);
+    }
   }
   adapter_.value = device_.arena().take(Purpose::adapter, DType::f32, 1, count);
   if (blueprint_.trainable) adapter_.grad = device_.arena().take(Purpose::gradients, DType::f32, 1, count);
 
   int64_t offset = 0;
   const auto next = [&](int64_t rows, int64_t cols) {
-    const int64_t at = std::exchange(offset, offset + rows * cols);
+    const int64_t at = std::exchange(offset, offset + in_packs(rows * cols));
     return Parameter{adapter_.value.view(at, rows, cols),
                      adapter_.grad ? adapter_.grad.view(at, rows, cols) : Tensor{}};
   };
@@ -168,14 +176,19 @@ void Model::take_adapter() {
     Lora& lora = *module.lora;
     lora.key = derive_key(0, &module - modules_.data());
     const Parameter a = lora.stacked_a = next(lora.ranks(), module.spec->cols);
+    const auto take_row = [this](int64_t cols) { return device_.arena().take(Purpose::adapter, DType::f32, 1, cols); };
+    if (dora) lora.gains = take_row(held_rows(*module.spec));
     int64_t first_row = 0;
     int64_t whole_first_row = 0;
     int64_t first_rank = 0;
     for (const Slice& slice : module.spec->slices) {
       if (const int64_t rank = adapter.padded_rank(slice.name); rank > 0) {
         const Parameter own_a{a.value.row_range(first_rank, rank), a.grad.row_range(first_rank, rank)};
+        const Parameter magnitudes = dora ? next(1, slice.rows) : Parameter{};
         lora.slices.push_back({slice.name, first_row, first_rank, adapter.modules.at(slice.name), own_a,
-                               next(slice.rows, rank), whole_first_row, slice.cuts});
+                               next(slice.rows, rank), whole_first_row, slice.cuts, magnitudes,
+                               dora ? take_row(slice.rows) : Tensor{},
+                               dora ? lora.gains.col_range(first_row, slice.rows) : Tensor{}});
         first_rank += rank;
       }
       whole_first_row += whole_extent(slice.cuts, slice.rows);
@@ -291,6 +304,12 @@ std::vector<NamedTensor> Model::lora_tensors() const {
       std::ranges::move(
           named_lora(*module.spec, slice.name, slice.cuts, slice.a.value.head(rank), slice.b.value.col_range(0, rank)),
           std::back_inserter(tensors));
+      if (!slice.gains) continue;
+      tensors.push_back({.name = concat(kPeftPrefix, slice.name, ".lora_magnitude_vector"),
+                         .tensor = slice.magnitudes.value,
+                         .is_vector = true,
+                         .col_cuts = slice.cuts,
+                         .has_partial_gradient = module.spec->has_cut_cols()});
     }
   }
   return tensors;
@@ -341,7 +360,7 @@ Model Model::frozen() const {
   Model copy = *this;
   for (Module& module : copy.modules_) {
     if (module.lora) {
-      module.lora = Lora{.down = like(module.lora->down), .up = like(module.lora->up)};
+      module.lora = Lora{.down = like(module.lora->down), .up = like(module.lora->up), .gains = like(module.gains())};
     } else if (blueprint_.changes(*module.spec)) {
       module.weight = is_tied_head(module) ? copy.find(Role::embedding)->weight : Parameter{like(module.weight.value)};
       module.bias = {like(module.bias.value)};
@@ -362,6 +381,7 @@ void Model::freeze(const Model& original) {
     if (!to.lora || !from.lora) continue;
     copy(to.lora->down, from.lora->down);
     copy(to.lora->up, from.lora->up);
+    copy(to.gains(), from.gains());
   }
 }
 
@@ -399,6 +419,7 @@ void Model::start_adapter(uint64_t seed) {
       });
     }
   }
+  refresh_gains(device_, *this, true);
 }
 
 void Model::refresh_adapter() {
@@ -415,6 +436,7 @@ void Model::refresh_adapter() {
       }
     }
   });
+  refresh_gains(device_, *this);
 }
 
 }  // namespace onefit

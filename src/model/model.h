@@ -27,6 +27,10 @@ struct LoraSlice {
   Parameter a, b;
   int64_t whole_first_row = 0;  ///< Tells slices apart when drawing random numbers, however the matrix is cut.
   Axis cuts{};
+  /// DoRA's, each a row with a number for each output: the trained lengths of the rows of W + B · A, one over their
+  /// real lengths, and the product of the two, which lies in `Lora::gains`.
+  Parameter magnitudes{};
+  Tensor inverse_norms{}, gains{};
 };
 
 /// LoRA on a module, as products read it: every slice's A stacked in `down`, and their scaled Bs on the diagonal of
@@ -44,6 +48,7 @@ struct Lora {
   Parameter stacked_a;
   Tensor down, up;
   Tensor wide, tall;  ///< [W, up] and [W; down]; absent if they lie apart.
+  Tensor gains;       ///< With DoRA, what multiplies each output before the bias is added.
   int64_t slot_ranks = 0;
   uint64_t key = 0;  ///< Tells modules apart when drawing random numbers.
 
@@ -59,6 +64,9 @@ struct Module {
   std::vector<Packed> packed{};
   std::vector<Tensor> unpacked{};
   std::vector<bool> widens_scales{};  ///< See `NamedTensor`.
+
+  /// Absent without DoRA.
+  Tensor gains() const { return lora ? lora->gains : Tensor{}; }
 };
 
 /// A contiguous run of trained values, which the optimiser treats as one.
@@ -115,7 +123,7 @@ class Model {
   /// Uploads what the config alone decides.
   void set_constants();
 
-  /// PEFT's start: A uniform, B zero.
+  /// PEFT's start: A uniform, B zero, and DoRA's gains one.
   void start_adapter(uint64_t seed);
 
   /// Brings what products read up to date with the adapter's masters.

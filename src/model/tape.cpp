@@ -23,7 +23,8 @@ void Tape::record(const Value& out, std::function<void()> step) {
 
 LoraRows Tape::lora_rows_of(const Value& x) const {
   const std::optional<AdapterSpec>& adapter = model_.blueprint().adapter;
-  return {x.dropout_keys, adapter ? static_cast<float>(adapter->options.lora_dropout) : 0, capacity_, x.adapters};
+  return {x.dropout_keys, adapter ? static_cast<float>(adapter->options.lora_dropout) : 0, capacity_, x.adapters,
+          batch_.cache.has_value()};
 }
 
 Value& Tape::embed_tokens(const Module& table) {
@@ -88,7 +89,7 @@ void Tape::record_linear(const Module& module, Value& x, Value& out, Value* resi
 }
 
 bool Tape::fuses(const Module& module, const Value& x) const {
-  return batch_.cache && can_fuse(device_.target(), as_fused(module, {}, x.data, {}, {}));
+  return batch_.cache && !module.gains() && can_fuse(device_.target(), as_fused(module, {}, x.data, {}, {}));
 }
 
 Value& Tape::linear(const Module& module, Value& x, const Module* norm, const LayerSpec* activation) {

@@ -43,6 +43,11 @@ class Backend {
   /// The bytes as they are at this point of the work. Only taking the result waits for the device.
   virtual std::future<Bytes> download(const std::byte* from, int64_t bytes) = 0;
 
+  /// Copies from another back end's arena, in order with the work of both. Two GPUs of one process leave the host out.
+  virtual void fetch(std::byte* to, Backend& source, const std::byte* from, int64_t bytes) {
+    upload(to, source.download(from, bytes).get());
+  }
+
   /// Host memory that `Transfer` reaches at full speed. Ops may also read and write it where it lies, at the speed of
   /// the link. It is not cleared. Letting it go waits for the work so far, and must come before this object ends.
   virtual HostMemory host_memory(int64_t bytes) = 0;

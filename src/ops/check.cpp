@@ -29,7 +29,14 @@ bool valid(const Transfer& op) { return op.out.bytes() == op.in.bytes() && op.ou
 bool valid(const AwaitTransfers& /*op*/) { return true; }
 bool valid(const GatherRows& op) { return op.out.cols == op.table.cols && indexes(op.indices, op.out.rows); }
 bool valid(const ScatterRows& op) { return op.in.cols == op.table.cols && indexes(op.indices, op.in.rows); }
-bool valid(const SumRows& op) { return is(op.out, DType::f32, 1, op.in.cols); }
+bool valid(const SumRows& op) { return is(op.out, DType::f32, 1, op.in.cols) && (!op.times || alike(op.times, op.in)); }
+bool valid(const SquareRows& op) { return is(op.out, DType::f32, 1, op.in.rows) && op.in.dtype == DType::f32; }
+bool valid(const Power& op) { return alike(op.out, op.in) && op.in.dtype == DType::f32; }
+bool valid(const Multiply& op) {
+  return alike(op.out, op.in) && (!op.addend || alike(op.addend, op.in)) &&
+         (!op.bias || is(op.bias, op.in.dtype, 1, op.in.cols)) &&
+         (is(op.factors, DType::f32, 1, op.in.cols) || is(op.factors, DType::f32, op.in.rows, 1));
+}
 bool valid(const Dropout& op) { return alike(op.out, op.in) && indexes(op.row_keys, op.in.rows) && op.rate < 1; }
 
 bool valid(const Collective& op) {

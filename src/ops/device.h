@@ -65,6 +65,12 @@ class Device {
     return Download<T>(backend_->download(from.data, from.bytes()));
   }
 
+  /// Copies a contiguous tensor of another device.
+  void fetch(const Tensor& to, Device& source, const Tensor& from) {
+    expect(to.contiguous() && from.contiguous() && to.bytes() == from.bytes(), "a copy of the same size");
+    backend_->fetch(to.data, *source.backend_, from.data, from.bytes());
+  }
+
   /// For the work so far.
   void wait() { backend_->fence().get(); }
 

@@ -62,9 +62,29 @@ struct ScatterRows {
   int64_t first = 0;  ///< The index of the table's first row.
 };
 
-/// The fp32 row `out` += the sum of the rows of `in`.
+/// The fp32 row `out` += the sum of the rows of `in`, or of its products with the elements of `times`.
 struct SumRows {
   Tensor out, in;
+  Tensor times{};
+};
+
+/// out[0][i] = the sum of the squares of in[i], in fp32.
+struct SquareRows {
+  Tensor out, in;
+};
+
+/// out = in ^ exponent, in fp32. Zero stays zero.
+struct Power {
+  Tensor out, in;
+  float exponent = 1;
+};
+
+/// out = in * factors + addend + bias. The fp32 `factors` are one row, or one column. `out` may be `in` or `addend`.
+struct Multiply {
+  Tensor out, in, factors;
+  Tensor addend{}, bias{};
+
+  bool by_row() const { return factors.cols != in.cols; }
 };
 
 /// out = in / (1 - rate) where kept and 0 elsewhere, or += with `add`. The mask depends on `key` and the row's key.
@@ -384,7 +404,7 @@ using Op = std::variant<Fill, FillRandom, Copy, Transfer, AwaitTransfers, Quanti
                         GatherRows, ScatterRows, SumRows, Dropout, MatMul, KeepRanks, FusedLinear, Norm, NormBackward,
                         Activate, ActivateBackward, Rope, GatherCache, Attention, AttentionBackward, PagedAttention,
                         ScoreLogits, TopLogits, EditLogits, MaskLogits, Sample, SumSquares, AdamW, Collective,
-                        DequantizeScales, SummariseShard, ScoreShard>;
+                        DequantizeScales, SummariseShard, ScoreShard, SquareRows, Power, Multiply>;
 
 /// Throws if the shapes or dtypes disagree, so that back ends need not look.
 void check_shapes(const Op& op);

@@ -127,9 +127,8 @@ def torch_loss(model, rows):
 
 def torch_gradients(model):
     trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
-    return {
-        name.replace(".default", "").replace(".modules_to_save", ""): weight.grad.float() for name, weight in trained
-    }
+    unsaved = r"(?<=_vector)\.default\.weight|\.default|\.modules_to_save"
+    return {re.sub(unsaved, "", name): weight.grad.float() for name, weight in trained}
 
 
 class GradientKeeper(transformers.TrainerCallback):

@@ -81,6 +81,21 @@ def run(job):
 run(work)
 """
 
+ON_BOTH_CARDS = """
+import ctypes, json, sys, onefit
+
+model, out, kind = sys.argv[1:]
+options = dict(output_dir=out, device="cuda:0", generation_device="cuda:1", dtype="float32", max_steps=3)
+options |= dict(logging_steps=1, learning_rate=1e-2, max_completion_length=8, max_model_len=64)
+options["peft_config"] = onefit.LoraConfig(target_modules="all-linear") if kind == "lora" else None
+reward = lambda completion_ids, **columns: [sum(ids) for ids in completion_ids]
+with onefit.GRPOTrainer(model, reward, train_dataset=[{"prompt": [5, 6, 7]}] * 4, **options) as trainer:
+    trainer.train()
+    trainer.save_model(out + "/trained")
+gaps = [entry["sampling/sampling_logp_difference/max"] for entry in trainer.state.log_history[:3]]
+print(json.dumps([gaps, ctypes.c_size_t.in_dll(ctypes.CDLL(None), "peer_bytes").value]))
+"""
+
 
 def python(script, *arguments, **environment):
     command = [sys.executable, "-c", script, *map(str, arguments)]
@@ -99,10 +114,25 @@ def test_the_driver_sees_the_planned_total_and_it_does_not_move(tmp_path, model,
     assert after_closing <= report["overhead"]
 
 
-def test_only_the_named_card_is_touched(tiny_model, tmp_path):
+@pytest.fixture
+def two_cards(tmp_path):
     shim = tmp_path / "two_cards.so"
     subprocess.run(["c++", "-shared", "-fPIC", "-o", shim, Path(__file__).with_name("two_cards.cpp")], check=True)
-    assert python(ON_CARD_ONE, tiny_model(), tmp_path, LD_PRELOAD=str(shim)).split() == ["None", "cuda:1", "None"]
+    return str(shim)
+
+
+def test_only_the_named_card_is_touched(tiny_model, tmp_path, two_cards):
+    assert python(ON_CARD_ONE, tiny_model(), tmp_path, LD_PRELOAD=two_cards).split() == ["None", "cuda:1", "None"]
+
+
+@pytest.mark.parametrize("kind", ["lora", "full"])
+def test_what_was_trained_crosses_from_card_to_card(tiny_model, tmp_path, two_cards, kind):
+    printed = python(ON_BOTH_CARDS, tiny_model(), tmp_path, kind, LD_PRELOAD=two_cards, CARD_ZERO_TOO="1")
+    gaps, copied = json.loads(printed)
+    trained = sum(tensor.nbytes for tensor in oracle.saved_weights(tmp_path / "trained").values())
+    assert copied == 3 * trained
+    assert len(gaps) == 3
+    assert max(gaps) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_training_arguments_of_transformers_train(closing, tiny_model, tmp_path)
         (SFTConfig, {"max_length": 8, "max_seq_length": 9}, "older spelling"),
         (GRPOConfig, {"sync_ref_model": True}, "sync_ref_model=True"),
         (GRPOConfig, {"reward_weights": [1, "x"]}, "a list (each item a number)"),
-        (LoraConfig, {"use_dora": True}, "use_dora=True"),
+        (LoraConfig, {"lora_bias": True}, "lora_bias=True"),
         (LoraConfig, {"task_type": "SEQ_CLS"}, "task_type='SEQ_CLS'"),
         (LLMConfig, {"pipeline_parallel_size": 2}, "pipeline_parallel_size=2"),
         (SamplingParams, {"top_k": 0.01}, "top_k=0.01"),

@@ -58,6 +58,7 @@ def test_noise_and_a_gaussian_start_are_those_of_one_rank(tiny_model, placed, tm
     [
         *((family, SHARDS, False) for family in ("llama3", "qwen3", "opt350", "gemma2", "phi3", "gpt2")),
         *(("qwen2", layout, lora) for layout in (REPLICAS, (1, 4)) for lora in (False, True)),
+        ("qwen2", (1, 4), "dora"),
         ("opt350", SHARDS, True),
         ("phi3", SHARDS, True),
         ("llama3", BOTH, False),
@@ -65,7 +66,7 @@ def test_noise_and_a_gaussian_start_are_those_of_one_rank(tiny_model, placed, tm
 )
 def test_loss_gradient_and_text_are_those_of_transformers(tiny_model, placed, tmp_path, family, layout, lora):
     folder = tiny_model(family)
-    adapter = oracle.make_adapter(folder, tmp_path / "adapter") if lora else None
+    adapter = oracle.make_adapter(folder, tmp_path / "adapter", use_dora=lora == "dora") if lora else None
     theirs = oracle.torch_model(folder, adapter)
     loss = oracle.torch_loss(theirs, ROWS)
     loss.backward()
@@ -88,8 +89,12 @@ def test_loss_gradient_and_text_are_those_of_transformers(tiny_model, placed, tm
 
 
 @pytest.mark.parametrize("layout", [REPLICAS, SHARDS])
-def test_random_weights_a_new_adapter_and_dropout_do_not_depend_on_the_ranks(tiny_model, placed, tmp_path, layout):
-    lora = onefit.LoraConfig(r=4, lora_dropout=0.3, target_modules=["k_proj", "up_proj", "down_proj", "lm_head"])
+@pytest.mark.parametrize("dora", [False, True], ids=["lora", "dora"])
+def test_random_weights_a_new_adapter_and_dropout_do_not_depend_on_the_ranks(
+    tiny_model, placed, tmp_path, layout, dora
+):
+    targets = ["k_proj", "up_proj", "down_proj", "lm_head"]
+    lora = onefit.LoraConfig(r=4, lora_dropout=0.3, target_modules=targets, use_dora=dora)
     options = LAST_GRADIENT | {"lora": lora, "load_format": "dummy", "eval_rows": ROWS[:3], "eval_strategy": "steps"}
     folders = [tmp_path / "one", tmp_path / "two"]
     runs = [

@@ -57,10 +57,10 @@ class LoraFlags(Options):
     lora_target_modules: list[str] | str | None = None
     lora_modules_to_save: list[str] | None = None
     use_rslora: bool = False
+    use_dora: bool = False
 
     REFUSED: ClassVar[Mapping[str, object]] = {
         "lora_task_type": "CAUSAL_LM",
-        "use_dora": False,
         "lora_target_parameters": None,
     }
 
@@ -79,6 +79,7 @@ class LoraFlags(Options):
             target_modules=targets,
             modules_to_save=self.lora_modules_to_save,
             use_rslora=self.use_rslora,
+            use_dora=self.use_dora,
         )
 
 

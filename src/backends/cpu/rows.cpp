@@ -89,11 +89,6 @@ void run(const Context& /*context*/, const ScatterRows& op) {
   }
 }
 
-void run(const Context& /*context*/, const SumRows& op) {
-  for (int64_t row = 0; row < op.in.rows; ++row)
-    convert(op.out.row<float>(), op.in.row<float>(row), op.in.cols, 1, true);
-}
-
 void run(const Context& context, const Dropout& op) {
   context.for_rows(op.in, [&op](int64_t row) { drop_row(op, row); });
 }

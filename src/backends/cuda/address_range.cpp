@@ -41,6 +41,16 @@ void AddressRange::release(int64_t bytes) {
   const int64_t kept = round_up(bytes, granule_);
   if (committed_ > kept) check(cuMemUnmap(base_ + kept, committed_ - kept));
   committed_ = kept;
+  opened_.clear();
+}
+
+void AddressRange::open_to(CUdevice peer) {
+  if (opened_[peer] == committed_) return;
+  int linked = 0;
+  check(cuDeviceCanAccessPeer(&linked, peer, properties_.location.id));
+  const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, peer}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  if (linked != 0) check(cuMemSetAccess(base_, committed_, &access, 1));
+  opened_[peer] = committed_;
 }
 
 }  // namespace onefit::cuda

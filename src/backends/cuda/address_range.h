@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "backends/cuda/driver.h"
 
 namespace onefit::cuda {
@@ -20,12 +22,16 @@ class AddressRange {
   /// Goes back to a size that was once committed.
   void release(int64_t bytes);
 
+  /// Lets another card reach what is committed now, if the two are linked. If not, the driver relays their copies.
+  void open_to(CUdevice peer);
+
  private:
   CUmemAllocationProp properties_{};
   int64_t granule_ = 0;
   int64_t reserved_ = 0;
   int64_t committed_ = 0;
   CUdeviceptr base_ = 0;
+  std::map<CUdevice, int64_t> opened_;
 };
 
 }  // namespace onefit::cuda

@@ -118,6 +118,20 @@ class CudaBackend final : public Backend {
     });
   }
 
+  void fetch(std::byte* to, Backend& source, const std::byte* from, int64_t bytes) override {
+    auto* peer = dynamic_cast<CudaBackend*>(&source);
+    if (peer == nullptr) return Backend::fetch(to, source, from, bytes);
+    peer->hand_over(*this);
+    {
+      const Current current(context_);
+      own_->arena.value().open_to(peer->device_);
+      peer->own_->arena.value().open_to(device_);
+      check(cuMemcpyPeerAsync(reinterpret_cast<CUdeviceptr>(to), context_.get(), reinterpret_cast<CUdeviceptr>(from),
+                              peer->context_.get(), bytes, own_->stream.get()));
+    }
+    hand_over(*peer);
+  }
+
   HostMemory host_memory(int64_t bytes) override {
     const Current current(context_);
     void* memory = nullptr;
@@ -152,6 +166,12 @@ class CudaBackend final : public Backend {
 
  private:
   using Current = PrimaryContext::Current;
+
+  /// What `next` gets from now on waits for the work so far.
+  void hand_over(const CudaBackend& next) const {
+    const Current current(context_);
+    follow(next.own_->stream.get(), own_->stream.get());
+  }
 
   /// A failure of the work shows again in the next call.
   void finish() {

@@ -26,7 +26,8 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<Handle, des
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 Event make_event(unsigned flags);
 
-/// Makes what `follower` gets from now on wait for what `leader` has got so far.
+/// Makes what `follower` gets from now on wait for what `leader` has got so far. The current context is
+/// `leader`'s.
 void follow(cudaStream_t follower, cudaStream_t leader);
 
 CUdevice device_at(int index);
@@ -38,6 +39,8 @@ class PrimaryContext {
   PrimaryContext(const PrimaryContext&) = delete;
   PrimaryContext& operator=(const PrimaryContext&) = delete;
   ~PrimaryContext();
+
+  CUcontext get() const { return context_; }
 
   /// Makes it this thread's context while it lives.
   class Current {

@@ -89,22 +89,6 @@ void scatter_distinct(const Context& context, const ScatterRows& op) {
 }
 
 template <class T, int N>
-void sum_rows(const Context& context, const SumRows& op) {
-  constexpr int64_t kRun = 64;
-  float* out = op.out.row<float>();
-  const Matrix<T> in(op.in);
-  const int64_t rows = op.in.rows;
-  for_packs<N>(context, op.in.head(ceil_div(rows, kRun)), [=] __device__(int64_t run, int64_t col) {
-    Floats<N> sum{};
-    for (int64_t row = run * kRun; row < min(rows, (run + 1) * kRun); ++row) {
-      const Floats<N> more = load<N>(in[row] + col);
-      for (int i = 0; i < N; ++i) sum[i] += more[i];
-    }
-    add_to(out + col, sum);
-  });
-}
-
-template <class T, int N>
 void drop(const Context& context, const Dropout& op) {
   const Matrix<T> out(op.out), in(op.in);
   const uint32_t* row_keys = op.row_keys.row<uint32_t>();
@@ -167,10 +151,6 @@ void run(const Context& context, const ScatterRows& op) {
   with_packs(op.in.dtype, in_packs(op.in.cols, op.in, op.table), [&]<class T, int N>() {
     (op.table.dtype == DType::f32 ? scatter_repeating<T, N> : scatter_distinct<T, N>)(context, op);
   });
-}
-
-void run(const Context& context, const SumRows& op) {
-  with_packs(op.in.dtype, in_packs(op.in.cols, op.out, op.in), [&]<class T, int N>() { sum_rows<T, N>(context, op); });
 }
 
 void run(const Context& context, const Dropout& op) {

@@ -40,6 +40,7 @@ Work work_of(const AttentionBackward& op) {
 Work work_of(const Copy& op) { return {op.out.bytes() + op.in.bytes()}; }
 Work work_of(const Dequantize& op) { return {op.out.bytes() + op.out.count() / 2}; }
 Work work_of(const Dropout& op) { return {2 * op.in.bytes()}; }
+Work work_of(const Multiply& op) { return {2 * op.in.bytes()}; }
 Work work_of(const Norm& op) { return {2 * op.in.bytes()}; }
 Work work_of(const NormBackward& op) { return {4 * op.in.bytes()}; }
 Work work_of(const Activate& op) { return {op.out.bytes() + op.in.bytes()}; }
