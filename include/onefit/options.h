@@ -64,6 +64,7 @@ struct ModelOptions {
   std::optional<QuantizationOptions> quantization;
   /// If given, these are read in place of the safetensors of `folder` and of `adapter`.
   std::vector<TensorEntry> tensors, adapter_tensors;
+  std::string config_overrides{};  ///< A JSON object, whose fields replace those of config.json.
 };
 
 using Environment = std::map<std::string, std::string>;

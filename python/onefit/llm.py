@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -60,6 +61,7 @@ class LLMConfig(EngineConfig):
     skip_tokenizer_init: bool = False
     generation_config: Literal["auto", "vllm"] = "auto"  # Whether generation_config.json gives sampling defaults.
     override_generation_config: dict[str, Any] | None = None  # Defaults that win over that file's.
+    hf_overrides: dict[str, Any] | None = None  # Fields that replace those of config.json.
     revision: str | None = None
     hf_token: str | bool | None = None
     download_dir: str | None = None
@@ -84,7 +86,7 @@ class LLMConfig(EngineConfig):
         **dict.fromkeys(("cpu_offload_gb", "offload_group_size"), 0),
         **dict.fromkeys(("enable_return_routed_experts", "return_sampling_mask"), False),
         **dict.fromkeys(("convert", "kv_cache_dtype", "lora_dtype", "runner", "tokenizer_mode"), "auto"),
-        **dict.fromkeys(("hf_overrides", "kv_cache_memory_bytes")),
+        "kv_cache_memory_bytes": None,
         **dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens", "logits_processors")),
         **dict.fromkeys(("allowed_media_domains", "mm_processor_kwargs", "offload_params", "pooler_config")),
         **dict.fromkeys(("chat_template", "profiler_config", "structured_outputs_config")),
@@ -121,7 +123,10 @@ class LLMConfig(EngineConfig):
         tokenizer = check_tokenizer("tokenizer", tokenizer)
         nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
         model = model.with_quantization(self.quantization_config or (nf4 if self.quantization else None))
-        return Engine(_core.Engine(*model.core_options(self, tokenizer)), tokenizer)
+        source, placement = model.core_options(self, tokenizer)
+        with blame("hf_overrides must hold what JSON can", TypeError):
+            source.config_overrides = json.dumps(self.hf_overrides) if self.hf_overrides else ""
+        return Engine(_core.Engine(source, placement), tokenizer)
 
 
 @dataclass(frozen=True)

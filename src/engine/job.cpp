@@ -19,7 +19,7 @@ constexpr int64_t kLeastUsefulLength = 256;
 constexpr int64_t kTypicalLength = 4096;
 
 Blueprint read_blueprint(const ModelOptions& model, int64_t max_model_len = 0) {
-  Blueprint blueprint{read_model_spec(model.folder, Task::language, max_model_len), {}};
+  Blueprint blueprint{read_model_spec(model, Task::language, max_model_len), {}};
   for (const int32_t token : model.end_tokens) {
     if (token >= 0 && token < blueprint.spec.vocabulary) add_end_token(blueprint.spec, token);
   }
@@ -76,7 +76,7 @@ void open_reward_models(Job& job) {
     require(!source.lora && source.adapter.empty(), "The reward model ", source.folder.string(),
             " cannot have an adapter. Merge it first.");
     Classifier& classifier =
-        job.classifiers.emplace_back(Classifier{source, {read_model_spec(source.folder, Task::reward)}});
+        job.classifiers.emplace_back(Classifier{source, {read_model_spec(source, Task::reward)}});
     choose_dtypes(classifier.blueprint, source, job.placement);
   }
 }

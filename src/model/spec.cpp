@@ -14,6 +14,21 @@ void add_end_tokens(const JsonFile& config, std::vector<int32_t>& tokens) {
   for (const int32_t token : config.get<std::vector<int32_t>>("eos_token_id")) tokens.push_back(token);
 }
 
+/// The overrides are for the language model, if the file describes more than that.
+JsonFile overridden(const JsonFile& config, const std::string& text) {
+  if (text.empty()) return config;
+  const JsonFile given("hf_overrides", parse_object("hf_overrides", text));
+  const Json changes = given.get<Json::object_t>("text_config", given.object());
+  Json whole = config.object();
+  Json& fields = whole.value("text_config", Json()).is_object() ? whole["text_config"] : whole;
+  // Files have either of two names for RoPE's settings, and only the newer holds its base.
+  if (changes.contains("rope_parameters")) fields.erase("rope_scaling");
+  if (const Json::json_pointer base("/rope_parameters/rope_theta"); fields.contains(base))
+    fields["rope_theta"] = Json(fields[base]);
+  fields.update(changes);
+  return {config.origin() + " with hf_overrides", whole};
+}
+
 }  // namespace
 
 int64_t ModuleSpec::rows() const {
@@ -22,8 +37,8 @@ int64_t ModuleSpec::rows() const {
   return total;
 }
 
-ModelSpec read_model_spec(const std::filesystem::path& folder, Task task, int64_t max_model_len) {
-  const JsonFile config(folder / "config.json");
+ModelSpec read_model_spec(const ModelOptions& source, Task task, int64_t max_model_len) {
+  const JsonFile config = overridden(JsonFile(source.folder / "config.json"), source.config_overrides);
   ModelSpec spec = describe_family(config, task, max_model_len);
   if (config.is_on("quantization_config")) {
     // The files' tensors say which matrices have four bits.
@@ -44,7 +59,7 @@ ModelSpec read_model_spec(const std::filesystem::path& folder, Task task, int64_
   }
 
   add_end_tokens(config, spec.end_tokens);
-  if (const auto path = folder / "generation_config.json"; exists(path)) {
+  if (const auto path = source.folder / "generation_config.json"; exists(path)) {
     const JsonFile generation(path);
     spec.generation_config = generation.object().dump();
     add_end_tokens(generation, spec.end_tokens);

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "onefit/options.h"
 #include "ops/ops.h"
 
 namespace onefit {
@@ -123,7 +123,7 @@ enum class Task : uint8_t { language, reward };
 
 /// Reads config.json and generation_config.json. Refuses by name what would change the arithmetic and is not built.
 /// Only LongRoPE reads `max_model_len`.
-ModelSpec read_model_spec(const std::filesystem::path& folder, Task task = Task::language, int64_t max_model_len = 0);
+ModelSpec read_model_spec(const ModelOptions& source, Task task = Task::language, int64_t max_model_len = 0);
 
 /// Makes one more token end a completion, here and in a saved model.
 void add_end_token(ModelSpec& spec, int32_t token);

@@ -62,6 +62,12 @@ def _subprocesses_import_this_package(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(onefit.__file__).absolute().parents[1]), prepend=os.pathsep)
 
 
+@pytest.fixture(autouse=True)
+def _log_level_is_restored(caplog):
+    """A trainer's `log_level` holds for the whole process."""
+    caplog.set_level("INFO", "onefit")
+
+
 @pytest.fixture
 def closing():
     """Gives back an engine or a trainer, and closes it when the test ends."""

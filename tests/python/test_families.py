@@ -37,6 +37,23 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 BEFORE_VERSION_5 = {"rope_parameters": ..., "layer_types": ...}
 
 
+@pytest.mark.parametrize("name", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+        BEFORE_VERSION_5 | {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_theta": 500.0},
+    ],
+)
+def test_hf_overrides_stretch_the_context_and_keep_ropes_base(tiny_model, make_llm, tmp_path, name, stored):
+    folder = edited(tiny_model(), tmp_path / "stored", **stored)
+    llm = make_llm(folder, max_model_len=9000, hf_overrides={name: YARN, "max_position_embeddings": 9000})
+    meant = edited(tiny_model(), tmp_path / "meant", rope_parameters=YARN | {"rope_type": "yarn", "rope_theta": 500.0})
+    assert_close(oracle.our_logprobs(llm, IDS), oracle.torch_logprobs(oracle.torch_model(meant), IDS))
+    with pytest.raises(OnefitError, match="hf_overrides: hidden_size"):
+        make_llm(folder, hf_overrides={"hidden_size": "wide"})
+
+
 @pytest.mark.parametrize(
     ("family", "fields"),
     [
