@@ -75,8 +75,7 @@ void open_reward_models(Job& job) {
   for (const ModelOptions& source : job.demand.reward_models) {
     require(!source.lora && source.adapter.empty(), "The reward model ", source.folder.string(),
             " cannot have an adapter. Merge it first.");
-    Classifier& classifier =
-        job.classifiers.emplace_back(Classifier{source, {read_model_spec(source, Task::reward)}});
+    Classifier& classifier = job.classifiers.emplace_back(Classifier{source, {read_model_spec(source, Task::reward)}});
     choose_dtypes(classifier.blueprint, source, job.placement);
   }
 }

@@ -8,6 +8,9 @@
 namespace onefit {
 namespace {
 
+/// In place of `kTolerance`, for settings that leave half of a GPU free.
+constexpr double kRoomyTolerance = 1.01;
+
 /// A saving of less than this is not worth any time.
 constexpr double kSameSize = 1.01;
 
@@ -41,6 +44,7 @@ class Search {
         rehearsal_(rehearsal),
         layers_(std::ssize(job.blueprint.spec.layers)),
         most_parked_(job.placement.can_park() ? std::max<int64_t>(0, layers_ - 2) : 0),
+        roomy_(job.placement.target().is_gpu() ? job.placement.target().memory / 2 : 0),
         groups_(typical_groups(demand_)),
         group_rows_(std::min(demand_.groups.most_rows, demand_.groups.size * demand_.length)),
         least_tokens_(std::max(demand_.length, demand_.groups.whole ? group_rows_ : 0)),
@@ -67,7 +71,8 @@ class Search {
       }
     }
     // The choice that ignores the room comes first, so that a plan which fits does not move with the free memory.
-    Candidate free_choice = smallest_of_fast(candidates);
+    Candidate free_choice = smallest_of_fast(candidates, kRoomyTolerance);
+    if (bytes_of(free_choice) > std::min(roomy_, room)) free_choice = smallest_of_fast(candidates);
     if (bytes_of(free_choice) <= room) return free_choice;
     std::ranges::stable_sort(candidates, {}, seconds_of);
     if (const std::vector<Candidate> fitting = squeezed(candidates, room); !fitting.empty())
@@ -84,9 +89,9 @@ class Search {
   static int64_t bytes_of(const Candidate& candidate) { return candidate.footprint.bytes; }
   static double seconds_of(const Candidate& candidate) { return candidate.footprint.seconds; }
 
-  static Candidate smallest_of_fast(std::vector<Candidate> candidates) {
+  static Candidate smallest_of_fast(std::vector<Candidate> candidates, double tolerance = kTolerance) {
     const double fastest = seconds_of(std::ranges::min(candidates, {}, seconds_of));
-    std::erase_if(candidates, [fastest](const Candidate& each) { return seconds_of(each) > kTolerance * fastest; });
+    std::erase_if(candidates, [=](const Candidate& each) { return seconds_of(each) > tolerance * fastest; });
     const auto most =
         static_cast<int64_t>(kSameSize * static_cast<double>(bytes_of(std::ranges::min(candidates, {}, bytes_of))));
     std::erase_if(candidates, [most](const Candidate& each) { return bytes_of(each) > most; });
@@ -194,6 +199,7 @@ class Search {
   Rehearsal& rehearsal_;
   int64_t layers_;
   int64_t most_parked_;
+  int64_t roomy_;
   std::vector<Group> groups_;  // of a typical step,
   Load typical_;               // and what they come to
   int64_t group_rows_;         // of the largest group

@@ -29,7 +29,6 @@ Attention with_own_keys(Device& device, const Batch& batch, Attention op) {
 
 /// From a gradient for each copy to one for each row.
 Tensor summed_over_copies(Device& device, const Batch& batch, const Tensor& gradient) {
-  if (!batch.key_sources) return gradient;
   const Arena::Scope scope(device.arena());
   const Tensor sums =
       device.arena().take(Purpose::activations, DType::f32, batch.capacity, gradient.cols).head(batch.tokens.rows);
@@ -46,23 +45,31 @@ void attend_backward(Device& device, const Batch& batch, const Attention& forwar
   const Tensor d_k = take_for_keys(device, batch, q.dtype, op.k.rows, op.k.cols);
   const Tensor d_v = take_for_keys(device, batch, q.dtype, op.v.rows, op.v.cols);
   rope.q = device.arena().take(Purpose::activations, q.dtype, batch.capacity, q.cols, q.stride - q.cols).head(q.rows);
+  rope.k = d_k;
+  rope.v = d_v;
+  rope.inverse = true;
+  if (!batch.key_sources) return device.run(AttentionBackward{rope.q, d_k, d_v, d_out, op, rope});
   device.run(AttentionBackward{rope.q, d_k, d_v, d_out, op});
   rope.k = summed_over_copies(device, batch, d_k);
   rope.v = summed_over_copies(device, batch, d_v);
-  rope.inverse = true;
   device.run(rope);
 }
 
 }  // namespace
 
+Rope Tape::rope_of(const Tensor& qkv, const LayerSpec& layer) const {
+  const Heads heads = layer.heads;
+  const Tensor q = qkv.col_range(0, heads.query_cols());
+  const Tensor k = qkv.col_range(q.cols, heads.kv_cols());
+  Rope rope{qkv, q, k, qkv.col_range(q.cols + k.cols, k.cols), batch_.positions, model_.frequencies(layer), heads};
+  if (layer.rotation) rope.amplitude = model_.spec().rotations[*layer.rotation].amplitude;
+  return rope;
+}
+
 Value& Tape::attend(Value& qkv, int layer) {
-  const LayerSpec& spec = model_.spec().layers[layer];
-  const Heads heads = spec.heads;
-  const Tensor q = qkv.data.col_range(0, heads.query_cols());
-  const Tensor k = qkv.data.col_range(q.cols, heads.kv_cols());
-  const Tensor v = qkv.data.col_range(q.cols + k.cols, k.cols);
-  Rope rope{qkv.data, q, k, v, batch_.positions, model_.frequencies(spec), heads};
-  if (spec.rotation) rope.amplitude = model_.spec().rotations[*spec.rotation].amplitude;
+  const Rope rope = rope_of(qkv.data, model_.spec().layers[layer]);
+  const Heads& heads = rope.heads;
+  const Tensor& q = rope.q;
   Value& out = derive(qkv, take(q.rows, q.cols), false);
   out.needed_again = true;
   if (batch_.cache) {
@@ -72,8 +79,8 @@ Value& Tape::attend(Value& qkv, int layer) {
 
   const int64_t stats_size = attention_stats_size(device_.target(), q.dtype, heads, batch_.sequences.limits);
   const Tensor stats = device_.arena().take(Purpose::activations, DType::f32, 1, stats_size);
-  const Attention attention{out.data, stats, q, k, v, batch_.sequences, heads};
-  if (rope.frequencies) device_.run(rope);
+  const Attention attention{out.data, stats, q, rope.k, rope.v, batch_.sequences, heads};
+  if (rope.frequencies && !qkv.is_rotated) device_.run(rope);
   const Arena::Scope scope(device_.arena());
   device_.run(with_own_keys(device_, batch_, attention));
   record(out, [=, this, &qkv, &out] {

@@ -23,13 +23,14 @@ Value& run_branch(Tape& tape, Value& stream, int index, std::array<Role, 3> role
 
 Value& run_attention(Tape& tape, Value& stream, int index) {
   const auto module = [&](Role role) { return tape.model().find(role, index); };
-  const Heads& heads = tape.model().spec().layers[index].heads;
+  const LayerSpec& layer = tape.model().spec().layers[index];
   return run_branch(tape, stream, index, {Role::attention_norm, Role::attention_out, Role::attention_out_norm},
                     [&](Value& x, const Module* norm) -> Value& {
-                      Value& qkv = tape.linear(*module(Role::qkv), x, norm);
-                      if (module(Role::query_norm) == nullptr) return tape.attend(qkv, index);
+                      const bool has_norms = module(Role::query_norm) != nullptr;
+                      Value& qkv = tape.linear(*module(Role::qkv), x, norm, has_norms ? nullptr : &layer);
+                      if (!has_norms) return tape.attend(qkv, index);
                       return tape.attend(
-                          tape.norm_heads(*module(Role::query_norm), *module(Role::key_norm), qkv, heads), index);
+                          tape.norm_heads(*module(Role::query_norm), *module(Role::key_norm), qkv, layer.heads), index);
                     });
 }
 

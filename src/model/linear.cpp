@@ -57,20 +57,46 @@ void sum_of_shards(Device& device, bool is_cut, const Tensor& out, const Body& b
   device.sum_over_shards(out);
 }
 
+/// Joins the sequel to the product that finishes all of its input, if there is one.
+class Chainer {
+ public:
+  Chainer(Device& device, const Sequel& sequel) : device_(device), sequel_(sequel) {}
+
+  void run(const MatMul& product, bool finishes = true) {
+    if (!sequel_.op || !finishes) return device_.run(product);
+    std::visit(
+        [&]<class Next>(const Next& next) {
+          device_.run(Chain<Next>{product, next, sequel_.keeps});
+        },
+        *sequel_.op);
+    sequel_.op.reset();
+  }
+
+  void finish() { sequel_.run(device_); }
+
+ private:
+  Device& device_;
+  Sequel sequel_;
+};
+
 /// out = x · (W + B · A)ᵀ + addend + bias, given the ranks beside `x`.
 void multiply(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend = {},
-              const Tensor& bias = {}) {
+              const Tensor& bias = {}, const Sequel& sequel = {}) {
   const std::optional<Lora>& lora = module.lora;
+  Chainer chainer(device, sequel);
   if (!module.weight.value) {
-    return for_panels(
-        device, module, x.dtype, lora ? Margin::up : Margin::none, [&](int64_t first, const Tensor& panel) {
-          const auto part = [&](const Tensor& t) { return t ? t.col_range(first, panel.rows) : t; };
-          device.run(MatMul{part(out), x.col_range(0, panel.cols), panel, Form::nt, part(addend), part(bias)});
-        });
+    for_panels(device, module, x.dtype, lora ? Margin::up : Margin::none, [&](int64_t first, const Tensor& panel) {
+      const auto part = [&](const Tensor& t) { return t ? t.col_range(first, panel.rows) : t; };
+      chainer.run({part(out), x.col_range(0, panel.cols), panel, Form::nt, part(addend), part(bias)},
+                  panel.rows == out.cols);
+    });
+  } else if (lora && lora->wide) {
+    chainer.run({out, with_ranks(x, *lora), lora->wide, Form::nt, addend, bias});
+  } else {
+    chainer.run({out, x, module.weight.value, Form::nt, addend, bias}, !lora);
+    if (lora) device.run(MatMul{out, ranks_beside(x, *lora), lora->up, Form::nt, out});
   }
-  if (lora && lora->wide) return device.run(MatMul{out, with_ranks(x, *lora), lora->wide, Form::nt, addend, bias});
-  device.run(MatMul{out, x, module.weight.value, Form::nt, addend, bias});
-  if (lora) device.run(MatMul{out, ranks_beside(x, *lora), lora->up, Form::nt, out});
+  chainer.finish();
 }
 
 Tensor take_like(Device& device, const Tensor& t, const LoraRows& rows) {
@@ -111,25 +137,35 @@ Tensor through_gains(Device& device, const Module& module, const Tensor& dy, con
   return product;
 }
 
+/// dx += what comes back through the adapter.
+void add_adapter_part(Device& device, const Module& module, const Tensor& dx, const Tensor& dy, const Tensor& x,
+                      const LoraRows& rows) {
+  const Lora& lora = *module.lora;
+  if (!rows.dropout_keys) return device.run(MatMul{dx, ranks_beside(dy, lora), lora.down, Form::nn, dx});
+  for_masks(device, module, x, rows, [&](const LoraSlice& slice, const Tensor& d_dropped, const auto& mask) {
+    device.run(MatMul{d_dropped, ranks_beside(dy, slice), down_of(lora, slice), Form::nn});
+    mask(dx, d_dropped, true);
+  });
+}
+
 void input_gradient(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& dy, const Tensor& x,
-                    const LoraRows& rows) {
+                    const LoraRows& rows, const Sequel& sequel) {
   const std::optional<Lora>& lora = module.lora;
   const Tensor addend = add ? dx : Tensor{};
   const bool rides = lora && !rows.dropout_keys && (lora->tall || !module.weight.value);
+  const bool lags = lora && !rides;
+  Chainer chainer(device, sequel);
   if (!module.weight.value) {
     for_panels(device, module, dx.dtype, rides ? Margin::down : Margin::none, [&](int64_t first, const Tensor& panel) {
-      device.run(MatMul{dx, dy.col_range(first, panel.rows), panel, Form::nn, first == 0 ? addend : dx});
+      chainer.run({dx, dy.col_range(first, panel.rows), panel, Form::nn, first == 0 ? addend : dx},
+                  !lags && first + panel.rows >= dy.cols);
     });
   } else {
-    device.run(
-        MatMul{dx, rides ? with_ranks(dy, *lora) : dy, rides ? lora->tall : module.weight.value, Form::nn, addend});
+    chainer.run({dx, rides ? with_ranks(dy, *lora) : dy, rides ? lora->tall : module.weight.value, Form::nn, addend},
+                !lags);
   }
-  if (!lora || rides) return;
-  if (!rows.dropout_keys) return device.run(MatMul{dx, ranks_beside(dy, *lora), lora->down, Form::nn, dx});
-  for_masks(device, module, x, rows, [&](const LoraSlice& slice, const Tensor& d_dropped, const auto& mask) {
-    device.run(MatMul{d_dropped, ranks_beside(dy, slice), down_of(*lora, slice), Form::nn});
-    mask(dx, d_dropped, true);
-  });
+  if (lags) add_adapter_part(device, module, dx, dy, x, rows);
+  chainer.finish();
 }
 
 }  // namespace
@@ -182,6 +218,16 @@ void project(Device& device, const Module& module, const Tensor& out, const Tens
   });
 }
 
+void project_then(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Sequel& sequel,
+                  const LoraRows& rows) {
+  if (!sequel.op || module.gains() || x.rows <= kFusedRows) {
+    project(device, module, out, x, {}, rows);
+    return sequel.run(device);
+  }
+  project_ranks(device, module, x, rows);
+  multiply(device, module, out, x, {}, module.bias.value, sequel);
+}
+
 void compute_own_logits(Device& device, const Model& model, const Tensor& logits, const Tensor& hidden,
                         const LoraRows& rows) {
   project(device, *model.find(Role::head), logits, hidden, {}, rows);
@@ -203,15 +249,16 @@ void compute_logits(Device& device, const Model& model, const Tensor& logits, co
 }
 
 void project_backward(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& d_out,
-                      const Tensor& x, const LoraRows& rows) {
+                      const Tensor& x, const LoraRows& rows, const Sequel& sequel) {
   const Arena::Scope scope(device.arena());
   const Tensor dy = module.gains() ? through_gains(device, module, d_out, x, rows) : d_out;
-  if (module.weight.grad) add_outer_product(device, module.weight.grad, dy, x);
+  if (const Tensor& grad = module.weight.grad)
+    device.run(MatMul{grad, dy, x, Form::tn, module.weight.take_stale() ? Tensor{} : grad});
   if (module.bias.grad) device.run(SumRows{module.bias.grad, dy});
   if (module.lora) add_lora_gradients(device, module, dy, x, rows);
   if (!dx) return;
   sum_of_shards(device, module.spec->has_cut_rows(), dx,
-                [&](bool is_first) { input_gradient(device, module, dx, add && is_first, dy, x, rows); });
+                [&](bool is_first) { input_gradient(device, module, dx, add && is_first, dy, x, rows, sequel); });
 }
 
 }  // namespace onefit

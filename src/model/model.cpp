@@ -203,7 +203,13 @@ void Model::take_gradients() {
   };
   for (Module& module : modules_) {
     if (!blueprint_.changes(*module.spec)) continue;
-    module.weight.grad = is_tied_head(module) ? find(Role::embedding)->weight.grad : take(module.weight.value);
+    if (is_tied_head(module)) {
+      module.weight = find(Role::embedding)->weight;
+    } else {
+      module.weight.grad = take(module.weight.value);
+      if (module.spec->kind == Kind::linear || (module.spec->role == Role::embedding && blueprint_.is_tied()))
+        module.weight.is_stale = std::make_shared<bool>(false);
+    }
     if (module.bias.value) module.bias.grad = take(module.bias.value);
   }
 }

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "model/blueprint.h"
@@ -16,6 +18,14 @@ namespace onefit {
 struct Parameter {
   Tensor value;
   Tensor grad;  ///< fp32; absent if it is frozen.
+  /// For a gradient that a product fills, which is not cleared between steps: whether it still holds the last step's.
+  std::shared_ptr<bool> is_stale{};
+
+  /// If this is true, the caller must set the gradient instead of adding to it.
+  bool take_stale() const { return is_stale && std::exchange(*is_stale, false); }
+  void clear_stale(Device& device) const {
+    if (take_stale()) device.run(Fill{grad});
+  }
 };
 
 /// LoRA on one slice of a module. These are the fp32 masters, with the padded rank.

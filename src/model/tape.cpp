@@ -48,6 +48,7 @@ Value& Tape::embed_tokens(const Module& table) {
   scale(out.data);
   record(out, [this, scale, &table, &out] {
     scale(out.grad);
+    table.weight.clear_stale(device_);
     device_.for_shards([&](int shard) {
       device_.run(ScatterRows{table.weight.grad, out.grad, batch_.tokens, model_.spec().padding_token,
                               table.spec->first_row(shard)});
@@ -84,7 +85,9 @@ void Tape::record_linear(const Module& module, Value& x, Value& out, Value* resi
     if (residual != nullptr) residual->grad = out.grad;
     const bool add = static_cast<bool>(x.grad);
     if (x.wants_grad && !add) x.grad = x.needed_again ? take(x.data.rows, x.data.cols) : x.data;
-    project_backward(device_, module, x.wants_grad ? x.grad : Tensor{}, add, out.grad, x.data, lora_rows_of(x));
+    if (x.activation) x.activation->d_out = x.grad;
+    project_backward(device_, module, x.wants_grad ? x.grad : Tensor{}, add, out.grad, x.data, lora_rows_of(x),
+                     {x.activation});
   });
 }
 
@@ -92,25 +95,38 @@ bool Tape::fuses(const Module& module, const Value& x) const {
   return batch_.cache && !module.gains() && can_fuse(device_.target(), as_fused(module, {}, x.data, {}, {}));
 }
 
-Value& Tape::linear(const Module& module, Value& x, const Module* norm, const LayerSpec* activation) {
-  const bool swiglu = activation != nullptr && activation->gated && activation->activation == Activation::silu;
+Value& Tape::linear(const Module& module, Value& x, const Module* norm, const LayerSpec* layer) {
   const ModelSpec& spec = model_.spec();
   const bool fused = fuses(module, x);
   const bool fused_norm = fused && norm != nullptr && !spec.centred_norms && spec.gain_offset == 0;
+  const bool is_mlp = module.spec->role == Role::mlp_in;
+  const bool fused_swiglu = fused && is_mlp && layer->gated && layer->activation == Activation::silu;
   Value& in = norm == nullptr || fused_norm ? x : this->norm(*norm, x, false);
+  const int64_t rows = x.data.rows;
+  const int64_t cols = module.spec->rows();
+  Value& product = derive(in, take(rows, fused_swiglu ? cols / 2 : cols), is_trained(module));
+  Value* out = &product;
+  Sequel sequel;
+  if (is_mlp && !fused_swiglu) {
+    out = &derive(product, take(rows, layer->gated ? cols / 2 : cols), false);
+    sequel = {Activate{out->data, product.data, layer->activation}, product.wants_grad};
+    out->activation = {product.data, {}, layer->activation};
+    product.grad = product.data;
+  } else if (!is_mlp && layer != nullptr && layer->rotation && !batch_.cache) {
+    sequel.op = rope_of(product.data, *layer);
+    product.is_rotated = true;
+  }
   if (fused) {
-    FusedLinear op =
-        as_fused(module, take(x.data.rows, module.spec->rows() / (swiglu ? 2 : 1)), in.data, {}, x.adapters);
+    FusedLinear op = as_fused(module, product.data, in.data, {}, x.adapters);
     if (fused_norm) op.norm_weight = norm->weight.value;
     op.epsilon = spec.norm_epsilon;
     run_fused(device_, module, op);
-    Value& out = derive(x, op.out, false);
-    return activation == nullptr || swiglu ? out : activate(out, *activation);
+    sequel.run(device_);
+  } else {
+    project_then(device_, module, product.data, in.data, sequel, lora_rows_of(in));
   }
-  Value& out = derive(in, take(in.data.rows, module.spec->rows()), is_trained(module));
-  project(device_, module, out.data, in.data, {}, lora_rows_of(in));
-  record_linear(module, in, out, nullptr);
-  return activation == nullptr ? out : activate(out, *activation);
+  record_linear(module, in, product, nullptr);
+  return *out;
 }
 
 Value& Tape::add_linear(Value& residual, const Module& module, Value& x, bool ends_block) {
@@ -181,16 +197,6 @@ Value& Tape::norm_heads(const Module& query, const Module& key, Value& qkv, cons
     qkv.grad = out.grad;
     q_back(q_of(out.grad), q_of(out.grad), false);
     k_back(k_of(out.grad), k_of(out.grad), false);
-  });
-  return out;
-}
-
-Value& Tape::activate(Value& x, const LayerSpec& layer) {
-  Value& out = derive(x, take(x.data.rows, x.data.cols / (layer.gated ? 2 : 1)), false);
-  device_.run(Activate{out.data, x.data, layer.activation});
-  record(out, [this, &x, &out, &layer] {
-    device_.run(ActivateBackward{x.data, out.grad, layer.activation});
-    x.grad = x.data;
   });
   return out;
 }

@@ -18,6 +18,9 @@ struct Value {
   bool wants_grad = false;
   bool needed_again = false;  ///< The backward of the op that made it reads `data`.
   Tensor adapters{};
+  /// The way back through the activation that made it, which the one linear module that reads it takes along.
+  std::optional<ActivateBackward> activation{};
+  bool is_rotated = false;
 };
 
 /// A softmax over the head's first `vocabulary` logits.
@@ -48,8 +51,9 @@ class Tape {
   /// error is the stream's rounding, and for so few rows the wider one is free.
   Value& widened(Value& x);
 
-  /// activation(module(norm(x))), without the parts that are null.
-  Value& linear(const Module& module, Value& x, const Module* norm = nullptr, const LayerSpec* activation = nullptr);
+  /// module(norm(x)), without the norm if that is null. Given the layer, an MLP's first module goes on to its
+  /// activation, and the queries and keys may get their RoPE.
+  Value& linear(const Module& module, Value& x, const Module* norm = nullptr, const LayerSpec* layer = nullptr);
 
   /// residual + module(x). If it `ends_block`, a recomputation skips the product, whose result it has no use for.
   Value& add_linear(Value& residual, const Module& module, Value& x, bool ends_block);
@@ -103,11 +107,11 @@ class Tape {
   void for_tiles(const Value& x, int64_t tile, const std::function<void(Value&, int64_t)>& body);
   LoraRows lora_rows_of(const Value& x) const;
   bool fuses(const Module& module, const Value& x) const;
-  Value& activate(Value& x, const LayerSpec& layer);
   void record_linear(const Module& module, Value& x, Value& out, Value* residual);
   std::function<void(const Tensor&, const Tensor&, bool)> normalise(const Module& module, const Tensor& out,
                                                                     const Tensor& in);
   void score_logits(const ScoreLogits& op);
+  Rope rope_of(const Tensor& qkv, const LayerSpec& layer) const;
   void attend_through_cache(const Tensor& out, Rope rope, int layer);
 
   Device& device_;

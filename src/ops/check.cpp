@@ -123,6 +123,12 @@ bool valid(const NormBackward& op) {
 bool valid(const Activate& op) { return is(op.in, op.out.dtype, op.out.rows, op.out.cols * (op.gated() ? 2 : 1)); }
 bool valid(const ActivateBackward& op) { return valid(Activate{op.d_out, op.in}); }
 
+bool feeds(const MatMul& op, const Tensor& in) { return valid(op) && op.out.data == in.data && alike(op.out, in); }
+bool valid(const Chain<Activate>& op) { return valid(op.next) && feeds(op.product, op.next.in); }
+bool valid(const Chain<ActivateBackward>& op) {
+  return valid(op.next) && feeds(op.product, op.next.d_out) && !op.keeps;
+}
+
 bool valid_heads(const Tensor& q, const Tensor& k, const Tensor& v, const Heads& heads) {
   return q.cols == heads.query_cols() && is(k, q.dtype, k.rows, heads.kv_cols()) && alike(k, v) &&
          heads.query % heads.kv == 0 && heads.dim <= kMaxHeadDim;
@@ -134,6 +140,10 @@ bool valid(const Rope& op) {
          is(op.out, op.q.dtype, rows, op.q.cols + 2 * op.k.cols) && indexes(op.positions, rows) &&
          (!op.frequencies || (op.frequencies.dtype == DType::f32 && op.frequencies.cols <= op.heads.dim / 2)) &&
          (!op.cache || (is_cache(op.cache, op.q.dtype, op.heads) && indexes(op.slots, rows)));
+}
+
+bool valid(const Chain<Rope>& op) {
+  return valid(op.next) && feeds(op.product, op.next.out) && op.next.q.data == op.next.out.data;
 }
 
 bool valid(const GatherCache& op) {
@@ -152,7 +162,8 @@ bool valid(const AttentionBackward& op) {
   const Attention& forward = op.forward;
   return valid(forward) && forward.stats && alike(op.d_out, forward.out) && op.d_out.stride == forward.out.stride &&
          alike(op.d_q, forward.q) && alike(op.d_k, forward.k) && alike(op.d_v, forward.v) &&
-         op.d_q.stride == forward.q.stride && op.d_k.contiguous() && op.d_v.contiguous();
+         op.d_q.stride == forward.q.stride && op.d_k.contiguous() && op.d_v.contiguous() &&
+         (!op.rope || (valid(*op.rope) && op.rope->q.data == op.d_q.data));
 }
 
 bool valid(const PagedAttention& op) {

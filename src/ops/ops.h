@@ -238,6 +238,15 @@ struct ActivateBackward {
   bool gated() const { return in.cols == 2 * d_out.cols; }
 };
 
+/// A product and the op that reads it, which a back end may do at once. Unless it `keeps` the product, that is left
+/// undefined.
+template <class Next>
+struct Chain {
+  MatMul product;
+  Next next;
+  bool keeps = false;
+};
+
 // Attention -----------------------------------------------------------------------------------------------------------
 
 /// Tokens in a KV page. A cache tensor has one row a page, laid out [key or value][head][token][dim].
@@ -309,6 +318,8 @@ struct Attention {
 struct AttentionBackward {
   Tensor d_q, d_k, d_v, d_out;
   Attention forward;
+  /// To be done last, from the three gradients. They are left undefined, so that a back end may do both at once.
+  std::optional<Rope> rope{};
 };
 
 /// One query a row, at `positions[i]`, against the cache pages that start at `pages[page_starts[i]]`.
@@ -398,13 +409,15 @@ struct AdamW {
   /// For u8 moments: a moment is its code's entry in its book times the scale of its run of `kNestedBlock`. `books` has
   /// a row for the mean and one for the variance. Zeroed codes and scales are moments of zero.
   Tensor mean_scales{}, variance_scales{}, books{};
+  bool keeps_grad = false;  ///< It need not be cleared.
 };
 
 using Op = std::variant<Fill, FillRandom, Copy, Transfer, AwaitTransfers, Quantize, QuantizeScales, Dequantize, SoftCap,
                         GatherRows, ScatterRows, SumRows, Dropout, MatMul, KeepRanks, FusedLinear, Norm, NormBackward,
                         Activate, ActivateBackward, Rope, GatherCache, Attention, AttentionBackward, PagedAttention,
                         ScoreLogits, TopLogits, EditLogits, MaskLogits, Sample, SumSquares, AdamW, Collective,
-                        DequantizeScales, SummariseShard, ScoreShard, SquareRows, Power, Multiply>;
+                        DequantizeScales, SummariseShard, ScoreShard, SquareRows, Power, Multiply, Chain<Activate>,
+                        Chain<ActivateBackward>, Chain<Rope>>;
 
 /// Throws if the shapes or dtypes disagree, so that back ends need not look.
 void check_shapes(const Op& op);

@@ -15,6 +15,10 @@ int64_t on_cpu(const Other& /*op*/) {
   return 0;
 }
 int64_t on_cpu(const MatMul& op) { return op.b.dtype == DType::f32 ? 0 : kCpuPanelCols * kCpuPanelDepth * kFloat; }
+template <class Next>
+int64_t on_cpu(const Chain<Next>& op) {
+  return on_cpu(op.product);
+}
 int64_t on_cpu(const FusedLinear& op) { return op.in.cols * kFloat; }
 int64_t on_cpu(const Attention& op) { return kCpuQueryBlock * op.sequences.limits.length * kFloat; }
 int64_t on_cpu(const AttentionBackward& op) { return 2 * on_cpu(op.forward); }
@@ -36,6 +40,10 @@ int64_t on_gpu(const Other& /*op*/, const Target& /*target*/) {
 }
 
 int64_t on_gpu(const MatMul& /*op*/, const Target& target) { return target.sm >= 90 ? 32 * kMiB : 4 * kMiB; }
+template <class Next>
+int64_t on_gpu(const Chain<Next>& op, const Target& target) {
+  return on_gpu(op.product, target);
+}
 int64_t on_gpu(const FusedLinear& op, const Target& target) {
   if (op.packed.empty()) return op.in.rows * kRankSplits * op.down.rows * size_of(op.in.dtype);
   const int64_t parts = target.processors + ceil_div(op.weight.rows, kPackedBand);
@@ -53,8 +61,11 @@ int64_t on_gpu(const AttentionBackward& op, const Target& target) {
   const int64_t padded_rows = padded_group(limits) * round_up(limits.length, 128);
   const int64_t queries = layout == CudnnLayout::packed ? limits.query_rows : std::max(padded_rows, limits.query_rows);
   const int64_t keys = layout == CudnnLayout::packed ? limits.key_rows : padded_rows;
-  return (queries * (op.d_q.stride + heads.query) + (heads.group() > 1 ? 2 * keys * heads.query_cols() : 0)) * kFloat +
-         cudnn_tables(limits);
+  const int64_t theirs =
+      queries * (op.d_q.stride + heads.query) + (heads.group() > 1 ? 2 * keys * heads.query_cols() : 0);
+  // Ours keeps dQ and two sums for whole runs of queries, and eight words for each block of keys.
+  const int64_t ours = (queries + kQueryRun * limits.sequences) * heads.query * (heads.dim + 2) + 8 * keys / kBlockKeys;
+  return std::max(theirs, has_own_attention(target, op.forward) ? ours : 0) * kFloat + cudnn_tables(limits);
 }
 
 int64_t on_gpu(const PagedAttention& op, const Target& target) {
@@ -96,6 +107,12 @@ CudnnLayout cudnn_layout(const Target& target, DType dtype, const Heads& heads) 
   const bool takes_size = (heads.dim % 16 == 0 && heads.dim <= 128) || (heads.dim == 256 && target.sm == 90);
   if (!target.has_bf16() || dtype != DType::bf16 || !takes_size || heads.score_cap > 0) return CudnnLayout::none;
   return packed ? CudnnLayout::packed : CudnnLayout::padded;
+}
+
+bool has_own_attention(const Target& target, const Attention& op) {
+  const Heads& heads = op.heads;
+  return target.sm == 90 && op.q.dtype == DType::bf16 && heads.dim == 64 && heads.score_cap == 0 &&
+         (heads.window == 0 || heads.window >= op.sequences.limits.length);
 }
 
 int64_t padded_group(const SequenceLimits& limits) {

@@ -53,6 +53,13 @@ enum class CudnnLayout : uint8_t {
 
 CudnnLayout cudnn_layout(const Target& target, DType dtype, const Heads& heads);
 
+/// Whether kernels of our own may take cuDNN's place in training.
+bool has_own_attention(const Target& target, const Attention& op);
+
+/// The backward one pads each sequence to whole runs of queries, and gives a block this many keys.
+constexpr int kQueryRun = 8;
+constexpr int kBlockKeys = 128;
+
 /// How many sequences one backward call takes in the padded layout.
 int64_t padded_group(const SequenceLimits& limits);
 

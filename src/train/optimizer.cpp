@@ -14,6 +14,15 @@ constexpr int64_t kLeastCompact = 4096;
 
 constexpr int64_t kScratchFloats = 256 * kKiB;
 
+void append_or_join(std::vector<GradientPiece>& runs, const GradientPiece& piece) {
+  if (runs.empty() || runs.back().copies != piece.copies ||
+      runs.back().grad.data + runs.back().grad.bytes() != piece.grad.data)
+    return runs.push_back(piece);
+  Tensor& run = runs.back().grad;
+  const int64_t count = run.count() + piece.grad.count();
+  run = {run.data, run.dtype, 1, count, count};
+}
+
 }  // namespace
 
 Optimizer::Optimizer(Device& device, Model& model, int replica)
@@ -40,7 +49,7 @@ Optimizer::Optimizer(Device& device, Model& model, int replica)
   place_state(choose_owners());
   if (model.blueprint().replicas == 1) return;
   for (const Group& group : groups_) {
-    for (const auto& [layer, grad] : group.trained.buckets) buckets_.push_back({layer, grad, group.owner});
+    for (const auto& [layer, grad] : group.trained.buckets) buckets_.push_back({layer, grad, &group});
   }
   std::ranges::stable_sort(buckets_, std::greater(), &Bucket::layer);
 }
@@ -74,7 +83,9 @@ void Optimizer::place_state(int64_t bytes) {
 
 void Optimizer::send_gradients(int layer) {
   for (; sent_ < buckets_.size() && buckets_[sent_].layer >= layer; ++sent_) {
-    device_.run(Collective{Exchange::sum_at_root, Team::replicas, buckets_[sent_].grad, buckets_[sent_].owner});
+    const Bucket& bucket = buckets_[sent_];
+    bucket.group->trained.parameter.clear_stale(device_);
+    device_.run(Collective{Exchange::sum_at_root, Team::replicas, bucket.grad, bucket.group->owner});
   }
 }
 
@@ -92,13 +103,18 @@ void Optimizer::finish_sending() {
 void Optimizer::sum_squares() {
   const int shards = model_.spec().shards;
   device_.run(Fill{sum_squares_});
+  std::vector<GradientPiece> runs;  // of pieces that lie end to end
   for (const Group* group : own_) {
+    group->trained.parameter.clear_stale(device_);
     for (const GradientPiece& piece : pieces_of(group->trained, shards)) {
       agree_on(device_, piece, shards, scratch_);
-      device_.for_shards([&](int shard) {
-        if (shard % piece.copies == 0) device_.run(SumSquares{sum_squares_, piece.grad});
-      });
+      append_or_join(runs, piece);
     }
+  }
+  for (const GradientPiece& piece : runs) {
+    device_.for_shards([&](int shard) {
+      if (shard % piece.copies == 0) device_.run(SumSquares{sum_squares_, piece.grad});
+    });
   }
   if (shards > 1) device_.sum_over_shards(sum_squares_);
   if (!buckets_.empty()) device_.run(Collective{Exchange::sum, Team::replicas, sum_squares_});
@@ -124,7 +140,8 @@ double Optimizer::update(const TrainOptions& options, double learning_rate, int6
     const auto scales = [](const Tensor& t) { return t ? t.view(0, 1, t.rows) : t; };
     device_.run(AdamW{parameter.value, group.low, parameter.grad, moment(group.mean), moment(group.variance),
                       sum_squares_, settings, scales(group.mean_scales), scales(group.variance_scales),
-                      group.mean_scales ? books_ : Tensor{}});
+                      group.mean_scales ? books_ : Tensor{}, parameter.is_stale != nullptr});
+    if (parameter.is_stale) *parameter.is_stale = true;
   }
   if (!buckets_.empty()) {
     for (const Group& group : groups_) {

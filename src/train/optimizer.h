@@ -48,7 +48,7 @@ class Optimizer {
   struct Bucket {
     int layer;
     Tensor grad;
-    int owner;
+    const Group* group;
   };
 
   int64_t choose_owners();

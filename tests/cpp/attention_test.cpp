@@ -1,14 +1,15 @@
 #include <cmath>
 #include <numeric>
 
-#include "harness.h"
+#include "formulas.h"
 #include "ops/workspace.h"
 
 namespace onefit::test {
 namespace {
 
-const std::vector<Heads> kHeads{{4, 2, 2},   {2, 2, 24, 5},          {7, 1, 64},           {4, 4, 64, 37},
-                                {8, 2, 128}, {2, 1, 64, 0, 0.2F, 3}, {2, 1, 96, 0, 0.05F}, {4, 1, 256, 40}};
+const std::vector<Heads> kHeads{
+    {4, 2, 2},   {2, 2, 24, 5},          {7, 1, 64},           {6, 3, 64},     {4, 4, 64, 37},
+    {8, 2, 128}, {2, 1, 64, 0, 0.2F, 3}, {2, 1, 96, 0, 0.05F}, {4, 1, 256, 40}};
 
 /// Attention and its gradients, from the definition.
 struct Reference {
@@ -109,6 +110,19 @@ TEST_P(OpTest, RopeTurnsAndTurnsBack) {
   }
 }
 
+TEST_P(OpTest, ProductChainedToRope) {
+  const int rows = dtype() == DType::bf16 ? 2800 : 40;  // enough for Hopper's own kernel
+  std::vector<int> positions(rows);
+  for (int i = 0; i < rows; ++i) positions[i] = 40 * i;
+  for (const Heads& heads : {Heads{35, 5, 64}, {16, 4, 128}}) {
+    const Arena::Scope scope(device().arena());
+    const Tensor qkv = blank(rows, heads.query_cols() + 2 * heads.kv_cols());
+    const Tensor x = random(rows, 72), weight = random(qkv.cols, 72);
+    run(Chain<Rope>{{qkv, x, weight}, in_place(qkv, records(positions), records(frequencies_of(heads)), heads)});
+    EXPECT_TRUE(matches(qkv, rotated(product(get(x), get(weight)), positions, heads), 4));
+  }
+}
+
 TEST_P(OpTest, RopeOfPartOfEachHead) {
   const std::vector positions{0, 3, 500};
   const Heads heads{2, 1, 64};
@@ -132,34 +146,56 @@ TEST_P(OpTest, RopeOfPartOfEachHead) {
 }
 
 TEST_P(OpTest, PackedAttentionAndItsGradient) {
-  const std::vector starts{0, 1, 151, 168, 238};
-  const std::vector longer{0, 9, 159, 200, 340};
-  for (const Heads& heads : kHeads) {
-    for (const std::vector<int>* key_starts : {&starts, &longer}) {
-      SCOPED_TRACE(concat("head size ", heads.dim, ", window ", heads.window, ", keys ", key_starts->back()));
-      const Arena::Scope scope(device().arena());
-      const Tensor q = random(starts.back(), heads.query_cols());
-      const Tensor k = random(key_starts->back(), heads.kv_cols());
-      const Tensor v = random(k.rows, k.cols);
-      const Tensor d_out = random(q.rows, q.cols, 1, dtype(), 16);
-      const Tensor query_starts = records(starts);
-      const Sequences sequences{
-          query_starts, key_starts == &starts ? query_starts : records(longer), {6, 256, 384, 160}};
-      Reference expected{get(q), get(k), get(v), get(d_out), heads};
-      expected.attend(starts, *key_starts);
+  const auto compare = [this](const Heads& heads, const std::vector<int>& starts, const std::vector<int>& key_starts,
+                              const SequenceLimits& limits) {
+    SCOPED_TRACE(concat("head size ", heads.dim, ", window ", heads.window, ", keys ", key_starts.back()));
+    const Arena::Scope scope(device().arena());
+    const Tensor q = random(starts.back(), heads.query_cols());
+    const Tensor k = random(key_starts.back(), heads.kv_cols());
+    const Tensor v = random(k.rows, k.cols);
+    const Tensor d_out = random(q.rows, q.cols, 1, dtype(), 16);
+    const Tensor query_starts = records(starts);
+    const Sequences sequences{query_starts, key_starts == starts ? query_starts : records(key_starts), limits};
+    Reference expected{get(q), get(k), get(v), get(d_out), heads};
+    expected.attend(starts, key_starts);
 
-      const int64_t stats = attention_stats_size(device().target(), dtype(), heads, sequences.limits);
-      const Attention op{blank(q.rows, q.cols, dtype(), 16), blank(1, stats, DType::f32), q, k, v, sequences, heads};
-      const auto like = [&](const Tensor& t) { return blank(t.rows, t.cols, dtype(), 0); };
-      const AttentionBackward back{blank(q.rows, q.cols), like(k), like(v), d_out, op};
-      run(op);
-      run(back);
-      EXPECT_TRUE(matches(op.out, expected.out, 4));
-      EXPECT_TRUE(matches(back.d_q, expected.d_q, 16));
-      EXPECT_TRUE(matches(back.d_k, expected.d_k, 16));
-      EXPECT_TRUE(matches(back.d_v, expected.d_v, 16));
-    }
+    const int64_t stats = attention_stats_size(device().target(), dtype(), heads, sequences.limits);
+    const Attention op{blank(q.rows, q.cols, dtype(), 16), blank(1, stats, DType::f32), q, k, v, sequences, heads};
+    const auto like = [&](const Tensor& t) { return blank(t.rows, t.cols, dtype(), 0); };
+    AttentionBackward back{blank(q.rows, q.cols), like(k), like(v), d_out, op};
+    run(op);
+    run(back);
+    EXPECT_TRUE(matches(op.out, expected.out, 4));
+    EXPECT_TRUE(matches(back.d_q, expected.d_q, 16));
+    EXPECT_TRUE(matches(back.d_k, expected.d_k, 16));
+    EXPECT_TRUE(matches(back.d_v, expected.d_v, 16));
+    if (key_starts != starts) return;
+
+    std::vector<int> positions(q.rows);
+    std::iota(positions.begin(), positions.end(), 100000);
+    const Tensor turned = blank(q.rows, q.cols + 2 * k.cols);
+    const Tensor frequencies = records(frequencies_of(heads)).view(0, 1, heads.dim / 2);
+    back.rope = {turned, back.d_q, back.d_k, back.d_v, records(positions), frequencies, heads, true};
+    run(back);
+    const Table all(turned.rows, turned.cols, [&](int64_t i, int64_t j) {
+      return j < q.cols ? expected.d_q(i, j)
+                        : (j < q.cols + k.cols ? expected.d_k : expected.d_v)(i, (j - q.cols) % k.cols);
+    });
+    for (int& position : positions) position = -position;
+    EXPECT_TRUE(matches(turned, rotated(all, positions, heads), 24));
+  };
+  const std::vector starts{0, 1, 151, 168, 238};
+  for (const Heads& heads : kHeads) {
+    for (const std::vector<int>& keys : {starts, {0, 9, 159, 200, 340}})
+      compare(heads, starts, keys, {6, 256, 384, 160});
   }
+  if (dtype() != DType::bf16) return;
+  // Hopper's kernels reuse their stages only in longer sequences. Sharp scores make the largest one jump, and a few
+  // keys of a long limit go back through cuDNN.
+  const std::vector longer{0, 512, 640, 1033, 1100};
+  compare({5, 1, 64}, longer, longer, {4, 1100, 1100, 512});
+  compare({3, 3, 64, 0, 0.4F}, longer, {0, 512, 1011, 1404, 1600}, {9, 1200, 1700, 512});
+  compare({4, 2, 64}, {0, 1000, 1100}, {0, 1000, 1100}, {2, 1100, 1100, 1000});
 }
 
 TEST_P(OpTest, DecodingReadsWhatRopeCached) {

@@ -8,7 +8,7 @@
 namespace onefit::test {
 namespace {
 
-constexpr int64_t kArenaBytes = 96 * kMiB;
+constexpr int64_t kArenaBytes = 160 * kMiB;
 
 /// The bytes from a tensor's first element to its last.
 Tensor extent_of(const Tensor& t) {

@@ -178,4 +178,38 @@ TEST_P(OpTest, ActivationsAndTheirGradients) {
   }
 }
 
+TEST_P(OpTest, AProductAsWideAsAHead) {
+  const int rows = dtype() == DType::bf16 ? 2300 : 9;  // enough for Hopper's own kernel
+  const Tensor x = random(rows, 72), weight = random(3576, 72), out = blank(rows, 3576);
+  run(MatMul{out, x, weight});
+  EXPECT_TRUE(matches(out, product(get(x), get(weight))));
+}
+
+TEST_P(OpTest, ProductsChainedToActivations) {
+  // The second is large enough for Hopper's own kernel, and no multiple of its tiles.
+  const auto [rows, cols] = dtype() == DType::bf16 ? std::pair{2300, 3576} : std::pair{40, 24};
+  constexpr int kDepth = 328;
+  const auto some = [](Tensor t) {
+    constexpr int kEvery = 19;
+    return Tensor{t.data, t.dtype, ceil_div(t.rows, kEvery), t.cols, t.stride * kEvery};
+  };
+  const Tensor x = random(rows, kDepth), forward = random(2 * cols, kDepth, 0.1), back = random(kDepth, cols, 0.1);
+  const Activate op{blank(rows, cols), blank(rows, 2 * cols)};
+  run(Chain<Activate>{{op.in, x, forward}, op, true});
+  EXPECT_TRUE(matches(some(op.in), product(get(some(x)), get(forward))));
+  const Table in = get(some(op.in));
+  EXPECT_TRUE(matches(some(op.out), activated(in, Activation::silu, true)));
+
+  const Table d_out = product(get(some(x)), get(back), Form::nn);
+  run(Chain<ActivateBackward>{{op.out, x, back, Form::nn}, {op.in, op.out}});
+  EXPECT_TRUE(matches(some(op.in),
+                      {in.rows, in.cols,
+                       [&, cols = cols](int64_t i, int64_t j) {
+                         const double gate = in(i, j % cols), sigmoid = 1 / (1 + std::exp(-gate));
+                         return d_out(i, j % cols) * sigmoid *
+                                (j < cols ? in(i, j + cols) * (1 + gate * (1 - sigmoid)) : gate);
+                       }},
+                      2));
+}
+
 }  // namespace onefit::test

@@ -46,7 +46,7 @@ std::vector<double> truncated(std::vector<double> p, const Sampler& sampler) {
 }  // namespace
 
 TEST_P(OpTest, ScoreLogitsAndItsGradient) {
-  for (const auto& [vocabulary, cols] : {std::pair{5, 7}, {259, 320}, {20001, 20032}}) {
+  for (const auto& [vocabulary, cols] : {std::pair{5, 7}, {259, 320}, {20001, 20032}, {17001, 20032}}) {
     const std::vector targets{0, vocabulary - 1, vocabulary / 2};
     const std::vector weights{0.5F, -2.F, 0.F};
     const Tensor logits = blank(3, cols);

@@ -146,6 +146,7 @@ void run(const Context& context, const AttentionBackward& op) {
       });
     }
   });
+  if (op.rope) run(context, *op.rope);
 }
 
 void run(const Context& context, const PagedAttention& op) {

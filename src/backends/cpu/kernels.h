@@ -80,4 +80,10 @@ void run(const Context& context, const Sample& op);
 void run(const Context& context, const SumSquares& op);
 void run(const Context& context, const AdamW& op);
 
+template <class Next>
+void run(const Context& context, const Chain<Next>& op) {
+  run(context, op.product);
+  run(context, op.next);
+}
+
 }  // namespace onefit::cpu

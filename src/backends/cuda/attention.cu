@@ -226,20 +226,22 @@ void fill_tables(const Context& context, const SequenceTables& tables, const Seq
 }
 
 void run(const Context& context, const Attention& op) {
-  if (context.cudnn.run(context, op)) return;
+  if (run_on_warp_groups(context, op) || context.cudnn.run(context, op)) return;
   with_activations(op.q.dtype,
                    [&]<class T>() { launch(context, attend_packed<T>, Item::grid(op.q.rows, op.heads.query), op); });
 }
 
 void run(const Context& context, const AttentionBackward& op) {
-  if (context.cudnn.run(context, op)) return;
-  const Attention& forward = op.forward;
-  with_activations(op.d_q.dtype, [&]<class T>() {
-    launch(context, query_gradient<T>, Item::grid(op.d_q.rows, forward.heads.query), forward, op.d_q, op.d_out,
-           forward.stats.row<float>(), context.scratch<float>());
-    launch(context, key_gradient<T>, Item::grid(op.d_k.rows, forward.heads.kv), forward, op.d_k, op.d_v, op.d_out,
-           forward.stats.row<float>(), context.scratch<float>());
-  });
+  if (run_on_warp_groups(context, op)) return;
+  if (const Attention& forward = op.forward; !context.cudnn.run(context, op)) {
+    with_activations(op.d_q.dtype, [&]<class T>() {
+      launch(context, query_gradient<T>, Item::grid(op.d_q.rows, forward.heads.query), forward, op.d_q, op.d_out,
+             forward.stats.row<float>(), context.scratch<float>());
+      launch(context, key_gradient<T>, Item::grid(op.d_k.rows, forward.heads.kv), forward, op.d_k, op.d_v, op.d_out,
+             forward.stats.row<float>(), context.scratch<float>());
+    });
+  }
+  if (op.rope) run(context, *op.rope);
 }
 
 void run_general(const Context& context, const PagedAttention& op) {

@@ -67,6 +67,7 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(CUdevice device) : device_(device), target_(describe(device)), context_(device) {
     const Current current(context_);
     has_hopper_kernels_ = target_.sm >= 90 && has_hopper_kernels();
+    has_warp_groups_ = target_.sm == 90 && has_warp_groups();
     own_ = std::make_unique<Resources>();
   }
   CudaBackend(const CudaBackend&) = delete;
@@ -95,8 +96,9 @@ class CudaBackend final : public Backend {
 
   void run(const Op& op, std::span<std::byte> workspace) override {
     const Current current(context_);
-    const Context context{own_->stream.get(),   own_->side_stream.get(), target_,     has_hopper_kernels_, workspace,
-                          own_->counters.get(), own_->products,          own_->cudnn, own_->collectives};
+    const Context context{
+        own_->stream.get(), own_->side_stream.get(), target_,        has_hopper_kernels_, has_warp_groups_,
+        workspace,          own_->counters.get(),    own_->products, own_->cudnn,         own_->collectives};
     std::visit([&context](const auto& arguments) { cuda::run(context, arguments); }, op);
   }
 
@@ -195,6 +197,7 @@ class CudaBackend final : public Backend {
   Target target_;
   PrimaryContext context_;
   bool has_hopper_kernels_ = false;
+  bool has_warp_groups_ = false;
   std::unique_ptr<Resources> own_;
 };
 

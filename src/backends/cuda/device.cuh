@@ -134,6 +134,8 @@ void launch(const Context& context, void (*kernel)(Parameters...), const Grid& g
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   const unsigned count = !context.has_hopper_kernels ? 0 : grid.cluster == 1 ? 1 : 2;
   const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes, context.stream, attributes, count};
+  if (grid.shared_bytes > 40 * kKiB)  // with static memory, 48 come without asking
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
   check(cudaLaunchKernelEx(&config, kernel, Parameters(arguments)...));
 }
 
@@ -226,6 +228,22 @@ __device__ __forceinline__ void mma(Floats<4>& sums, uint32_t a0, uint32_t a1, u
 using Pairs = Pack<uint32_t, 4>;
 
 __device__ __forceinline__ Pairs load_pairs(const Bf16* from) { return *reinterpret_cast<const Pairs*>(from); }
+
+__device__ __forceinline__ void store_pairs(Bf16* to, const Pairs& pairs) { *reinterpret_cast<Pairs*>(to) = pairs; }
+
+__device__ __forceinline__ Pairs paired(const Floats<8>& wide) {
+  Pairs pairs;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pairs[i] = same_bits<uint32_t>(__floats2bfloat162_rn(wide[2 * i], wide[2 * i + 1]));
+  return pairs;
+}
+
+__device__ __forceinline__ Floats<8> unpair(const Pairs& pairs) {
+  Floats<8> wide;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) wide[i] = __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xFFFF0000U);
+  return wide;
+}
 
 /// Zeros otherwise.
 __device__ __forceinline__ Pairs load_pairs_if(bool real, const Bf16* from) {

@@ -20,6 +20,7 @@ struct Context {
   cudaStream_t side_stream;  ///< Of what runs beside the other ops.
   const Target& target;
   bool has_hopper_kernels;
+  bool has_warp_groups;
   std::span<std::byte> workspace;
   unsigned* counters;  ///< Zero between ops.
   Products& products;
@@ -34,6 +35,9 @@ struct Context {
 
 /// Whether the kernels that the current device runs were compiled for Hopper or later.
 bool has_hopper_kernels();
+
+/// Whether they were compiled for sm_90a, which alone has the instructions of hopper.cuh.
+bool has_warp_groups();
 
 /// Either side may be pinned host memory.
 void copy_words(cudaStream_t stream, std::byte* to, const std::byte* from, int64_t count);
@@ -62,6 +66,9 @@ void run(const Context& context, const Norm& op);
 void run(const Context& context, const NormBackward& op);
 void run(const Context& context, const Activate& op);
 void run(const Context& context, const ActivateBackward& op);
+void run(const Context& context, const Chain<Activate>& op);
+void run(const Context& context, const Chain<ActivateBackward>& op);
+void run(const Context& context, const Chain<Rope>& op);
 void run(const Context& context, const Rope& op);
 void run(const Context& context, const GatherCache& op);
 void run(const Context& context, const Attention& op);
@@ -83,6 +90,10 @@ void run_ranks(const Context& context, const Tensor& out, const Tensor& in, cons
 
 /// A `FusedLinear` whose weights have four bits.
 void run_packed(const Context& context, const FusedLinear& op);
+
+/// Each returns false, having done nothing, unless Hopper's own kernel takes the op.
+bool run_on_warp_groups(const Context& context, const Attention& op);
+bool run_on_warp_groups(const Context& context, const AttentionBackward& op);
 
 /// Paged attention for any dtype and head size, after its `rope`.
 void run_general(const Context& context, const PagedAttention& op);

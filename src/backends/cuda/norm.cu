@@ -63,59 +63,90 @@ __global__ void normalise(Runs runs, Matrix<T> out, Matrix<In> in, const T* weig
   }
 }
 
-template <class T, int N>
-__global__ void norm_input_gradient(Runs runs, Matrix<T> d_in, Matrix<T> d_out, Matrix<T> in, const T* weight,
-                                    const NormStats* stats, bool centred, bool add, float gain_offset) {
-  await_inputs();
-  const int64_t run = runs.mine();
-  if (run >= runs.count) return;
-  const auto [mean, inverse] = stats[run];
-  const T* x = runs.of(in, run);
-  const T* dy = runs.of(d_out, run);
-  T* dx = runs.of(d_in, run);
-  if (N == 8 && add && threadIdx.x == 0) prefetch(dx, runs.width * sizeof(T));
-  float sum = 0;
-  float along = 0;
+template <class T>
+struct NormGradient {
+  Matrix<T> d_in, d_out, in;
+  const T* weight;
+  const NormStats* stats;
+  bool centred, add;
+  float gain_offset;
+
+  /// Writes the gradient of one run, and shows each pack to `visit(col, normalised input, d_out)`.
+  template <int N, class Visit>
+  __device__ __forceinline__ void of_run(const Runs& runs, int64_t run, const Visit& visit) const {
+    const auto [mean, inverse] = stats[run];
+    const T* x = runs.of(in, run);
+    const T* dy = runs.of(d_out, run);
+    T* dx = runs.of(d_in, run);
+    if (N == 8 && add && threadIdx.x == 0) prefetch(dx, runs.width * sizeof(T));
+    float sum = 0;
+    float along = 0;
 #pragma unroll 2
-  for (int col = threadIdx.x * N; col < runs.width; col += blockDim.x * N) {
-    const Floats<N> values = load<N>(x + col), d = load<N>(dy + col), gain = load_gain<N>(weight + col, gain_offset);
-    for (int i = 0; i < N; ++i) {
-      sum += d[i] * gain[i];
-      along += d[i] * gain[i] * (values[i] - mean);
+    for (int col = threadIdx.x * N; col < runs.width; col += blockDim.x * N) {
+      const Floats<N> values = load<N>(x + col), d = load<N>(dy + col), gain = load_gain<N>(weight + col, gain_offset);
+      for (int i = 0; i < N; ++i) {
+        sum += d[i] * gain[i];
+        along += d[i] * gain[i] * (values[i] - mean);
+      }
+    }
+    const float shift = centred ? across_block(sum) / runs.width : 0;
+    const float slope = across_block(along) / runs.width * inverse;
+    for (int col = threadIdx.x * N; col < runs.width; col += blockDim.x * N) {
+      const Floats<N> d = load<N>(dy + col), gain = load_gain<N>(weight + col, gain_offset);
+      Floats<N> normal = load<N>(x + col), result = add ? load<N>(dx + col) : Floats<N>{};
+      for (int i = 0; i < N; ++i) {
+        normal[i] = (normal[i] - mean) * inverse;
+        result[i] += inverse * (d[i] * gain[i] - shift - normal[i] * slope);
+      }
+      store(dx + col, result);
+      visit(col, normal, d);
     }
   }
-  const float shift = centred ? across_block(sum) / runs.width : 0;
-  const float slope = across_block(along) / runs.width * inverse * inverse;
-  for (int col = threadIdx.x * N; col < runs.width; col += blockDim.x * N) {
-    const Floats<N> values = load<N>(x + col), d = load<N>(dy + col), gain = load_gain<N>(weight + col, gain_offset);
-    Floats<N> result = add ? load<N>(dx + col) : Floats<N>{};
-    for (int i = 0; i < N; ++i) result[i] += inverse * (d[i] * gain[i] - shift - (values[i] - mean) * slope);
-    store(dx + col, result);
+};
+
+template <class T, int N>
+__global__ void norm_input_gradient(Runs runs, NormGradient<T> op) {
+  await_inputs();
+  if (runs.mine() < runs.count)
+    op.template of_run<N>(runs, runs.mine(), [](int, const Floats<N>&, const Floats<N>&) {});
+}
+
+/// A block takes many runs, and each thread keeps the sums for its own columns in shared memory.
+template <class T, int N>
+__global__ void norm_gradients(Runs runs, NormGradient<T> op, float* d_weight, float* d_bias) {
+  extern __shared__ __align__(16) float all_sums[];
+  const int width = runs.width, step = blockDim.x * N;
+  float* sums = all_sums + threadIdx.y * width;
+  float* bias_sums = sums + blockDim.y * width;
+  for (int col = threadIdx.x * N; col < width; col += step) {
+    store(sums + col, Floats<N>{});
+    if (d_bias != nullptr) store(bias_sums + col, Floats<N>{});
+  }
+  await_inputs();
+  for (int64_t run = runs.mine(); run < runs.count; run += gridDim.x * blockDim.y) {
+    op.template of_run<N>(runs, run, [&](int col, const Floats<N>& normal, const Floats<N>& d) {
+      Floats<N> sum = load<N>(sums + col);
+      for (int i = 0; i < N; ++i) sum[i] += d[i] * normal[i];
+      store(sums + col, sum);
+      for (int i = 0; i < N && d_bias != nullptr; ++i) bias_sums[col + i] += d[i];
+    });
+  }
+  for (int col = threadIdx.x * N; col < width; col += step) {
+    add_to(d_weight + col, load<N>(sums + col));
+    if (d_bias != nullptr) add_to(d_bias + col, load<N>(bias_sums + col));
   }
 }
 
 template <class T, int N>
-void norm_parameter_gradients(const Context& context, const NormBackward& op) {
-  constexpr int64_t kRunsEach = 32;
+void normalise_backward(const Context& context, const NormBackward& op) {
   const Runs runs(op.in, op.weight);
-  const Matrix<T> d_out(op.d_out), in(op.in);
-  const NormStats* stats = op.stats.row<NormStats>();
-  float* d_weight = op.d_weight.row<float>();
-  float* d_bias = op.d_bias.row<float>();
-  const Tensor shape{.rows = ceil_div(runs.count, kRunsEach), .cols = runs.width};
-  for_packs<N>(context, shape, [=] __device__(int64_t part, int64_t col) {
-    Floats<N> weight_sum{}, bias_sum{};
-#pragma unroll 4
-    for (int64_t run = part * kRunsEach; run < min(runs.count, (part + 1) * kRunsEach); ++run) {
-      const Floats<N> values = load<N>(runs.of(in, run) + col), d = load<N>(runs.of(d_out, run) + col);
-      for (int i = 0; i < N; ++i) {
-        weight_sum[i] += d[i] * (values[i] - stats[run].mean) * stats[run].inverse_deviation;
-        bias_sum[i] += d[i];
-      }
-    }
-    add_to(d_weight + col, weight_sum);
-    if (d_bias != nullptr) add_to(d_bias + col, bias_sum);
-  });
+  const NormGradient<T> gradient{op.d_in,    op.d_out, op.in,         op.weight.row<T>(), op.stats.row<NormStats>(),
+                                 op.centred, op.add,   op.gain_offset};
+  Grid grid = runs.grid(N);
+  if (!op.d_weight) return launch(context, norm_input_gradient<T, N>, grid, runs, gradient);
+  grid.blocks.x = std::min(grid.blocks.x, 1024 / (grid.threads.x * grid.threads.y) * context.target.processors);
+  grid.shared_bytes = grid.threads.y * (op.d_weight.bytes() + op.d_bias.bytes());
+  launch(context, norm_gradients<T, N>, grid, runs, gradient, op.d_weight.row<float>(), op.d_bias.row<float>());
 }
 
 }  // namespace
@@ -131,13 +162,8 @@ void run(const Context& context, const Norm& op) {
 }
 
 void run(const Context& context, const NormBackward& op) {
-  const Runs runs(op.in, op.weight);
-  with_packs(op.in.dtype, in_packs(runs.width, op.d_weight, op.d_bias, op.d_in, op.d_out, op.in, op.weight),
-             [&]<class T, int N>() {
-               if (op.d_weight) norm_parameter_gradients<T, N>(context, op);
-               launch(context, norm_input_gradient<T, N>, runs.grid(N), runs, op.d_in, op.d_out, op.in,
-                      op.weight.row<T>(), op.stats.row<NormStats>(), op.centred, op.add, op.gain_offset);
-             });
+  with_packs(op.in.dtype, in_packs(op.weight.cols, op.d_weight, op.d_bias, op.d_in, op.d_out, op.in, op.weight),
+             [&]<class T, int N>() { normalise_backward<T, N>(context, op); });
 }
 
 }  // namespace onefit::cuda

@@ -33,7 +33,7 @@ __global__ void sum_squares(float* total, const float* in, int64_t count, float*
 /// A thread takes many packs, since every warp that starts reads the norm from one and the same place.
 template <int N>
 __global__ void adamw(float* whole, uint16_t* high, int16_t* low, float* grad, float* mean, float* variance,
-                      const float* sum_squares, int64_t count, AdamSettings settings) {
+                      const float* sum_squares, int64_t count, AdamSettings settings, bool keeps_grad) {
   await_inputs();
   const bool finite = isfinite(*sum_squares);
   const float clip = settings.clip_factor(*sum_squares);
@@ -61,7 +61,7 @@ __global__ void adamw(float* whole, uint16_t* high, int16_t* low, float* grad, f
       store(mean + at, m);
       store(variance + at, v);
     }
-    store(grad + at, Floats<N>{});
+    if (!keeps_grad) store(grad + at, Floats<N>{});
   }
 }
 
@@ -120,7 +120,7 @@ void run(const Context& context, const AdamW& op) {
   launch(context, in_fours(op.value, op.low, op.grad, op.mean, op.variance) ? adamw<4> : adamw<1>,
          {blocks_for(op.value.count(), 32 * kThreads), kThreads}, op.value.row<float>(), op.value.row<uint16_t>(),
          op.low.row<int16_t>(), op.grad.row<float>(), op.mean.row<float>(), op.variance.row<float>(),
-         op.sum_squares.row<float>(), op.value.count(), op.settings);
+         op.sum_squares.row<float>(), op.value.count(), op.settings, op.keeps_grad);
 }
 
 }  // namespace onefit::cuda

@@ -251,7 +251,6 @@ __global__ void __launch_bounds__(kThreads, 1) packed_many(const __grid_constant
 template <int kGroups, int kStages>
 void multiply(const Context& context, const Linear& op) {
   constexpr int kBytes = sizeof(Shared<kGroups, kStages>);
-  check(cudaFuncSetAttribute(packed_many<kGroups, kStages>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
   launch(context, packed_many<kGroups, kStages>, {op.shares.blocks, kThreads, kBytes}, op);
 }
 

@@ -134,7 +134,7 @@ void Products::run(const Context& context, const MatMul& op) {
 }
 
 void run(const Context& context, const MatMul& op) {
-  if (!run_if_thin(context, op)) context.products.run(context, op);
+  if (!run_if_thin(context, op) && !run_if_wide(context, op)) context.products.run(context, op);
 }
 
 }  // namespace onefit::cuda

@@ -28,4 +28,7 @@ class Products {
 /// having done nothing, for any other.
 bool run_if_thin(const Context& context, const MatMul& op);
 
+/// The same for a product with as many columns as a head has, of many rows.
+bool run_if_wide(const Context& context, const MatMul& op);
+
 }  // namespace onefit::cuda

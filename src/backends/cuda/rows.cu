@@ -103,12 +103,6 @@ void drop(const Context& context, const Dropout& op) {
 
 }  // namespace
 
-bool has_hopper_kernels() {
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, move_words));
-  return attributes.ptxVersion >= 90;
-}
-
 void copy_words(cudaStream_t stream, std::byte* to, const std::byte* from, int64_t count) {
   move_words<<<blocks_for(count, 256), 256, 0, stream>>>(reinterpret_cast<uint32_t*>(to),
                                                          reinterpret_cast<const uint32_t*>(from), count);

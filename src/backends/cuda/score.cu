@@ -1,4 +1,5 @@
-// Log-probabilities from logits, a block a row.
+// Log-probabilities from logits, by a block or a cluster for each row.
+#include "backends/cuda/hopper.cuh"
 #include "backends/cuda/logits.cuh"
 
 namespace onefit::cuda {
@@ -6,6 +7,7 @@ namespace {
 
 constexpr int kThreads = 1024;
 constexpr int kPiece = 1024;  // of a row, that one thread asks into the cache
+constexpr int kParts = 8;     // the largest cluster
 
 /// In one pass, which also shows each pack to `visit`.
 template <int N, class T, class Visit>
@@ -35,14 +37,35 @@ __device__ __forceinline__ Softmax summarise(const T* row, int count, float inve
   return {top, logf(sum), logf(sum) - across_block(weighted) / (sum * kLog2E)};
 }
 
+struct Ranking {
+  Softmax softmax;
+  int ahead;
+};
+
+/// The target, whose logit is `own`, need not be among these.
+template <int N, class T>
+__device__ __forceinline__ Ranking rank_target(const T* row, int count, float inverse, int target, float own) {
+  const float just_below = value_of(order_of(own) - 1 - (own == 0));
+  int ahead = 0;
+  const Softmax softmax = summarise<N>(row, count, inverse, [&](int token, const Floats<N>& values) {
+    if (token + N <= target || token >= target) {
+      const float bound = token < target ? just_below : own;
+      for (int i = 0; i < N; ++i) ahead += values[i] > bound;
+    } else {
+      for (int i = 0; i < N; ++i) ahead += values[i] > (token + i < target ? just_below : own);
+    }
+  });
+  return {softmax, across_block(ahead)};
+}
+
 /// The first `vocabulary` logits are part of the softmax. The target need not be among them.
 template <int N, class T>
-__device__ __forceinline__ void write_gradient(T* row, int cols, int vocabulary, int target, const Softmax& softmax,
-                                               float given_weight, float inverse, float cap) {
+__device__ __forceinline__ void write_gradient(T* to, const T* row, int cols, int vocabulary, int target,
+                                               const Softmax& softmax, float given_weight, float inverse, float cap) {
   // From the end, which is the part still in the cache.
   const float weight = given_weight * inverse, scale = inverse * kLog2E, shift = softmax.log_sum * kLog2E;
 #pragma unroll 4
-  for (int token = cols - N - threadIdx.x * N; token >= 0; token -= kThreads * N) {
+  for (int token = cols - N - threadIdx.x * N; token >= 0; token -= blockDim.x * N) {
     const Floats<N> given = load<N>(row + token);
     Floats<N> values;
     for (int i = 0; i < N; ++i) values[i] = weight * power_of_two((given[i] - softmax.top) * scale - shift);
@@ -53,7 +76,7 @@ __device__ __forceinline__ void write_gradient(T* row, int cols, int vocabulary,
     if (cap > 0) {
       for (int i = 0; i < N; ++i) values[i] *= token + i < vocabulary ? soft_cap_slope(given[i], cap) : 0;
     }
-    store(row + token, values);
+    store(to + token, values);
   }
 }
 
@@ -67,20 +90,53 @@ __global__ void __launch_bounds__(kThreads)
     prefetch(row + first, kPiece * sizeof(T));
   const int target = targets[blockIdx.x];
   const float own = row[target];
-  const float just_below = value_of(order_of(own) - 1 - (own == 0));
-  int ahead = 0;
-  const Softmax softmax = summarise<N>(row, vocabulary, inverse, [&](int token, const Floats<N>& values) {
-    if (token + N <= target || token >= target) {
-      const float bound = token < target ? just_below : own;
-      for (int i = 0; i < N; ++i) ahead += values[i] > bound;
-    } else {
-      for (int i = 0; i < N; ++i) ahead += values[i] > (token + i < target ? just_below : own);
-    }
-  });
-  ahead = across_block(ahead);
+  const auto [softmax, ahead] = rank_target<N>(row, vocabulary, inverse, target, own);
   if (threadIdx.x == 0)
     scores[blockIdx.x] = {(own - softmax.top) * inverse - softmax.log_sum, softmax.entropy, ahead + 1};
-  if (weights != nullptr) write_gradient<N>(row, cols, vocabulary, target, softmax, weights[blockIdx.x], inverse, cap);
+  if (weights != nullptr)
+    write_gradient<N>(row, row, cols, vocabulary, target, softmax, weights[blockIdx.x], inverse, cap);
+}
+
+/// Each block of a cluster holds `each` logits of the row in shared memory, so that they are read only once.
+__global__ void score_in_parts(TokenScore* scores, Matrix<Bf16> logits, const int32_t* targets, const float* weights,
+                               int vocabulary, int cols, int each, float inverse, float cap) {
+#if __CUDA_ARCH__ >= 900
+  extern __shared__ __align__(16) Bf16 held[];
+  __shared__ Barrier has_logits, has_summaries;
+  __shared__ ShardScore summaries[kParts];
+  __shared__ int aheads[kParts];
+  const int row = blockIdx.x / kParts, part = blockIdx.x % kParts, first = part * each;
+  const int width = min(each, cols - first), count = min(width, vocabulary - first);
+  await_inputs();
+  if (threadIdx.x == 0) {
+    has_logits.start(1);
+    has_summaries.start(1);
+    has_summaries.arrive_expecting(sizeof(summaries) + sizeof(aheads));
+    has_logits.arrive_expecting(width * sizeof(Bf16));
+    fetch(held, logits[row] + first, width * sizeof(Bf16), has_logits);
+  }
+  const int target = targets[row];
+  const float own = logits[row][target], weight = weights[row];
+  __syncthreads();
+  arrive_in_cluster();
+  has_logits.wait(0);
+  const auto [softmax, ahead] =
+      count > 0 ? rank_target<8>(held, count, inverse, target - first, own) : Ranking{{kLowest}};
+  await_cluster();
+  if (threadIdx.x < kParts) {
+    has_summaries.send(threadIdx.x, summaries + part, {softmax, own});
+    has_summaries.send(threadIdx.x, aheads + part, ahead);
+  }
+  has_summaries.wait(0);
+  TokenScore score;
+  const Softmax whole = join_shards(summaries, kParts, 1, inverse, score);
+  if (threadIdx.x == 0 && part == 0) {
+    score.rank = 1;
+    for (const int more : aheads) score.rank += more;
+    scores[row] = score;
+  }
+  write_gradient<8>(logits[row] + first, held, width, count, target - first, whole, weight, inverse, cap);
+#endif
 }
 
 template <class T, int N>
@@ -104,8 +160,8 @@ __global__ void __launch_bounds__(kThreads)
   const Softmax softmax = join_shards(summaries + blockIdx.x, shards, gridDim.x, inverse, score);
   if (threadIdx.x == 0) scores[blockIdx.x] = score;
   if (weights == nullptr) return;
-  write_gradient<N>(logits[blockIdx.x], cols, count, targets[blockIdx.x] - first, softmax, weights[blockIdx.x], inverse,
-                    cap);
+  T* row = logits[blockIdx.x];
+  write_gradient<N>(row, row, cols, count, targets[blockIdx.x] - first, softmax, weights[blockIdx.x], inverse, cap);
 }
 
 template <class T, int N>
@@ -146,6 +202,13 @@ void run(const Context& context, const SoftCap& op) {
 }
 
 void run(const Context& context, const ScoreLogits& op) {
+  const int64_t each = round_up(ceil_div(op.logits.cols, kParts), 64);
+  if (context.has_hopper_kernels && op.weights && op.logits.dtype == DType::bf16 &&
+      in_packs(op.logits.cols, op.logits) && each >= 2 * kKiB && each <= 32 * kKiB) {
+    return launch(context, score_in_parts, {blocks_for(op.logits.rows * kParts, 1), 128, each * sizeof(Bf16), kParts},
+                  op.scores.row<TokenScore>(), op.logits, op.targets.row<int32_t>(), op.weights.row<float>(),
+                  op.vocabulary, op.logits.cols, each, 1 / op.temperature, op.cap);
+  }
   with_packs(op.logits.dtype, in_packs(op.weights ? op.logits.cols : 8, op.logits), [&]<class T, int N>() {
     launch(context, score_logits<T, N>, {blocks_for(op.logits.rows, 1), kThreads}, op.scores.row<TokenScore>(),
            op.logits, op.targets.row<int32_t>(), op.weights.row<float>(), op.vocabulary, op.logits.cols,

@@ -51,6 +51,13 @@ Work work_of(const SummariseShard& shard) { return {shard.op.logits.bytes()}; }
 Work work_of(const ScoreShard& op) { return {2 * op.shard.op.logits.bytes()}; }
 Work work_of(const AdamW& op) { return {8 * op.grad.bytes()}; }
 
+template <class Next>
+Work work_of(const Chain<Next>& op) {
+  Work work = work_of(op.product);
+  work.bytes += work_of(op.next).bytes;
+  return work;
+}
+
 }  // namespace
 
 // Round figures for one processor of each generation. They are fixed so that a plan does not depend on the day.
