@@ -114,7 +114,7 @@ TEST_P(OpTest, ProductChainedToRope) {
   const int rows = dtype() == DType::bf16 ? 2800 : 40;  // enough for Hopper's own kernel
   std::vector<int> positions(rows);
   for (int i = 0; i < rows; ++i) positions[i] = 40 * i;
-  for (const Heads& heads : {Heads{35, 5, 64}, {16, 4, 128}}) {
+  for (const Heads& heads : {Heads{45, 1, 64}, {16, 4, 128}}) {
     const Arena::Scope scope(device().arena());
     const Tensor qkv = blank(rows, heads.query_cols() + 2 * heads.kv_cols());
     const Tensor x = random(rows, 72), weight = random(qkv.cols, 72);

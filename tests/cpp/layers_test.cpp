@@ -180,14 +180,14 @@ TEST_P(OpTest, ActivationsAndTheirGradients) {
 
 TEST_P(OpTest, AProductAsWideAsAHead) {
   const int rows = dtype() == DType::bf16 ? 2300 : 9;  // enough for Hopper's own kernel
-  const Tensor x = random(rows, 72), weight = random(3576, 72), out = blank(rows, 3576);
+  const Tensor x = random(rows, 72), weight = random(4088, 72), out = blank(rows, 4088);
   run(MatMul{out, x, weight});
   EXPECT_TRUE(matches(out, product(get(x), get(weight))));
 }
 
 TEST_P(OpTest, ProductsChainedToActivations) {
   // The second is large enough for Hopper's own kernel, and no multiple of its tiles.
-  const auto [rows, cols] = dtype() == DType::bf16 ? std::pair{2300, 3576} : std::pair{40, 24};
+  const auto [rows, cols] = dtype() == DType::bf16 ? std::pair{2300, 4088} : std::pair{40, 24};
   constexpr int kDepth = 328;
   const auto some = [](Tensor t) {
     constexpr int kEvery = 19;

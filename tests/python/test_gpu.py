@@ -177,6 +177,29 @@ def test_tuned_decoding_errs_at_most_twice_as_much_as_transformers(tiny_model, t
     assert (ours - exact).norm() <= 2 * (reference(torch.bfloat16) - exact).norm()
 
 
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+def test_tuned_training_errs_at_most_twice_as_much_as_transformers(tiny_model, tmp_path, lora):
+    """Shapes that all of Hopper's own kernels take. The second step must overwrite the first one's gradient."""
+    shape = {"hidden_size": 512, "intermediate_size": 4096, "vocab": 16384, "max_position_embeddings": 2048}
+    folder = tiny_model(num_attention_heads=32, num_key_value_heads=8, head_dim=64, **shape)
+    adapter = oracle.make_adapter(folder, tmp_path / "adapter", deviation=0.02) if lora else None
+    rows = oracle.random_rows([2000, 700, 2, 1301], vocab=16384)
+    options = oracle.KEEP_GRADIENT | {"max_steps": 2, "learning_rate": 0.0, "dtype": "bfloat16", "max_length": 2048}
+    with oracle.sft_trainer(oracle.our_model(folder, adapter), rows, tmp_path, "cuda:0", **options) as trainer:
+        assert trainer.plan.settings["micro_batch_tokens"] > 2048
+        trainer.train()
+
+    def reference(dtype):
+        with torch.device("cuda:0"):
+            model = oracle.torch_model(folder, adapter, dtype).cuda()
+            oracle.torch_loss(model, rows).backward()
+        return {name: gradient.cpu() for name, gradient in oracle.torch_gradients(model).items()}
+
+    ours, exact, theirs = oracle.our_gradients(tmp_path, 2), reference(torch.float32), reference(torch.bfloat16)
+    for name, gradient in exact.items():
+        assert (ours[name] - gradient).norm() <= 2 * (theirs[name] - gradient).norm(), name
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_four_bits_in_bfloat16_err_at_most_twice_as_much_as_transformers(tiny_model, tmp_path, family):
     """From more rows than the fused kernel takes down to one, and then a gradient."""

@@ -133,7 +133,7 @@ __device__ __forceinline__ void sum_for_keys(Shared& shared, const Job& job, con
     for (int i = 0; i < 32; ++i) p[i] = power_of_two(p[i] * exponent - log_sums[i / 4][i % 2]);
 #pragma unroll
     for (int run = 0; run < kTileRuns; ++run) alongs[run] = load<2>(&stats[run].alongs[col]);
-    if (at.query + job.lead < 64 * half + 63 || at.query + kTile > job.queries) {
+    if (at.query + job.lead < kTile * half + kTile - 1 || at.query + kTile > job.queries) {
       const int least = key - job.lead - at.query - col, end = job.queries - at.query - col;
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
@@ -190,8 +190,8 @@ __device__ __forceinline__ void sum_for_queries(Shared& shared, const Job& job, 
   if (thread == 0) {
     shared.has_keys.arrive_expecting(4 * sizeof(Panel));
     for (int half = 0; half < 2; ++half) {
-      shared.k[half].fetch(inputs.k, job.key_row + 64 * half, kv_head * kTile, shared.has_keys);
-      shared.v[half].fetch(inputs.v, job.key_row + 64 * half, kv_head * kTile, shared.has_keys);
+      shared.k[half].fetch(inputs.k, job.key_row + kTile * half, kv_head * kTile, shared.has_keys);
+      shared.v[half].fetch(inputs.v, job.key_row + kTile * half, kv_head * kTile, shared.has_keys);
     }
   }
   for (int stage = 1; stage < kStages; ++stage) ask();
@@ -278,7 +278,7 @@ bool run_on_warp_groups(const Context& context, const AttentionBackward& op) {
   const Sequences& all = forward.sequences;
   // With few keys for their length, the longest jobs would run alone.
   const bool is_spread =
-      all.limits.length <= 512 || forward.k.rows * heads.kv >= context.target.processors * kBlockKeys / 2;
+      all.limits.length <= 512 || all.limits.key_rows * heads.kv >= context.target.processors * kBlockKeys / 2;
   if (!suits_warp_groups(context, forward) || !is_spread || !in_packs(kTile, op.d_q, op.d_k, op.d_v, op.d_out))
     return false;
 

@@ -3,6 +3,8 @@
 // A block stays on its processor and works through tiles of 128 x 256. One warp fetches, two warp groups multiply, and
 // three warps take each rounded tile from shared memory, half at a time, while the next is being multiplied. The two
 // blocks of a cluster have the same columns, and each fetches half of their weights.
+#include <bit>
+
 #include "backends/cuda/activation.cuh"
 #include "backends/cuda/hopper.cuh"
 #include "backends/cuda/products.h"
@@ -281,18 +283,23 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   }
 }
 
+/// As in `Products`, the choice of kernel goes by the power of two above the rows, so that the warm-up makes them all.
+int64_t rounded_rows(const MatMul& op) { return std::bit_ceil(static_cast<uint64_t>(op.out.rows)); }
+
 /// Returns false, having done nothing, where cuBLASLt's choice of tiles gains more than the chain saves.
 template <class Tail>
 bool run_at_once(const Context& context, const MatMul& product, const Tail& tail) {
-  const int clusters = context.target.processors / 2;
-  const Tiles tiles{narrow(ceil_div(tail.rows, kClusterRows)), narrow(ceil_div(tail.cols, 2 * Tail::kHalfCols)),
-                    narrow(ceil_div(product.depth(), kPanelCols))};
-  const int64_t paid = round_up(tiles.down * tiles.across, clusters) * kClusterRows * 2 * Tail::kHalfCols;
+  constexpr int kTileCols = 2 * Tail::kHalfCols;
   if (!context.has_warp_groups || product.form != (Tail::kAcross ? Form::nn : Form::nt) || product.addend ||
       product.bias || product.scale != 1 || product.out.dtype != DType::bf16 ||
-      !in_packs(tail.cols, product.out, product.a, product.b) || paid > 1.1 * tail.rows * tail.cols) {
+      !in_packs(tail.cols, product.out, product.a, product.b)) {
     return false;
   }
+  const int clusters = context.target.processors / 2;
+  const Tiles tiles{narrow(ceil_div(tail.rows, kClusterRows)), narrow(ceil_div(tail.cols, kTileCols)),
+                    narrow(ceil_div(product.depth(), kPanelCols))};
+  const int64_t down = rounded_rows(product) / kClusterRows;
+  if (down < 4 || round_up(down * tiles.across, clusters) * kTileCols > 1.1 * down * tail.cols) return false;
   launch(context, multiply_then<Tail>, {2U * clusters, 3 * kGroupThreads, sizeof(Shared), 2}, panels_of(product.a),
          panels_of(product.b), tiles, tail);
   return true;
@@ -308,7 +315,7 @@ void run_chain(const Context& context, const Chain<Next>& op, bool suits, const 
 }  // namespace
 
 bool run_if_wide(const Context& context, const MatMul& op) {
-  return op.out.rows >= Tiles::kBand * kClusterRows && op.out.cols >= 32 * op.depth() &&
+  return rounded_rows(op) >= Tiles::kBand * kClusterRows && op.out.cols >= 32 * op.depth() &&
          run_at_once(context, op, Keep{op.out, narrow(op.out.rows), narrow(op.out.cols)});
 }
 
