@@ -12,7 +12,7 @@ namespace {
 constexpr double kRoomyTolerance = 1.01;
 
 /// A saving of less than this is not worth any time.
-constexpr double kSameSize = 1.01;
+constexpr double kSameSize = 1.02;
 
 // Beyond these, products get no faster.
 constexpr int64_t kMostTokens = 20480;

@@ -1,5 +1,6 @@
 #include <map>
 #include <optional>
+#include <tuple>
 
 #include "backends/cuda/address_range.h"
 #include "backends/cuda/collectives.h"
@@ -74,7 +75,7 @@ class CudaBackend final : public Backend {
   CudaBackend& operator=(const CudaBackend&) = delete;
 
   ~CudaBackend() override {
-    if (!quietly([this] { own_.reset(); })) static_cast<void>(own_.release());
+    if (!quietly([this] { own_.reset(); })) std::ignore = own_.release();
   }
 
   std::byte* reserve(int64_t bytes) override {

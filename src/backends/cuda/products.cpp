@@ -40,7 +40,7 @@ class Description {
         out_(layout_of(op.out)) {
     check_lt(cublasLtMatmulDescInit(&product_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     const auto set = [this](cublasLtMatmulDescAttributes_t name, const auto& value) {
-      check_lt(cublasLtMatmulDescSetAttribute(&product_, name, &value, sizeof(value)));
+      check_lt(cublasLtMatmulDescSetAttribute(&product_, name, static_cast<const void*>(&value), sizeof(value)));
     };
     set(CUBLASLT_MATMUL_DESC_TRANSA, op.form == Form::nt ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, op.form == Form::tn ? CUBLAS_OP_T : CUBLAS_OP_N);
