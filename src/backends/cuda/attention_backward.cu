@@ -52,7 +52,7 @@ __global__ void prepare(Layout layout, Matrix<Bf16> out, Matrix<Bf16> d_out, con
     if (threadIdx.x < kTileRuns) layout.stats_of(0, layout.heads.query)[threadIdx.x] = {};
     return layout.schedule.fill([&layout](int run) { return layout.job(run); });
   }
-  const int run = blockIdx.x - 1;
+  const int run = layout.queries.count - blockIdx.x;  // from the last, which is still in the L2 cache
   const auto [sequence, first] = layout.queries.find(run);
   const int query = threadIdx.x / 8 % kQueryRun, col = threadIdx.x % 8 * 8;
   const bool real = first + query < layout.queries.length(sequence);
@@ -100,7 +100,7 @@ struct Cursor {
 };
 
 __device__ __forceinline__ void sum_for_keys(Shared& shared, const Job& job, const Heads& heads, int half,
-                                             Matrix<Bf16> d_k, Matrix<Bf16> d_v) {
+                                             Matrix<Bf16> d_k, Matrix<Bf16> d_v, const Turns& turns) {
   const int key = kTile * half + own_row(), col = own_col();
   const float scale = heads.scale(), exponent = scale * kLog2E;
   Pairs k[4], v[4];
@@ -163,6 +163,13 @@ __device__ __forceinline__ void sum_for_keys(Shared& shared, const Job& job, con
   const int first_key = kTile * half, first_col = blockIdx.x % heads.kv * kTile;
 #pragma unroll
   for (float& sum : k_sums.items) sum *= scale;
+  if (turns.positions != nullptr) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int position = turns.positions[job.key_row + min(key + i / 2 % 2 * 8, job.keys - 1)];
+      turns.apply(k_sums[i], k_sums[i + 16], position, turns.frequencies[i / 4 * 8 + col + i % 2]);
+    }
+  }
   store_tile(d_k[job.key_row + first_key] + first_col, d_k.stride, job.keys - first_key, k_sums, shared.v[half]);
   store_tile(d_v[job.key_row + first_key] + first_col, d_v.stride, job.keys - first_key, v_sums, shared.v[half]);
 }
@@ -219,7 +226,8 @@ __device__ __forceinline__ void sum_for_queries(Shared& shared, const Job& job, 
 }
 
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
-    attend_backward(const __grid_constant__ Inputs inputs, Layout layout, Matrix<Bf16> d_k, Matrix<Bf16> d_v) {
+    attend_backward(const __grid_constant__ Inputs inputs, Layout layout, Matrix<Bf16> d_k, Matrix<Bf16> d_v,
+                    Turns turns) {
   if constexpr (kHasWarpGroups) {
     Shared& shared = shared_as<Shared>();
     if (threadIdx.x < kStages) {
@@ -236,7 +244,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
       sum_for_queries(shared, job, layout, inputs);
     } else {
       grow_registers<200>();
-      sum_for_keys(shared, job, layout.heads, role, d_k, d_v);
+      sum_for_keys(shared, job, layout.heads, role, d_k, d_v, turns);
     }
   }
 }
@@ -244,15 +252,15 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
 /// A block for each run of queries. A thread takes two of them, in eight columns and in the eight that turn with those.
 __global__ void round_queries(Layout layout, Matrix<Bf16> d_q, Turns turns) {
   await_inputs();
-  const auto [sequence, first] = layout.queries.find(blockIdx.x);
+  const int run = layout.queries.count - 1 - blockIdx.x;
+  const auto [sequence, first] = layout.queries.find(run);
   const int query = first + threadIdx.x % 4 * 2, col = threadIdx.x / 4 % 4 * 8;
   const int left = layout.queries.length(sequence) - query;
   const int64_t row = layout.queries.starts[sequence] + query;
   const float scale = layout.heads.scale();
   for (int head = threadIdx.x / 16; head < layout.heads.query && left > 0; head += blockDim.x / 16) {
     const auto* sums =
-        reinterpret_cast<const float2*>(layout.d_q_of(blockIdx.x, head) + col / 16 * kWarp + threadIdx.x % 4) +
-        col / 8 % 2;
+        reinterpret_cast<const float2*>(layout.d_q_of(run, head) + col / 16 * kWarp + threadIdx.x % 4) + col / 8 % 2;
     Floats<8> x[2], y[2];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -288,18 +296,18 @@ bool run_on_warp_groups(const Context& context, const AttentionBackward& op) {
   layout.stats = reinterpret_cast<RunStats*>(layout.d_q + int64_t{queries.count} * heads.query * kGroupThreads);
   launch(context, prepare, {blocks_for(queries.count + 1, 1), 512}, layout, forward.out, op.d_out,
          forward.stats.row<float>());
-  launch(context, attend_backward, {blocks_for(keys.count * heads.kv, 1), 3 * kGroupThreads, sizeof(Shared)},
-         Inputs{panels_of(forward.q), panels_of(forward.k), panels_of(forward.v), panels_of(op.d_out)}, layout, op.d_k,
-         op.d_v);
-  std::optional<Rope> rope = op.rope;
+  // With RoPE the gradients may replace q, k and v. No other block has a use for a block's keys.
+  const std::optional<Rope>& rope = op.rope;
   const bool turns = rope && Turns::cover_heads(*rope) && in_packs(kTile, rope->out);
-  launch(context, round_queries, {blocks_for(queries.count, 1), 256}, layout, turns ? rope->out : op.d_q,
-         turns ? Turns(*rope) : Turns());
-  if (turns) {  // only keys and values are left
-    rope->out = rope->out.col_range(heads.query_cols(), 2 * heads.kv_cols());
-    rope->heads.query = 0;
-  }
-  if (rope) run(context, *rope);
+  const Turns back = turns ? Turns(*rope) : Turns();
+  const auto place = [&](const Tensor& own, int64_t first) {
+    return turns ? rope->out.col_range(first, own.cols) : own;
+  };
+  launch(context, attend_backward, {blocks_for(keys.count * heads.kv, 1), 3 * kGroupThreads, sizeof(Shared)},
+         Inputs{panels_of(forward.q), panels_of(forward.k), panels_of(forward.v), panels_of(op.d_out)}, layout,
+         place(op.d_k, op.d_q.cols), place(op.d_v, op.d_q.cols + op.d_k.cols), back);
+  launch(context, round_queries, {blocks_for(queries.count, 1), 256}, layout, place(op.d_q, 0), back);
+  if (rope && !turns) run(context, *rope);
   return true;
 }
 

@@ -300,7 +300,9 @@ bool run_at_once(const Context& context, const MatMul& product, const Tail& tail
                     narrow(ceil_div(product.depth(), kPanelCols))};
   const int64_t down = rounded_rows(product) / kClusterRows;
   if (down < 4 || round_up(down * tiles.across, clusters) * kTileCols > 1.1 * down * tail.cols) return false;
-  launch(context, multiply_then<Tail>, {2U * clusters, 3 * kGroupThreads, sizeof(Shared), 2}, panels_of(product.a),
+  const int count = tiles.down * tiles.across;
+  const unsigned busy = blocks_for(count, ceil_div(count, clusters));  // more would end no sooner
+  launch(context, multiply_then<Tail>, {2 * busy, 3 * kGroupThreads, sizeof(Shared), 2}, panels_of(product.a),
          panels_of(product.b), tiles, tail);
   return true;
 }

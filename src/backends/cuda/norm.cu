@@ -20,7 +20,9 @@ struct Runs {
     return {blocks_for(count, per_block), {threads, per_block}};
   }
 
-  __device__ int64_t mine() const { return int64_t{blockIdx.x} * blockDim.y + threadIdx.y; }
+  /// Negative if there is none. They go from the last: the product before left that in the L2 cache, and the next one
+  /// starts at the first.
+  __device__ int64_t mine() const { return count - 1 - (int64_t{blockIdx.x} * blockDim.y + threadIdx.y); }
 
   template <class T>
   __device__ T* of(Matrix<T> matrix, int64_t run) const {
@@ -40,7 +42,7 @@ __global__ void normalise(Runs runs, Matrix<T> out, Matrix<In> in, const T* weig
                           float epsilon, bool centred, float gain_offset) {
   await_inputs();
   const int64_t run = runs.mine();
-  if (run >= runs.count) return;
+  if (run < 0) return;
   const In* x = runs.of(in, run);
   const auto mean_of = [&](auto term) {
     float sum = 0;
@@ -107,8 +109,7 @@ struct NormGradient {
 template <class T, int N>
 __global__ void norm_input_gradient(Runs runs, NormGradient<T> op) {
   await_inputs();
-  if (runs.mine() < runs.count)
-    op.template of_run<N>(runs, runs.mine(), [](int, const Floats<N>&, const Floats<N>&) {});
+  if (runs.mine() >= 0) op.template of_run<N>(runs, runs.mine(), [](int, const Floats<N>&, const Floats<N>&) {});
 }
 
 /// A block takes many runs, and each thread keeps the sums for its own columns in shared memory.
@@ -123,7 +124,7 @@ __global__ void norm_gradients(Runs runs, NormGradient<T> op, float* d_weight, f
     if (d_bias != nullptr) store(bias_sums + col, Floats<N>{});
   }
   await_inputs();
-  for (int64_t run = runs.mine(); run < runs.count; run += gridDim.x * blockDim.y) {
+  for (int64_t run = runs.mine(); run >= 0; run -= gridDim.x * blockDim.y) {
     op.template of_run<N>(runs, run, [&](int col, const Floats<N>& normal, const Floats<N>& d) {
       Floats<N> sum = load<N>(sums + col);
       for (int i = 0; i < N; ++i) sum[i] += d[i] * normal[i];
@@ -131,9 +132,11 @@ __global__ void norm_gradients(Runs runs, NormGradient<T> op, float* d_weight, f
       for (int i = 0; i < N && d_bias != nullptr; ++i) bias_sums[col + i] += d[i];
     });
   }
-  for (int col = threadIdx.x * N; col < width; col += step) {
-    add_to(d_weight + col, load<N>(sums + col));
-    if (d_bias != nullptr) add_to(d_bias + col, load<N>(bias_sums + col));
+  constexpr int kAtomic = N == 8 ? 4 : 1;  // so that a warp's adds fill whole lines
+  __syncthreads();
+  for (int col = threadIdx.x * kAtomic; col < width; col += blockDim.x * kAtomic) {
+    add_to(d_weight + col, load<kAtomic>(sums + col));
+    if (d_bias != nullptr) add_to(d_bias + col, load<kAtomic>(bias_sums + col));
   }
 }
 
