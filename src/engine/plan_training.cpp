@@ -8,7 +8,8 @@
 namespace onefit {
 namespace {
 
-/// In place of `kTolerance`, for settings that leave half of a GPU free.
+/// In place of `kTolerance`, for settings that leave half of the card free. Before Hopper the cost model has not
+/// been checked so closely.
 constexpr double kRoomyTolerance = 1.01;
 
 /// A saving of less than this is not worth any time.
@@ -44,7 +45,7 @@ class Search {
         rehearsal_(rehearsal),
         layers_(std::ssize(job.blueprint.spec.layers)),
         most_parked_(job.placement.can_park() ? std::max<int64_t>(0, layers_ - 2) : 0),
-        roomy_(job.placement.target().is_gpu() ? job.placement.target().memory / 2 : 0),
+        roomy_(job.placement.target().sm >= 90 ? job.placement.target().memory / 2 : 0),
         groups_(typical_groups(demand_)),
         group_rows_(std::min(demand_.groups.most_rows, demand_.groups.size * demand_.length)),
         least_tokens_(std::max(demand_.length, demand_.groups.whole ? group_rows_ : 0)),
