@@ -8,8 +8,8 @@
 namespace onefit {
 namespace {
 
-/// In place of `kTolerance`, for settings that leave half of the card free. Before Hopper the cost model has not
-/// been checked so closely.
+/// In place of `kTolerance`, for settings that take at most twice as much, and leave half of the card free. Before
+/// Hopper the cost model has not been checked so closely.
 constexpr double kRoomyTolerance = 1.01;
 
 /// A saving of less than this is not worth any time.
@@ -72,8 +72,9 @@ class Search {
       }
     }
     // The choice that ignores the room comes first, so that a plan which fits does not move with the free memory.
-    Candidate free_choice = smallest_of_fast(candidates, kRoomyTolerance);
-    if (bytes_of(free_choice) > std::min(roomy_, room)) free_choice = smallest_of_fast(candidates);
+    Candidate free_choice = smallest_of_fast(candidates);
+    Candidate faster = smallest_of_fast(candidates, kRoomyTolerance);
+    if (bytes_of(faster) <= std::min({2 * bytes_of(free_choice), roomy_, room})) return faster;
     if (bytes_of(free_choice) <= room) return free_choice;
     std::ranges::stable_sort(candidates, {}, seconds_of);
     if (const std::vector<Candidate> fitting = squeezed(candidates, room); !fitting.empty())

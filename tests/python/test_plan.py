@@ -278,6 +278,10 @@ def test_crowd_plans_under_512_mib_and_into_an_arena_of_128(tmp_path, target):
     assert tight.arena <= 128 * MIB
 
 
+def test_crowd_stays_small_on_a_large_card(tmp_path):
+    assert planned(crowd_trainer(tmp_path, "cpu", target="h100")).arena < 512 * MIB
+
+
 def test_crowd_runs_in_an_arena_of_128_mib(tmp_path, device):
     overhead = planned(crowd_trainer(tmp_path, device)).overhead
     with crowd_trainer(tmp_path, device, memory_budget=overhead + 128 * MIB) as trainer:

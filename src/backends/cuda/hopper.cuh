@@ -12,6 +12,7 @@ namespace onefit::cuda {
 constexpr bool kHasWarpGroups = true;
 #else
 constexpr bool kHasWarpGroups = false;
+#pragma nv_diag_suppress declared_but_not_referenced  // what only those kernels use
 #endif
 
 constexpr int kGroupThreads = 4 * kWarp;
