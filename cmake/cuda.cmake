@@ -7,7 +7,6 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 find_package(CUDAToolkit 13 REQUIRED)
 
-locate_in_package(frontend_headers nvidia-cudnn-frontend include)
 locate_in_package(nvml_headers nvidia-nvml-dev nvidia/cu13/include/nvml.h)
 file(COPY ${nvml_headers} DESTINATION nvml) # alone, since its folder may hold another CUDA's headers
 
@@ -43,14 +42,12 @@ else()
 endif()
 
 target_include_directories(onefit_cuda PRIVATE src)
-target_include_directories(onefit_cuda SYSTEM PRIVATE
-  ${frontend_headers} ${CUDNN_HEADERS} ${CMAKE_CURRENT_BINARY_DIR}/nvml)
-target_compile_definitions(onefit_cuda PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
+target_include_directories(onefit_cuda SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/nvml)
 target_link_libraries(onefit_cuda PRIVATE
-  onefit CUDA::cudart_static CUDA::cuda_driver CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY} ${CMAKE_DL_LIBS})
+  onefit CUDA::cudart_static CUDA::cuda_driver CUDA::cublasLt ${CMAKE_DL_LIBS})
 target_link_options(onefit_cuda PRIVATE LINKER:--no-undefined)
 set_target_properties(onefit_cuda PROPERTIES
   CXX_VISIBILITY_PRESET hidden
   BUILD_WITH_INSTALL_RPATH ON # never the folder of the driver's stub
-  INSTALL_RPATH "$ORIGIN;$ORIGIN/../../nvidia/cu13/lib;$ORIGIN/../../nvidia/cudnn/lib;$ORIGIN/../../nvidia/nccl/lib;${CUDAToolkit_LIBRARY_DIR}")
+  INSTALL_RPATH "$ORIGIN;$ORIGIN/../../nvidia/cu13/lib;$ORIGIN/../../nvidia/nccl/lib;${CUDAToolkit_LIBRARY_DIR}")
 install(TARGETS onefit_cuda LIBRARY DESTINATION onefit/lib)

@@ -63,19 +63,32 @@ struct StateTables {
   Tensor read, write;
 };
 
+/// What one attention sublayer reads and writes in a generation step. Index tensors are i32 [count, 1].
+struct KvAccess {
+  Tensor cache;           ///< [pages, its page size]
+  Tensor slots;           ///< [rows]: where each row's key and value go, as page x `kPageTokens` + token.
+  Tensor decode_starts;   ///< [decoding rows]: where each one's page table starts in `pages`.
+  Tensor prefill_starts;  ///< [prefill chunks]: likewise.
+  Tensor pages;
+  Tensor shared;  ///< [decoding rows] `SharedPrefix`, optional
+};
+
 /// How a generation step reaches the pool. The batch's first rows are one new token each of sequences that decode; the
 /// rest are prefill chunks.
 struct CacheAccess {
   const CacheLayout* layout = nullptr;
-  Tensor pool;           ///< [pages, page elements]
-  Tensor slots;          ///< i32 [rows, 1]: where each row's key and value go, as page x `kPageTokens` + token.
-  Tensor page_starts;    ///< i32 [decoding rows, 1]: where each row's page table starts in `pages`.
-  Tensor pages;          ///< i32
-  Tensor context_slots;  ///< i32: every key that the prefill chunks see, in order.
+  Tensor pool;  ///< [pages, page elements]
+  KvAccess tables;
   StateTables decode_states, prefill_states;
   int64_t max_length = 0;
 
-  int64_t decoding_rows() const { return page_starts.rows; }
+  int64_t decoding_rows() const { return tables.decode_starts.rows; }
+
+  KvAccess kv(size_t sublayer, const Heads& heads) const {
+    KvAccess own = tables;
+    own.cache = pool.col_range(layout->offset_of(sublayer), heads.page_size());
+    return own;
+  }
 };
 
 }  // namespace onefit

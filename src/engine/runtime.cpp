@@ -24,15 +24,9 @@ void note_slow_kernels(Job& job) {
   const DType dtype = job.model_config.compute_dtype;
   for (const StateSpec& state : job.model_config.spec.states()) {
     const auto* paged = std::get_if<PagedKv>(&state);
-    const SlowAttention slow = paged != nullptr ? slow_attention(target, dtype, paged->heads) : SlowAttention();
-    const bool decodes_slowly = slow.decoding && job.generates && !job.workload.generation.incidental;
-    if (!slow.prefill && !decodes_slowly) continue;
-    job.notes.push_back(concat("This model's attention in ", name_of(dtype), " has no fast kernel on ", target.name,
-                               ", so ",
-                               !slow.prefill    ? "decoding is"
-                               : decodes_slowly ? "training, prefill and decoding are"
-                                                : "training and prefill are",
-                               " much slower."));
+    if (!target.is_gpu() || paged == nullptr || has_flash_attention(dtype, paged->heads)) continue;
+    job.notes.push_back(concat("Attention with heads of ", paged->heads.dim, " in ", name_of(dtype),
+                               " has no kernel on tensor cores, and is much slower."));
     return;
   }
 }

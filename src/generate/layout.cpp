@@ -47,16 +47,14 @@ void StepLayout::add_rows(const ScheduledChunk& chunk) {
   }
   std::ranges::copy(sequence.held.state_to_read(), std::back_inserter(chunk.decodes() ? decode_reads : prefill_reads));
   std::ranges::copy(sequence.held.state, std::back_inserter(chunk.decodes() ? decode_writes : prefill_writes));
+  (chunk.decodes() ? page_starts : prefill_starts).push_back(size32(pages));
+  pages.insert(pages.end(), sequence.held.kv.begin(), sequence.held.kv.end());
   if (chunk.decodes()) {
     sources.push_back(on_device ? sequence.sampled_row() : -1);
-    page_starts.push_back(size32(pages));
-    pages.insert(pages.end(), sequence.held.kv.begin(), sequence.held.kv.end());
     return;
   }
   expect(!on_device, "only a decoding row to wait for its token");
-  for (int64_t position = 0; position < chunk.end; ++position) context_slots.push_back(slot_of(sequence, position));
   query_starts.push_back(query_starts.back() + static_cast<int32_t>(chunk.size()));
-  key_starts.push_back(size32(context_slots));
 }
 
 void StepLayout::pad(int64_t rows) {

@@ -29,7 +29,7 @@ struct StepLayout {
   std::vector<int32_t> sources, page_starts;
   std::vector<int32_t> pages;
   // For the prefill chunks.
-  std::vector<int32_t> query_starts{0}, key_starts{0}, context_slots;
+  std::vector<int32_t> query_starts{0}, prefill_starts;
   // For each chunk in turn, the pages of its recurrent state. See `StateTables`.
   PageTable decode_reads, decode_writes, prefill_reads, prefill_writes;
   // The rows whose logits are needed: those that are sampled from, then those that are scored for a prompt's token.

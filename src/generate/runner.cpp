@@ -65,15 +65,14 @@ Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
   if (has_slots) batch.adapters = staging.add(layout.adapters, tokens);
   CacheAccess& cache = batch.cache.emplace(CacheAccess{.layout = &cache_layout_, .pool = pool_});
   cache.max_length = settings_.length;
-  cache.slots = staging.add(layout.slots, tokens);
-  cache.page_starts = staging.add(layout.page_starts, sequences);
+  cache.tables.slots = staging.add(layout.slots, tokens);
+  cache.tables.decode_starts = staging.add(layout.page_starts, sequences);
   cache.decode_states = add_states(layout.decode_reads, layout.decode_writes);
-  cache.pages = staging.add(layout.pages, sequences * pages_for(settings_.length));
+  cache.tables.pages = staging.add(layout.pages, sequences * pages_for(settings_.length));
 
-  cache.context_slots = staging.add(layout.context_slots, settings_.attention().key_rows);
+  cache.tables.prefill_starts = staging.add(layout.prefill_starts, sequences);
   cache.prefill_states = add_states(layout.prefill_reads, layout.prefill_writes);
-  batch.sequences = {staging.add(layout.query_starts, sequences + 1), staging.add(layout.key_starts, sequences + 1),
-                     settings_.attention()};
+  batch.sequences = {staging.add(layout.query_starts, sequences + 1), {}, settings_.attention()};
   const Tensor wanted = staging.add(layout.wanted, tokens);
   const Tensor wanted_adapters = has_slots ? staging.add(layout.wanted_adapters, tokens) : Tensor{};
   if (!is_graph) {

@@ -66,7 +66,7 @@ bool Scheduler::admit(Sequence& sequence) {
   }
   cache_.reuse(sequence.held, root_of(sequence), reusable_tokens(sequence));
   const int64_t cached = sequence.held.named * kPageTokens;
-  if (std::min(sequence.length(), cached + tokens_left_) > keys_left_ || !extend(sequence)) {
+  if (!extend(sequence)) {
     release(sequence);
     return false;
   }
@@ -95,12 +95,10 @@ bool Scheduler::start(Step& step, Sequence& sequence) {
 
 void Scheduler::append(Step& step, Sequence& sequence, int64_t most_tokens) {
   const std::vector<int64_t>& points = sequence.held.snapshot_points;
-  int64_t end = std::min(points.empty() ? sequence.length() : points.back(), sequence.computed + most_tokens);
-  if (end > keys_left_) end = sequence.computed + 1;  // which gathers no keys
+  const int64_t end = std::min(points.empty() ? sequence.length() : points.back(), sequence.computed + most_tokens);
   const ScheduledChunk chunk{&sequence, sequence.computed, end, std::max(sequence.computed, sequence.furthest)};
   step.push_back(chunk);
   tokens_left_ -= chunk.size();
-  if (!chunk.decodes()) keys_left_ -= chunk.end;
   sequence.computed = chunk.end;
   sequence.furthest = std::max(sequence.furthest, chunk.end);
   // A prompt's keys are stored before any attention runs, so this very step can share them. A decoding row's key is
@@ -117,7 +115,6 @@ Step Scheduler::next() {
   cache_.begin_step();
   for (Sequence* sequence : running_) cache_.advance(sequence->held, known_tokens(*sequence, sequence->computed));
   tokens_left_ = settings_.tokens;
-  keys_left_ = settings_.attention().key_rows;
 
   Step step;
   const size_t before = running_.size();

@@ -64,7 +64,6 @@ class Scheduler {
   std::deque<Sequence*> waiting_;
   std::vector<Sequence*> running_;  // oldest first
   int64_t tokens_left_ = 0;         // of the step being made
-  int64_t keys_left_ = 0;
   std::vector<Sequence*> failed_;
   int64_t overtakers_ = 0;  // of the first that waits
   int64_t preemptions_ = 0;

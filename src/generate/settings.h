@@ -25,8 +25,8 @@ struct GenerationSettings {
   int64_t cache_offset = 0;  ///< Where in the arena they start.
   bool prefix_caching = true;
 
-  /// Of the prefill chunks of a step, whose keys include all that came before them.
-  SequenceLimits attention() const { return {sequences, tokens, length + tokens, length}; }
+  /// Of the prefill chunks of a step.
+  SequenceLimits attention() const { return {sequences, tokens, length}; }
 };
 
 }  // namespace onefit

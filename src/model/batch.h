@@ -19,8 +19,6 @@ struct Batch {
   Tensor tokens, positions;  ///< [rows]
   Tensor wanted;             ///< The rows whose output is needed. Absent means all.
   Sequences sequences;       ///< The segments: all but the decoding rows.
-  Tensor parents;            ///< [segments], as in `Segments`. Absent unless prompts are shared, like the next.
-  Tensor visible_rows;       ///< [keys]: for each segment in turn, its parent's rows and then its own.
   std::optional<CacheAccess> cache;
   Tensor dropout_keys, wanted_dropout_keys;  ///< [rows], [wanted]. Absent turns dropout off.
   Tensor adapters, wanted_adapters;          ///< [rows], [wanted]: a slot, or -1. Absent if the model has no slots.
@@ -40,8 +38,8 @@ struct Segments {
   /// Returns its index.
   int32_t add(int64_t rows, int32_t parent = kNoParent);
 
-  /// Sets the batch's `sequences` and, if prompts may be `shared`, what describes the parents.
-  void stage(StagingBuffer& staging, const SequenceLimits& limits, bool shared, Batch& batch) const;
+  /// With the parents only if prompts may be `shared`.
+  Sequences stage(StagingBuffer& staging, const SequenceLimits& limits, bool shared) const;
 };
 
 }  // namespace onefit

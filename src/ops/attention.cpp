@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/kernel_selection.h"
+#include "ops/attention_tiles.h"
 #include "ops/shapes.h"
 
 namespace onefit {
@@ -14,95 +14,115 @@ namespace {
 bool is_cache(const Tensor& t, DType dtype, const Heads& heads) { return is(t, dtype, t.rows, heads.page_size()); }
 
 bool valid_heads(const Tensor& q, const Tensor& k, const Tensor& v, const Heads& heads) {
-  return q.cols == heads.query_cols() && is(k, q.dtype, k.rows, heads.kv_cols()) && alike(k, v) &&
-         heads.query % heads.kv == 0 && heads.dim <= kMaxHeadDim;
+  return q.cols == heads.query_cols() && is(k, q.dtype, q.rows, heads.kv_cols()) && alike(k, v) &&
+         heads.dim <= kMaxHeadDim;
 }
 
-/// A bound on cuDNN's fixed needs and on the offset tables that we build for it.
-int64_t cudnn_tables(const SequenceLimits& limits) { return kMiB + 2 * kKiB * limits.sequences; }
+bool valid_queries(const Tensor& out, const Tensor& q, const Tensor& sinks, const Heads& heads) {
+  return alike(out, q) && q.cols == heads.query_cols() && heads.query % heads.kv == 0 && heads.dim <= kMaxHeadDim &&
+         (!sinks || is(sinks, DType::f32, 1, heads.query));
+}
 
-int64_t gpu_workspace(const AttentionBackward& op, const Target& target) {
-  const Heads& heads = op.forward.heads;
-  const SequenceLimits& limits = op.forward.sequences.limits;
-  const CudnnLayout layout = cudnn_layout(target, op.d_q.dtype, heads);
-  if (layout == CudnnLayout::none) return limits.query_rows * heads.query * kFloat;
-  // cuDNN keeps a delta for each query and head and dQ in fp32; with grouped heads, also dK and dV for each query head.
-  const int64_t padded_rows = padded_group(limits) * round_up(limits.length, 128);
-  const int64_t queries = layout == CudnnLayout::packed ? limits.query_rows : std::max(padded_rows, limits.query_rows);
-  const int64_t keys = layout == CudnnLayout::packed ? limits.key_rows : padded_rows;
-  const int64_t theirs =
-      queries * (op.d_q.stride + heads.query) + (heads.group() > 1 ? 2 * keys * heads.query_cols() : 0);
-  // Ours keeps dQ, log-sum-exp and delta for whole blocks of queries, and eight words for each block of keys.
-  const int64_t ours =
-      (queries + kQueryBlock * limits.sequences) * heads.query * (heads.dim + 2) + 8 * keys / kBlockKeys;
-  return std::max(theirs, suits_sm90a_attention(target, op.forward) ? ours : 0) * kFloat + cudnn_tables(limits);
+bool valid_segments(const Sequences& sequences, const Tensor& q, const Tensor& lookahead) {
+  return sequences.count() <= sequences.limits.sequences && q.rows <= sequences.limits.rows &&
+         (!sequences.parents || indexes(sequences.parents, sequences.count())) &&
+         (!lookahead || indexes(lookahead, q.rows));
+}
+
+/// No kernel has tiles of fewer than 16 rows, nor more work tiles for a KV head than one for each of these and each
+/// query head.
+int64_t scheduler_bytes(const SequenceLimits& limits, const Heads& heads) {
+  return round_up((limits.rows / 16 + 2 * limits.sequences) * heads.group() * kWorkTileBytes, 256);
+}
+
+Cost forward_cost(const Tensor& q, const SequenceLimits& limits, const Heads& heads) {
+  const int64_t keys = heads.window > 0 ? std::min<int64_t>(limits.length, int64_t{2} * heads.window) : limits.length;
+  return {.bytes = 4 * q.bytes(),
+          .flops = 3 * static_cast<double>(q.count()) * static_cast<double>(keys),
+          .dtype = q.dtype};
+}
+
+/// dQ, the log-sum-exp and delta for whole blocks of queries; and dK and dV, if several thread blocks add to them.
+int64_t gpu_backward_workspace(const Attention& op, const Target& target) {
+  const Heads& heads = op.heads;
+  const SequenceLimits& limits = op.sequences.limits;
+  const int64_t queries = (limits.rows + kQueryBlock * limits.sequences) * heads.query * (round_up(heads.dim, 16) + 2);
+  const int64_t keys = backward_head_splits(target, op) > 1 ? 2 * limits.rows * heads.kv_cols() : 0;
+  return scheduler_bytes(limits, heads) + (queries + keys) * kFloat + kKiB;
 }
 
 }  // namespace
 
+Rope rope_alone(const Rope& like, const Tensor& out, const Tensor& in, bool inverse) {
+  return {.out = out,
+          .q = in,
+          .k = in.col_range(0, 0),
+          .v = in.col_range(0, 0),
+          .positions = like.positions,
+          .frequencies = like.frequencies,
+          .heads = {static_cast<int>(in.cols / like.heads.dim), 0, like.heads.dim},
+          .inverse = inverse,
+          .amplitude = like.amplitude};
+}
+
 OpInfo op_info(const Rope& op, const Target& /*target*/) {
   const int64_t rows = op.q.rows;
   const bool valid =
-      valid_heads(op.q, op.k, op.v, op.heads) && op.k.rows == rows && op.heads.dim % 2 == 0 &&
+      valid_heads(op.q, op.k, op.v, op.heads) && op.heads.dim % 2 == 0 &&
       is(op.out, op.q.dtype, rows, op.q.cols + 2 * op.k.cols) && indexes(op.positions, rows) &&
       (!op.frequencies || (op.frequencies.dtype == DType::f32 && op.frequencies.cols <= op.heads.dim / 2)) &&
       (!op.cache || (is_cache(op.cache, op.q.dtype, op.heads) && indexes(op.slots, rows)));
   return {valid, kNoWorkspace, {2 * op.out.bytes()}};
 }
 
-OpInfo op_info(const GatherCache& op, const Target& /*target*/) {
-  const bool valid = op.out.cols == 2 * op.heads.kv_cols() && is_cache(op.cache, op.out.dtype, op.heads) &&
-                     indexes(op.slots, op.out.rows);
-  return {valid, kNoWorkspace, kLaunchOnly};
-}
-
 OpInfo op_info(const Attention& op, const Target& target) {
   const SequenceLimits& limits = op.sequences.limits;
-  const bool valid = valid_heads(op.q, op.k, op.v, op.heads) && alike(op.out, op.q) && op.k.stride == op.v.stride &&
-                     indexes(op.sequences.key_starts, op.sequences.count() + 1) &&
-                     op.sequences.count() <= limits.sequences && op.q.rows <= limits.query_rows &&
-                     op.k.rows <= limits.key_rows;
-  return {valid,
-          target.is_gpu() ? cudnn_tables(limits) : target.processors * kCpuQueryBlock * limits.length * kFloat,
-          {.bytes = 4 * op.q.bytes(),
-           .flops = 3 * static_cast<double>(op.q.count()) * static_cast<double>(limits.length),
-           .dtype = op.q.dtype}};
+  const bool valid = valid_queries(op.out, op.q, op.sinks, op.heads) && valid_heads(op.q, op.k, op.v, op.heads) &&
+                     valid_segments(op.sequences, op.q, op.lookahead) &&
+                     is_dense(op.lse, DType::f32, op.q.rows, op.heads.query);
+  const int64_t scores = kCpuQueryBlock * limits.length;
+  return {valid, target.is_gpu() ? scheduler_bytes(limits, op.heads) : target.processors * scores * kFloat,
+          forward_cost(op.q, limits, op.heads)};
 }
 
 OpInfo op_info(const AttentionBackward& op, const Target& target) {
   const Attention& forward = op.forward;
   const OpInfo info = op_info(forward, target);
-  const bool valid = info.valid && forward.stats && alike(op.d_out, forward.out) &&
-                     op.d_out.stride == forward.out.stride && alike(op.d_q, forward.q) && alike(op.d_k, forward.k) &&
-                     alike(op.d_v, forward.v) && op.d_q.stride == forward.q.stride && op.d_k.contiguous() &&
-                     op.d_v.contiguous() &&
-                     (!op.rope || (op_info(*op.rope, target).valid && op.rope->q.data == op.d_q.data));
+  const bool valid = info.valid && alike(op.d_out, forward.out) && alike(op.d_q, forward.q) &&
+                     alike(op.d_k, forward.k) && alike(op.d_v, forward.v) &&
+                     (!op.d_sinks || alike(op.d_sinks, forward.sinks)) &&
+                     (!op.rope || op_info(rope_alone(*op.rope, op.d_q, op.d_q, true), target).valid);
+  const int64_t cpu_keys = 2 * forward.sequences.limits.rows * forward.heads.kv_cols() * kFloat;
   return {valid,
-          target.is_gpu() ? gpu_workspace(op, target) : 2 * info.workspace,
+          target.is_gpu() ? gpu_backward_workspace(forward, target) : 2 * info.workspace + cpu_keys,
           {.bytes = 3 * info.cost.bytes, .flops = 3 * info.cost.flops, .dtype = info.cost.dtype}};
 }
 
+OpInfo op_info(const PagedPrefill& op, const Target& target) {
+  const SequenceLimits& limits = op.sequences.limits;
+  const bool valid = valid_queries(op.out, op.q, op.sinks, op.heads) && is_cache(op.cache, op.q.dtype, op.heads) &&
+                     valid_segments(op.sequences, op.q, op.lookahead) && !op.sequences.parents &&
+                     indexes(op.positions, op.q.rows) && indexes(op.page_starts, op.sequences.count());
+  const int64_t floats = kCpuQueryBlock * limits.length + kCpuKeyBlock * op.heads.dim;
+  return {valid, target.is_gpu() ? scheduler_bytes(limits, op.heads) : target.processors * floats * kFloat,
+          forward_cost(op.q, limits, op.heads)};
+}
+
 OpInfo op_info(const PagedAttention& op, const Target& target) {
+  const Heads& heads = op.heads;
   const bool valid =
-      alike(op.out, op.q) && op.q.cols == op.heads.query_cols() && is_cache(op.cache, op.q.dtype, op.heads) &&
+      valid_queries(op.out, op.q, op.sinks, heads) && is_cache(op.cache, op.q.dtype, heads) &&
       indexes(op.positions, op.q.rows) && indexes(op.page_starts, op.q.rows) &&
+      (!op.shared || (is_dense(op.shared, DType::i32, op.q.rows, kWords<SharedPrefix>) && heads.window == 0)) &&
       (!op.rope || (op_info(*op.rope, target).valid && op.rope->q.data == op.q.data && op.rope->out.data == op.q.data));
-  // On a GPU, rows times splits never passes four an SM, whatever the batch; each is a vector, its maximum and its sum.
-  const int64_t floats = target.is_gpu() ? 4 * (op.heads.dim + int64_t{2}) : round_up(op.max_length, kPageTokens);
-  return {valid, floats * target.processors * op.heads.group() * kFloat, kLaunchOnly};
-}
-
-int64_t padded_group(const SequenceLimits& limits) {
-  return std::clamp<int64_t>(2 * limits.query_rows / limits.length, 1, limits.sequences);
-}
-
-int64_t attention_stats_size(const Target& target, DType dtype, const Heads& heads, const SequenceLimits& limits) {
-  if (cudnn_layout(target, dtype, heads) != CudnnLayout::padded) return limits.query_rows * heads.query;
-  return std::max(round_up(limits.sequences, padded_group(limits)) * limits.length, limits.query_rows) * heads.query;
-}
-
-int64_t paged_splits(const Target& target, const PagedAttention& op) {
-  return std::clamp<int64_t>(4 * int64_t{target.processors} / (op.q.rows * op.heads.kv), 1, 32);
+  if (!target.is_gpu())
+    return {valid, round_up(op.max_length, kPageTokens) * target.processors * heads.group() * kFloat, kLaunchOnly};
+  // A partial result is a vector, its maximum and its sum. The bound grows with the rows, and holds with or without
+  // `shared`, so that the largest step's covers all.
+  const DecodeTiles tiles(target, op);
+  const int64_t of_splits = int64_t{DecodeTiles::kBlocksPerSm} * target.processors * tiles.slice_heads;
+  const int64_t of_prefix = heads.window > 0 ? 0 : std::max(of_splits * tiles.prefix_rows, op.q.rows * heads.query);
+  return {valid, (of_splits + of_prefix) * (padded_head_dim(heads.dim) + 4) * kFloat, kLaunchOnly};
 }
 
 }  // namespace onefit

@@ -10,7 +10,7 @@ namespace onefit {
 
 /// Tokens in a KV page. A cache tensor has one row a page, laid out [key or value][head][token][dim].
 constexpr int kPageTokens = 16;
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 
 struct Heads {
   int query = 0;
@@ -34,7 +34,7 @@ struct Heads {
 
 /// out = [rotated q, rotated k, v], which may be in place. With n `frequencies`, the first 2n elements of each head are
 /// rotated and multiplied by `amplitude`. With `cache`, k and v also go to token `slots[i]` of it, unless that is
-/// negative. `inverse` gives the gradient.
+/// negative. `inverse` gives the gradient. There may be no KV heads.
 struct Rope {
   Tensor out;          ///< [tokens, (query heads + 2 x KV heads) x head size]
   Tensor q;            ///< [tokens, query heads x head size]
@@ -49,89 +49,99 @@ struct Rope {
   float amplitude = 1;
 };
 
-/// out[i] = [k, v] of the cache's token `slots[i]`.
-struct GatherCache {
-  Tensor out;    ///< [tokens, 2 x KV heads x head size]
-  Tensor cache;  ///< [pages, page size]
-  Tensor slots;  ///< i32 [tokens, 1]
-  Heads heads;
-};
+/// The RoPE of `like` on `in` alone, which is [tokens, any heads x head size].
+Rope rope_alone(const Rope& like, const Tensor& out, const Tensor& in, bool inverse);
 
-/// The most that any batch of a run will hold. Workspaces and library plans depend on this, not on the batch.
+/// The most that any batch of a run will hold. Workspaces depend on this, not on the batch.
 struct SequenceLimits {
   int64_t sequences = 0;
-  int64_t query_rows = 0;
-  int64_t key_rows = 0;
-  int64_t length = 0;
+  int64_t rows = 0;
+  int64_t length = 0;  ///< With the parent's or the cached tokens.
 };
 
-/// Packed sequences, by their cumulative lengths (cu_seqlens). Sequence i has the rows from starts[i] to starts[i + 1];
-/// its queries are its last positions.
+/// Packed segments, by their cumulative lengths (cu_seqlens): segment i has the rows from starts[i] to starts[i + 1].
+/// One with a parent continues it. Children follow their parent directly, and have none of their own.
 struct Sequences {
-  Tensor query_starts;  ///< i32 [sequences + 1, 1]
-  Tensor key_starts;    ///< i32 [sequences + 1, 1]
+  Tensor starts;   ///< i32 [segments + 1, 1]
+  Tensor parents;  ///< i32 [segments, 1], optional: a segment, or -1
   SequenceLimits limits;
 
-  int64_t count() const { return query_starts.rows - 1; }
+  int64_t count() const { return starts.rows - 1; }
 };
 
-/// Causal attention over packed sequences.
+/// Causal attention over packed segments. A child reads its parent's keys where they lie.
 struct Attention {
-  Tensor out;    ///< [queries, query heads x head size]
-  Tensor stats;  ///< fp32 [1, `attention_stats_size`], optional: the log-sum-exp, for the backward pass
-  Tensor q;      ///< [queries, query heads x head size]
-  Tensor k;      ///< [keys, KV heads x head size]
-  Tensor v;      ///< [keys, KV heads x head size], with the stride of `k`
+  Tensor out;  ///< [tokens, query heads x head size]
+  Tensor lse;  ///< fp32 [tokens, query heads]: the log-sum-exp, for the backward pass
+  Tensor q;    ///< [tokens, query heads x head size]
+  Tensor k;    ///< [tokens, KV heads x head size]
+  Tensor v;    ///< [tokens, KV heads x head size]
   Sequences sequences;
   Heads heads;
+  /// fp32 [1, query heads], optional: a logit that joins only the softmax's denominator.
+  Tensor sinks{};
+  /// i32 [tokens, 1], optional: how many later rows of its segment a row sees too, which makes non-causal spans. A row
+  /// sees at least as far as the one before it.
+  Tensor lookahead{};
 };
 
-/// `d_out` has the stride of `forward.out`, and `d_q` that of `forward.q`: cuDNN 9.19 takes another without complaint
-/// and gives wrong results. `d_k` and `d_v` are contiguous, since its workspace grows with their strides.
+/// Each gradient may be the very tensor that it is the gradient of.
 struct AttentionBackward {
-  Tensor d_q;    ///< [queries, query heads x head size]
-  Tensor d_k;    ///< [keys, KV heads x head size]
-  Tensor d_v;    ///< [keys, KV heads x head size]
-  Tensor d_out;  ///< [queries, query heads x head size]
+  Tensor d_q;    ///< [tokens, query heads x head size]
+  Tensor d_k;    ///< [tokens, KV heads x head size]
+  Tensor d_v;    ///< [tokens, KV heads x head size]
+  Tensor d_out;  ///< [tokens, query heads x head size]
   Attention forward;
-  /// Runs last, on the three gradients. They are left undefined, so that a back end may fuse it.
+  /// What rotated q and k. `d_q` and `d_k` are then the gradients before it.
   std::optional<Rope> rope{};
+  Tensor d_sinks{};  ///< fp32 [1, query heads], optional; added to
 };
 
-/// One query a row, at `positions[i]`, against the cache pages that start at `pages[page_starts[i]]`.
+/// Causal attention of prefill chunks, whose keys are all in the cache. Segment i has consecutive `positions`, and its
+/// page table starts at `pages[page_starts[i]]`. Entries for pages behind the window are not read.
+struct PagedPrefill {
+  Tensor out;          ///< [tokens, query heads x head size]
+  Tensor q;            ///< [tokens, query heads x head size]
+  Tensor cache;        ///< [pages, page size]
+  Tensor positions;    ///< i32 [tokens, 1]
+  Tensor page_starts;  ///< i32 [segments, 1]
+  Tensor pages;        ///< i32 [entries, 1]: the page tables, end to end
+  Sequences sequences;
+  Heads heads;
+  Tensor sinks{};      ///< As in `Attention`.
+  Tensor lookahead{};  ///< Likewise.
+};
+
+/// Says of a decoding row that it is one of `rows` consecutive ones whose page tables start with the same `pages`
+/// entries, all of them full pages before their positions. A row that shares nothing has no pages.
+struct SharedPrefix {
+  int32_t first_row = 0;
+  int32_t rows = 1;
+  int32_t pages = 0;
+};
+
+/// One query a row, at `positions[i]`, against the page table that starts at `pages[page_starts[i]]`. Entries for pages
+/// behind the window are not read. Several rows may be of one sequence, but then not with `rope`.
 struct PagedAttention {
   Tensor out;          ///< [rows, query heads x head size]
   Tensor q;            ///< [rows, query heads x head size]
   Tensor cache;        ///< [pages, page size]
   Tensor positions;    ///< i32 [rows, 1]
   Tensor page_starts;  ///< i32 [rows, 1]
-  Tensor pages;        ///< i32 [entries, 1]: the rows' page tables, end to end
+  Tensor pages;        ///< i32 [entries, 1]: the page tables, end to end
   Heads heads;
   int64_t max_length = 0;
   /// Runs first, on the same rows. Its `out` is left undefined, so that a back end may fuse it.
   std::optional<Rope> rope{};
+  /// [rows] `SharedPrefix`, optional, and not with a window. A GPU then reads such pages once, in a launch of its own.
+  Tensor shared{};
+  Tensor sinks{};  ///< As in `Attention`.
 };
 
 OpInfo op_info(const Rope& op, const Target& target);
-OpInfo op_info(const GatherCache& op, const Target& target);
 OpInfo op_info(const Attention& op, const Target& target);
 OpInfo op_info(const AttentionBackward& op, const Target& target);
+OpInfo op_info(const PagedPrefill& op, const Target& target);
 OpInfo op_info(const PagedAttention& op, const Target& target);
-
-/// The floats in `Attention::stats`.
-int64_t attention_stats_size(const Target& target, DType dtype, const Heads& heads, const SequenceLimits& limits);
-
-/// The queries that a CPU thread scores at a time.
-constexpr int64_t kCpuQueryBlock = 64;
-
-/// The sm_90a backward kernel pads each sequence to whole blocks of queries, and gives a thread block this many keys.
-constexpr int kQueryBlock = 8;
-constexpr int kBlockKeys = 128;
-
-/// How many sequences one backward call takes in cuDNN's padded layout.
-int64_t padded_group(const SequenceLimits& limits);
-
-/// The most blocks that share one sequence and KV head in paged attention on a GPU (split-KV).
-int64_t paged_splits(const Target& target, const PagedAttention& op);
 
 }  // namespace onefit

@@ -36,19 +36,15 @@ bool is_swiglu(const Next& op) {
 /// Whether the op only rotates, and rotates all of each head.
 bool rotates_whole_heads(const Rope& op) { return !op.cache && 2 * op.frequencies.cols == op.heads.dim; }
 
-bool can_run_sm90a(const Attention& op, const Target& target, KernelBuild build) {
-  return has_sm90a(target, build) && suits_sm90a_attention(target, op) &&
-         in_packs(kSm90aHeadDim, op.out, op.q, op.k, op.v);
-}
-
-AttentionKernel cudnn_or_generic(const Target& target, DType dtype, const Heads& heads) {
-  return cudnn_layout(target, dtype, heads) == CudnnLayout::none ? AttentionKernel::generic : AttentionKernel::cudnn;
-}
-
-/// Shared memory has room for half as many heads of the largest size.
-bool suits_tensor_core_decoding(DType dtype, const Heads& heads) {
-  return dtype == DType::bf16 && (heads.dim == 64 || heads.dim == 128 || heads.dim == 256) &&
-         heads.group() <= kPagedMaxGroup / (heads.dim == 256 ? 2 : 1);
+/// Up to heads of 128, the backward pass has no registers to spare for the slope of a score cap.
+template <class AnyAttention>
+AttentionKernel select_attention(const AnyAttention& op, const Target& target, KernelBuild build, bool is_aligned) {
+  const Heads& heads = op.heads;
+  if (!has_flash_attention(op.q.dtype, heads) || !is_aligned || !in_packs(heads.dim, op.out, op.q))
+    return AttentionKernel::generic;
+  const bool takes_size = heads.dim == 256 || ((heads.dim == 64 || heads.dim == 128) && heads.score_cap == 0);
+  const bool suits = has_sm90a(target, build) && op.q.dtype == DType::bf16 && takes_size && !op.lookahead;
+  return suits ? AttentionKernel::sm90a : AttentionKernel::flash;
 }
 
 }  // namespace
@@ -100,55 +96,25 @@ QuantizedKernel select_quantized_kernel(int64_t rows) {
   return rows <= kGemvRows ? QuantizedKernel::gemv : QuantizedKernel::gemm;
 }
 
+bool has_flash_attention(DType dtype, const Heads& heads) { return size_of(dtype) == 2 && heads.dim % 8 == 0; }
+
 AttentionKernel select_kernel(const Attention& op, const Target& target, KernelBuild build) {
-  // Only in training: a tile reaches into the next sequence, whose NaN would spoil another user's request.
-  if (op.stats && can_run_sm90a(op, target, build)) return AttentionKernel::sm90a;
-  return cudnn_or_generic(target, op.q.dtype, op.heads);
+  return select_attention(op, target, build, in_packs(op.heads.dim, op.k, op.v));
 }
 
 AttentionKernel select_kernel(const AttentionBackward& op, const Target& target, KernelBuild build) {
   const Attention& forward = op.forward;
-  const SequenceLimits& limits = forward.sequences.limits;
-  // With few keys for their length, the longest work tiles would run alone.
-  const bool is_spread =
-      limits.length <= 512 || limits.key_rows * forward.heads.kv >= target.processors * kBlockKeys / 2;
-  if (can_run_sm90a(forward, target, build) && is_spread && in_packs(kSm90aHeadDim, op.d_q, op.d_k, op.d_v, op.d_out))
-    return AttentionKernel::sm90a;
-  return cudnn_or_generic(target, forward.q.dtype, forward.heads);
+  return select_attention(forward, target, build,
+                          in_packs(forward.heads.dim, forward.k, forward.v, op.d_q, op.d_k, op.d_v, op.d_out));
 }
 
-PagedKernel select_kernel(const PagedAttention& op) {
-  const bool suits = suits_tensor_core_decoding(op.q.dtype, op.heads) && in_packs(op.heads.dim, op.cache);
-  return suits ? PagedKernel::tensor_core : PagedKernel::generic;
+AttentionKernel select_kernel(const PagedPrefill& op, const Target& target, KernelBuild build) {
+  return select_attention(op, target, build, in_packs(op.heads.dim, op.cache));
 }
 
-bool fuses_rope(const AttentionBackward& op) {
-  return op.rope && rotates_whole_heads(*op.rope) && in_packs(kSm90aHeadDim, op.rope->out);
-}
-
-bool fuses_rope(const PagedAttention& op) {
-  return select_kernel(op) == PagedKernel::tensor_core && op.rope && op.rope->amplitude == 1 &&
-         op.rope->frequencies.cols % (op.heads.dim / 2) == 0;
-}
-
-CudnnLayout cudnn_layout(const Target& target, DType dtype, const Heads& heads) {
-  const bool packed = target.sm / 10 == 9 || target.sm / 10 == 10;
-  const bool takes_size = (heads.dim % 16 == 0 && heads.dim <= 128) || (heads.dim == 256 && target.sm == 90);
-  if (!target.has_bf16() || dtype != DType::bf16 || !takes_size || heads.score_cap > 0) return CudnnLayout::none;
-  return packed ? CudnnLayout::packed : CudnnLayout::padded;
-}
-
-bool suits_sm90a_attention(const Target& target, const Attention& op) {
-  const Heads& heads = op.heads;
-  return target.sm == 90 && op.q.dtype == DType::bf16 && heads.dim == kSm90aHeadDim && heads.score_cap == 0 &&
-         (heads.window == 0 || heads.window >= op.sequences.limits.length);
-}
-
-SlowAttention slow_attention(const Target& target, DType dtype, const Heads& heads) {
-  if (!target.is_gpu()) return {};
-  // The sm_90a kernels take no shape that cuDNN does not.
-  return {.prefill = cudnn_or_generic(target, dtype, heads) == AttentionKernel::generic,
-          .decoding = !suits_tensor_core_decoding(dtype, heads)};
+AttentionKernel select_kernel(const PagedAttention& op) {
+  const bool suits = has_flash_attention(op.q.dtype, op.heads) && in_packs(op.heads.dim, op.cache);
+  return suits ? AttentionKernel::flash : AttentionKernel::generic;
 }
 
 LogprobKernel select_kernel(const ScoreLogits& op, const Target& target, KernelBuild build) {

@@ -12,12 +12,18 @@ namespace onefit {
 /// What the kernels that a card runs were compiled for. The defaults are those of the default build on Hopper; a card
 /// older than Hopper ignores both.
 struct KernelBuild {
-  bool sm90 = true;   ///< 9.0 or later: clusters, mbarriers and programmatic dependent launch.
-  bool sm90a = true;  ///< wgmma, which only Hopper has.
+  int capability = 90;  ///< Times ten. From 9.0 on there are clusters, mbarriers and programmatic dependent launch.
+  bool sm90a = true;    ///< wgmma, which only Hopper has.
 };
 
-inline bool has_sm90(const Target& target, KernelBuild build) { return target.sm >= 90 && build.sm90; }
+inline bool has_sm90(const Target& target, KernelBuild build) { return target.sm >= 90 && build.capability >= 90; }
 inline bool has_sm90a(const Target& target, KernelBuild build) { return target.sm == 90 && build.sm90a; }
+
+/// The shared memory that a thread block may have on every card that runs kernels compiled for `capability`. Those for
+/// 8.0 also run on 8.6 and 8.9.
+constexpr int64_t shared_memory_limit(int capability) {
+  return (capability < 80 ? 64 : capability == 90 || capability / 10 == 10 ? 227 : 99) * kKiB;
+}
 
 /// Whether every row of these tensors, and runs of `width` columns in it, can be read as aligned packs of 8.
 template <class... Tensors>
@@ -64,44 +70,17 @@ QuantizedKernel select_quantized_kernel(int64_t rows);
 
 enum class AttentionKernel : uint8_t {
   generic,  ///< A warp for each query: any dtype and head size, and far slower.
-  cudnn,    ///< Unless the process's cuDNN is unverified or refuses the shape, which it then prints.
-  sm90a,
+  flash,    ///< On tensor cores, for every card.
+  sm90a,    ///< With wgmma, for heads of 64, 128 and 256 in bf16.
 };
 
-enum class PagedKernel : uint8_t { generic, tensor_core };
-
-enum class CudnnLayout : uint8_t {
-  none,    ///< cuDNN does not take this shape or card.
-  packed,  ///< Its statistics and workspace go by tokens.
-  padded,  ///< They go by sequences times the longest length, so sequences are run a few at a time.
-};
-
-constexpr int kSm90aHeadDim = 64;
-
-/// The most query heads for a KV head in the tensor-core kernel: the columns of one MMA.
-constexpr int kPagedMaxGroup = 8;
+/// Whether attention has a kernel on tensor cores, in training, prefill and decoding alike.
+bool has_flash_attention(DType dtype, const Heads& heads);
 
 AttentionKernel select_kernel(const Attention& op, const Target& target, KernelBuild build = {});
 AttentionKernel select_kernel(const AttentionBackward& op, const Target& target, KernelBuild build = {});
-PagedKernel select_kernel(const PagedAttention& op);
-
-/// Whether the selected kernel also does the op's `rope`. In the backward pass this holds for the sm_90a kernel;
-/// the others never do.
-bool fuses_rope(const AttentionBackward& op);
-bool fuses_rope(const PagedAttention& op);
-
-CudnnLayout cudnn_layout(const Target& target, DType dtype, const Heads& heads);
-
-/// Whether the sm_90a kernels may be selected for these shapes, whatever the build and the addresses.
-bool suits_sm90a_attention(const Target& target, const Attention& op);
-
-/// Where attention falls to a generic kernel. Nowhere on the CPU, which has one kernel for all.
-struct SlowAttention {
-  bool prefill = false;  ///< And training.
-  bool decoding = false;
-};
-
-SlowAttention slow_attention(const Target& target, DType dtype, const Heads& heads);
+AttentionKernel select_kernel(const PagedPrefill& op, const Target& target, KernelBuild build = {});
+AttentionKernel select_kernel(const PagedAttention& op);
 
 // Log-probabilities.
 

@@ -112,15 +112,12 @@ class TrainingSearch {
 
   StepSettings settings_for(int64_t tokens, int64_t head_rows) const {
     const GroupWorkload& groups = workload_.groups;
-    // Room for twice the sequences that the usual rows would make, and for a quarter more keys.
+    // Room for twice the sequences that the usual rows would make.
     const int64_t sequences =
         std::min({ceil_div(2 * tokens * typical_.sequences, typical_.rows), workload_.step_sequences, tokens});
-    const int64_t keys = ceil_div(5 * tokens * typical_.keys, 4 * typical_.rows);
-    const Load group = groups.whole ? Load{0, group_rows_ + groups.size * workload_.length, groups.size + 1} : Load();
     return {.length = workload_.length,
             .tokens = tokens,
-            .sequences = std::max(sequences, group.sequences),
-            .keys = groups.shared ? std::max(keys, group.keys) : 0,
+            .sequences = std::max(sequences, groups.whole ? groups.size + 1 : 0),
             .head_rows = std::min(head_rows, tokens),
             .gather_targets = workload_.target_share < kGatherBelow,
             .share_prompts = groups.shared,
@@ -134,7 +131,6 @@ class TrainingSearch {
     return {.length = workload_.length,
             .tokens = least_tokens_,
             .sequences = groups.whole ? groups.size + 1 : 1,
-            .keys = shared ? group_rows_ + groups.size * workload_.length : 0,
             .head_rows = std::min(kLeastHeadRows, least_tokens_),
             .gather_targets = false,
             .share_prompts = shared,

@@ -89,7 +89,7 @@ void RewardModel::score_batch(const std::vector<std::span<const int32_t>>& seque
   StagingBuffer staging(device_);
   Batch batch{length_, staging.add(tokens, length_), staging.add(positions, length_),
               staging.add(lasts, kSequencesAtOnce)};
-  segments.stage(staging, {kSequencesAtOnce, length_, length_, length_}, false, batch);
+  batch.sequences = segments.stage(staging, {kSequencesAtOnce, length_, length_}, false);
   staging.send();
   const std::vector<float> own = compute_values(ForwardPass(model_, batch, false), kSequencesAtOnce);
   for (size_t i = 0; i < chosen.size(); ++i) values[chosen[i]] = own[i];

@@ -24,14 +24,13 @@ std::vector<Group> find_groups(const std::vector<TrainingSequence>& sequences) {
 }
 
 Load Part::load() const {
-  Load load{shared, shared, shared > 0 ? 1 : 0};
-  for (int64_t member = begin; member < end; ++member)
-    load = load + Load{group->rows[member] - shared, group->rows[member], 1};
+  Load load{shared, shared > 0 ? 1 : 0};
+  for (int64_t member = begin; member < end; ++member) load = load + Load{group->rows[member] - shared, 1};
   return load;
 }
 
 std::vector<std::vector<Part>> split_groups(std::span<const Group> groups, const StepSettings& settings) {
-  const Load capacity{settings.tokens, settings.limits().key_rows, settings.sequences};
+  const Load capacity{settings.tokens, settings.sequences};
   std::vector<Part> parts;
   for (const Group& group : groups) {
     for (int64_t begin = 0; begin < std::ssize(group.rows); begin = parts.back().end) {

@@ -84,7 +84,7 @@ class Pass {
     batch.capacity = settings_.tokens;
     batch.tokens = staging.add(micro.tokens, settings_.tokens);
     batch.positions = staging.add(micro.positions, settings_.tokens);
-    micro.segments.stage(staging, settings_.limits(), settings_.share_prompts, batch);
+    batch.sequences = micro.segments.stage(staging, settings_.limits(), settings_.share_prompts);
     if (settings_.gather_targets) batch.wanted = staging.add(micro.wanted, settings_.tokens);
     batch.noises = micro.noises;
     if (drops_) {

@@ -2,7 +2,6 @@
 // changes no result.
 #pragma once
 
-#include <algorithm>
 #include <functional>
 #include <optional>
 #include <vector>
@@ -18,14 +17,13 @@ struct StepSettings {
   int64_t length = 0;     ///< Of the longest row.
   int64_t tokens = 0;     ///< In a micro-batch; at least `length`.
   int64_t sequences = 0;  ///< In a micro-batch. A shared prompt counts as one.
-  int64_t keys = 0;       ///< In a micro-batch, where each completion has a copy of its shared prompt's.
   int64_t head_rows = 0;  ///< Whose logits are held at once.
   RecomputePolicy recompute{};
   bool gather_targets = false;  ///< Whether enough rows have no target to be worth leaving out before the head.
   bool share_prompts = false;
   bool dropout = true;  ///< Whether an adapter's is applied.
 
-  SequenceLimits limits() const { return {sequences, tokens, std::max(tokens, keys), length}; }
+  SequenceLimits limits() const { return {sequences, tokens, length}; }
 };
 
 /// One copy of the model, on a device or in shards on several.

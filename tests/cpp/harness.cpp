@@ -107,8 +107,10 @@ TEST(Harness, TheNamedDeviceIsAmongThoseTested) {
   EXPECT_TRUE(std::ranges::any_of(settings(), [&](const Setting& each) { return each.gpu == wants_gpu; }));
 }
 
-INSTANTIATE_TEST_SUITE_P(, OpTest, testing::ValuesIn(settings()), [](const testing::TestParamInfo<Setting>& info) {
+std::string name_of_setting(const testing::TestParamInfo<Setting>& info) {
   return concat(info.param.gpu ? "cuda_" : "cpu_", name_of(info.param.dtype));
-});
+}
+
+INSTANTIATE_TEST_SUITE_P(, OpTest, testing::ValuesIn(settings()), name_of_setting);
 
 }  // namespace onefit::test

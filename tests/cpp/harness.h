@@ -33,6 +33,9 @@ struct Setting {
 /// The CPU, and the first GPU if there is one.
 std::vector<Setting> settings();
 
+/// For `INSTANTIATE_TEST_SUITE_P`.
+std::string name_of_setting(const testing::TestParamInfo<Setting>& info);
+
 class OpTest : public testing::TestWithParam<Setting> {
  protected:
   OpTest();

@@ -22,10 +22,11 @@ def configure(tmp_path, release, *defines):
 
 
 @pytest.mark.parametrize(
-    ("release", "reason"), [("12.4", "nvcc is of CUDA 12.4 and 13 is needed"), ("13.0", "cuDNN 9 was not found")]
+    ("release", "reason"),
+    [("12.4", "nvcc is of CUDA 12.4 and 13 is needed"), ("13.0", "the CUDA toolkit lacks cuBLAS")],
 )
 def test_an_unfit_toolkit_gives_a_cpu_build(tmp_path, release, reason):
-    done = configure(tmp_path, release, "CUDNN_LIBRARY=OFF")
+    done = configure(tmp_path, release, "CUBLAS_HEADERS=OFF")
     assert done.returncode == 0, done.stderr
     assert f"building without CUDA, as {reason}\n" in done.stdout
     commands = (tmp_path / "build" / "compile_commands.json").read_text()

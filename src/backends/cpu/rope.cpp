@@ -1,4 +1,4 @@
-// RoPE, and writing and gathering the KV cache.
+// RoPE, and writing the KV cache.
 #include <array>
 
 #include "backends/cpu/kernels.h"
@@ -47,15 +47,6 @@ void run(const Context& context, const Rope& op) {
     const float* from = op.out.row<float>(row) + op.q.cols;
     for (int head = 0; slot >= 0 && head < 2 * op.heads.kv; ++head, from += op.heads.dim) {
       std::copy_n(from, op.heads.dim, cached(op.cache, op.heads, head, slot));
-    }
-  });
-}
-
-void run(const Context& context, const GatherCache& op) {
-  context.for_rows(op.out, [&op](int64_t row) {
-    float* to = op.out.row<float>(row);
-    for (int head = 0; head < 2 * op.heads.kv; ++head, to += op.heads.dim) {
-      std::copy_n(cached(op.cache, op.heads, head, *op.slots.row<int32_t>(row)), op.heads.dim, to);
     }
   });
 }

@@ -12,6 +12,18 @@
 namespace onefit::cuda {
 
 using Bf16 = __nv_bfloat16;
+using Fp16 = __half;
+
+/// The compute capability, times ten, that is being compiled for. The host asks `Context::build` instead.
+#ifdef __CUDA_ARCH__
+constexpr int kCapability = __CUDA_ARCH__ / 10;
+#else
+constexpr int kCapability = 90;
+#endif
+
+/// A large kernel has no body where this is false, as such a card is never given bf16.
+template <class T>
+constexpr bool kIsCompiled = kCapability >= 80 || !std::is_same_v<T, Bf16>;
 
 constexpr int kWarp = 32;
 constexpr unsigned kFullMask = 0xFFFFFFFFU;
@@ -83,6 +95,14 @@ void with_packs(DType dtype, bool aligned, const Body& body) {
 template <class Body>
 void with_compute_dtype(DType dtype, const Body& body) {
   with_packs(dtype, false, [&]<class T, int>() { body.template operator()<T>(); });
+}
+
+/// For kernels on tensor cores.
+template <class Body>
+void with_16_bits(DType dtype, const Body& body) {
+  if (dtype == DType::f16) return body.template operator()<Fp16>();
+  expect(dtype == DType::bf16, "16-bit activations");
+  body.template operator()<Bf16>();
 }
 
 template <class Body>
@@ -205,37 +225,70 @@ __device__ __forceinline__ bool is_last_block(unsigned* counter, unsigned count)
   return __syncthreads_or(last) != 0;
 }
 
-/// acc += a · b on tensor cores (m16n8k16), in bf16 pairs. With g = lane / 4 and t = lane % 4, a lane's fragments are:
-/// of a, rows g and g + 8 (a0, a1) at k = 2t and 2t + 1, and the same at k + 8 (a2, a3); of b, column g at those k (b0,
-/// b1); of acc, columns 2t and 2t + 1 of row g and then of row g + 8.
+/// acc += a · b on tensor cores (m16n8k16), in pairs of `T`. With g = lane / 4 and t = lane % 4, a lane's fragments
+/// are: of a, rows g and g + 8 (a0, a1) at k = 2t and 2t + 1, and the same at k + 8 (a2, a3); of b, column g at those k
+/// (b0, b1); of acc, columns 2t and 2t + 1 of row g and then of row g + 8.
+template <class T = Bf16>
 __device__ __forceinline__ void mma(Floats<4>& acc, uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
                                     uint32_t b1) {
-#if __CUDA_ARCH__ >= 800
   // Without `volatile` the compiler copies it into branches that only some lanes take, and the warp hangs.
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<T, Bf16>) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+  } else {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+  }
 #else
-  __trap();
+  if constexpr (!kIsCompiled<T>) __trap();
+  const auto half_of_k = [&acc](uint32_t upper, uint32_t lower, uint32_t b) {
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+                 : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+                 : "r"(upper), "r"(lower), "r"(b));
+  };
+  half_of_k(a0, a1, b0);
+  half_of_k(a2, a3, b1);
 #endif
 }
 
-/// Eight bf16 numbers as the four pairs that `mma` takes.
+/// Eight 16-bit numbers as the four pairs that `mma` takes.
 using Pairs = Pack<uint32_t, 4>;
 
-__device__ __forceinline__ Pairs load_pairs(const Bf16* from) { return *reinterpret_cast<const Pairs*>(from); }
+template <class T>
+__device__ __forceinline__ Pairs load_pairs(const T* from) {
+  return *reinterpret_cast<const Pairs*>(from);
+}
 
-__device__ __forceinline__ void store_pairs(Bf16* to, const Pairs& pairs) { *reinterpret_cast<Pairs*>(to) = pairs; }
+template <class T>
+__device__ __forceinline__ void store_pairs(T* to, const Pairs& pairs) {
+  *reinterpret_cast<Pairs*>(to) = pairs;
+}
 
+template <class T = Bf16>
+__device__ __forceinline__ uint32_t pair_of(float low, float high) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    return same_bits<uint32_t>(__floats2bfloat162_rn(low, high));
+  } else {
+    return same_bits<uint32_t>(__floats2half2_rn(low, high));
+  }
+}
+
+template <class T = Bf16>
 __device__ __forceinline__ Pairs paired(const Floats<8>& wide) {
   Pairs pairs;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) pairs[i] = same_bits<uint32_t>(__floats2bfloat162_rn(wide[2 * i], wide[2 * i + 1]));
+  for (int i = 0; i < 4; ++i) pairs[i] = pair_of<T>(wide[2 * i], wide[2 * i + 1]);
   return pairs;
 }
 
+template <class T = Bf16>
 __device__ __forceinline__ Floats<8> unpair(const Pairs& pairs) {
+  if constexpr (!std::is_same_v<T, Bf16>) return widen(same_bits<Pack<T, 8>>(pairs));
   Floats<8> wide;
 #pragma unroll
   for (int i = 0; i < 8; ++i) wide[i] = __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xFFFF0000U);
@@ -243,7 +296,8 @@ __device__ __forceinline__ Floats<8> unpair(const Pairs& pairs) {
 }
 
 /// Zeros otherwise.
-__device__ __forceinline__ Pairs load_pairs_if(bool real, const Bf16* from) {
+template <class T>
+__device__ __forceinline__ Pairs load_pairs_if(bool real, const T* from) {
   return real ? load_pairs(from) : Pairs{};
 }
 
@@ -258,9 +312,10 @@ __device__ __forceinline__ Pairs stream_pairs(const void* from) {
 
 /// `mma` over a K of 32, of which a lane has eight adjacent elements: the order of k is free, if both operands follow
 /// it.
+template <class T = Bf16>
 __device__ __forceinline__ void mma(Floats<4>& acc, const Pairs& upper, const Pairs& lower, const Pairs& b) {
-  mma(acc, upper[0], lower[0], upper[1], lower[1], b[0], b[1]);
-  mma(acc, upper[2], lower[2], upper[3], lower[3], b[2], b[3]);
+  mma<T>(acc, upper[0], lower[0], upper[1], lower[1], b[0], b[1]);
+  mma<T>(acc, upper[2], lower[2], upper[3], lower[3], b[2], b[3]);
 }
 
 constexpr float kLog2E = 1.44269504F;

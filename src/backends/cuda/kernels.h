@@ -11,7 +11,6 @@ namespace onefit::cuda {
 
 class Collectives;
 class CublasLt;
-class CudnnAttention;
 
 /// Arrival counters, by which the last block of a split reduction knows that it is the last.
 constexpr int64_t kCounters = 16384;
@@ -24,7 +23,6 @@ struct Context {
   std::span<std::byte> workspace;
   unsigned* counters;  ///< Zero between ops.
   CublasLt& cublas;
-  CudnnAttention& cudnn;
   const Collectives& collectives;
 
   template <class T>
@@ -70,9 +68,9 @@ void run(const Context& context, const GemmEpilogue<Activate>& op);
 void run(const Context& context, const GemmEpilogue<ActivateBackward>& op);
 void run(const Context& context, const GemmEpilogue<Rope>& op);
 void run(const Context& context, const Rope& op);
-void run(const Context& context, const GatherCache& op);
 void run(const Context& context, const Attention& op);
 void run(const Context& context, const AttentionBackward& op);
+void run(const Context& context, const PagedPrefill& op);
 void run(const Context& context, const PagedAttention& op);
 void run(const Context& context, const ShortConv& op);
 void run(const Context& context, const ShortConvBackward& op);

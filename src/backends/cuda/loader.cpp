@@ -35,7 +35,7 @@ const Plugin& open_plugin() {
   require_recent_driver();
   const auto path = installed_file("libonefit_cuda.so");
   require(exists(path), "This machine has a GPU, but onefit was built without CUDA, as ", ONEFIT_WITHOUT_CUDA,
-          ". Install it again with CUDA 13's nvcc on the PATH and cuDNN 9 beside it, or set device=\"cpu\".");
+          ". Install it again with CUDA 13's nvcc on the PATH, or set device=\"cpu\".");
   void* library = dlopen(path.c_str(), RTLD_NOW);
   if (library == nullptr) {
     fail("The CUDA plug-in does not load: ", dlerror(), ". Install onefit[cuda], or set device=\"cpu\".");

@@ -1,13 +1,10 @@
 // PTX that exists from compute capability 9.0 on: mbarriers, clusters and TMA bulk copies. A kernel that uses it is in
-// a
-// *_sm90a.cu file, or has its body under `__CUDA_ARCH__ >= 900`.
+// a *_sm90a.cu file, or has its body under `__CUDA_ARCH__ >= 900`.
 #pragma once
 
-#include "backends/cuda/device.cuh"
+#include "backends/cuda/tile.cuh"
 
 namespace onefit::cuda {
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 /// Lets wgmma and TMA see what this thread wrote to shared memory.
 __device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -10,13 +10,6 @@ namespace onefit::cuda {
 constexpr int kWarpgroupThreads = 4 * kWarp;
 constexpr int kPanelCols = 64;
 
-/// The block's dynamic shared memory. A kernel that has no other gets it aligned.
-template <class T>
-__device__ __forceinline__ T& shared_as() {
-  extern __shared__ __align__(1024) std::byte aligned_shared[];
-  return *reinterpret_cast<T*>(aligned_shared);
-}
-
 /// Tells the compiler that all lanes have the same.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kFullMask, value, 0); }
 

@@ -31,64 +31,20 @@ Rope rows_of(Rope rope, int64_t first, int64_t count) {
   return rope;
 }
 
-/// Room for the most keys of any batch.
-Tensor take_for_keys(Device& device, const Batch& batch, DType dtype, int64_t rows, int64_t cols) {
-  return device.arena().take(Purpose::activations, dtype, batch.sequences.limits.key_rows, cols).head(rows);
-}
-
-/// Gives every segment a copy of its parent's keys and values. The backward pass gathers them anew.
-Attention with_own_keys(Device& device, const Batch& batch, Attention op) {
-  if (!batch.visible_rows) return op;
-  const int64_t cols = op.k.cols;
-  const Tensor copies = take_for_keys(device, batch, op.k.dtype, batch.visible_rows.rows, 2 * cols);
-  device.run(GatherRows{copies, op.k.col_range(0, 2 * cols), batch.visible_rows});
-  op.k = copies.col_range(0, cols);
-  op.v = copies.col_range(cols, cols);
-  return op;
-}
-
-/// From a gradient for each copy to one for each row.
-Tensor summed_over_copies(Device& device, const Batch& batch, const Tensor& gradient) {
-  const Arena::Scope scope(device.arena());
-  const Tensor sums =
-      device.arena().take(Purpose::activations, DType::f32, batch.capacity, gradient.cols).head(batch.tokens.rows);
-  device.run(Fill{sums});
-  device.run(ScatterRows{sums, gradient, batch.visible_rows});
-  device.run(Copy{gradient.head(sums.rows), sums});
-  return gradient.head(sums.rows);
-}
-
-/// Leaves the gradient of q, k and v in the place of `rope.out`.
-void attend_backward(Device& device, const Batch& batch, const Attention& forward, Rope rope, const Tensor& d_out) {
-  const Attention op = with_own_keys(device, batch, forward);
-  const Tensor& q = op.q;
-  const Tensor d_k = take_for_keys(device, batch, q.dtype, op.k.rows, op.k.cols);
-  const Tensor d_v = take_for_keys(device, batch, q.dtype, op.v.rows, op.v.cols);
-  rope.q = device.arena().take(Purpose::activations, q.dtype, batch.capacity, q.cols, q.stride - q.cols).head(q.rows);
-  rope.k = d_k;
-  rope.v = d_v;
-  rope.inverse = true;
-  if (!batch.visible_rows) return device.run(AttentionBackward{rope.q, d_k, d_v, d_out, op, rope});
-  device.run(AttentionBackward{rope.q, d_k, d_v, d_out, op});
-  rope.k = summed_over_copies(device, batch, d_k);
-  rope.v = summed_over_copies(device, batch, d_v);
-  device.run(rope);
-}
-
 /// Over packed segments, in training and scoring.
 void attend(const Branch& branch, Value& out, Value& qkv, const Rope& rope, bool is_rotated) {
   Device& device = branch.context.device;
   const Batch& batch = branch.batch;
-  const int64_t stats_size = attention_stats_size(device.target(), rope.q.dtype, rope.heads, batch.sequences.limits);
-  const Tensor stats = device.arena().take(Purpose::activations, DType::f32, 1, stats_size);
-  const Attention attention{out.data, stats, rope.q, rope.k, rope.v, batch.sequences, rope.heads};
+  const Tensor lse = device.arena().take(Purpose::activations, DType::f32, batch.capacity, rope.heads.query);
+  const Attention attention{out.data, lse.head(out.data.rows), rope.q, rope.k, rope.v, batch.sequences, rope.heads};
   if (rope.frequencies && !is_rotated) device.run(rope);
-  const Arena::Scope scope(device.arena());
-  device.run(with_own_keys(device, batch, attention));
+  device.run(attention);
   out.is_saved = true;
-  branch.context.tape.record(out, {&qkv}, [=, &device, &batch, &qkv, &out] {
+  branch.context.tape.record(out, {&qkv}, [=, &device, &qkv, &out] {
     Tape::gradient_over(qkv);
-    attend_backward(device, batch, attention, rope, out.grad);
+    AttentionBackward backward{rope.q, rope.k, rope.v, out.grad, attention};
+    if (rope.frequencies) backward.rope = rope;
+    device.run(backward);
   });
 }
 
@@ -97,8 +53,9 @@ void attend_cached(const Branch& branch, const Tensor& out, Rope rope) {
   Device& device = branch.context.device;
   const CacheAccess& cache = *branch.batch.cache;
   const Heads& heads = rope.heads;
-  rope.cache = cache.pool.col_range(branch.state_offset(), heads.page_size());
-  rope.slots = cache.slots;
+  const KvAccess kv = cache.kv(branch.sublayer.index, heads);
+  rope.cache = kv.cache;
+  rope.slots = kv.slots;
 
   const int64_t decoding = cache.decoding_rows();
   const int64_t prefill = out.rows - decoding;
@@ -106,19 +63,13 @@ void attend_cached(const Branch& branch, const Tensor& out, Rope rope) {
   if (prefill > 0) device.run(rows_of(rope, decoding, prefill));
   if (decoding > 0) {
     const Rope own = rows_of(rope, 0, decoding);
-    device.run(PagedAttention{out.head(decoding), own.q, own.cache, own.positions, cache.page_starts, cache.pages,
-                              heads, cache.max_length, own});
+    device.run(PagedAttention{out.head(decoding), own.q, kv.cache, own.positions, kv.decode_starts, kv.pages, heads,
+                              cache.max_length, own, kv.shared});
   }
   if (prefill == 0) return;
-  const int64_t cols = heads.kv_cols();
-  const Tensor context = take_for_keys(device, branch.batch, out.dtype, cache.context_slots.rows, 2 * cols);
-  device.run(GatherCache{context, rope.cache, cache.context_slots, heads});
-  device.run(Attention{.out = out.row_range(decoding, prefill),
-                       .q = rope.q.row_range(decoding, prefill),
-                       .k = context.col_range(0, cols),
-                       .v = context.col_range(cols, cols),
-                       .sequences = branch.batch.sequences,
-                       .heads = heads});
+  const Rope own = rows_of(rope, decoding, prefill);
+  device.run(PagedPrefill{out.row_range(decoding, prefill), own.q, kv.cache, own.positions, kv.prefill_starts, kv.pages,
+                          branch.batch.sequences, heads});
 }
 
 }  // namespace

@@ -45,9 +45,13 @@ Value& ShortConvMixer::forward(const Branch& branch) const {
   const Module& conv = branch.model[filter];
   Value& bcx = linear(context, branch.model[in], branch.input());
   Value& mixed = context.tape.make(context.tape.take(bcx.data.rows, channels), bcx.wants_grad || conv.is_trained());
-  const ShortConv op{mixed.data,      bcx.data,        conv.weight.matrix(),
-                     conv.bias.value, batch.positions, batch.sequences.query_starts,
-                     batch.parents};
+  const ShortConv op{mixed.data,
+                     bcx.data,
+                     conv.weight.matrix(),
+                     conv.bias.value,
+                     batch.positions,
+                     batch.sequences.starts,
+                     batch.sequences.parents};
   batch.cache ? convolve_cached(branch, op) : context.device.run(op);
   context.tape.record(mixed, {&bcx}, [op, &context, &conv, &bcx, &mixed] {
     const Tensor d_in = context.tape.gradient_of(bcx, /*spares_data=*/true).tensor;

@@ -26,7 +26,7 @@ std::vector<Bin> fill_bins(std::span<const Load> loads, Load capacity) {
     bins[bin].push_back(item);
     held[bin] = held[bin] + loads[item];
     // One with no room for another item like this would only slow the search.
-    if ((held[bin] + Load{0, loads[item].keys - loads[item].rows, loads[item].sequences}).is_within(capacity)) {
+    if ((held[bin] + Load{0, loads[item].sequences}).is_within(capacity)) {
       by_room.emplace(capacity.rows - held[bin].rows, bin);
     }
   }
@@ -35,8 +35,8 @@ std::vector<Bin> fill_bins(std::span<const Load> loads, Load capacity) {
 
 std::vector<Bin> fill_bins(std::span<const int64_t> lengths, int64_t capacity, int64_t most) {
   std::vector<Load> loads(lengths.size());
-  std::ranges::transform(lengths, loads.begin(), [](int64_t length) { return Load{length, length, 1}; });
-  return fill_bins(loads, {capacity, capacity, most});
+  std::ranges::transform(lengths, loads.begin(), [](int64_t length) { return Load{length, 1}; });
+  return fill_bins(loads, {capacity, most});
 }
 
 }  // namespace onefit

@@ -10,15 +10,10 @@ namespace onefit {
 /// What something takes of a micro-batch or a pack.
 struct Load {
   int64_t rows = 0;
-  int64_t keys = 0;
   int64_t sequences = 0;
 
-  Load operator+(const Load& other) const {
-    return {rows + other.rows, keys + other.keys, sequences + other.sequences};
-  }
-  bool is_within(const Load& most) const {
-    return rows <= most.rows && keys <= most.keys && sequences <= most.sequences;
-  }
+  Load operator+(const Load& other) const { return {rows + other.rows, sequences + other.sequences}; }
+  bool is_within(const Load& most) const { return rows <= most.rows && sequences <= most.sequences; }
 };
 
 /// Indices into a list of loads.

@@ -1,255 +1,407 @@
 #include <cmath>
 #include <numeric>
 
-#include "formulas.h"
+#include "ops/kernel_selection.h"
+#include "ops/rope_formulas.h"
 
 namespace onefit::test {
 namespace {
 
-const std::vector<Heads> kHeads{
-    {4, 2, 2},   {2, 2, 24, 5},          {7, 1, 64},           {6, 3, 64},     {4, 4, 64, 37},
-    {8, 2, 128}, {2, 1, 64, 0, 0.2F, 3}, {2, 1, 96, 0, 0.05F}, {4, 1, 256, 40}};
-
-/// Attention and its gradients, from the definition.
-struct Reference {
-  Table q, k, v, d_out;
+struct Shape {
   Heads heads;
-  Table out{q.rows, q.cols}, d_q{q.rows, q.cols}, d_k{k.rows, k.cols}, d_v{k.rows, k.cols};
-
-  /// One query, whose sequence has the keys from `begin` to `end`.
-  void attend(int64_t row, int64_t begin, int64_t end) {
-    if (heads.window > 0) begin = std::max(begin, end - heads.window);
-    const double scale = heads.query_scale > 0 ? heads.query_scale : 1 / std::sqrt(heads.dim);
-    const double cap = heads.score_cap;
-    for (int64_t head = 0; head < heads.query; ++head) {
-      const int64_t own = head * heads.dim;
-      const int64_t shared = head / (heads.query / heads.kv) * heads.dim;
-      const auto dot = [&](Table& a, const double* b) {
-        return std::inner_product(b, b + heads.dim, &a(row, own), 0.0);
-      };
-      std::vector<double> p;
-      std::vector<double> slopes;
-      for (int64_t key = begin; key < end; ++key) {
-        const double score = scale * dot(q, &k(key, shared));
-        p.push_back(std::exp(cap > 0 ? cap * std::tanh(score / cap) : score));
-        slopes.push_back(cap > 0 ? scale / std::pow(std::cosh(score / cap), 2) : scale);
-      }
-      const double total = std::accumulate(p.begin(), p.end(), 0.0);
-      for (int64_t key = begin; key < end; ++key) {
-        for (int i = 0; i < heads.dim; ++i) out(row, own + i) += p[key - begin] / total * v(key, shared + i);
-      }
-      for (int64_t key = begin; key < end; ++key) {
-        const double d_score =
-            slopes[key - begin] * p[key - begin] / total * (dot(d_out, &v(key, shared)) - dot(d_out, &out(row, own)));
-        for (int i = 0; i < heads.dim; ++i) {
-          d_q(row, own + i) += d_score * k(key, shared + i);
-          d_k(key, shared + i) += d_score * q(row, own + i);
-          d_v(key, shared + i) += p[key - begin] / total * d_out(row, own + i);
-        }
-      }
-    }
-  }
-
-  void attend(const std::vector<int>& query_starts, const std::vector<int>& key_starts) {
-    for (size_t i = 1; i < query_starts.size(); ++i) {
-      for (int row = query_starts[i - 1]; row < query_starts[i]; ++row) {
-        attend(row, key_starts[i - 1], key_starts[i] - (query_starts[i] - row - 1));
-      }
-    }
-  }
+  bool has_sinks = false;
+  int pairs = heads.dim / 2;  ///< That RoPE rotates.
+  float amplitude = 1;
 };
 
-std::vector<float> frequencies_of(const Heads& heads) {
-  std::vector<float> frequencies(heads.dim / 2);
-  for (size_t i = 0; i < frequencies.size(); ++i) frequencies[i] = std::ldexp(1.F, -static_cast<int>(i % 12));
-  return frequencies;
-}
+/// Every size of head with and without a window, and with the other options in turn.
+const std::vector<Shape> kShapes{
+    {{4, 2, 2}},
+    {{2, 2, 12, 5}, true},
+    {{2, 2, 24, 5}},
+    {{7, 1, 64}},
+    {{6, 3, 64, 100}, true, 24, 1.25F},
+    {{2, 1, 64, 0, 0.2F, 3}},
+    {{3, 1, 72}},
+    {{2, 2, 80, 37}, true},
+    {{2, 1, 96, 0, 0.05F}, false, 48, 1.25F},
+    {{2, 2, 96, 70}},
+    {{8, 2, 128}, true},
+    {{2, 2, 128, 37}, false, 3},
+    {{2, 1, 128, 150, 0.2F, 3}},
+    {{11, 1, 128}},
+    {{4, 1, 256}, false, 32},
+    {{4, 2, 256, 40, 0.1F, 3}, true},
+    {{2, 1, 512}},
+    {{2, 2, 512, 90}, true},
+};
 
-/// Of [q, k, v].
-Table rotated(const Table& x, const std::vector<int>& positions, const Heads& heads) {
-  const int half = heads.dim / 2;
-  const std::vector<float> frequencies = frequencies_of(heads);
-  return {x.rows, x.cols, [&](int64_t i, int64_t j) {
-            if (j >= heads.query_cols() + heads.kv_cols()) return x(i, j);
-            const double angle = positions[i] * static_cast<double>(frequencies[j % half]);
-            return x(i, j) * std::cos(angle) +
-                   (j % heads.dim < half ? -x(i, j + half) : x(i, j - half)) * std::sin(angle);
-          }};
+std::string describe(const Heads& heads) {
+  return concat(heads.query, " / ", heads.kv, " heads of ", heads.dim, ", window ", heads.window);
 }
 
 Table columns(const Table& x, int64_t first, int64_t count) {
   return {x.rows, count, [&](int64_t i, int64_t j) { return x(i, first + j); }};
 }
 
-Rope in_place(const Tensor& qkv, const Tensor& positions, const Tensor& frequencies, const Heads& heads) {
-  const int64_t kv = heads.kv_cols();
-  return {qkv,
-          qkv.col_range(0, heads.query_cols()),
-          qkv.col_range(qkv.cols - 2 * kv, kv),
-          qkv.col_range(qkv.cols - kv, kv),
-          positions,
-          frequencies.view(0, 1, frequencies.rows),
-          heads};
+/// Attention and its gradients, from the definition.
+struct Reference {
+  Reference(const Table& qkv, Table d_out, const Heads& heads, Table sinks)
+      : qkv(qkv), d_out(std::move(d_out)), heads(heads), sinks(std::move(sinks)) {}
+
+  /// One query at `position`, whose sequence has the rows `keys` as far as it sees.
+  void attend(int64_t row, std::span<const int> keys, int64_t position) {
+    if (heads.window > 0) keys = keys.subspan(std::max<int64_t>(0, position + 1 - heads.window));
+    for (int64_t head = 0; head < heads.query; ++head) attend_head(row, keys, head);
+  }
+
+  Table qkv, d_out;
+  Heads heads;
+  Table sinks;  ///< Empty without them.
+  Table out{qkv.rows, heads.query_cols()}, lse{qkv.rows, heads.query};
+  Table d_qkv{qkv.rows, qkv.cols}, d_sinks{1, heads.query};
+
+ private:
+  void attend_head(int64_t row, std::span<const int> keys, int64_t head) {
+    const double scale = heads.query_scale > 0 ? heads.query_scale : 1 / std::sqrt(heads.dim);
+    const double cap = heads.score_cap;
+    const int64_t q = head * heads.dim;
+    const int64_t k = heads.query_cols() + head / (heads.query / heads.kv) * heads.dim;
+    const int64_t v = k + heads.kv_cols();
+    const auto dot = [this](const double& a, const double& b) {
+      return std::inner_product(&a, &a + heads.dim, &b, 0.0);
+    };
+    const auto add = [this](double& to, double factor, const double& from) {
+      for (int i = 0; i < heads.dim; ++i) (&to)[i] += factor * (&from)[i];
+    };
+    std::vector<double> p;
+    std::vector<double> slopes;
+    for (const int key : keys) {
+      const double score = scale * dot(qkv(row, q), qkv(key, k));
+      p.push_back(std::exp(cap > 0 ? cap * std::tanh(score / cap) : score));
+      slopes.push_back(cap > 0 ? scale / std::pow(std::cosh(score / cap), 2) : scale);
+    }
+    const double sink = sinks.values.empty() ? 0 : std::exp(sinks(0, head));
+    const double total = std::accumulate(p.begin(), p.end(), sink);
+    lse(row, head) = std::log(total);
+    for (size_t i = 0; i < keys.size(); ++i) add(out(row, q), p[i] / total, qkv(keys[i], v));
+    if (d_out.values.empty()) return;
+    const double delta = dot(d_out(row, q), out(row, q));
+    d_sinks(0, head) -= sink / total * delta;
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const double d_score = slopes[i] * p[i] / total * (dot(d_out(row, q), qkv(keys[i], v)) - delta);
+      add(d_qkv(row, q), d_score, qkv(keys[i], k));
+      add(d_qkv(keys[i], k), d_score, qkv(row, q));
+      add(d_qkv(keys[i], v), p[i] / total, d_out(row, q));
+    }
+  }
+};
+
+std::vector<int> run_of(int first, int end) {
+  std::vector<int> rows(end - first);
+  std::iota(rows.begin(), rows.end(), first);
+  return rows;
 }
+
+/// In each segment the rows from 10 to 100 see each other, and so do the last three.
+std::vector<int> spans_in(const std::vector<int>& starts) {
+  std::vector<int> lookahead;
+  for (size_t i = 1; i < starts.size(); ++i) {
+    const int length = starts[i] - starts[i - 1];
+    for (int row = 0; row < length; ++row)
+      lookahead.push_back(row >= length - 3 ? length - 1 - row
+                          : row >= 10       ? std::max(0, std::min(100, length) - 1 - row)
+                                            : 0);
+  }
+  return lookahead;
+}
+
+struct Packing {
+  std::vector<int> starts;
+  std::vector<int> parents{};
+  bool has_spans = false;
+  int64_t most_rows = starts.back();  ///< With few, the backward pass divides a group's heads among blocks.
+};
+
+/// Sequences in shuffled pages, whose tokens are the rows of one matrix.
+struct Cached {
+  /// Its first `shared` tokens, in whole pages, are those of the sequence before.
+  void add(int length, int shared = 0) {
+    std::vector<int> own = shared > 0 ? rows.back() : std::vector<int>();
+    own.resize(shared);
+    for (int position = shared; position < length; ++position) {
+      if (position % kPageTokens == 0) ++used_pages;
+      own.push_back(static_cast<int>(slots.size()));
+      slots.push_back(used_pages * 37 % kPages * kPageTokens + position % kPageTokens);
+      positions.push_back(position);
+    }
+    rows.push_back(own);
+  }
+
+  /// Appends a sequence's page table, without the pages that no query from `position` on sees.
+  void add_table(size_t sequence, int position, const Heads& heads) {
+    page_starts.push_back(static_cast<int>(pages.size()));
+    for (int first = 0; first < std::ssize(rows[sequence]); first += kPageTokens) {
+      const bool is_seen = first + kPageTokens > heads.first_visible(position);
+      pages.push_back(is_seen ? slots[rows[sequence][first]] / kPageTokens : -1000000);
+    }
+  }
+
+  static constexpr int kPages = 211;
+  int used_pages = 0;
+  std::vector<std::vector<int>> rows;
+  std::vector<int> slots, positions, pages, page_starts;
+};
+
+class AttentionTest : public OpTest {
+ protected:
+  /// What must run on a GPU, written out apart from the engine's own rule.
+  AttentionKernel expected_kernel(const Heads& heads, bool may_use_wgmma) {
+    if (dtype() == DType::f32 || heads.dim < 24) return AttentionKernel::generic;
+    const bool is_hopper = may_use_wgmma && device().target().sm == 90 && dtype() == DType::bf16;
+    const bool has_size = heads.dim == 256 || (heads.score_cap == 0 && (heads.dim == 64 || heads.dim == 128));
+    return is_hopper && has_size ? AttentionKernel::sm90a : AttentionKernel::flash;
+  }
+
+  Tensor sinks_for(const Shape& shape) {
+    return shape.has_sinks ? random(1, shape.heads.query, 2, DType::f32) : Tensor{};
+  }
+  Table get_if(const Tensor& tensor) { return tensor ? get(tensor) : Table(0, 0); }
+
+  Rope rope_for(const Shape& shape, const Tensor& qkv, const std::vector<int>& positions) {
+    Rope rope = in_place(qkv, records(positions), records(frequencies_of(shape.pairs)), shape.heads);
+    rope.amplitude = shape.amplitude;
+    return rope;
+  }
+
+  static Table with_rope(const Shape& shape, const Table& qkv, const std::vector<int>& positions) {
+    return rotated(qkv, positions, shape.heads.dim, shape.pairs, qkv.cols - shape.heads.kv_cols(), shape.amplitude);
+  }
+
+  static Table pick(const Table& x, const std::vector<int>& rows) {
+    return {std::ssize(rows), x.cols, [&](int64_t i, int64_t j) { return x(rows[i], j); }};
+  }
+
+  static std::vector<int> pick(const std::vector<int>& values, const std::vector<int>& rows) {
+    std::vector<int> picked(rows.size());
+    std::ranges::transform(rows, picked.begin(), [&](int row) { return values[row]; });
+    return picked;
+  }
+
+  void compare_packed(const Shape& shape, const Packing& packing);
+  void compare_prefill(const Shape& shape, bool has_spans);
+  void compare_decoding(const Shape& shape, Cached cached, const std::vector<std::pair<int, int>>& queries,
+                        const std::vector<SharedPrefix>& shared, bool appends);
+
+  /// Fills a cache with all rows of `qkv` but those that are `left_out`.
+  Tensor fill_cache(const Shape& shape, const Cached& cached, const Table& qkv, const std::vector<int>& left_out = {}) {
+    std::vector<int> slots = cached.slots;
+    for (const int row : left_out) slots[row] = -1;
+    Rope rope = rope_for(shape, put(qkv), cached.positions);
+    rope.cache = blank(Cached::kPages, shape.heads.page_size());
+    rope.slots = records(slots);
+    run(rope);
+    return rope.cache;
+  }
+};
+
+void AttentionTest::compare_packed(const Shape& shape, const Packing& packing) {
+  const Heads& heads = shape.heads;
+  const auto& [starts, parents, has_spans, most_rows] = packing;
+  SCOPED_TRACE(concat(describe(heads), ", rows ", starts.back(), ", parents ", parents.size(), ", spans ", has_spans));
+  const Arena::Scope scope(device().arena());
+  const int64_t rows = starts.back();
+  const Tensor qkv = random(rows, heads.query_cols() + 2 * heads.kv_cols());
+  const Tensor d_out = random(rows, heads.query_cols(), 1, dtype(), 16);
+  const Tensor sinks = sinks_for(shape);
+  const std::vector<int> lookahead = has_spans ? spans_in(starts) : std::vector<int>(rows);
+
+  Reference expected(get(qkv), get(d_out), heads, get_if(sinks));
+  int64_t longest = 0;
+  for (size_t i = 0; i + 1 < starts.size(); ++i) {
+    const int parent = parents.empty() ? -1 : parents[i];
+    std::vector<int> keys = parent < 0 ? std::vector<int>() : run_of(starts[parent], starts[parent + 1]);
+    int64_t position = std::ssize(keys);
+    std::ranges::copy(run_of(starts[i], starts[i + 1]), std::back_inserter(keys));
+    for (int row = starts[i]; row < starts[i + 1]; ++row, ++position)
+      expected.attend(row, std::span(keys).first(position + 1 + lookahead[row]), position);
+    longest = std::max(longest, position);
+  }
+
+  std::vector<int> positions = run_of(100000, 100000 + starts.back());
+  const Rope rope = rope_for(shape, qkv, positions);
+  const Sequences sequences{records(starts), parents.empty() ? Tensor{} : records(parents), {20, most_rows, longest}};
+  const Attention op{blank(rows, d_out.cols),
+                     blank(rows, heads.query, DType::f32, 0),
+                     rope.q,
+                     rope.k,
+                     rope.v,
+                     sequences,
+                     heads,
+                     sinks,
+                     has_spans ? records(lookahead) : Tensor{}};
+  AttentionBackward backward{blank(rows, op.q.cols), blank(rows, op.k.cols), blank(rows, op.v.cols, dtype(), 0), d_out,
+                             op};
+  if (sinks) backward.d_sinks = put({1, heads.query}, DType::f32);
+  EXPECT_EQ(select_kernel(op, device().target()), expected_kernel(heads, !has_spans));
+  EXPECT_EQ(select_kernel(backward, device().target()), expected_kernel(heads, !has_spans));
+  run(op);
+  run(backward);
+  const double of_fp32 = dtype() == DType::f32 ? 1 : 400;
+  EXPECT_TRUE(matches(op.out, expected.out, 4));
+  EXPECT_TRUE(matches(op.lse, expected.lse, of_fp32 / 4 + 1));
+  EXPECT_TRUE(matches(backward.d_q, columns(expected.d_qkv, 0, op.q.cols), 16));
+  EXPECT_TRUE(matches(backward.d_k, columns(expected.d_qkv, op.q.cols, op.k.cols), 16));
+  EXPECT_TRUE(matches(backward.d_v, columns(expected.d_qkv, op.q.cols + op.k.cols, op.v.cols), 16));
+  if (sinks) {
+    EXPECT_TRUE(matches(backward.d_sinks, expected.d_sinks, 16 * of_fp32));
+  }
+
+  run(AttentionBackward{op.q, op.k, op.v, d_out, op, rope});
+  for (int& position : positions) position = -position;
+  EXPECT_TRUE(matches(qkv, with_rope(shape, expected.d_qkv, positions), 24)) << "in place, through RoPE";
+}
+
+void AttentionTest::compare_prefill(const Shape& shape, bool has_spans) {
+  const Heads& heads = shape.heads;
+  SCOPED_TRACE(concat(describe(heads), ", spans ", has_spans));
+  const Arena::Scope scope(device().arena());
+  Cached cached;
+  std::vector<int> starts{0}, rows;
+  const std::vector<std::pair<int, int>> chunks{{0, 2}, {0, 150}, {23, 40}, {531, 601}};
+  for (const auto& [begin, end] : chunks) {
+    cached.add(end);
+    cached.add_table(cached.rows.size() - 1, begin, heads);
+    rows.insert(rows.end(), cached.rows.back().begin() + begin, cached.rows.back().end());
+    starts.push_back(static_cast<int>(rows.size()));
+  }
+  const Table qkv = get(random(std::ssize(cached.slots), heads.query_cols() + 2 * heads.kv_cols()));
+  const Tensor sinks = sinks_for(shape);
+  const std::vector<int> lookahead = has_spans ? spans_in(starts) : std::vector<int>(rows.size());
+  Reference expected(get(put(with_rope(shape, qkv, cached.positions))), {0, 0}, heads, get_if(sinks));
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    for (int at = starts[i]; at < starts[i + 1]; ++at) {
+      const int position = cached.positions[rows[at]];
+      expected.attend(rows[at], std::span(cached.rows[i]).first(position + 1 + lookahead[at]), position);
+    }
+  }
+  const Tensor q = put(columns(pick(expected.qkv, rows), 0, heads.query_cols()));
+  const PagedPrefill op{.out = blank(q.rows, q.cols),
+                        .q = q,
+                        .cache = fill_cache(shape, cached, qkv),
+                        .positions = records(pick(cached.positions, rows)),
+                        .page_starts = records(cached.page_starts),
+                        .pages = records(cached.pages),
+                        .sequences = {records(starts), {}, {6, 256, 640}},
+                        .heads = heads,
+                        .sinks = sinks,
+                        .lookahead = has_spans ? records(lookahead) : Tensor{}};
+  EXPECT_EQ(select_kernel(op, device().target()), expected_kernel(heads, !has_spans));
+  run(op);
+  EXPECT_TRUE(matches(op.out, pick(expected.out, rows), 8));
+}
+
+/// A query is a sequence and a position. If the op `appends`, their keys reach the cache through its RoPE.
+void AttentionTest::compare_decoding(const Shape& shape, Cached cached, const std::vector<std::pair<int, int>>& queries,
+                                     const std::vector<SharedPrefix>& shared, bool appends) {
+  const Heads& heads = shape.heads;
+  SCOPED_TRACE(describe(heads));
+  const Arena::Scope scope(device().arena());
+  const Table qkv = get(random(std::ssize(cached.slots), heads.query_cols() + 2 * heads.kv_cols()));
+  const Tensor sinks = sinks_for(shape);
+  Reference expected(with_rope(shape, qkv, cached.positions), {0, 0}, heads, get_if(sinks));
+  std::vector<int> rows;
+  for (const auto& [sequence, position] : queries) {
+    rows.push_back(cached.rows[sequence][position]);
+    cached.add_table(sequence, position, heads);
+    expected.attend(rows.back(), std::span(cached.rows[sequence]).first(position + 1), position);
+  }
+  Rope rope = rope_for(shape, put(pick(qkv, rows)), pick(cached.positions, rows));
+  rope.cache = fill_cache(shape, cached, qkv, appends ? rows : std::vector<int>());
+  rope.slots = records(pick(cached.slots, rows));
+  PagedAttention op{.out = blank(rope.q.rows, rope.q.cols),
+                    .q = rope.q,
+                    .cache = rope.cache,
+                    .positions = rope.positions,
+                    .page_starts = records(cached.page_starts),
+                    .pages = records(cached.pages),
+                    .heads = heads,
+                    .max_length = 2048,
+                    .shared = shared.empty() || heads.window > 0 ? Tensor{} : records(shared),
+                    .sinks = sinks};
+  appends ? void(op.rope = rope) : run(rope);
+  EXPECT_EQ(select_kernel(op), expected_kernel(heads, false));
+  run(op);
+  EXPECT_TRUE(matches(op.out, pick(expected.out, rows), 8));
+}
+
+TEST_P(AttentionTest, PackedRowsAndTheirGradient) {
+  for (const Shape& shape : kShapes) compare_packed(shape, {{0, 1, 151, 168, 238}});
+}
+
+TEST_P(AttentionTest, ChildrenReadTheirParent) {
+  for (const Shape& shape : kShapes)
+    compare_packed(shape, {{0, 9, 142, 143, 213, 230, 233, 250, 260}, {-1, -1, 1, 1, 1, -1, 5, -1}});
+}
+
+TEST_P(AttentionTest, NonCausalSpans) {
+  for (const Shape& shape : kShapes) compare_packed(shape, {{0, 2, 150, 190}, {-1, -1, 1}, true});
+}
+
+// The kernels reuse their stages only in longer sequences, and sharp scores make the largest one jump.
+TEST_P(AttentionTest, LongSequences) {
+  if (dtype() == DType::f32) GTEST_SKIP() << "for the kernels on tensor cores";
+  const Packing packing{{0, 520, 650, 1033, 1100}, {-1, 0, 0, -1}, false, 31000};
+  for (const Heads& heads :
+       {Heads{5, 1, 64}, {1, 1, 64, 300, 0.4F}, {2, 1, 128, 0, 0.3F}, {2, 1, 128, 260}, {2, 1, 256, 400}})
+    compare_packed({heads}, packing);
+}
+
+TEST_P(AttentionTest, PrefillReadsPages) {
+  for (const Shape& shape : kShapes) {
+    for (const bool has_spans : {false, true}) compare_prefill(shape, has_spans);
+  }
+}
+
+TEST_P(AttentionTest, DecodingAppendsAndReadsPages) {
+  Cached cached;
+  std::vector<std::pair<int, int>> queries;
+  for (const int length : {1, 16, 17, 100, 1300}) {
+    queries.emplace_back(cached.rows.size(), length - 1);
+    cached.add(length);
+  }
+  for (const Shape& shape : kShapes) compare_decoding(shape, cached, queries, {}, true);
+}
+
+TEST_P(AttentionTest, DecodingRowsShareAPrefix) {
+  Cached cached;
+  std::vector<std::pair<int, int>> queries;
+  std::vector<SharedPrefix> shared;
+  for (const SharedPrefix group : {SharedPrefix{0, 1, 0}, {1, 2, 1}, {3, 11, 41}, {14, 1, 0}, {15, 35, 3}}) {
+    for (int member = 0; member < group.rows; ++member) {
+      const int length = group.pages * kPageTokens + 1 + member * 7 % 20;
+      queries.emplace_back(cached.rows.size(), length - 1);
+      cached.add(length, member > 0 ? group.pages * kPageTokens : 0);
+      shared.push_back(group);
+    }
+  }
+  for (const Shape& shape : kShapes) compare_decoding(shape, cached, queries, shared, true);
+}
+
+TEST_P(AttentionTest, DecodingTakesSeveralQueriesOfASequence) {
+  Cached cached;
+  std::vector<std::pair<int, int>> queries;
+  std::vector<SharedPrefix> shared;
+  for (const int first : {0, 158, 320}) {
+    const SharedPrefix group{static_cast<int>(queries.size()), 4, first / kPageTokens};
+    for (int i = 0; i < group.rows; ++i) queries.emplace_back(cached.rows.size(), first + i);
+    shared.insert(shared.end(), group.rows, group);
+    cached.add(first + group.rows);
+  }
+  for (const Shape& shape : kShapes) compare_decoding(shape, cached, queries, shared, false);
+}
+
+INSTANTIATE_TEST_SUITE_P(, AttentionTest, testing::ValuesIn(settings()), name_of_setting);
 
 }  // namespace
-
-TEST_P(OpTest, RopeAndItsInverse) {
-  const std::vector positions{0, 1, 500, 131071};
-  for (const Heads& heads : kHeads) {
-    const Tensor qkv = random(4, heads.query_cols() + 2 * heads.kv_cols());
-    const Table x = get(qkv);
-    Rope rope = in_place(qkv, records(positions), records(frequencies_of(heads)), heads);
-    run(rope);
-    EXPECT_TRUE(matches(qkv, rotated(x, positions, heads)));
-    rope.out = blank(4, qkv.cols);
-    rope.inverse = true;
-    run(rope);
-    EXPECT_TRUE(matches(rope.out, x, 3));
-  }
-}
-
-TEST_P(OpTest, GemmWithRopeEpilogue) {
-  const int rows = dtype() == DType::bf16 ? 2800 : 40;  // enough for the sm_90a kernel
-  std::vector<int> positions(rows);
-  for (int i = 0; i < rows; ++i) positions[i] = 40 * i;
-  for (const Heads& heads : {Heads{45, 1, 64}, {16, 4, 128}}) {
-    const Arena::Scope scope(device().arena());
-    const Tensor qkv = blank(rows, heads.query_cols() + 2 * heads.kv_cols());
-    const Tensor x = random(rows, 72), weight = random(qkv.cols, 72);
-    run(GemmEpilogue<Rope>{{qkv, x, weight}, in_place(qkv, records(positions), records(frequencies_of(heads)), heads)});
-    EXPECT_TRUE(matches(qkv, rotated(matmul(get(x), get(weight)), positions, heads), 4));
-  }
-}
-
-TEST_P(OpTest, RopeOfPartOfEachHead) {
-  const std::vector positions{0, 3, 500};
-  const Heads heads{2, 1, 64};
-  for (const int pairs : {3, 24}) {
-    const Tensor qkv = random(3, 4 * heads.dim);
-    const Table x = get(qkv);
-    const std::vector<float> frequencies = frequencies_of({.dim = 2 * pairs});
-    Rope rope = in_place(qkv, records(positions), records(frequencies), heads);
-    rope.out = blank(3, qkv.cols);
-    rope.amplitude = 1.5F;
-    run(rope);
-    EXPECT_TRUE(matches(rope.out, {3, qkv.cols, [&](int64_t i, int64_t j) {
-                                     const int64_t at = j % heads.dim;
-                                     if (j >= 3 * heads.dim || at >= 2 * pairs) return x(i, j);
-                                     const double angle = positions[i] * static_cast<double>(frequencies[at % pairs]);
-                                     return 1.5 * (x(i, j) * std::cos(angle) +
-                                                   (at < pairs ? -x(i, j + pairs) : x(i, j - pairs)) * std::sin(angle));
-                                   }}));
-  }
-}
-
-TEST_P(OpTest, PackedAttentionAndItsGradient) {
-  const auto compare = [this](const Heads& heads, const std::vector<int>& starts, const std::vector<int>& key_starts,
-                              const SequenceLimits& limits) {
-    SCOPED_TRACE(concat("head size ", heads.dim, ", window ", heads.window, ", keys ", key_starts.back()));
-    const Arena::Scope scope(device().arena());
-    const Tensor q = random(starts.back(), heads.query_cols());
-    const Tensor k = random(key_starts.back(), heads.kv_cols());
-    const Tensor v = random(k.rows, k.cols);
-    const Tensor d_out = random(q.rows, q.cols, 1, dtype(), 16);
-    const Tensor query_starts = records(starts);
-    const Sequences sequences{query_starts, key_starts == starts ? query_starts : records(key_starts), limits};
-    Reference expected{get(q), get(k), get(v), get(d_out), heads};
-    expected.attend(starts, key_starts);
-
-    const int64_t stats = attention_stats_size(device().target(), dtype(), heads, sequences.limits);
-    const Attention op{blank(q.rows, q.cols, dtype(), 16), blank(1, stats, DType::f32), q, k, v, sequences, heads};
-    const auto like = [&](const Tensor& t) { return blank(t.rows, t.cols, dtype(), 0); };
-    AttentionBackward backward{blank(q.rows, q.cols), like(k), like(v), d_out, op};
-    run(op);
-    run(backward);
-    EXPECT_TRUE(matches(op.out, expected.out, 4));
-    EXPECT_TRUE(matches(backward.d_q, expected.d_q, 16));
-    EXPECT_TRUE(matches(backward.d_k, expected.d_k, 16));
-    EXPECT_TRUE(matches(backward.d_v, expected.d_v, 16));
-    if (key_starts != starts) return;
-
-    std::vector<int> positions(q.rows);
-    std::iota(positions.begin(), positions.end(), 100000);
-    const Tensor roped = blank(q.rows, q.cols + 2 * k.cols);
-    const Tensor frequencies = records(frequencies_of(heads)).view(0, 1, heads.dim / 2);
-    backward.rope = {roped, backward.d_q, backward.d_k, backward.d_v, records(positions), frequencies, heads, true};
-    run(backward);
-    const Table all(roped.rows, roped.cols, [&](int64_t i, int64_t j) {
-      return j < q.cols ? expected.d_q(i, j)
-                        : (j < q.cols + k.cols ? expected.d_k : expected.d_v)(i, (j - q.cols) % k.cols);
-    });
-    for (int& position : positions) position = -position;
-    EXPECT_TRUE(matches(roped, rotated(all, positions, heads), 24));
-  };
-  const std::vector starts{0, 1, 151, 168, 238};
-  for (const Heads& heads : kHeads) {
-    for (const std::vector<int>& keys : {starts, {0, 9, 159, 200, 340}})
-      compare(heads, starts, keys, {6, 256, 384, 160});
-  }
-  if (dtype() != DType::bf16) return;
-  // Hopper's kernels reuse their stages only in longer sequences. Sharp scores make the largest one jump, and a few
-  // keys of a long limit go back through cuDNN.
-  const std::vector longer{0, 512, 640, 1033, 1100};
-  compare({5, 1, 64}, longer, longer, {4, 1100, 1100, 512});
-  compare({3, 3, 64, 0, 0.4F}, longer, {0, 512, 1011, 1404, 1600}, {9, 1200, 1700, 512});
-  compare({4, 2, 64}, {0, 1000, 1100}, {0, 1000, 1100}, {2, 1100, 1100, 1000});
-}
-
-TEST_P(OpTest, DecodingReadsWhatRopeCached) {
-  const std::vector lengths{1, 16, 17, 100, 1300};
-  const int64_t count = std::ssize(lengths);
-  std::vector<int> pages(100);
-  std::iota(pages.begin(), pages.end(), 0);
-  std::ranges::shuffle(pages, generator());
-  // Every sequence's earlier tokens, then the last token of each.
-  std::vector<int> positions, slots, last_slots, page_starts{0};
-  for (const int length : lengths) {
-    for (int i = 0; i < length; ++i) {
-      (i + 1 < length ? slots : last_slots)
-          .push_back(pages[page_starts.back() + i / kPageTokens] * kPageTokens + i % kPageTokens);
-      if (i + 1 < length) positions.push_back(i);
-    }
-    page_starts.push_back(page_starts.back() + static_cast<int>(ceil_div(length, kPageTokens)));
-  }
-  const int64_t earlier = std::ssize(positions);
-  std::vector<int> order;  // the rows, sequence by sequence
-  for (int i = 0; i < count; ++i) {
-    for (int n = 1; n < lengths[i]; ++n) order.push_back(static_cast<int>(order.size()) - i);
-    order.push_back(static_cast<int>(earlier) + i);
-    positions.push_back(lengths[i] - 1);
-    slots.push_back(last_slots[i]);
-  }
-
-  for (const Heads& heads : kHeads) {
-    SCOPED_TRACE(concat("head size ", heads.dim, ", window ", heads.window));
-    const Arena::Scope scope(device().arena());
-    const Tensor qkv = random(earlier + count, heads.query_cols() + 2 * heads.kv_cols());
-    const Table roped = rotated(get(qkv), positions, heads);
-    const Tensor cache = blank(100, heads.page_size());
-    const auto rope_of = [&](int64_t first, int64_t rows) {
-      Rope rope = in_place(qkv.row_range(first, rows), records(positions).row_range(first, rows),
-                           records(frequencies_of(heads)), heads);
-      rope.cache = cache;
-      rope.slots = records(slots).row_range(first, rows);
-      return rope;
-    };
-    run(rope_of(0, earlier));
-    const Rope last = rope_of(earlier, count);
-    const Tensor out = blank(count, heads.query_cols());
-    run(PagedAttention{out, last.q, cache, last.positions, records(page_starts).head(count), records(pages), heads,
-                       2048, last});
-
-    const Tensor gathered = blank(qkv.rows, 2 * heads.kv_cols());
-    run(GatherCache{gathered, cache, records(slots), heads});
-    EXPECT_TRUE(matches(gathered, columns(roped, out.cols, gathered.cols)));
-
-    const Table q{count, out.cols, [&](int64_t i, int64_t j) { return roped(earlier + i, j); }};
-    const Table kv{qkv.rows, gathered.cols, [&](int64_t i, int64_t j) { return roped(order[i], out.cols + j); }};
-    Reference expected{q, columns(kv, 0, heads.kv_cols()), columns(kv, heads.kv_cols(), heads.kv_cols()), q, heads};
-    for (int i = 0, begin = 0; i < count; begin += lengths[i++]) expected.attend(i, begin, begin + lengths[i]);
-    EXPECT_TRUE(matches(out, expected.out, 4));
-  }
-}
-
 }  // namespace onefit::test

@@ -3,6 +3,8 @@
 
 #include <gtest/gtest.h>
 
+#include "ops/attention_tiles.h"
+
 namespace onefit::test {
 namespace {
 
@@ -10,7 +12,7 @@ const Target kH100 = named_target("h100");
 const Target kA100 = named_target("a100-80gb");
 const Target kT4 = named_target("t4");
 /// Built for 80-virtual.
-constexpr KernelBuild kPortable{.sm90 = false, .sm90a = false};
+constexpr KernelBuild kPortable{.capability = 80, .sm90a = false};
 
 /// At an aligned address that is never read.
 Tensor shape(int64_t rows, int64_t cols, DType dtype = DType::bf16) {
@@ -34,8 +36,7 @@ Rope rope(int64_t tokens, const Heads& heads, int64_t pairs) {
 Attention attention(const Heads& heads, DType dtype = DType::bf16, int64_t sequences = 16, int64_t length = 1024) {
   const int64_t tokens = sequences * length;
   const Tensor q = shape(tokens, heads.query_cols(), dtype), kv = shape(tokens, heads.kv_cols(), dtype);
-  return {q,  shape(1, tokens * heads.query, DType::f32),      q,    kv,
-          kv, {.limits = {sequences, tokens, tokens, length}}, heads};
+  return {q, shape(tokens, heads.query, DType::f32), q, kv, kv, {.limits = {sequences, tokens, length}}, heads};
 }
 
 AttentionBackward backward(const Attention& op) { return {op.q, op.k, op.v, op.out, op}; }
@@ -89,69 +90,54 @@ TEST(KernelSelection, EpiloguesAreFusedIntoLargePlainGemms) {
   EXPECT_EQ(qkv({14, 2, 64}, 32), EpilogueKernel::unfused) << "80 tiles leave most of the second wave of 66 idle";
 }
 
-TEST(KernelSelection, AttentionInTraining) {
-  const Attention op = attention({14, 2, 64});
-  EXPECT_EQ(select_kernel(op, kH100), AttentionKernel::sm90a);
-  EXPECT_EQ(select_kernel(backward(op), kH100), AttentionKernel::sm90a);
-  EXPECT_EQ(select_kernel(op, kH100, kPortable), AttentionKernel::cudnn);
-  EXPECT_EQ(select_kernel(backward(op), kH100, kPortable), AttentionKernel::cudnn);
-  EXPECT_EQ(select_kernel(op, kA100), AttentionKernel::cudnn);
-  EXPECT_EQ(select_kernel(attention({14, 2, 64, 512}), kH100), AttentionKernel::cudnn) << "a sliding window";
-  EXPECT_EQ(select_kernel(attention({32, 8, 128}), kH100), AttentionKernel::cudnn);
-
-  Attention prefill = op;
-  prefill.stats = {};
-  EXPECT_EQ(select_kernel(prefill, kH100), AttentionKernel::cudnn);
-  Attention shifted = op;
-  shifted.q = misaligned(op.q);
-  EXPECT_EQ(select_kernel(shifted, kH100), AttentionKernel::cudnn);
-  const Attention alone = attention({14, 2, 64}, DType::bf16, 1);
-  EXPECT_EQ(select_kernel(alone, kH100), AttentionKernel::sm90a);
-  EXPECT_EQ(select_kernel(backward(alone), kH100), AttentionKernel::cudnn);
-}
-
-TEST(KernelSelection, DecodingFusesOnlyPlainRope) {
-  PagedAttention op = paged({32, 8, 128});
-  EXPECT_FALSE(fuses_rope(op));
-  op.rope = rope(4, op.heads, 64);
-  EXPECT_TRUE(fuses_rope(op));
-  op.rope->amplitude = 1.2F;
-  EXPECT_FALSE(fuses_rope(op));
-  op.rope = rope(4, op.heads, 48);
-  EXPECT_FALSE(fuses_rope(op));
-  op = paged({32, 32, 96});
-  op.rope = rope(4, op.heads, 48);
-  EXPECT_FALSE(fuses_rope(op)) << "the generic kernel";
-}
-
-TEST(KernelSelection, SlowAttentionIsWhereTheGenericKernelRuns) {
+TEST(KernelSelection, Attention) {
+  using enum AttentionKernel;
   struct Case {
-    const char* name;
-    Target target;
-    DType dtype;
     Heads heads;
-    bool prefill, decoding;
+    DType dtype;
+    AttentionKernel on_hopper, elsewhere;
   };
-  for (const Case& each :
-       {Case{"Llama", kA100, DType::bf16, {32, 8, 128}, false, false},
-        {"fp32", kT4, DType::f32, {32, 8, 128}, true, true},
-        {"capped scores", kH100, DType::bf16, {.query = 8, .kv = 4, .dim = 256, .score_cap = 50}, true, false},
-        {"heads of 96", kH100, DType::bf16, {32, 32, 96}, false, true},
-        {"heads of 256 on Hopper", kH100, DType::bf16, {4, 1, 256}, false, false},
-        {"heads of 256 on Ampere", kA100, DType::bf16, {4, 1, 256}, true, false},
-        {"a group of 8 at 256", kH100, DType::bf16, {8, 1, 256}, false, true},
-        {"a group of 16", kH100, DType::bf16, {32, 2, 128}, false, true}}) {
-    SCOPED_TRACE(each.name);
-    const SlowAttention slow = slow_attention(each.target, each.dtype, each.heads);
-    EXPECT_EQ(slow.prefill, each.prefill);
-    EXPECT_EQ(slow.decoding, each.decoding);
-    const Attention op = attention(each.heads, each.dtype);
-    EXPECT_EQ(select_kernel(op, each.target) == AttentionKernel::generic, each.prefill);
-    EXPECT_EQ(select_kernel(backward(op), each.target) == AttentionKernel::generic, each.prefill);
-    EXPECT_EQ(select_kernel(paged(each.heads, each.dtype)) == PagedKernel::generic, each.decoding);
+  for (const auto& [heads, dtype, on_hopper, elsewhere] :
+       {Case{{14, 2, 64}, DType::bf16, sm90a, flash},
+        {{32, 8, 128, 4096}, DType::bf16, sm90a, flash},
+        {{.query = 8, .kv = 4, .dim = 256, .score_cap = 50}, DType::bf16, sm90a, flash},
+        {{.query = 32, .kv = 16, .dim = 128, .score_cap = 50}, DType::bf16, flash, flash},
+        {{32, 32, 96}, DType::bf16, flash, flash},
+        {{71, 1, 72}, DType::bf16, flash, flash},
+        {{32, 4, 512}, DType::bf16, flash, flash},
+        {{32, 8, 128}, DType::f16, flash, flash},
+        {{32, 32, 100}, DType::bf16, generic, generic},
+        {{32, 8, 128}, DType::f32, generic, generic}}) {
+    SCOPED_TRACE(concat(heads.query, " heads of ", heads.dim, " in ", name_of(dtype)));
+    const Attention op = attention(heads, dtype);
+    const PagedAttention decoding = paged(heads, dtype);
+    const auto expect_all = [&](AttentionKernel kernel, const Target& target, KernelBuild build) {
+      EXPECT_EQ(select_kernel(op, target, build), kernel);
+      EXPECT_EQ(select_kernel(backward(op), target, build), kernel);
+      EXPECT_EQ(select_kernel(PagedPrefill{.q = op.q, .cache = decoding.cache, .heads = op.heads}, target, build),
+                kernel);
+    };
+    expect_all(on_hopper, kH100, {});
+    expect_all(elsewhere, kH100, kPortable);
+    expect_all(elsewhere, dtype == DType::bf16 ? kA100 : kT4, {});
+    EXPECT_EQ(select_kernel(decoding), elsewhere);
+    EXPECT_EQ(has_flash_attention(dtype, heads), elsewhere == flash);
   }
-  const SlowAttention cpu = slow_attention({"cpu"}, DType::f32, {32, 32, 96});
-  EXPECT_FALSE(cpu.prefill || cpu.decoding);
+  Attention shifted = attention({14, 2, 64});
+  shifted.q = misaligned(shifted.q);
+  EXPECT_EQ(select_kernel(shifted, kH100), generic);
+}
+
+TEST(KernelSelection, AttentionTilesFitEachCardsSharedMemory) {
+  for (const auto& [capability, kib] :
+       {std::pair{75, 64}, {80, 99}, {86, 99}, {89, 99}, {90, 227}, {100, 227}, {120, 99}}) {
+    const int64_t limit = shared_memory_limit(capability);
+    EXPECT_EQ(limit, kib * kKiB);
+    for (const int dim : {64, 96, 128, 256, 512}) {
+      EXPECT_LE(forward_tiles(dim, limit).shared_bytes(dim), limit) << dim;
+      EXPECT_LE(backward_tiles(dim, limit).shared_bytes(dim), limit) << dim;
+    }
+  }
 }
 
 TEST(KernelSelection, AClusterHoldsARowOfLogitsForItsGradient) {

@@ -1,7 +1,6 @@
-// Preloaded into a process, it makes the machine's GPU or cuDNN seem another, as the environment says.
+// Preloaded into a process, it makes the machine's GPU seem another, as the environment says.
 #include <dlfcn.h>
 
-#include <cstdio>
 #include <cstdlib>
 
 namespace {
@@ -21,13 +20,6 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
   const int status = real<decltype(cuDeviceGetAttribute)>("libcuda.so.1", __func__)(value, attribute, device);
   if (attribute == kVirtualMemoryManagement && std::getenv("NO_VIRTUAL_MEMORY") != nullptr) *value = 0;
   return status;
-}
-
-size_t cudnnGetVersion() { return 91400; }
-
-int cudnnCreate(void** /*handle*/) {
-  static_cast<void>(std::fputs("cuDNN was used\n", stderr));
-  std::_Exit(3);
 }
 }
 // NOLINTEND(readability-identifier-naming)

@@ -116,7 +116,6 @@ def run_python(script, *arguments, **environment):
 def python(script, *arguments, **environment):
     done = run_python(script, *arguments, **environment)
     assert done.returncode == 0, done.stderr
-    assert "will be slow" not in done.stderr
     return done.stdout
 
 
@@ -138,22 +137,6 @@ def compile_shim(name, folder):
 @pytest.fixture
 def two_cards(tmp_path):
     return compile_shim("two_cards", tmp_path)
-
-
-def test_a_cudnn_that_is_not_verified_is_never_called_and_the_gradient_is_right(tiny_model, tmp_path):
-    folder, rows = tiny_model("qwen3", head_dim=128), oracle.random_rows([256, 2, 130])
-    job = (folder, tmp_path, json.dumps(rows), json.dumps(oracle.KEEP_GRADIENT))
-    done = run_python(ONE_STEP, *job, LD_PRELOAD=compile_shim("odd_gpu", tmp_path))
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.count("attention will be slow, as this process has cuDNN 9.14") == 1
-
-    def reference(dtype):
-        model = oracle.torch_model(folder, dtype=dtype)
-        oracle.torch_loss(model, rows).backward()
-        return flat(oracle.torch_gradients(model))
-
-    exact = reference(torch.float32)
-    assert (flat(oracle.our_gradients(tmp_path)) - exact).norm() <= 2 * (reference(torch.bfloat16) - exact).norm()
 
 
 def test_a_card_without_virtual_memory_is_refused_at_planning(tiny_model, tmp_path):

@@ -328,15 +328,7 @@ def test_every_real_config_can_be_planned(tmp_path, name):
     assert planned(trainer).parts["weights"] == pytest.approx(2 * base.num_parameters(), rel=0.01)
 
 
-@pytest.mark.parametrize(
-    ("shape", "card", "slow"),
-    [
-        ("llama-3.2-1b", "h100", ""),
-        ("llama-3.2-1b", "t4", "prefill and decoding are"),
-        ("phi-3-mini", "h100", "so decoding is"),
-    ],
-)
-def test_attention_with_no_fast_kernel_is_announced(caplog, shape, card, slow):
-    onefit.LLM(MODELS / shape, target=card, max_model_len=512)
-    assert ("has no fast kernel" in caplog.text) == bool(slow)
-    assert slow in caplog.text
+@pytest.mark.parametrize(("dtype", "slow"), [("auto", False), ("float32", True)])
+def test_attention_with_no_fast_kernel_is_announced(caplog, dtype, slow):
+    onefit.LLM(MODELS / "phi-3-mini", target="h100", dtype=dtype, max_model_len=512)
+    assert ("no kernel on tensor cores" in caplog.text) == slow

@@ -2,7 +2,6 @@
 #include <optional>
 #include <tuple>
 
-#include "backends/cuda/attention/cudnn_attention.h"
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/gemm/cublaslt.h"
 #include "backends/cuda/kernels.h"
@@ -58,7 +57,6 @@ struct Resources {
   Counters counters = make_counters(stream.get());
   Transfers transfers{stream.get()};
   CublasLt cublas;
-  CudnnAttention cudnn;
   Collectives collectives;
   std::optional<AddressRange> arena;
   std::map<int64_t, GraphExec> graphs;
@@ -70,7 +68,7 @@ class CudaBackend final : public Backend {
     const Current current(context_);
     const int compiled_for = compiled_capability();
     check_kernels(target_, compiled_for);
-    build_ = {.sm90 = compiled_for >= 90, .sm90a = compiled_for_sm90a()};
+    build_ = {.capability = compiled_for, .sm90a = compiled_for_sm90a()};
     own_ = std::make_unique<Resources>();
   }
   CudaBackend(const CudaBackend&) = delete;
@@ -100,8 +98,7 @@ class CudaBackend final : public Backend {
   void run(const Op& op, std::span<std::byte> workspace) override {
     const Current current(context_);
     const Context context{own_->stream.get(), own_->side_stream.get(), target_,      build_,
-                          workspace,          own_->counters.get(),    own_->cublas, own_->cudnn,
-                          own_->collectives};
+                          workspace,          own_->counters.get(),    own_->cublas, own_->collectives};
     std::visit([&context](const auto& arguments) { cuda::run(context, arguments); }, op);
   }
 

@@ -2,27 +2,10 @@
 // GPU.
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <string_view>
-
 #include "base/error.h"
 #include "ops/target.h"
 
 namespace onefit::cuda {
-
-/// "9.19" for cuDNN's 91900.
-inline std::string cudnn_release(int64_t version) { return concat(version / 10000, ".", version / 100 % 100); }
-
-/// The release that the sweep of `make test-gpu` has passed with. On ragged batches 9.14 reports no error and returns
-/// wrong gradients, so no release is taken on trust.
-constexpr std::string_view kVerifiedCudnn = "9.19";
-
-/// `trusted` is a further release, which the user has verified; `cudart` is the CUDA that the library was built for.
-inline bool may_use_cudnn(int64_t version, int64_t cudart, std::string_view trusted) {
-  const std::string release = cudnn_release(version);
-  return release == trusted || (release == kVerifiedCudnn && cudart / 1000 == 13);
-}
 
 inline void check_nccl(int version) {
   require(version >= 22800, "Several GPUs need NCCL 2.28 or later, and libnccl.so.2 is ", version / 10000, ".",

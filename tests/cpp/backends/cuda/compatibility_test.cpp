@@ -5,15 +5,6 @@
 namespace onefit::cuda {
 namespace {
 
-TEST(Compatibility, OnlyAVerifiedCudnnIsUsed) {
-  EXPECT_TRUE(may_use_cudnn(91900, 13000, ""));
-  EXPECT_TRUE(may_use_cudnn(91901, 13010, ""));
-  for (const int version : {90100, 91400, 91801, 92000, 101900}) EXPECT_FALSE(may_use_cudnn(version, 13000, ""));
-  EXPECT_FALSE(may_use_cudnn(91900, 12080, ""));
-  EXPECT_TRUE(may_use_cudnn(92900, 13000, "9.29"));
-  EXPECT_FALSE(may_use_cudnn(91400, 13000, "9.29"));
-}
-
 TEST(Compatibility, AnOldNcclIsRefused) {
   EXPECT_NO_THROW(check_nccl(22809));
   EXPECT_THROW(check_nccl(22705), Error);
