@@ -54,6 +54,6 @@ def measure(work: Generate) -> Figures:
         model = Path(folder) / "model.gguf"
         write_model(work, model)
         command = ["llama-bench", "--model", str(model), "--threads", str(len(os.sched_getaffinity(0)))]
-        test = ["-p", "0", "-n", "0", "-pg", f"{work.length},{work.length}", "--flash-attn", "0,1", "--output", "json"]
+        test = ["-p", "0", "-n", "0", "-pg", f"{work.prompt},{work.length}", "--flash-attn", "0,1", "--output", "json"]
         runs = json.loads(subprocess.run([*command, *test], check=True, stdout=subprocess.PIPE).stdout)
     return {"result": work.length * 1e9 / min(statistics.median(run["samples_ns"]) for run in runs)}

@@ -131,7 +131,7 @@ def serve(work: Serve) -> Figures:
         ):
             url, rounds = llm.serve(port=0, lora_modules=adapters).url, []
             for seed in range(3):
-                prompts = work.token_rows([work.length] * work.prompts, seed)
+                prompts = work.token_rows([work.prompt] * work.prompts, seed)
                 bodies = [{"model": names[i % len(names)], "prompt": ids, **greedy} for i, ids in enumerate(prompts)]
                 rounds.append(process.submit(stream_all, url, bodies).result())
     median = sorted(rounds, key=lambda each: each["result"])[1]

@@ -1,18 +1,15 @@
 """The benchmarks: what each one does, and the best that an H100 could do on it."""
 
-import json
 import os
 import random
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from shape import FLOPS, Shape
+
 MODELS = Path(__file__).parent.parent / "models"
 FILES = "ONEFIT_BENCH_FILES"  # The variable that names the folder of weight files.
-
-# What the card sustains on large bf16 GEMMs, and in reading its memory.
-FLOPS = 705e12
-BYTES_PER_SECOND = 3.15e12
 
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -33,7 +30,7 @@ class Workload:
         return MODELS / self.model
 
     @cached_property
-    def shape(self) -> "Shape":
+    def shape(self) -> Shape:
         return Shape(self.folder, self.nf4)
 
     @staticmethod
@@ -70,14 +67,16 @@ class Generate(Workload):
 
     adapter: bool = False
     prompts: int = 1
+    prompt: int = 256
     length: int = 256
     ragged: bool = False
 
     def lengths(self) -> list[tuple[int, int]]:
         """Of each prompt and its answer."""
+        if not self.ragged:
+            return [(self.prompt, self.length)] * self.prompts
         generator = random.Random(0)
-        low, high = (100, 1024) if self.ragged else (self.length, self.length)
-        return [(generator.randint(low, high), generator.randint(low, high)) for _ in range(self.prompts)]
+        return [(generator.randint(100, 1024), generator.randint(100, 1024)) for _ in range(self.prompts)]
 
     def limit(self) -> float:
         """New tokens a second."""
@@ -136,33 +135,6 @@ class Planning(Workload):
     """Planning GRPO for 64 sequences of 1,024 tokens on an A100 that need not be there."""
 
 
-class Shape:
-    """The work in a gated transformer."""
-
-    def __init__(self, folder: Path, nf4: bool) -> None:
-        config = json.loads((folder / "config.json").read_text())
-        self.hidden, self.layers = config["hidden_size"], config["num_hidden_layers"]
-        self.kv = self.hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-        widths = [self.hidden, self.kv] * 2 + [config["intermediate_size"]] * 3
-        self.body = self.layers * self.hidden * sum(widths)
-        self.head = self.hidden * config["vocab_size"]
-        self.adapter = self.layers * 16 * sum(self.hidden + width for width in widths)
-        self.bytes = self.body * (1 / 2 + 1 / 64 + 4 / (64 * 256) if nf4 else 2) + 2 * self.head
-
-    def training_flops(self, context: float, adapter: bool) -> float:
-        """A token's, with no recomputation: 4 for a frozen weight, 6 for a trained one, and attention."""
-        weights = self.body + self.head
-        matmuls = 4 * weights + 6 * self.adapter if adapter else 6 * weights
-        return float(matmuls + 12 * self.layers * self.hidden * context)
-
-    def generation_seconds(self, lengths: list[tuple[int, int]], group: int) -> float:
-        """Prefill, then one read of the weights and of the KV cache a step."""
-        prefill = 2 * self.body * sum(prompt for prompt, _ in lengths) / FLOPS
-        weights = self.bytes * max(new for _, new in lengths)
-        cache = 4 * self.layers * self.kv * sum(new * (prompt + group * new / 2) for prompt, new in lengths)
-        return float(prefill + (weights + cache) / BYTES_PER_SECOND)
-
-
 SMALL, MEDIUM, LARGE = "qwen2-0.5b", "llama-3.2-1b", "llama-3.1-8b"
 DEMO = "smollm2-135m"
 
@@ -175,6 +147,7 @@ WORKLOADS: dict[str, Workload] = {
     "sft-1b-ragged": Sft(MEDIUM, rows=32, ragged=True),
     "sft-8b-nf4": Sft(LARGE, steps=5, nf4=True),
     "sft-8b-nf4-long": Sft(LARGE, rows=1, length=81920, steps=1, nf4=True, budget="24GiB"),
+    "sft-gemma-2-2b": Sft("gemma-2-2b", steps=7, peer_accumulation=4),
     "generate-1b-1": Generate(MEDIUM),
     "generate-1b-64": Generate(MEDIUM, prompts=64),
     "generate-8b-1": Generate(LARGE),
@@ -184,11 +157,14 @@ WORKLOADS: dict[str, Workload] = {
     "generate-8b-1-nf4": Generate(LARGE, nf4=True),
     "generate-8b-64-nf4": Generate(LARGE, prompts=64, nf4=True),
     "generate-8b-ragged": Generate(LARGE, prompts=256, ragged=True),
+    "generate-phi-3-mini-1": Generate("phi-3-mini", prompt=1024, length=64),
+    "generate-phi-3-mini-64": Generate("phi-3-mini", prompts=64, prompt=1024, length=64),
     "serve-8b": Serve(LARGE, prompts=64),
     "serve-8b-adapters": Serve(LARGE, prompts=64, adapters=8),
     "grpo-0.5b": Grpo(SMALL),
     "grpo-8b": Grpo(LARGE, steps=3),
     "grpo-32b-nf4": Grpo("qwen2.5-32b", steps=1, nf4=True, budget="24GiB"),
+    "grpo-qwen3-4b-long": Grpo("qwen3-4b", prompt=2048, steps=3),
     "long-prompts-shared": Grpo(MEDIUM, prompt=2048, steps=2),
     "long-prompts-apart": Grpo(MEDIUM, prompt=2048, steps=2, share_prompts=False),
     "start-generate": Start(MEDIUM, adapter=False),
@@ -197,6 +173,6 @@ WORKLOADS: dict[str, Workload] = {
     "load-8b-bin": Loading(LARGE, torch_file=True),
     "plan-32b": Planning("qwen2.5-32b", budget="68GiB"),
     "cpu-sft": Sft(DEMO, device="cpu", rows=4, length=256, steps=6),
-    "cpu-generate": Generate(DEMO, device="cpu", length=64),
-    "cpu-serve": Serve(DEMO, device="cpu", prompts=16, length=64),
+    "cpu-generate": Generate(DEMO, device="cpu", prompt=64, length=64),
+    "cpu-serve": Serve(DEMO, device="cpu", prompts=16, prompt=64, length=64),
 }

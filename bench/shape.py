@@ -1,0 +1,64 @@
+"""The work in a model, from its config."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+# What an H100 sustains on large bf16 GEMMs, and in reading its memory.
+FLOPS = 705e12
+BYTES_PER_SECOND = 3.15e12
+
+# For configs with no layer_types.
+_LAYER_PATTERNS = {"gemma2": ["sliding_attention", "full_attention"], "phi3": ["sliding_attention"]}
+
+
+class Attention(NamedTuple):
+    query_cols: int
+    kv_cols: int
+    window: float
+
+
+class Shape:
+    """A transformer with gated MLPs."""
+
+    def __init__(self, folder: Path, nf4: bool) -> None:
+        config = json.loads((folder / "config.json").read_text())
+        config = config.get("text_config", config)
+        self.widths: list[int] = []  # Each matrix of the layers has the hidden size on one side, and this on the other.
+        self.attention: list[Attention] = []
+        pattern = config.get("layer_types") or _LAYER_PATTERNS.get(config["model_type"], ["full_attention"])
+        for layer in range(config["num_hidden_layers"]):
+            self._add_attention(config, layer, pattern[layer % len(pattern)] == "full_attention")
+            self.widths += [config["intermediate_size"]] * 3 + [config.get("hidden_size_per_layer_input", 0)] * 3
+        hidden = config["hidden_size"]
+        self.body = hidden * sum(self.widths)
+        self.head = hidden * config["vocab_size"]
+        self.adapter = 16 * sum(hidden + width for width in self.widths if width)
+        self.bytes = self.body * (1 / 2 + 1 / 64 + 4 / (64 * 256) if nf4 else 2) + 2 * self.head
+
+    def _add_attention(self, config: dict[str, Any], layer: int, is_full: bool) -> None:
+        heads = config["num_attention_heads"]
+        dim = (is_full and config.get("global_head_dim")) or config.get("head_dim", config["hidden_size"] // heads)
+        kv_heads = (is_full and config.get("num_global_key_value_heads")) or config["num_key_value_heads"]
+        self.attention.append(Attention(heads * dim, kv_heads * dim, math.inf if is_full else config["sliding_window"]))
+        self.widths += [heads * dim] * 2
+        if layer < config["num_hidden_layers"] - config.get("num_kv_shared_layers", 0):
+            self.widths += [kv_heads * dim] * (1 if is_full and config.get("attention_k_eq_v") else 2)
+
+    def training_flops(self, context: float, adapter: bool) -> float:
+        """A token's, with no recomputation: 4 for a frozen weight, 6 for a trained one, and attention."""
+        weights = self.body + self.head
+        matmuls = 4 * weights + 6 * self.adapter if adapter else 6 * weights
+        return float(matmuls + sum(12 * each.query_cols * min(context, each.window) for each in self.attention))
+
+    def generation_seconds(self, lengths: list[tuple[int, int]], group: int) -> float:
+        """Prefill, then one read of the weights and of the KV cache a step."""
+        prefill = 2 * self.body * sum(prompt for prompt, _ in lengths) / FLOPS
+        weights = self.bytes * max(new for _, new in lengths)
+        cache = sum(
+            4 * each.kv_cols * new * min(prompt + group * new / 2, group * each.window)
+            for each in self.attention
+            for prompt, new in lengths
+        )
+        return float(prefill + (weights + cache) / BYTES_PER_SECOND)
