@@ -16,7 +16,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # With relative paths in its keys, ccache serves every checkout of the project.
 export CCACHE_BASEDIR := $(CURDIR)
 PIP := .venv/bin/python -m pip --quiet
-NATIVE = $(shell find bindings examples include programs src tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+NATIVE = $(shell find bench bindings examples include programs src tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 DEFINES := ONEFIT_CUDA=$(CUDA) $(if $(ARCHS),ONEFIT_CUDA_ARCHS=$(ARCHS)) \
 	$(if $(shell command -v ccache),CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache)
@@ -90,7 +90,7 @@ lint: .venv/group-lint build-tests
 	@.venv/bin/clang-format --dry-run --Werror $(NATIVE)
 	@.venv/bin/cmake -S . -B build/lint -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python \
 		$(foreach each,ONEFIT_TESTS=ON ONEFIT_UNITY=OFF $(DEFINES),'-D$(each)')
-	.venv/bin/run-clang-tidy.py -quiet -j $(JOBS) -p build/lint '^$(CURDIR)/(bindings|examples|programs|src|tests)/.*\.cpp$$'
+	.venv/bin/run-clang-tidy.py -quiet -j $(JOBS) -p build/lint '^$(CURDIR)/(bench|bindings|examples|programs|src|tests)/.*\.cpp$$'
 
 format: .venv/group-lint
 	.venv/bin/ruff check --fix-only

@@ -1,9 +1,20 @@
-# The C++ examples and tests.
+# The C++ examples, benchmarks and tests.
 file(GLOB example_sources CONFIGURE_DEPENDS examples/cpp/*.cpp tests/fuzz/*.cpp)
 foreach(source ${example_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE onefit)
+endforeach()
+
+# They need a GPU, so only `--target op_benchmarks` builds them.
+add_custom_target(op_benchmarks)
+file(GLOB benchmark_sources CONFIGURE_DEPENDS bench/ops/*.cpp)
+foreach(source ${benchmark_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(bench_${name} EXCLUDE_FROM_ALL ${source})
+  target_include_directories(bench_${name} PRIVATE src)
+  target_link_libraries(bench_${name} PRIVATE onefit)
+  add_dependencies(op_benchmarks bench_${name})
 endforeach()
 
 include(FetchContent)

@@ -120,9 +120,9 @@ OpInfo op_info(const PagedAttention& op, const Target& target) {
   // A partial result is a vector, its maximum and its sum. The bound grows with the rows, and holds with or without
   // `shared`, so that the largest step's covers all.
   const DecodeTiles tiles(target, op);
-  const int64_t of_splits = int64_t{DecodeTiles::kBlocksPerSm} * target.processors * tiles.slice_heads;
+  const int64_t of_splits = tiles.split_partials;
   const int64_t of_prefix = heads.window > 0 ? 0 : std::max(of_splits * tiles.prefix_rows, op.q.rows * heads.query);
-  return {valid, (of_splits + of_prefix) * (padded_head_dim(heads.dim) + 4) * kFloat, kLaunchOnly};
+  return {valid, (of_splits + of_prefix) * (heads.dim + 4) * kFloat, kLaunchOnly};
 }
 
 }  // namespace onefit

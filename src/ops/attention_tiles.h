@@ -36,6 +36,11 @@ constexpr ForwardTiles forward_tiles(int dim, int64_t shared_limit) {
   return is_large ? ForwardTiles{64, 64, 16, 256} : ForwardTiles{32, is_small ? 16 : 32, 16, 256};
 }
 
+/// Of the same main loop over a prefix that decoding rows share.
+constexpr ForwardTiles prefix_tiles(int dim) {
+  return {32, dim <= 128 ? 64 : dim == 256 ? 32 : 16, 16, std::min(dim, 256)};
+}
+
 /// Of the portable backward kernel. A thread block holds a tile of keys and of values, and one of queries and of dO at
 /// a time, with their P and dS.
 struct BackwardTiles {
@@ -62,7 +67,7 @@ constexpr BackwardTiles backward_tiles(int dim, int64_t shared_limit) {
 constexpr int kQueryBlock = 8;
 
 /// The most that the tile scheduler keeps for a thread block's work.
-constexpr int64_t kWorkTileBytes = 32;
+constexpr int64_t kWorkTileBytes = 48;
 
 /// The thread blocks among which the backward pass divides the query heads of a KV head. With one, dK and dV are summed
 /// in registers; more are for batches with too few keys to fill the card.
@@ -75,21 +80,22 @@ inline int backward_head_splits(const Target& target, const Attention& op) {
 /// How the decoding kernel divides a step. A warp takes up to `kQueries` query vectors, the columns of one MMA.
 struct DecodeTiles {
   static constexpr int kQueries = 8;
-  static constexpr int kPrefixWarps = 4;
   static constexpr int kBlocksPerSm = 4;
 
   DecodeTiles(const Target& target, const PagedAttention& op)
       : slices(static_cast<int>(ceil_div(op.heads.group(), kQueries))),
         slice_heads(static_cast<int>(ceil_div(op.heads.group(), slices))),
-        prefix_rows(kPrefixWarps * (kQueries / slice_heads)),
+        prefix_rows(prefix_tiles(kMaxHeadDim).queries / slice_heads),
         splits(fill(target, op, 1)),
-        prefix_splits(fill(target, op, prefix_rows)) {}
+        prefix_splits(fill(target, op, prefix_rows)),
+        split_partials(int64_t{kBlocksPerSm} * target.processors * slice_heads) {}
 
-  int slices;         ///< Of the query heads of a KV head. Each has thread blocks of its own.
-  int slice_heads;    ///< The last slice may have fewer.
-  int prefix_rows;    ///< The most rows for which a block reads a shared prefix.
-  int splits;         ///< The most blocks among which a row's pages are divided (split-KV),
-  int prefix_splits;  ///< and a shared prefix's.
+  int slices;              ///< Of the query heads of a KV head. Each has thread blocks of its own.
+  int slice_heads;         ///< The last slice may have fewer.
+  int prefix_rows;         ///< The most rows for which a block reads a shared prefix.
+  int splits;              ///< The most blocks among which a row's pages are divided (split-KV),
+  int prefix_splits;       ///< and a shared prefix's.
+  int64_t split_partials;  ///< The most partial results of rows' own pages, in a step of any size.
 
  private:
   int fill(const Target& target, const PagedAttention& op, int64_t rows_per_block) const {

@@ -113,7 +113,7 @@ AttentionKernel select_kernel(const PagedPrefill& op, const Target& target, Kern
 }
 
 AttentionKernel select_kernel(const PagedAttention& op) {
-  const bool suits = has_flash_attention(op.q.dtype, op.heads) && in_packs(op.heads.dim, op.cache);
+  const bool suits = has_flash_attention(op.q.dtype, op.heads) && in_packs(op.heads.dim, op.out, op.q, op.cache);
   return suits ? AttentionKernel::flash : AttentionKernel::generic;
 }
 

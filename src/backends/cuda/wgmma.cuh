@@ -3,6 +3,8 @@
 // Operands lie in shared memory as panels: rows of 64 bf16 numbers, with the 128-byte swizzle.
 #pragma once
 
+#include <array>
+
 #include "backends/cuda/sm90.cuh"
 
 namespace onefit::cuda {
@@ -14,6 +16,21 @@ constexpr int kPanelCols = 64;
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kFullMask, value, 0); }
 
 __device__ __forceinline__ int warpgroup() { return uniform(threadIdx.x / kWarpgroupThreads); }
+
+/// Of a warpgroup's 64 rows, the first of this warp's 16.
+__device__ __forceinline__ int first_warp_row() { return threadIdx.x / kWarp % 4 * 16; }
+
+/// A stage of a pipeline, and the phase of its mbarriers.
+template <int kStages>
+struct RingPosition {
+  unsigned stage = 0, phase = 0;
+
+  __device__ void operator++() {
+    if (++stage == kStages) stage = 0, ++phase;
+  }
+  __device__ bool has_moved() const { return (stage | phase) != 0; }
+  __device__ unsigned stage_before() const { return (stage == 0 ? kStages : stage) - 1; }
+};
 
 template <int kCount>
 __device__ __forceinline__ void setmaxnreg_dec() {
@@ -75,7 +92,17 @@ struct alignas(1024) Panel {
         : "memory");
   }
 
-  /// The same, multicast to both blocks of a cluster of two, with the evict-first policy in the L2 cache.
+  /// Fills some rows, from `first` on, from that place of one of several matrices.
+  __device__ void tma_load_rows(int first, const CUtensorMap& matrices, int matrix, int row, int col,
+                                Mbarrier& barrier) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+            "r"(shared_address(chunks[first])),
+        "l"(&matrices), "r"(col), "r"(row), "r"(matrix), "r"(barrier.address())
+        : "memory");
+  }
+
+  /// `tma_load`, multicast to both blocks of a cluster of two, with the evict-first policy in the L2 cache.
   __device__ void tma_multicast(const CUtensorMap& matrix, int row, int col, Mbarrier& barrier) {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -101,16 +128,28 @@ struct alignas(1024) Panel {
   }
 };
 
-/// The TMA descriptor of a bf16 matrix, which is `in_packs`, for `Panel::tma_load`.
-inline CUtensorMap tensor_map(const Tensor& t) {
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(t.cols), static_cast<cuuint64_t>(t.rows)};
-  const cuuint64_t stride = t.stride * sizeof(Bf16);
-  const cuuint32_t box[] = {kPanelCols, kPanelCols}, steps[] = {1, 1};
+/// The TMA descriptor of bf16 numbers, whose axes go from the fastest. Strides are in bytes.
+template <size_t kAxes>
+CUtensorMap encode_tensor_map(void* data, const std::array<int64_t, kAxes>& sizes,
+                              const std::array<int64_t, kAxes - 1>& strides, cuuint32_t box_rows) {
+  const cuuint32_t box[] = {kPanelCols, box_rows, 1}, steps[] = {1, 1, 1};
   CUtensorMap map;
-  check(cuTensorMapEncodeTiled(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, t.data, sizes, &stride, box, steps,
-                               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  check(cuTensorMapEncodeTiled(
+      &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, kAxes, data, same_bits<std::array<cuuint64_t, kAxes>>(sizes).data(),
+      same_bits<std::array<cuuint64_t, kAxes - 1>>(strides).data(), box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   return map;
+}
+
+/// Of a matrix that is `in_packs`, for `Panel::tma_load`.
+inline CUtensorMap tensor_map(const Tensor& t) {
+  return encode_tensor_map<2>(t.data, {t.cols, t.rows}, {t.stride * size_of(t.dtype)}, kPanelCols);
+}
+
+/// Of a tensor each of whose rows is a matrix with `cols` columns, for `Panel::tma_load_rows` of so many `rows`.
+inline CUtensorMap tensor_map_of_rows(const Tensor& t, int64_t cols, int rows) {
+  return encode_tensor_map<3>(t.data, {cols, t.cols / cols, t.rows},
+                              {cols * size_of(t.dtype), t.stride * size_of(t.dtype)}, rows);
 }
 
 /// A warpgroup's accumulator, [64, kCols]. Each warp has 16 rows, and each four floats lie as `mma` leaves them.
@@ -147,41 +186,40 @@ __device__ __forceinline__ void wgmma_wait(All&... accumulators) {
       "+f"(d[at + 7])
 #define ONEFIT_ACC_32(at) ONEFIT_ACC_8(at), ONEFIT_ACC_8(at + 8), ONEFIT_ACC_8(at + 16), ONEFIT_ACC_8(at + 24)
 #define ONEFIT_TEN(n) "%" #n "0,%" #n "1,%" #n "2,%" #n "3,%" #n "4,%" #n "5,%" #n "6,%" #n "7,%" #n "8,%" #n "9,"
-#define ONEFIT_THIRTY ONEFIT_TEN() ONEFIT_TEN(1) ONEFIT_TEN(2)
+#define ONEFIT_THIRTY(a, b, c) ONEFIT_TEN(a) ONEFIT_TEN(b) ONEFIT_TEN(c)
+#define ONEFIT_SIXTY ONEFIT_THIRTY(, 1, 2) ONEFIT_THIRTY(3, 4, 5)
 
-/// d = a · b over a K of 16, or += with `add`. `kMnMajor` says that `b` is from `Panel::mn_major`.
+/// d = a · b over a K of 16, or += with `add`. `kMnMajor` says that `b` is from `Panel::mn_major`, and `kAIsMnMajor`
+/// the same of `a`. The numbers are those of the operands after the accumulator's.
 ///
 /// In some loops ptxas 13.0 gives the registers of an `a` that was loaded before the loop to another wgmma. Run the op
 /// tests on a card after any change to such a loop.
-template <bool kMnMajor>
-__device__ __forceinline__ void wgmma(Accumulator<64>& d, const Pairs& a, Descriptor b, bool add) {
-  asm volatile(
-      "{\n.reg .pred add;\nsetp.ne.b32 add, %37, 0;\nwgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
-      "{" ONEFIT_THIRTY "%30,%31}, {%32,%33,%34,%35}, %36, add, 1, 1, %38;\n}"
-      : ONEFIT_ACC_32(0)
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "n"(int{kMnMajor}));
-}
+#define ONEFIT_WGMMA(cols, list, n0, n1, n2, n3, n4, n5, n6, ...)                                                  \
+  template <bool kMnMajor>                                                                                         \
+  __device__ __forceinline__ void wgmma(Accumulator<cols>& d, const Pairs& a, Descriptor b, bool add) {            \
+    asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %" #n5 ", 0;\nwgmma.mma_async.sync.aligned.m64n" #cols      \
+                 "k16.f32.bf16.bf16 {" list "}, {%" #n0 ",%" #n1 ",%" #n2 ",%" #n3 "}, %" #n4 ", add, 1, 1, %" #n6 \
+                 ";\n}"                                                                                            \
+                 : __VA_ARGS__                                                                                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "n"(int{kMnMajor}));         \
+  }                                                                                                                \
+  template <bool kMnMajor, bool kAIsMnMajor = false>                                                               \
+  __device__ __forceinline__ void wgmma(Accumulator<cols>& d, Descriptor a, Descriptor b, bool add) {              \
+    asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %" #n2 ", 0;\nwgmma.mma_async.sync.aligned.m64n" #cols      \
+                 "k16.f32.bf16.bf16 {" list "}, %" #n0 ", %" #n1 ", add, 1, 1, %" #n3 ", %" #n4 ";\n}"             \
+                 : __VA_ARGS__                                                                                     \
+                 : "l"(a), "l"(b), "r"(int{add}), "n"(int{kAIsMnMajor}), "n"(int{kMnMajor}));                      \
+  }
 
-template <bool kMnMajor>
-__device__ __forceinline__ void wgmma(Accumulator<64>& d, Descriptor a, Descriptor b, bool add) {
-  asm volatile(
-      "{\n.reg .pred add;\nsetp.ne.b32 add, %34, 0;\nwgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
-      "{" ONEFIT_THIRTY "%30,%31}, %32, %33, add, 1, 1, 0, %35;\n}"
-      : ONEFIT_ACC_32(0)
-      : "l"(a), "l"(b), "r"(int{add}), "n"(int{kMnMajor}));
-}
+ONEFIT_WGMMA(64, ONEFIT_THIRTY(, 1, 2) "%30,%31", 32, 33, 34, 35, 36, 37, 38, ONEFIT_ACC_32(0))
+ONEFIT_WGMMA(128, ONEFIT_SIXTY "%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, 70, ONEFIT_ACC_32(0), ONEFIT_ACC_32(32))
+ONEFIT_WGMMA(256,
+             ONEFIT_SIXTY ONEFIT_THIRTY(6, 7, 8) ONEFIT_THIRTY(9, 10, 11) "%120,%121,%122,%123,%124,%125,%126,%127",
+             128, 129, 130, 131, 132, 133, 134, ONEFIT_ACC_32(0), ONEFIT_ACC_32(32), ONEFIT_ACC_32(64),
+             ONEFIT_ACC_32(96))
 
-template <bool kMnMajor>
-__device__ __forceinline__ void wgmma(Accumulator<256>& d, Descriptor a, Descriptor b, bool add) {
-  asm volatile(
-      "{\n.reg .pred add;\nsetp.ne.b32 add, %130, 0;\nwgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 "
-      "{" ONEFIT_THIRTY ONEFIT_TEN(3) ONEFIT_TEN(4) ONEFIT_TEN(5) ONEFIT_TEN(6) ONEFIT_TEN(7) ONEFIT_TEN(8)
-          ONEFIT_TEN(9) ONEFIT_TEN(10)
-              ONEFIT_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}, %128, %129, add, 1, 1, 0, %131;\n}"
-      : ONEFIT_ACC_32(0), ONEFIT_ACC_32(32), ONEFIT_ACC_32(64), ONEFIT_ACC_32(96)
-      : "l"(a), "l"(b), "r"(int{add}), "n"(int{kMnMajor}));
-}
-
+#undef ONEFIT_WGMMA
+#undef ONEFIT_SIXTY
 #undef ONEFIT_THIRTY
 #undef ONEFIT_TEN
 #undef ONEFIT_ACC_32

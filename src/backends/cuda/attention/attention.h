@@ -1,18 +1,30 @@
-// The attention kernels of our own. Each takes only the ops for which `select_kernel` names it, but for the generic
-// one, which takes all.
+// The attention kernels. Each takes only the ops for which `select_kernel` names it, but for the generic one, which
+// takes all.
 #pragma once
 
 #include "backends/cuda/kernels.h"
 
 namespace onefit::cuda {
 
-void run_sm90a(const Context& context, const Attention& op);
-void run_sm90a(const Context& context, const AttentionBackward& op);
-void run_tensor_core(const Context& context, const PagedAttention& op);
+/// What the forward kernels compute: an `Attention`, or a `PagedPrefill`, which has a cache in place of k and v, and no
+/// `lse`.
+struct Forward : Attention {
+  Tensor cache{};
+  Tensor positions{};
+  Tensor page_starts{};
+  Tensor pages{};
+};
 
-/// These leave the op's `rope` to the caller.
-void run_generic(const Context& context, const Attention& op);
+void run_generic(const Context& context, const Forward& op);
+void run_flash(const Context& context, const Forward& op);
+void run_sm90a(const Context& context, const Forward& op);
+
+/// These apply the op's `rope` to dQ, and leave dK to the caller.
 void run_generic(const Context& context, const AttentionBackward& op);
+void run_flash(const Context& context, const AttentionBackward& op);
+void run_sm90a(const Context& context, const AttentionBackward& op);
+
 void run_generic(const Context& context, const PagedAttention& op);
+void run_flash(const Context& context, const PagedAttention& op);
 
 }  // namespace onefit::cuda

@@ -1,312 +1,403 @@
-// The backward pass of causal flash attention on Hopper, for heads of 64.
+// Flash attention's backward pass on Hopper, for heads of 64, 128 and 256. Keys are rows here, and queries are columns.
 //
-// A thread block keeps 128 keys of one KV head, and goes through all the queries that see them, of all the heads of its
-// group. So dK and dV accumulate in registers. Two warpgroups each take 64 of the keys, and never wait for each other:
-// one has the tensor cores while the other does its softmax. A third turns their dS into dQ, which it adds atomically
-// in fp32.
-#include "backends/cuda/attention/attention.h"
-#include "backends/cuda/attention/rope.cuh"
-#include "backends/cuda/attention/tile_scheduler.cuh"
+// Two warpgroups compute dK and dV. Up to heads of 128 each has 64 keys of its own, and they never wait for each other:
+// one has the tensor cores while the other does its softmax. With 256, one accumulator fills the registers, so the
+// first computes P and dV of 64 keys, and hands P to the second for dS and dK. A third warpgroup turns dS into dQ, and
+// a fourth, the producer, loads by TMA.
+#include "backends/cuda/attention/backward.cuh"
+#include "backends/cuda/wgmma.cuh"
 
 namespace onefit::cuda {
 namespace {
 
-constexpr int kTileBlocks = kTile / kQueryBlock;
-constexpr int kStages = 5;
+constexpr int kQueries = kPanelCols;
+constexpr int kBlocks = kQueries / kQueryBlock;
+constexpr int kThreads = 4 * kWarpgroupThreads;
 
-/// What the softmax's gradient needs of a block of queries.
-struct BlockStats {
-  Floats<kQueryBlock> lse;     // to the base 2
-  Floats<kQueryBlock> deltas;  // dO · O
-};
-
-struct Workspace {
-  RowBlocks queries, keys;
-  TileScheduler scheduler;
-  Heads heads;
-  float4* d_q;        // [query block][head][thread]: as the third warpgroup holds it
-  BlockStats* stats;  // [head][query block], and a tile more
-
-  __device__ float4* d_q_of(int block, int head) const {
-    return d_q + (int64_t{block} * heads.query + head) * kWarpgroupThreads;
-  }
-  __device__ BlockStats* stats_of(int block, int head) const { return stats + int64_t{head} * queries.count + block; }
-
-  /// Its queries start with the first block that sees a key.
-  __device__ WorkTile work(int block) const {
-    const auto [sequence, key] = keys.find(block);
-    if (key >= keys.length(sequence)) return {};
-    const int before = keys.length(sequence) - queries.length(sequence);
-    const int query = max(0, key - before) / kQueryBlock * kQueryBlock;
-    return {keys.starts[sequence] + key,
-            min(kBlockKeys, keys.length(sequence) - key),
-            queries.starts[sequence] + query,
-            queries.length(sequence) - query,
-            before + query - key,
-            queries.first(sequence) + query / kQueryBlock};
-  }
-};
-
-/// A thread block for each block of queries, after one that schedules the work. Even statistics that are masked must be
-/// finite.
-__global__ void preprocess(Workspace workspace, Matrix<Bf16> out, Matrix<Bf16> d_out, const float* lse) {
-  pdl_wait();
-  if (blockIdx.x == 0) {
-    if (threadIdx.x < kTileBlocks) workspace.stats_of(0, workspace.heads.query)[threadIdx.x] = {};
-    return workspace.scheduler.fill([&workspace](int block) { return workspace.work(block); });
-  }
-  const int block = workspace.queries.count - blockIdx.x;  // from the last, which is still in the L2 cache
-  const auto [sequence, first] = workspace.queries.find(block);
-  const int query = threadIdx.x / 8 % kQueryBlock, col = threadIdx.x % 8 * 8;
-  const bool real = first + query < workspace.queries.length(sequence);
-  const int64_t row = real ? workspace.queries.starts[sequence] + first + query : 0;
-  for (int head = threadIdx.x / 64; head < workspace.heads.query; head += blockDim.x / 64) {
-    const Floats<8> x = load<8>(out[row] + head * kTile + col), d = load<8>(d_out[row] + head * kTile + col);
-    const float row_lse = lse[row * workspace.heads.query + head];
-    float delta = 0;
-    for (int i = 0; i < 8; ++i) delta += x[i] * d[i];
-    delta = warp_reduce<8>(delta);
-    BlockStats& stats = *workspace.stats_of(block, head);
-    if (col == 0) stats.lse[query] = row_lse * kLog2E, stats.deltas[query] = delta;
-    for (int i = threadIdx.x % 64; i < kWarpgroupThreads; i += 64) workspace.d_q_of(block, head)[i] = {};
-  }
-}
-
-struct Stage {
-  Panel q, d_out;
-  Panel d_scores[2];  // a row for each key
-};
-
-struct Shared {
-  Panel k[2], v[2];
-  Stage stages[kStages];
-  BlockStats stats[kStages][kTileBlocks];
-  Mbarrier has_keys, has_queries[kStages], has_scores[kStages];
-};
+using Scores = Accumulator<kQueries>;
 
 struct Inputs {
   CUtensorMap q, k, v, d_out;
 };
 
-/// Walks through a work tile's queries from the last, so that those which start together read the same, and through the
-/// heads.
-struct Cursor {
-  int query, group;
-  int head = 0, stage = 0, phase = 0;
+/// A lane's share of one of a tile's statistics.
+struct ColumnStats {
+  Floats<2> of_block[kBlocks];
 
-  __device__ Cursor(const WorkTile& work, int group) : query((work.query_tiles() - 1) * kTile), group(group) {}
-  __device__ explicit operator bool() const { return query >= 0; }
+  __device__ __forceinline__ ColumnStats(const BlockStats* stats, Floats<kQueryBlock> BlockStats::*which) {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) of_block[block] = load<2>(&(stats[block].*which)[lane_col()]);
+  }
 
-  __device__ void operator++() {
-    if (++head == group) head = 0, query -= kTile;
-    if (++stage == kStages) stage = 0, ++phase;
+  __device__ float operator[](int element) const { return of_block[element / 4][element % 2]; }
+};
+
+/// Scores, rounded, as the A operand of a further GEMM.
+struct Fragments {
+  Pairs steps[4];
+
+  __device__ __forceinline__ explicit Fragments(const Scores& scores) {
+#pragma unroll
+    for (int step = 0; step < 4; ++step) steps[step] = scores.rounded(step);
+  }
+
+  __device__ __forceinline__ void store(Panel& to) const {
+#pragma unroll
+    for (int step = 0; step < 4; ++step) to.store(step, steps[step]);
   }
 };
 
-__device__ __forceinline__ void compute_dk_dv(Shared& shared, const WorkTile& work, const Heads& heads, int half,
-                                              Matrix<Bf16> d_k, Matrix<Bf16> d_v, const Rotation& rotation) {
-  const int key = kTile * half + own_row(), col = own_col();
-  const float scale = heads.scale(), exponent = scale * kLog2E;
-  Pairs k[4], v[4];
-  shared.has_keys.wait(0);
-#pragma unroll
-  for (int step = 0; step < 4; ++step) k[step] = shared.k[half].load(step), v[step] = shared.v[half].load(step);
+/// dK or dV. One wgmma may not have more registers than the kernel starts with, so it is in parts.
+template <int kDim>
+struct KeyGradient {
+  static constexpr int kCols = std::min(kDim, 128), kParts = kDim / kCols;
+  Accumulator<kCols> parts[kParts] = {};
 
-  Accumulator<64> dk_acc{}, dv_acc{};
-  for (Cursor at(work, heads.group()); at; ++at) {
-    Stage& stage = shared.stages[at.stage];
-    Accumulator<64> p, d;
-    shared.has_queries[at.stage].wait(at.phase);
-    wgmma_fence();
+  /// Starts += a · b, whose panels lie side by side.
+  __device__ __forceinline__ void add(const Fragments& a, const Panel* b) {
 #pragma unroll
-    for (int step = 0; step < 4; ++step) wgmma<false>(p, k[step], stage.q.k_major(step), step > 0);
-    wgmma_commit();
-    wgmma_wait<1>();  // for the last tile's, whose operands hold the registers of `d`
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) wgmma<false>(d, v[step], stage.d_out.k_major(step), step > 0);
-    wgmma_commit();
+    for (int i = 0; i < 4 * kParts; ++i)
+      wgmma<true>(parts[i / 4], a.steps[i % 4], b[i / 4 * kCols / kPanelCols].mn_major(i % 4), true);
+  }
 
-    // Keys are rows here, and queries are columns. Shared memory is busy, so it is read well ahead.
-    const BlockStats* stats = shared.stats[at.stage];
-    Floats<2> lse[kTileBlocks], deltas[kTileBlocks];
+  __device__ __forceinline__ void pin() {
 #pragma unroll
-    for (int block = 0; block < kTileBlocks; ++block) lse[block] = load<2>(&stats[block].lse[col]);
-    wgmma_wait<1>(p);
+    for (auto& part : parts) part.pin();
+  }
+
+  __device__ __forceinline__ void write(const Backward& op, const BlockWork& work, bool is_d_k, int key) {
 #pragma unroll
-    for (int i = 0; i < 32; ++i) p[i] = fast_exp2(p[i] * exponent - lse[i / 4][i % 2]);
+    for (int i = 0; i < kParts; ++i) work.write<Bf16>(op, is_d_k, parts[i], key, i * kCols);
+  }
+};
+
+template <int kDim>
+class Block {
+ public:
+  static constexpr int kAcross = kDim / kPanelCols, kHalves = kDim == 256 ? 1 : 2;
+  static constexpr int kStages = kDim == 64 ? 5 : kDim == 128 ? 3 : 2;
+  static constexpr int kKeyRegisters = kDim == 64 ? 192 : 208;
+  static constexpr int kProducerRegisters = 24;
+  static constexpr int kQueryRegisters = 512 - 2 * kKeyRegisters - kProducerRegisters;
+
+  using Rows = Panel[kAcross];
+  struct Stage {
+    Rows q, d_out;
+    Panel d_scores[kHalves];
+  };
+
+  struct Shared {
+    Rows k[kHalves], v[kHalves];
+    Stage stages[kStages];
+    BlockStats stats[kStages][kBlocks];
+    // What the producer loaded. dQ may still need it when the stage's next queries come, so there are two of each.
+    QueryRange tiles[kStages][2];
+    int heads[kStages][2];
+    Mbarrier has_keys;
+    Mbarrier has_queries[kStages], queries_are_free[kStages];
+    Mbarrier has_probabilities[kStages], has_scores[kStages], scores_are_free[kStages];
+
+    __device__ void init(int stage) {
+      if (stage == 0) has_keys.init(1);
+      has_queries[stage].init(1), queries_are_free[stage].init(8);
+      has_probabilities[stage].init(4), has_scores[stage].init(4 * kHalves), scores_are_free[stage].init(4);
+    }
+  };
+
+  __device__ __forceinline__ Block(const Backward& op, const BlockWork& work) : op_(op), work_(work) {}
+
+  /// By one thread.
+  __device__ __forceinline__ void produce(const Inputs& inputs) const {
+    shared_.has_keys.arrive_expect_tx(sizeof(shared_.k) + sizeof(shared_.v));
 #pragma unroll
-    for (int block = 0; block < kTileBlocks; ++block) deltas[block] = load<2>(&stats[block].deltas[col]);
-    if (at.query + work.lead < kTile * half + kTile - 1 || at.query + kTile > work.queries) {
-      const int least = key - work.lead - at.query - col, end = work.queries - at.query - col;
+    for (int half = 0; half < kHalves; ++half) {
+      load(shared_.k[half], inputs.k, work_.key_row + half * kPanelCols, work_.kv_head, shared_.has_keys);
+      load(shared_.v[half], inputs.v, work_.key_row + half * kPanelCols, work_.kv_head, shared_.has_keys);
+    }
+    Ring ring;
+    for (QueryCursor<kQueries> at(op_, work_); at; ++at, ++ring) {
+      Mbarrier& barrier = shared_.has_queries[ring.stage];
+      shared_.queries_are_free[ring.stage].wait(ring.phase - 1);
+      const QueryRange tile = tile_at(ring) = at.tile();
+      shared_.heads[ring.stage][ring.phase % 2] = at.head();
+      barrier.arrive_expect_tx(2 * sizeof(Rows) + sizeof(shared_.stats[0]));
+      load(shared_.stages[ring.stage].q, inputs.q, tile.row, at.head(), barrier);
+      load(shared_.stages[ring.stage].d_out, inputs.d_out, tile.row, at.head(), barrier);
+      bulk_copy(shared_.stats[ring.stage], op_.stats_of(tile.block, at.head()), sizeof(shared_.stats[0]), barrier);
+    }
+  }
+
+  /// With heads of 64, P is computed during the GEMM for dP. With 128 there are no registers for that: P is rounded
+  /// first, and dS takes its place.
+  __device__ __forceinline__ void compute_dk_dv(int half) const {
+    const int key = half * kPanelCols + first_warp_row();
+    shared_.has_keys.wait(0);
+    const Operand k(shared_.k[half]), v(shared_.v[half]);
+    KeyGradient<kDim> d_k, d_v;
+    Ring ring;
+    for (int left = steps(); left > 0; --left, ++ring) {
+      Stage& stage = await_queries(ring);
+      Scores p, d;
+      k.multiply(p, stage.q);
+      wgmma_wait<1>();  // for the last tile's, whose operands hold the registers of `d`
+      if (ring.has_moved()) shared_.queries_are_free[ring.stage_before()].warp_arrives();
+      if constexpr (kDim == 64) v.multiply(d, stage.d_out);
+
+      // Shared memory is busy, so it is read well ahead.
+      const ColumnStats lse(shared_.stats[ring.stage], &BlockStats::lse);
+      const QueryRange tile = tile_at(ring);
+      wgmma_wait<kDim == 64 ? 1 : 0>(p);
+      to_probabilities(p, lse, tile, key);
+      if constexpr (kDim == 64) {
+        const ColumnStats deltas(shared_.stats[ring.stage], &BlockStats::deltas);
+        shared_.scores_are_free[ring.stage].wait(ring.phase - 1);
+        wgmma_wait(d);
+        for_elements(d, [&](float& value, int i) { value = p[i] * (value - deltas[i]); });
+        const Fragments of_p(p), of_d(d);
+        of_d.store(stage.d_scores[half]);
+        wgmma_fence();
+        d_v.add(of_p, stage.d_out);
+        d_k.add(of_d, stage.q);
+      } else {
+        const Fragments of_p(p);
+        v.multiply(d, stage.d_out);
+        d_v.add(of_p, stage.d_out);
+        wgmma_commit();
+        shared_.scores_are_free[ring.stage].wait(ring.phase - 1);
+        wgmma_wait(d);
+        const ColumnStats deltas(shared_.stats[ring.stage], &BlockStats::deltas);
+        const Fragments of_d = d_scores_from(d, deltas, [&](int step) { return of_p.steps[step]; });
+        of_d.store(stage.d_scores[half]);
+        wgmma_fence();
+        d_k.add(of_d, stage.q);
+      }
+      wgmma_commit();
+      fence_proxy_async();
+      shared_.has_scores[ring.stage].warp_arrives();
+    }
+    wgmma_wait(d_k, d_v);
+    d_k.write(op_, work_, true, key);
+    d_v.write(op_, work_, false, key);
+  }
+
+  /// Leaves P, times the slope of the score cap, in the place of dS.
+  __device__ __forceinline__ void compute_dv() const {
+    shared_.has_keys.wait(0);
+    const Operand k(shared_.k[0]);
+    KeyGradient<kDim> d_v;
+    Ring ring;
+    for (int left = steps(); left > 0; --left, ++ring) {
+      Stage& stage = await_queries(ring);
+      Scores p;
+      k.multiply(p, stage.q);
+      shared_.scores_are_free[ring.stage].wait(ring.phase - 1);
+      wgmma_wait(p);
+      op_.scale.cap(p);
+      const Fragments slopes = slopes_of_cap(p);
+      to_probabilities(p, {shared_.stats[ring.stage], &BlockStats::lse}, tile_at(ring), first_warp_row());
+      const Fragments of_p(p);
 #pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        const int query = i / 4 * 8 + i % 2;
-        if (query < least + i / 2 % 2 * 8 || query >= end) p[i] = 0;
+      for (int step = 0; step < 4; ++step) stage.d_scores[0].store(step, product(of_p.steps[step], slopes.steps[step]));
+      shared_.has_probabilities[ring.stage].warp_arrives();
+      accumulate(d_v, of_p, stage.d_out, ring);
+    }
+    d_v.write(op_, work_, false, first_warp_row());
+  }
+
+  __device__ __forceinline__ void compute_dk() const {
+    shared_.has_keys.wait(0);
+    const Operand v(shared_.v[0]);
+    KeyGradient<kDim> d_k;
+    Ring ring;
+    for (int left = steps(); left > 0; --left, ++ring) {
+      Stage& stage = await_queries(ring);
+      Scores d;
+      v.multiply(d, stage.d_out);
+      const ColumnStats deltas(shared_.stats[ring.stage], &BlockStats::deltas);
+      shared_.has_probabilities[ring.stage].wait(ring.phase);
+      wgmma_wait(d);
+      const Fragments of_d = d_scores_from(d, deltas, [&](int step) { return stage.d_scores[0].load(step); });
+      of_d.store(stage.d_scores[0]);
+      fence_proxy_async();
+      shared_.has_scores[ring.stage].warp_arrives();
+      accumulate(d_k, of_d, stage.q, ring);
+    }
+    d_k.write(op_, work_, true, first_warp_row());
+  }
+
+  /// Transposed, as K' · dS, a panel of the head at a time.
+  __device__ __forceinline__ void compute_dq() const {
+    shared_.has_keys.wait(0);
+    Pairs k[8];
+    if constexpr (kDim == 64) {
+#pragma unroll
+      for (int step = 0; step < 8; ++step) k[step] = shared_.k[step / 4][0].template load<true>(step % 4);
+    }
+    Ring ring;
+    for (int left = steps(); left > 0; --left, ++ring) {
+      shared_.has_scores[ring.stage].wait(ring.phase);
+      const QueryRange tile = tile_at(ring);
+      float* first = op_.d_q_of(tile.block, shared_.heads[ring.stage][ring.phase % 2], first_warp_row() / 16);
+#pragma unroll 1
+      for (int across = 0; across < kAcross; ++across) {
+        Scores part;
+        wgmma_fence();
+#pragma unroll
+        for (int step = 0; step < 4 * kHalves; ++step) {
+          const Descriptor d_scores = shared_.stages[ring.stage].d_scores[0].mn_major(step);
+          if constexpr (kDim == 64) {
+            wgmma<true>(part, k[step], d_scores, step > 0);
+          } else {
+            wgmma<true, true>(part, shared_.k[step / 4][across].mn_major(step % 4), d_scores, step > 0);
+          }
+        }
+        wgmma_commit();
+        wgmma_wait(part);
+        if (across == kAcross - 1) shared_.scores_are_free[ring.stage].warp_arrives();
+        float* to = first + across * kPanelCols * kQueryBlock;
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block, to += op_.heads.query * kDim * kQueryBlock) {
+          if (block * kQueryBlock < tile.count) Backward::add_to_slice(to, load_raw<4>(&part[4 * block]));
+        }
       }
     }
-    wgmma_wait(d);
+  }
+
+ private:
+  using Ring = RingPosition<kStages>;
+
+  /// Keys or values as the A operand of the scores: in registers, if there are some to spare.
+  struct Operand {
+    Rows& rows;
+    Pairs held[4];
+
+    __device__ __forceinline__ explicit Operand(Rows& rows) : rows(rows) {
 #pragma unroll
-    for (int i = 0; i < 32; ++i) d[i] = p[i] * (d[i] - deltas[i / 4][i % 2]);
-    Pairs p_pairs[4], d_pairs[4];
+      for (int step = 0; step < 4 && kDim == 64; ++step) held[step] = rows[0].load(step);
+    }
+
+    /// Starts scores = this · `b`', as a group of its own.
+    __device__ __forceinline__ void multiply(Scores& scores, const Rows& b) const {
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < kDim / 16; ++step) {
+        if constexpr (kDim == 64) {
+          wgmma<false>(scores, held[step], b[0].k_major(step), step > 0);
+        } else {
+          wgmma<false>(scores, rows[step / 4].k_major(step % 4), b[step / 4].k_major(step % 4), step > 0);
+        }
+      }
+      wgmma_commit();
+    }
+  };
+
+  __device__ __forceinline__ static void load(Rows& to, const CUtensorMap& matrix, int row, int head,
+                                              Mbarrier& barrier) {
+#pragma unroll
+    for (int across = 0; across < kAcross; ++across)
+      to[across].tma_load(matrix, row, head * kDim + across * kPanelCols, barrier);
+  }
+
+  __device__ int steps() const { return uniform(work_.query_tiles * (work_.end_head - work_.first_head)); }
+  __device__ QueryRange& tile_at(const Ring& ring) const { return shared_.tiles[ring.stage][ring.phase % 2]; }
+
+  __device__ __forceinline__ Stage& await_queries(const Ring& ring) const {
+    shared_.has_queries[ring.stage].wait(ring.phase);
+    return shared_.stages[ring.stage];
+  }
+
+  __device__ __forceinline__ void to_probabilities(Scores& scores, const ColumnStats& lse, const QueryRange& tile,
+                                                   int key) const {
+    for_elements(scores, [&](float& score, int i) { score = fast_exp2(score * op_.scale.exponent - lse[i]); });
+    work_.hide(op_, scores, key, tile, 0, [](int) { return 0; });
+  }
+
+  /// dS from dP, and from P as `rounded_p(step)` gives it.
+  template <class RoundedP>
+  __device__ __forceinline__ static Fragments d_scores_from(Scores& d, const ColumnStats& deltas,
+                                                            const RoundedP& rounded_p) {
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      p_pairs[step] = p.rounded(step);
-      stage.d_scores[half].store(step, d_pairs[step] = d.rounded(step));
+      const Floats<8> p = unpair(rounded_p(step));
+#pragma unroll
+      for (int i = 8 * step; i < 8 * step + 8; ++i) d[i] = p[i % 8] * (d[i] - deltas[i]);
     }
+    return Fragments(d);
+  }
+
+  __device__ __forceinline__ Fragments slopes_of_cap(const Scores& capped) const {
+    const float curve = op_.scale.has_cap() ? 1 : 0;
+    Scores slopes;
+    for_elements(slopes, [&](float& slope, int i) { slope = 1 - curve * capped[i] * capped[i]; });
+    return Fragments(slopes);
+  }
+
+  __device__ __forceinline__ static Pairs product(Pairs a, const Pairs& b) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      a[i] = same_bits<uint32_t>(__hmul2(same_bits<__nv_bfloat162>(a[i]), same_bits<__nv_bfloat162>(b[i])));
+    return a;
+  }
+
+  /// It waits at once: with two stages, the next load cannot start later.
+  __device__ __forceinline__ void accumulate(KeyGradient<kDim>& sums, const Fragments& a, const Rows& b,
+                                             const Ring& ring) const {
     wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) wgmma<true>(dv_acc, p_pairs[step], stage.d_out.mn_major(step), true);
-#pragma unroll
-    for (int step = 0; step < 4; ++step) wgmma<true>(dk_acc, d_pairs[step], stage.q.mn_major(step), true);
+    sums.add(a, b);
     wgmma_commit();
-    fence_proxy_async();
-    shared.has_scores[at.stage].warp_arrives();
+    wgmma_wait(sums);
+    shared_.queries_are_free[ring.stage].warp_arrives();
   }
-  wgmma_wait(dk_acc, dv_acc);
-  const int first_key = kTile * half, first_col = blockIdx.x % heads.kv * kTile;
-#pragma unroll
-  for (float& value : dk_acc.items) value *= scale;
-  if (rotation.positions != nullptr) {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int position = rotation.positions[work.key_row + min(key + i / 2 % 2 * 8, work.keys - 1)];
-      rotation.apply(dk_acc[i], dk_acc[i + 16], position, rotation.frequencies[i / 4 * 8 + col + i % 2]);
-    }
-  }
-  store_tile(d_k[work.key_row + first_key] + first_col, d_k.stride, work.keys - first_key, dk_acc, shared.v[half]);
-  store_tile(d_v[work.key_row + first_key] + first_col, d_v.stride, work.keys - first_key, dv_acc, shared.v[half]);
-}
 
-/// It is also the producer: a tile's scores show that the stage before it is free.
-__device__ __forceinline__ void compute_dq(Shared& shared, const WorkTile& work, const Workspace& workspace,
-                                           const Inputs& inputs) {
-  const int group = workspace.heads.group(), kv_head = blockIdx.x % workspace.heads.kv;
-  const int thread = threadIdx.x % kWarpgroupThreads;
-  Cursor next(work, group);
-  const auto produce = [&] {
-    if (!next) return;
-    Mbarrier& barrier = shared.has_queries[next.stage];
-    const int head = kv_head * group + next.head;
-    if (thread == 0) {
-      barrier.arrive_expect_tx(2 * sizeof(Panel) + sizeof(shared.stats[0]));
-      shared.stages[next.stage].q.tma_load(inputs.q, work.query_row + next.query, head * kTile, barrier);
-      shared.stages[next.stage].d_out.tma_load(inputs.d_out, work.query_row + next.query, head * kTile, barrier);
-      bulk_copy(shared.stats[next.stage], workspace.stats_of(work.query_block + next.query / kQueryBlock, head),
-                sizeof(shared.stats[0]), barrier);
-    }
-    barrier.warp_arrives();
-    ++next;
-  };
-  if (thread == 0) {
-    shared.has_keys.arrive_expect_tx(4 * sizeof(Panel));
-    for (int half = 0; half < 2; ++half) {
-      shared.k[half].tma_load(inputs.k, work.key_row + kTile * half, kv_head * kTile, shared.has_keys);
-      shared.v[half].tma_load(inputs.v, work.key_row + kTile * half, kv_head * kTile, shared.has_keys);
-    }
-  }
-  for (int stage = 1; stage < kStages; ++stage) produce();
-  Pairs k[8];
-  shared.has_keys.wait(0);
-#pragma unroll
-  for (int step = 0; step < 8; ++step) k[step] = shared.k[step / 4].load<true>(step % 4);
+  const Backward& op_;
+  const BlockWork& work_;
+  Shared& shared_ = shared_as<Shared>();
+};
 
-  for (Cursor at(work, group); at; ++at) {
-    Accumulator<64> acc;  // of dQ, transposed
-    shared.has_scores[at.stage].wait(at.phase);
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < 8; ++step)
-      wgmma<true>(acc, k[step], shared.stages[at.stage].d_scores[0].mn_major(step), step > 0);
-    wgmma_commit();
-    produce();
-    wgmma_wait(acc);
-    float4* to = workspace.d_q_of(work.query_block + at.query / kQueryBlock, kv_head * group + at.head) + thread;
-#pragma unroll
-    for (int block = 0; block < 8; ++block, to += workspace.heads.query * kWarpgroupThreads) {
-      if (at.query + block * kQueryBlock < work.queries) atomic_add(&to->x, load_raw<4>(&acc[4 * block]));
-    }
-  }
-}
-
-__global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
-    attention_backward(const __grid_constant__ Inputs inputs, Workspace workspace, Matrix<Bf16> d_k, Matrix<Bf16> d_v,
-                       Rotation rotation) {
-  Shared& shared = shared_as<Shared>();
-  if (threadIdx.x < kStages) {
-    shared.has_queries[threadIdx.x].init(5);
-    shared.has_scores[threadIdx.x].init(8);
-    if (threadIdx.x == 0) shared.has_keys.init(1);
-  }
+template <int kDim>
+__global__ void __launch_bounds__(kThreads, 1)
+    attention_backward(const __grid_constant__ Inputs inputs, const __grid_constant__ Backward op) {
+  using Own = Block<kDim>;
+  auto& shared = shared_as<typename Own::Shared>();
+  if (threadIdx.x < Own::kStages) shared.init(threadIdx.x);
   pdl_wait();
-  const WorkTile work = workspace.scheduler.work_tiles[blockIdx.x / workspace.heads.kv];
-  if (work.keys == 0) return;
+  // In shared memory it takes no registers from the main loops.
+  auto& work = *reinterpret_cast<BlockWork*>(&shared + 1);
+  if (threadIdx.x == 0) work = BlockWork(op);
   __syncthreads();
-  if (const int role = warpgroup(); role == 2) {
-    setmaxnreg_dec<104>();
-    compute_dq(shared, work, workspace, inputs);
+  if (work.keys == 0) return;
+  const Own block(op, work);
+  if (const int role = warpgroup(); role == 3) {
+    setmaxnreg_dec<Own::kProducerRegisters>();
+    if (threadIdx.x % kWarpgroupThreads == 0) block.produce(inputs);
+  } else if (role == 2) {
+    setmaxnreg_dec<Own::kQueryRegisters>();
+    block.compute_dq();
   } else {
-    setmaxnreg_inc<200>();
-    compute_dk_dv(shared, work, workspace.heads, role, d_k, d_v, rotation);
+    setmaxnreg_inc<Own::kKeyRegisters>();
+    if constexpr (Own::kHalves == 2) {
+      block.compute_dk_dv(role);
+    } else {
+      role == 0 ? block.compute_dv() : block.compute_dk();
+    }
   }
 }
 
-/// A thread block for each block of queries. A thread takes two of them, in eight columns and in the eight that RoPE
-/// pairs with those.
-__global__ void convert_dq(Workspace workspace, Matrix<Bf16> d_q, Rotation rotation) {
-  pdl_wait();
-  const int block = workspace.queries.count - 1 - blockIdx.x;
-  const auto [sequence, first] = workspace.queries.find(block);
-  const int query = first + threadIdx.x % 4 * 2, col = threadIdx.x / 4 % 4 * 8;
-  const int left = workspace.queries.length(sequence) - query;
-  const int64_t row = workspace.queries.starts[sequence] + query;
-  const float scale = workspace.heads.scale();
-  for (int head = threadIdx.x / 16; head < workspace.heads.query && left > 0; head += blockDim.x / 16) {
-    const auto* acc =
-        reinterpret_cast<const float2*>(workspace.d_q_of(block, head) + col / 16 * kWarp + threadIdx.x % 4) +
-        col / 8 % 2;
-    Floats<8> x[2], y[2];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float2 low = acc[8 * i], high = acc[8 * i + kWarpgroupThreads];
-      x[0][i] = scale * low.x, x[1][i] = scale * low.y, y[0][i] = scale * high.x, y[1][i] = scale * high.y;
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (i >= left) break;
-      if (rotation.positions != nullptr)
-        rotation.apply(x[i], y[i], rotation.positions[row + i], load<8>(rotation.frequencies + col));
-      store(d_q[row + i] + head * kTile + col, x[i]);
-      store(d_q[row + i] + head * kTile + col + kTile / 2, y[i]);
-    }
-  }
+template <int kDim>
+void launch_backward(const Context& context, const AttentionBackward& op) {
+  const Attention& forward = op.forward;
+  const Backward backward(context, op, Block<kDim>::kHalves * kPanelCols, kQueries);
+  launch(context, attention_backward<kDim>,
+         {backward.blocks(), kThreads, sizeof(typename Block<kDim>::Shared) + sizeof(BlockWork)},
+         Inputs{tensor_map(forward.q), tensor_map(forward.k), tensor_map(forward.v), tensor_map(op.d_out)}, backward);
+  backward.finish(context, op);
 }
 
 }  // namespace
 
 void run_sm90a(const Context& context, const AttentionBackward& op) {
-  const Attention& forward = op.forward;
-  const Heads& heads = forward.heads;
-  const Sequences& all = forward.sequences;
-  const RowBlocks queries(all.query_starts, forward.q, kQueryBlock), keys(all.key_starts, forward.k, kBlockKeys);
-  Workspace workspace{queries, keys, {context, keys.count, heads}, heads};
-  workspace.d_q = reinterpret_cast<float4*>(context.workspace.data() + workspace.scheduler.bytes());
-  workspace.stats =
-      reinterpret_cast<BlockStats*>(workspace.d_q + int64_t{queries.count} * heads.query * kWarpgroupThreads);
-  launch(context, preprocess, {blocks_for(queries.count + 1, 1), 512}, workspace, forward.out, op.d_out,
-         forward.stats.row<float>());
-  // With RoPE the gradients may replace q, k and v. No other block has a use for a block's keys.
-  const std::optional<Rope>& rope = op.rope;
-  const bool fused = fuses_rope(op);
-  const Rotation inverse = fused ? Rotation(*rope) : Rotation();
-  const auto place = [&](const Tensor& own, int64_t first) {
-    return fused ? rope->out.col_range(first, own.cols) : own;
-  };
-  launch(context, attention_backward, {blocks_for(keys.count * heads.kv, 1), 3 * kWarpgroupThreads, sizeof(Shared)},
-         Inputs{tensor_map(forward.q), tensor_map(forward.k), tensor_map(forward.v), tensor_map(op.d_out)}, workspace,
-         place(op.d_k, op.d_q.cols), place(op.d_v, op.d_q.cols + op.d_k.cols), inverse);
-  launch(context, convert_dq, {blocks_for(queries.count, 1), 256}, workspace, place(op.d_q, 0), inverse);
-  if (rope && !fused) run(context, *rope);
+  const int dim = op.forward.heads.dim;
+  (dim == 64 ? launch_backward<64> : dim == 128 ? launch_backward<128> : launch_backward<256>)(context, op);
 }
 
 }  // namespace onefit::cuda

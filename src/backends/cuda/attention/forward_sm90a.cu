@@ -1,219 +1,276 @@
-// Causal flash attention on Hopper, for heads of 64.
+// Flash attention's forward pass on Hopper, for heads of 64, 128 and 256.
 //
-// A thread block takes a block of queries, for all the heads of one KV head. Each of its four consumer warpgroups takes
-// one tile of queries of one head at a time, and all four go through the same keys. They never wait for each other:
-// some have the tensor cores while others do their softmax, which takes as long. A fifth, the producer, loads K and V
-// by TMA.
-#include <cuda_pipeline.h>
-
-#include "backends/cuda/attention/attention.h"
-#include "backends/cuda/attention/tile_scheduler.cuh"
+// A thread block takes some units of one KV head, in rounds. In a round each consumer warpgroup has one unit, and all
+// go through the same keys. They never wait for each other: some have the tensor cores while others do their softmax. A
+// further warpgroup, the producer, loads K and V by TMA.
+#include "backends/cuda/attention/forward.cuh"
+#include "backends/cuda/wgmma.cuh"
 
 namespace onefit::cuda {
 namespace {
 
-constexpr int kConsumers = 4;
-constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
-constexpr int kStages = 8;
+constexpr int kQueries = kPanelCols;
 
-/// The accumulator is rescaled to a new row maximum only if that is so many powers of two above the old one.
-constexpr float kRescaleThreshold = 8;
+/// The most rounds in a block. More have fewer prologues to pay for, and leave a longer tail.
+constexpr int kMaxRounds = 4;
 
-struct Shared {
-  Panel k[kStages], v[kStages];
-  Panel q[kConsumers][2];  // this unit's, which its result then passes through, and the next one's
-  Mbarrier is_full[kStages], is_empty[kStages];
+template <int kDim>
+struct Tiling {
+  static constexpr int kConsumers = kDim == 64 ? 4 : kDim == 128 ? 3 : 2;
+  static constexpr int kRegisters = kDim == 64 ? 112 : kDim == 128 ? 160 : 232;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+  static constexpr int kKeys = kDim == 128 ? 128 : 64;
+  static constexpr int kStages = kDim == 64 ? 16 : 5;
+  static constexpr int kAcross = kDim / kPanelCols, kDown = kKeys / kPanelCols;
+
+  /// Whether registers can hold a tile's probabilities while the next one's scores are computed.
+  static constexpr bool kOverlapsGemms = kDim == 64;
+
+  /// A tile of keys or of values. Either way, panels follow each other along the N of their GEMM.
+  struct Stage {
+    Panel panels[kAcross * kDown];
+
+    __device__ Panel& at(bool is_values, int down, int across) {
+      return panels[is_values ? down * kAcross + across : across * kDown + down];
+    }
+  };
+
+  struct Shared {
+    Stage stages[kStages];
+    Panel q[kConsumers][kAcross];
+    Mbarrier is_full[kStages], is_empty[kStages];
+  };
 };
 
 struct Arguments {
-  CUtensorMap k, v;
-  Matrix<Bf16> q, out;
-  float* lse;
-  const WorkTile* work_tiles;
-  Heads heads;
+  CUtensorMap k, v;  ///< With `pages`, both are the cache.
+  Matrix<Bf16> q;
+  const int32_t* pages;
+  const ForwardWork* work_tiles;
+  int window;
+  ScoreScale scale;
+  ForwardOutput<Bf16> output;
 };
 
-__global__ void schedule_tiles(TileScheduler scheduler, RowBlocks queries, RowBlocks keys) {
-  pdl_wait();
-  scheduler.fill([&](int block) -> WorkTile {
-    const auto [sequence, query] = queries.find(block);
-    const int count = min(queries.rows, queries.length(sequence) - query);
-    if (count <= 0) return {};
-    const int lead = keys.length(sequence) - queries.length(sequence) + query;
-    return {keys.starts[sequence], lead + count, queries.starts[sequence] + query, count, lead};
-  });
-}
+template <int kDim>
+struct Units : ForwardWork {
+  using Own = Tiling<kDim>;
+  int group, kv_head, window;
 
-/// A work tile's tiles of queries, each for every head in turn.
-struct Units {
-  WorkTile work;
-  int group, kv_head;
+  __device__ int first_query(int unit) const { return (first_unit + unit) / group * kQueries; }
+  __device__ int head(int unit) const { return kv_head * group + (first_unit + unit) % group; }
 
-  __device__ int count() const { return work.query_tiles() * group; }
-  __device__ int first_query(int unit) const { return unit / group * kTile; }
-  __device__ int head(int unit) const { return kv_head * group + unit % group; }
-
-  /// How many tiles of keys it sees.
-  __device__ int key_tiles(int unit) const {
-    return (min(work.keys, work.lead + first_query(unit) + kTile) + kTile - 1) / kTile;
+  /// The tiles of keys that the units from `first` to `last` see.
+  __device__ Interval tiles(int first, int last) const {
+    return {tile_of(lead + first_query(first) - window + 1, Own::kKeys),
+            tile_of(lead + first_query(last) + kQueries - 1, Own::kKeys)};
   }
 
-  /// The most that any of the units from `first` on sees, which run together.
-  __device__ int shared_tiles(int first) const { return key_tiles(min(first + kConsumers, count()) - 1); }
+  __device__ Interval tiles_of_round(int first) const { return tiles(first, min(first + Own::kConsumers, units) - 1); }
 };
 
-/// Of this thread's two rows.
-struct OnlineSoftmax {
-  float row_max[2] = {kLowest, kLowest};  // to the base 2
-  float row_sum[2] = {};                  // of this thread's columns
-
-  /// Turns scores into unnormalised probabilities.
-  __device__ __forceinline__ void update(Accumulator<kTile>& scores, Accumulator<kTile>& out, float exponent) {
-    float highs[2] = {scores[0], scores[2]};
-#pragma unroll
-    for (int i = 0; i < 32; ++i) highs[i / 2 % 2] = fmaxf(highs[i / 2 % 2], scores[i]);
-    if (__any_sync(kFullMask, highs[0] * exponent - row_max[0] > kRescaleThreshold ||
-                                  highs[1] * exponent - row_max[1] > kRescaleThreshold)) {
-      float rescale[2];
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const float new_max = fmaxf(row_max[row], warp_reduce<4>(highs[row], Max()) * exponent);
-        rescale[row] = fast_exp2(row_max[row] - new_max);
-        row_sum[row] *= rescale[row];
-        row_max[row] = new_max;
-      }
-#pragma unroll
-      for (int i = 0; i < 32; ++i) out[i] *= rescale[i / 2 % 2];
-    }
-#pragma unroll
-    for (int i = 0; i < 32; ++i) row_sum[i / 2 % 2] += scores[i] = fast_exp2(scores[i] * exponent - row_max[i / 2 % 2]);
-  }
-};
-
-__device__ __forceinline__ void producer(Shared& shared, const Arguments& op, const Units& units) {
-  unsigned at = 0;
-  for (int first = 0; first < units.count(); first += kConsumers) {
-    for (int row = units.work.key_row, left = units.shared_tiles(first); left > 0; --left, row += kTile, ++at) {
-      Mbarrier& barrier = shared.is_full[at % kStages];
-      shared.is_empty[at % kStages].wait(at / kStages - 1);
-      barrier.arrive_expect_tx(2 * sizeof(Panel));
-      shared.k[at % kStages].tma_load(op.k, row, units.kv_head * kTile, barrier);
-      shared.v[at % kStages].tma_load(op.v, row, units.kv_head * kTile, barrier);
-    }
-  }
-}
-
-__device__ __forceinline__ void consumer(Shared& shared, const Arguments& op, const Units& units, int own) {
-  const WorkTile& work = units.work;
-  const int count = units.count();
-  const float exponent = op.heads.scale() * kLog2E;
-  const auto queries_of = [&](int unit) -> Panel& { return shared.q[own][unit / kConsumers % 2]; };
-  const auto prefetch_queries = [&](int unit) {
-    if (unit >= count) return;
-    for_own_chunks([&](int row, int chunk) {
-      const Bf16* from = op.q[work.query_row + min(units.first_query(unit) + row, work.queries - 1)];
-      __pipeline_memcpy_async(&queries_of(unit).chunk(row, chunk), from + units.head(unit) * kTile + 8 * chunk,
-                              sizeof(Pairs));
-    });
-    __pipeline_commit();
-  };
-  prefetch_queries(own);
-
-  unsigned at = 0;
-  for (int unit = own; unit - own < count; unit += kConsumers) {
-    const int tiles = uniform(unit < count ? units.key_tiles(unit) : 0), first_query = uniform(units.first_query(unit));
-    if (tiles > 0) {
-      Panel& q = queries_of(unit);
-      __pipeline_wait_prior(0);
-      fence_proxy_async();
-      __syncwarp();
-      prefetch_queries(unit + kConsumers);
-
-      OnlineSoftmax softmax;
-      Accumulator<kTile> out{};
-      for (int tile = 0; tile < tiles; ++tile, ++at) {
-        Accumulator<kTile> scores;
-        shared.is_full[at % kStages].wait(at / kStages);
-        wgmma_fence();
-#pragma unroll
-        for (int step = 0; step < 4; ++step)
-          wgmma<false>(scores, q.k_major(step), shared.k[at % kStages].k_major(step), step > 0);
-        wgmma_commit();
-        wgmma_wait(scores, out);
-        if (tile > 0) shared.is_empty[(at - 1) % kStages].warp_arrives();
-
-        if (const int visible = work.lead + first_query - tile * kTile; visible < kTile - 1) {
-          const int last = visible + own_row() - own_col();
-#pragma unroll
-          for (int i = 0; i < 32; ++i) scores[i] = i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > last ? kLowest : scores[i];
+/// One warp. A lane loads one panel, or one page's share of it.
+template <int kDim>
+__device__ __forceinline__ void producer(typename Tiling<kDim>::Shared& shared, const Arguments& op,
+                                         const Units<kDim>& work) {
+  using Own = Tiling<kDim>;
+  const int lane = threadIdx.x % kWarp, across = lane % Own::kAcross;
+  const int key = lane / Own::kAcross * (op.pages != nullptr ? kPageTokens : kPanelCols);
+  RingPosition<Own::kStages> at;
+  for (int first = 0; first < work.units; first += Own::kConsumers) {
+    const Interval tiles = work.tiles_of_round(first);
+    for (int index = tiles.first; index <= tiles.last; ++index) {
+      const KeyTile tile = work.key_tile(index, Own::kKeys);
+      // A page that is out of bounds gives zeros.
+      const bool has_page = op.pages != nullptr && key < min(tile.count, Own::kKeys);
+      const int page = has_page ? op.pages[work.page_table + (tile.row + key) / kPageTokens] : -1;
+#pragma unroll 1
+      for (int is_values = 0; is_values < 2; ++is_values, ++at) {
+        Mbarrier& barrier = shared.is_full[at.stage];
+        shared.is_empty[at.stage].wait(at.phase - 1);
+        if (lane == 0) barrier.arrive_expect_tx(sizeof(typename Own::Stage));
+        __syncwarp();
+        if (key >= Own::kKeys) continue;
+        Panel& to = shared.stages[at.stage].at(is_values, key / kPanelCols, across);
+        if (op.pages == nullptr) {
+          to.tma_load(is_values ? op.v : op.k, tile.row + key, work.kv_head * kDim + across * kPanelCols, barrier);
+        } else {
+          const int head = work.kv_head + is_values * op.output.heads.kv;
+          to.tma_load_rows(key % kPanelCols, op.k, page, head * kPageTokens, across * kPanelCols, barrier);
         }
-        softmax.update(scores, out, exponent);
-        Pairs p[4];
-#pragma unroll
-        for (int step = 0; step < 4; ++step) p[step] = scores.rounded(step);
-        wgmma_fence();
-#pragma unroll
-        for (int step = 0; step < 4; ++step) wgmma<true>(out, p[step], shared.v[at % kStages].mn_major(step), true);
-        wgmma_commit();
       }
-
-      const int64_t first_row = work.query_row + first_query;
-      const int head = units.head(unit), left = work.queries - first_query;
-      float shares[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const float total = warp_reduce<4>(softmax.row_sum[i]);
-        const int row = own_row() + 8 * i;
-        shares[i] = __fdividef(1, total);
-        if (own_col() == 0 && row < left)
-          op.lse[(first_row + row) * op.heads.query + head] = (softmax.row_max[i] + __log2f(total)) * (1 / kLog2E);
-      }
-      wgmma_wait(out);
-      shared.is_empty[(at - 1) % kStages].warp_arrives();
-#pragma unroll
-      for (int i = 0; i < 32; ++i) out[i] *= shares[i / 2 % 2];
-      store_tile(op.out[first_row] + head * kTile, op.out.stride, left, out, q);
-    }
-    // Keys that only the other warpgroups see.
-    for (int left = uniform(units.shared_tiles(unit - own)) - tiles; left > 0; --left, ++at) {
-      shared.is_full[at % kStages].wait(at / kStages);
-      shared.is_empty[at % kStages].warp_arrives();
     }
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 1) attention_forward(const __grid_constant__ Arguments op) {
-  Shared& shared = shared_as<Shared>();
-  if (threadIdx.x < kStages) shared.is_full[threadIdx.x].init(1), shared.is_empty[threadIdx.x].init(4 * kConsumers);
-  pdl_wait();
-  const Units units{op.work_tiles[blockIdx.x / op.heads.kv], op.heads.group(),
-                    static_cast<int>(blockIdx.x % op.heads.kv)};
-  if (units.work.queries == 0) return;
-  __syncthreads();
-  if (const int role = warpgroup(); role == kConsumers) {
-    setmaxnreg_dec<32>();
-    if (threadIdx.x % kWarpgroupThreads == 0) producer(shared, op, units);
-  } else {
-    setmaxnreg_inc<112>();
-    consumer(shared, op, units, role);
+template <int kDim>
+class Consumer {
+ public:
+  using Own = Tiling<kDim>;
+
+  __device__ __forceinline__ Consumer(typename Own::Shared& shared, const Arguments& op, const Units<kDim>& work,
+                                      int own)
+      : shared_(shared), op_(op), work_(work), own_(own) {}
+
+  __device__ __forceinline__ void run() {
+    load_queries(own_);
+    for (int unit = own_; unit - own_ < work_.units; unit += Own::kConsumers) {
+      const Interval all = work_.tiles_of_round(unit - own_);
+      const Interval seen = unit < work_.units ? work_.tiles(unit, unit) : Interval{all.first, all.first - 1};
+      skip(seen.first - all.first);
+      if (unit < work_.units) attend(unit, uniform(seen.first), uniform(seen.last));
+      skip(all.last - seen.last);
+    }
   }
+
+ private:
+  /// Each warp loads its own rows, which only it reads.
+  __device__ __forceinline__ void load_queries(int unit) const {
+    if (unit >= work_.units) return;
+    const int first = work_.first_query(unit), chunk = threadIdx.x % 8;
+    const int col = work_.head(unit) * kDim + 8 * chunk;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = first_warp_row() + 4 * i + threadIdx.x % kWarp / 8;
+      const Bf16* from = op_.q[work_.query_row + min(first + row, work_.queries - 1)] + col;
+#pragma unroll
+      for (int across = 0; across < Own::kAcross; ++across)
+        copy_async(shared_.q[own_][across].chunk(row, chunk), from + across * kPanelCols);
+    }
+  }
+
+  /// Tiles that only the other warpgroups see.
+  __device__ __forceinline__ void skip(int tiles) {
+#pragma unroll 1
+    for (int left = uniform(2 * tiles); left > 0; --left, ++at_) {
+      shared_.is_full[at_.stage].wait(at_.phase);
+      shared_.is_empty[at_.stage].warp_arrives();
+    }
+  }
+
+  __device__ __forceinline__ typename Own::Stage& await_stage() const {
+    shared_.is_full[at_.stage].wait(at_.phase);
+    return shared_.stages[at_.stage];
+  }
+
+  __device__ __forceinline__ void release_last() const { shared_.is_empty[at_.stage_before()].warp_arrives(); }
+
+  /// The rest of a sequence's last page may hold NaN, which a probability of zero would not hide. Every warp writes
+  /// all.
+  __device__ __forceinline__ static void clear_rest_of_page(typename Own::Stage& values, int first) {
+#pragma unroll 1
+    for (int row = first + threadIdx.x % kWarp / 8; row < round_up(first, kPageTokens); row += 4) {
+#pragma unroll
+      for (int across = 0; across < Own::kAcross; ++across)
+        values.at(true, row / kPanelCols, across).chunk(row % kPanelCols, threadIdx.x % 8) = {};
+    }
+    fence_proxy_async();
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void attend(int unit, int first_tile, int last_tile) {
+    const int query = uniform(work_.first_query(unit)) + first_warp_row();
+    OnlineSoftmax softmax = op_.output.start(work_.head(unit));
+    Accumulator<kDim> out{};
+    wait_for_copies();
+    fence_proxy_async();
+    __syncwarp();
+    for (int index = first_tile; index <= last_tile; ++index) {
+      Accumulator<Own::kKeys> scores;
+      typename Own::Stage& k = await_stage();
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < kDim / 16; ++step) {
+        wgmma<false>(scores, shared_.q[own_][step / 4].k_major(step % 4), k.at(false, 0, step / 4).k_major(step % 4),
+                     step > 0);
+      }
+      wgmma_commit();
+      wgmma_wait(scores, out);
+      if (Own::kOverlapsGemms && index > first_tile) release_last();
+      ++at_;
+      release_last();
+      if (index == last_tile) load_queries(unit + Own::kConsumers);
+
+      const KeyTile tile = work_.key_tile(index, Own::kKeys);
+      if constexpr (kDim == 256) op_.scale.cap(scores);
+      if (tile.needs_mask(Own::kKeys, query, 16, op_.window))
+        mask(scores, kLowest, [&](int row) { return tile.visible(query + row, 0, op_.window); });
+      softmax.update(scores, out, op_.scale.exponent);
+      Pairs p[Own::kKeys / 16];
+#pragma unroll
+      for (int step = 0; step < Own::kKeys / 16; ++step) p[step] = scores.rounded(step);
+
+      typename Own::Stage& v = await_stage();
+      if (op_.pages != nullptr && tile.count < Own::kKeys) clear_rest_of_page(v, tile.count);
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < Own::kKeys / 16; ++step)
+        wgmma<true>(out, p[step], v.at(true, step / 4, 0).mn_major(step % 4), true);
+      wgmma_commit();
+      ++at_;
+      if constexpr (!Own::kOverlapsGemms) wgmma_wait(out), release_last();
+    }
+    if constexpr (Own::kOverlapsGemms) wgmma_wait(out), release_last();
+    op_.output.write(out, softmax, work_.query_row + query, work_.queries - query, work_.head(unit), 0);
+  }
+
+  typename Own::Shared& shared_;
+  const Arguments& op_;
+  const Units<kDim>& work_;
+  const int own_;
+  RingPosition<Own::kStages> at_;
+};
+
+template <int kDim>
+__global__ void __launch_bounds__(Tiling<kDim>::kThreads, 1) attention_forward(const __grid_constant__ Arguments op) {
+  using Own = Tiling<kDim>;
+  auto& shared = shared_as<typename Own::Shared>();
+  if (threadIdx.x < Own::kStages)
+    shared.is_full[threadIdx.x].init(1), shared.is_empty[threadIdx.x].init(4 * Own::kConsumers);
+  pdl_wait();
+  const Heads& heads = op.output.heads;
+  // In shared memory it takes no registers from the main loop.
+  auto& work = *reinterpret_cast<Units<kDim>*>(&shared + 1);
+  if (threadIdx.x == 0)
+    work = {op.work_tiles[blockIdx.x / heads.kv], heads.group(), static_cast<int>(blockIdx.x % heads.kv), op.window};
+  __syncthreads();
+  if (work.units == 0) return;
+  if (const int role = warpgroup(); role == Own::kConsumers) {
+    setmaxnreg_dec<32>();
+    if (threadIdx.x % kWarpgroupThreads < kWarp) producer<kDim>(shared, op, work);
+  } else {
+    setmaxnreg_inc<Own::kRegisters>();
+    Consumer<kDim>(shared, op, work, role).run();
+  }
+}
+
+template <int kDim>
+void launch_forward(const Context& context, const Forward& op) {
+  using Own = Tiling<kDim>;
+  const Heads& heads = op.heads;
+  const int64_t all_rounds = op.q.rows / kQueries * heads.query / Own::kConsumers;
+  const int rounds = narrow(std::clamp<int64_t>(all_rounds / (4 * context.target.processors), 1, kMaxRounds));
+  const ForwardDivision division(op, kQueries, Own::kKeys, heads.group(), rounds * Own::kConsumers);
+  const CUtensorMap k = op.cache ? tensor_map_of_rows(op.cache, kDim, kPageTokens) : tensor_map(op.k);
+  const Arguments arguments{k,
+                            op.cache ? k : tensor_map(op.v),
+                            op.q,
+                            op.pages.row<int32_t>(),
+                            schedule(context, division, heads.kv),
+                            division.segments.window,
+                            ScoreScale(heads),
+                            ForwardOutput<Bf16>(op)};
+  launch(context, attention_forward<kDim>,
+         {blocks_for(int64_t{division.count} * heads.kv, 1), Own::kThreads,
+          sizeof(typename Own::Shared) + sizeof(Units<kDim>)},
+         arguments);
 }
 
 }  // namespace
 
-void run_sm90a(const Context& context, const Attention& op) {
-  // Longer blocks have fewer prologues and epilogues to pay for, if there are enough of them.
-  int rows = kConsumers * kTile;
-  while (rows > kTile && rows * op.heads.group() >= 2 * kConsumers * kTile &&
-         op.q.rows / rows * op.heads.kv < 4 * context.target.processors) {
-    rows /= 2;
-  }
-  const RowBlocks queries(op.sequences.query_starts, op.q, rows), keys(op.sequences.key_starts, op.k, rows);
-  const TileScheduler scheduler(context, queries.count, op.heads);
-  launch(context, schedule_tiles, {1, 512}, scheduler, queries, keys);
-  launch(context, attention_forward, {blocks_for(scheduler.count * op.heads.kv, 1), kThreads, sizeof(Shared)},
-         Arguments{tensor_map(op.k), tensor_map(op.v), op.q, op.out, op.stats.row<float>(), scheduler.work_tiles,
-                   op.heads});
+void run_sm90a(const Context& context, const Forward& op) {
+  const int dim = op.heads.dim;
+  (dim == 64 ? launch_forward<64> : dim == 128 ? launch_forward<128> : launch_forward<256>)(context, op);
 }
 
 }  // namespace onefit::cuda

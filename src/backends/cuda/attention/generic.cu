@@ -1,8 +1,6 @@
-// Generic attention, the slow fallback for what cuDNN and the tensor-core kernels do not take: fp32, capped scores and
-// any head size. A warp serves one vector.
+// Generic attention, for fp32 and for head sizes that are no multiple of 8. A warp serves one vector, so it is slow.
 #include "backends/cuda/attention/attention.h"
-#include "backends/cuda/attention/cudnn_attention.h"
-#include "backends/cuda/device.cuh"
+#include "backends/cuda/attention/segments.cuh"
 
 namespace onefit::cuda {
 namespace {
@@ -51,6 +49,10 @@ struct OnlineSoftmax {
   float row_sum = 0;
   Vector acc;
 
+  __device__ OnlineSoftmax(const float* sinks, int head) {
+    if (sinks != nullptr) add(sinks[head], {});
+  }
+
   __device__ void add(float score, const Vector& value) {
     const float new_max = fmaxf(row_max, score);
     const float rescale = expf(row_max - new_max);
@@ -63,8 +65,7 @@ struct OnlineSoftmax {
 
 /// The row and head that a warp serves.
 struct Item {
-  int64_t row;
-  int head;
+  int row, head;
 
   __device__ explicit Item(int heads) {
     const int64_t index = int64_t{blockIdx.x} * kWarpsPerBlock + threadIdx.y;
@@ -77,40 +78,31 @@ struct Item {
   }
 };
 
-/// One sequence's rows. Its last query stands at its last key.
-struct Extent {
-  int first_query, end_query, first_key, end_key;
-
-  __device__ int position_of(int64_t query) const { return end_key - first_key - (end_query - query); }
-};
-
+/// Without segments it is a decoding step, each of whose rows has a page table.
 template <class T>
 struct Problem {
-  Matrix<T> out, q, k, v;
-  const int32_t* query_starts;
-  const int32_t* key_starts;
-  int count;
+  Matrix<T> out, q, k, v, cache;
+  float* lse;
+  const float* sinks;
+  const int32_t *positions, *page_starts, *pages;
+  Segments segments;
   Heads heads;
+  int rows;
 
-  explicit Problem(const Attention& op)
+  explicit Problem(const Forward& op)
       : out(op.out),
         q(op.q),
         k(op.k),
         v(op.v),
-        query_starts(op.sequences.query_starts.row<int32_t>()),
-        key_starts(op.sequences.key_starts.row<int32_t>()),
-        count(op.sequences.count()),
-        heads(op.heads) {}
-
-  /// The sequence that holds `row`, counted as `starts` counts.
-  __device__ Extent find(const int32_t* starts, int64_t row) const {
-    int low = 0;
-    for (int high = count; high - low > 1;) {
-      const int middle = (low + high) / 2;
-      (starts[middle] <= row ? low : high) = middle;
-    }
-    return {query_starts[low], query_starts[low + 1], key_starts[low], key_starts[low + 1]};
-  }
+        cache(op.cache),
+        lse(op.lse.row<float>()),
+        sinks(op.sinks.row<float>()),
+        positions(op.positions.row<int32_t>()),
+        page_starts(op.page_starts.row<int32_t>()),
+        pages(op.pages.row<int32_t>()),
+        segments(op),
+        heads(op.heads),
+        rows(narrow(op.q.rows)) {}
 
   __device__ Vector at(Matrix<T> matrix, int64_t row, int head) const {
     return Vector::from(matrix[row] + head * heads.dim, heads.dim);
@@ -119,133 +111,112 @@ struct Problem {
   /// Calls `body(score, key, value)` for all that a query sees.
   template <class Body>
   __device__ void for_keys(Item item, const Body& body) const {
-    const Extent extent = find(query_starts, item.row);
-    const int position = extent.position_of(item.row);
-    const int kv_head = item.head / heads.group();
+    const int segment = segments.starts == nullptr ? item.row : segments.segment_of(item.row);
+    const int parent = segments.parent(segment), before = parent < 0 ? 0 : segments.length(parent);
+    const int position = cache ? positions[item.row] : before + item.row - segments.starts[segment];
+    const auto read = [&](Matrix<T> packed, int first_head, int token) {
+      const int head = item.head / heads.group();
+      if (!cache)
+        return at(packed, token < before ? segments.starts[parent] + token : item.row - position + token, head);
+      const T* page = cache[pages[page_starts[segment] + token / kPageTokens]];
+      return Vector::from(page + heads.page_offset(first_head + head, token), heads.dim);
+    };
     const Vector query = at(q, item.row, item.head);
-    for (int row = extent.first_key + heads.first_visible(position); row <= extent.first_key + position; ++row) {
-      const Vector key = at(k, row, kv_head);
-      body(score_of(heads, query, key), key, at(v, row, kv_head));
+    for (int token = heads.first_visible(position); token <= position + segments.ahead(item.row); ++token) {
+      const Vector key = read(k, 0, token);
+      body(score_of(heads, query, key), key, read(v, heads.kv, token));
     }
-  }
-
-  __device__ OnlineSoftmax attend(Item item) const {
-    OnlineSoftmax softmax;
-    for_keys(item, [&](float score, const Vector&, const Vector& value) { softmax.add(score, value); });
-    return softmax;
   }
 };
 
 template <class T>
-__global__ void attend_varlen(Problem<T> op) {
+__global__ void attend(const __grid_constant__ Problem<T> op) {
   pdl_wait();
   const Item item(op.heads.query);
-  if (item.row >= op.query_starts[op.count]) return;
-  const OnlineSoftmax softmax = op.attend(item);
+  if (item.row >= op.rows) return;
+  OnlineSoftmax softmax(op.sinks, item.head);
+  op.for_keys(item, [&](float score, const Vector&, const Vector& value) { softmax.add(score, value); });
   softmax.acc.store(op.out[item.row] + item.head * op.heads.dim, op.heads.dim, 1 / softmax.row_sum);
+  if (op.lse != nullptr && threadIdx.x == 0)
+    op.lse[int64_t{item.row} * op.heads.query + item.head] = softmax.row_max + logf(softmax.row_sum);
 }
 
-/// Also leaves, for each query and head, the log-sum-exp and delta = dO · O.
+/// Also leaves delta = dO · O for each query and head.
 template <class T>
-__global__ void query_gradient(Problem<T> op, Matrix<T> d_q, Matrix<T> d_out, float* lse, float* deltas) {
+__global__ void query_gradient(const __grid_constant__ Problem<T> op, Matrix<float> d_q, Matrix<T> d_out, float* deltas,
+                               float* d_sinks) {
   pdl_wait();
   const Item item(op.heads.query);
-  if (item.row >= op.query_starts[op.count]) return;
-  const OnlineSoftmax softmax = op.attend(item);
+  if (item.row >= op.rows) return;
+  const int64_t index = int64_t{item.row} * op.heads.query + item.head;
   const Vector d = op.at(d_out, item.row, item.head);
-  const float row_lse = lse[item.row * op.heads.query + item.head] = softmax.row_max + logf(softmax.row_sum);
-  const float delta = deltas[item.row * op.heads.query + item.head] = d.dot(softmax.acc) / softmax.row_sum;
+  const float lse = op.lse[index], delta = d.dot(op.at(op.out, item.row, item.head));
+  if (threadIdx.x == 0) {
+    deltas[index] = delta;
+    if (d_sinks != nullptr) atomicAdd(d_sinks + item.head, -expf(op.sinks[item.head] - lse) * delta);
+  }
   Vector sum;
   op.for_keys(item, [&](float score, const Vector& key, const Vector& value) {
-    sum.blend(1, expf(score - row_lse) * (d.dot(value) - delta) * soft_cap_slope(score, op.heads.score_cap), key);
+    sum.blend(1, expf(score - lse) * (d.dot(value) - delta) * soft_cap_slope(score, op.heads.score_cap), key);
   });
   sum.store(d_q[item.row] + item.head * op.heads.dim, op.heads.dim, op.heads.scale());
 }
 
 template <class T>
-__global__ void key_gradient(Problem<T> op, Matrix<T> d_k, Matrix<T> d_v, Matrix<T> d_out, const float* lse,
+__global__ void key_gradient(const __grid_constant__ Problem<T> op, Matrix<T> d_k, Matrix<T> d_v, Matrix<T> d_out,
                              const float* deltas) {
   pdl_wait();
-  const Heads heads = op.heads;
+  const Heads& heads = op.heads;
+  const Segments& segments = op.segments;
   const Item item(heads.kv);
-  if (item.row >= op.key_starts[op.count]) return;
-  const Extent extent = op.find(op.key_starts, item.row);
+  if (item.row >= op.rows) return;
+  const int own = segments.segment_of(item.row), end = segments.end_of_family(own);
   const Vector key = op.at(op.k, item.row, item.head), value = op.at(op.v, item.row, item.head);
   Vector key_sum, value_sum;
-  for (int64_t row = max(int64_t{extent.first_query}, extent.end_query - (extent.end_key - item.row));
-       row < extent.end_query && heads.first_visible(extent.position_of(row)) <= item.row - extent.first_key; ++row) {
-    for (int head = item.head * heads.group(); head < (item.head + 1) * heads.group(); ++head) {
-      const Vector query = op.at(op.q, row, head), d = op.at(d_out, row, head);
-      const float score = score_of(heads, query, key);
-      const float probability = expf(score - lse[row * heads.query + head]);
-      value_sum.blend(1, probability, d);
-      const float d_score = probability * (d.dot(value) - deltas[row * heads.query + head]);
-      key_sum.blend(1, d_score * soft_cap_slope(score, heads.score_cap), query);
+  for (int segment = own; segment < end; ++segment) {
+    const int first = segment == own ? item.row - segments.behind(item.row, own) : segments.starts[segment];
+    int distance = (segment == own ? first : segments.starts[own + 1]) - item.row;
+    for (int row = first; row < segments.starts[segment + 1] && distance < segments.window; ++row, ++distance) {
+      for (int head = item.head * heads.group(); head < (item.head + 1) * heads.group(); ++head) {
+        const int64_t index = int64_t{row} * heads.query + head;
+        const Vector query = op.at(op.q, row, head), d = op.at(d_out, row, head);
+        const float score = score_of(heads, query, key), probability = expf(score - op.lse[index]);
+        const float d_score = probability * (d.dot(value) - deltas[index]);
+        value_sum.blend(1, probability, d);
+        key_sum.blend(1, d_score * soft_cap_slope(score, heads.score_cap), query);
+      }
     }
   }
   key_sum.store(d_k[item.row] + item.head * heads.dim, heads.dim, heads.scale());
   value_sum.store(d_v[item.row] + item.head * heads.dim, heads.dim, 1);
 }
 
-template <class T>
-__global__ void attend_paged(Matrix<T> out, Matrix<T> q, Matrix<T> cache, const int32_t* positions,
-                             const int32_t* page_starts, const int32_t* pages, Heads heads, int64_t rows) {
-  pdl_wait();
-  const Item item(heads.query);
-  if (item.row >= rows) return;
-  const Vector query = Vector::from(q[item.row] + item.head * heads.dim, heads.dim);
-  const int position = positions[item.row];
-  OnlineSoftmax softmax;
-  for (int token = heads.first_visible(position); token <= position; ++token) {
-    const T* page = cache[pages[page_starts[item.row] + token / kPageTokens]];
-    const auto cached = [&](int first_head) {
-      return Vector::from(page + heads.page_offset(first_head + item.head / heads.group(), token), heads.dim);
-    };
-    softmax.add(score_of(heads, query, cached(0)), cached(heads.kv));
-  }
-  softmax.acc.store(out[item.row] + item.head * heads.dim, heads.dim, 1 / softmax.row_sum);
-}
-
-__global__ void write_tables(SequenceTables tables, const int32_t* query_starts, const int32_t* key_starts, int count) {
-  pdl_wait();
-  for (int i = threadIdx.x; i <= tables.size; i += blockDim.x) {
-    const int begin = min(i, count), end = min(i + 1, count);
-    for (int table = 0; table < SequenceTables::kOffsets; ++table) {
-      const int32_t* starts = table < SequenceTables::kByQuery ? query_starts : key_starts;
-      tables.offsets(table)[i] = starts[begin] * tables.strides[table];
-    }
-    tables.query_lengths()[i] = query_starts[end] - query_starts[begin];
-    tables.key_lengths()[i] = key_starts[end] - key_starts[begin];
-  }
-}
-
 }  // namespace
 
-void fill_tables(const Context& context, const SequenceTables& tables, const Sequences& sequences, int64_t first) {
-  launch(context, write_tables, {1, 256}, tables, sequences.query_starts.row<int32_t>(first),
-         sequences.key_starts.row<int32_t>(first), sequences.count() - first);
-}
-
-void run_generic(const Context& context, const Attention& op) {
+void run_generic(const Context& context, const Forward& op) {
   with_compute_dtype(op.q.dtype,
-                     [&]<class T>() { launch(context, attend_varlen<T>, Item::grid(op.q.rows, op.heads.query), op); });
+                     [&]<class T>() { launch(context, attend<T>, Item::grid(op.q.rows, op.heads.query), op); });
 }
 
 void run_generic(const Context& context, const AttentionBackward& op) {
-  const Attention& forward = op.forward;
+  const Forward forward{op.forward};
+  const int64_t rows = op.d_q.rows;
+  // dQ waits in the workspace, as it may replace q, which dK needs.
+  const Tensor d_q{context.workspace.data(), DType::f32, rows, op.d_q.cols, op.d_q.cols};
+  float* deltas = d_q.row<float>(rows);
   with_compute_dtype(op.d_q.dtype, [&]<class T>() {
-    launch(context, query_gradient<T>, Item::grid(op.d_q.rows, forward.heads.query), forward, op.d_q, op.d_out,
-           forward.stats.row<float>(), context.scratch<float>());
-    launch(context, key_gradient<T>, Item::grid(op.d_k.rows, forward.heads.kv), forward, op.d_k, op.d_v, op.d_out,
-           forward.stats.row<float>(), context.scratch<float>());
+    launch(context, query_gradient<T>, Item::grid(rows, forward.heads.query), forward, d_q, op.d_out, deltas,
+           op.d_sinks.row<float>());
+    launch(context, key_gradient<T>, Item::grid(rows, forward.heads.kv), forward, op.d_k, op.d_v, op.d_out, deltas);
   });
+  run(context, Copy{op.d_q, d_q});
+  if (op.rope) run(context, rope_alone(*op.rope, op.d_q, op.d_q, true));
 }
 
 void run_generic(const Context& context, const PagedAttention& op) {
-  with_compute_dtype(op.q.dtype, [&]<class T>() {
-    launch(context, attend_paged<T>, Item::grid(op.q.rows, op.heads.query), op.out, op.q, op.cache,
-           op.positions.row<int32_t>(), op.page_starts.row<int32_t>(), op.pages.row<int32_t>(), op.heads, op.q.rows);
-  });
+  if (op.rope) run(context, *op.rope);
+  const Attention attention{.out = op.out, .q = op.q, .heads = op.heads, .sinks = op.sinks};
+  run_generic(context, Forward{attention, op.cache, op.positions, op.page_starts, op.pages});
 }
 
 }  // namespace onefit::cuda

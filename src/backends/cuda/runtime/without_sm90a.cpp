@@ -13,7 +13,7 @@ void run_sm90a(const Context& /*context*/, const MatMul& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const GemmEpilogue<Activate>& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const GemmEpilogue<ActivateBackward>& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const GemmEpilogue<Rope>& /*op*/) { absent(); }
-void run_sm90a(const Context& /*context*/, const Attention& /*op*/) { absent(); }
+void run_sm90a(const Context& /*context*/, const Forward& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const AttentionBackward& /*op*/) { absent(); }
 
 }  // namespace onefit::cuda

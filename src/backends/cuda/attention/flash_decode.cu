@@ -1,0 +1,265 @@
+// Paged attention of a decoding step, on tensor cores. A block serves one KV head of one row for up to eight query
+// heads, so the cache is read once, straight into registers; its warps take the pages in turn. Long sequences are split
+// among blocks (split-KV).
+#include "backends/cuda/attention/decode.cuh"
+
+namespace onefit::cuda {
+namespace {
+
+constexpr int kPagesPerWarp = 4;  // with fewer, another block does not repay its merging
+
+/// Four columns of several partial results of one head, merged.
+struct Merged {
+  Floats<4> acc{};
+  PartialStats stats{kBeforeScores, 0};
+
+  __device__ __forceinline__ void add(const Floats<4>& other, const PartialStats& its) {
+    const float new_max = fmaxf(stats.row_max, its.row_max);
+    const float old_weight = fast_exp2(stats.row_max - new_max), weight = fast_exp2(its.row_max - new_max);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) acc[i] = old_weight * acc[i] + weight * other[i];
+    stats = {new_max, old_weight * stats.row_sum + weight * its.row_sum};
+  }
+
+  /// Partial results that lie `stride` apart. Several are fetched at once, past L1 if they are in global memory.
+  template <bool kIsGlobal>
+  __device__ __forceinline__ void add_all(const float* first, int stride, int count, int col, int dim) {
+    constexpr int kAtOnce = kIsGlobal ? 8 : 4;
+    const auto read = [](const float* from) {
+      const auto* four = reinterpret_cast<const float4*>(from);
+      return kIsGlobal ? __ldcg(four) : *four;
+    };
+    for (int done = 0; done < count; done += kAtOnce) {
+      float4 sums[kAtOnce], tails[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float* partial = first + min(done + i, count - 1) * stride;
+        sums[i] = read(partial + col), tails[i] = read(partial + dim);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (done + i < count) add({sums[i].x, sums[i].y, sums[i].z, sums[i].w}, {tails[i].x, tails[i].y});
+      }
+    }
+  }
+};
+
+/// One warp's online softmax. Scores are [head, token], as the MMA with the values wants them; the accumulator is
+/// [dimension, head].
+template <class T, int kDim>
+struct WarpAttention {
+  /// The columns of a page that registers hold at a time.
+  static constexpr int kSpan = kDim <= 256 ? kDim : 128;
+
+  const T* query;  ///< This lane's head, in shared memory.
+  const int dim;
+  const int g = lane_row(), t = threadIdx.x % 4;
+  Floats<4> acc[kDim / 16] = {};
+  float row_max = kBeforeScores, row_sum = 0;  // of head g
+
+  /// Takes the page's tokens from `begin` to `end`. The others may hold anything, and are not read.
+  __device__ __forceinline__ void add(const T* keys, const T* values, int begin, int end, const ScoreScale& scale) {
+    const auto seen = [=](int token) { return token >= begin && token < end; };
+    const auto read = [&](const T* from, int token, int col) {
+      return load_pairs_if(seen(token) && col < dim, from + token * dim + col);
+    };
+    const auto my_token = [this](int i) { return 2 * t + i % 2 + i / 2 * 8; };
+    Pairs value[4][kSpan / 64];
+    const auto read_values = [&](int first) {
+#pragma unroll
+      for (int i = 0; i < kSpan / 16; ++i)
+        value[i % 4][i / 4] = read(values, my_token(i % 4), first + i / 4 * 64 + g * 8);
+    };
+
+    Floats<4> qk[2] = {};
+#pragma unroll
+    for (int first = 0; first < kDim; first += kSpan) {
+      Pairs key[2][kSpan / 32];
+#pragma unroll
+      for (int i = 0; i < kSpan / 16; ++i) key[i % 2][i / 2] = read(keys, g + i % 2 * 8, first + i / 2 * 32 + t * 8);
+      if (first + kSpan == kDim) read_values(0);
+#pragma unroll
+      for (int chunk = 0; chunk < kSpan / 32; ++chunk) {
+        const Pairs own = load_pairs(query + first + 32 * chunk + 8 * t);
+        mma<T>(qk[0], own, Pairs{}, key[0][chunk]);
+        mma<T>(qk[1], own, Pairs{}, key[1][chunk]);
+      }
+    }
+    Floats<4> scores{qk[0][0], qk[0][1], qk[1][0], qk[1][1]};
+    scale.cap(scores);
+    for_elements(scores, [&](float& score, int i) { score = seen(my_token(i)) ? scale.exponent * score : kLowest; });
+    const float new_max =
+        fmaxf(row_max, warp_reduce<4>(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])), Max()));
+    const float rescale = fast_exp2(row_max - new_max);
+    row_max = new_max;
+    row_sum *= rescale;
+    for_elements(scores, [&](float& score, int) { row_sum += score = fast_exp2(score - row_max); });
+    const uint32_t early = pair_of<T>(scores[0], scores[1]), late = pair_of<T>(scores[2], scores[3]);
+
+    const float rescales[2] = {__shfl_sync(kFullMask, rescale, 8 * t), __shfl_sync(kFullMask, rescale, 8 * t + 4)};
+#pragma unroll
+    for (int i = 0; i < kDim / 16; ++i) {
+      const int in_span = i % (kSpan / 16);
+      if (i > 0 && in_span == 0) read_values(16 * i);
+      for_elements(acc[i], [&](float& sum, int j) { sum *= rescales[j % 2]; });
+      // Each word has two dimensions of one token; the MMA wants two tokens of one dimension.
+      const auto pair = [&](int first, int pick) {
+        return __byte_perm(value[first][in_span / 4][i % 4], value[first + 1][in_span / 4][i % 4], pick);
+      };
+      mma<T>(acc[i], pair(0, 0x5410), pair(0, 0x7632), pair(2, 0x5410), pair(2, 0x7632), early, late);
+    }
+  }
+
+  /// A partial result for each head.
+  __device__ __forceinline__ void write(float* partials, int heads) {
+    row_sum = warp_reduce<4>(row_sum);
+    if (g < heads && t == 0) store_raw(partials + g * partial_floats(dim) + dim, Floats<2>{row_max, row_sum});
+#pragma unroll
+    for (int i = 0; i < kDim / 8; ++i) {
+      const int slice = i / 2, head = 2 * t + i % 2, col = slice / 4 * 64 + g * 8 + slice % 4 * 2;
+      if (head < heads && col < dim)
+        store_raw(partials + head * partial_floats(dim) + col, Floats<2>{acc[slice][i % 2], acc[slice][i % 2 + 2]});
+    }
+  }
+};
+
+/// Rows are padded against bank conflicts.
+template <class T, int kDim>
+using Queries = T[DecodeTiles::kQueries][kDim + 32];
+
+/// Puts the slice's rotated queries in `queries`. With a `slot`, the new key and value go into the cache. Every slice
+/// writes the same there, as each reads it.
+template <class T, int kDim>
+__device__ __forceinline__ void prepare(const Decode<T>& op, const HeadSlice& slice, int slot,
+                                        Queries<T, kDim>& queries) {
+  const Heads& heads = op.heads;
+  const int per_head = Rotation::pack_pairs<8>(heads.dim);
+  for (int item = threadIdx.x; item < (slice.heads + (slot >= 0 ? 2 : 0)) * per_head; item += blockDim.x) {
+    const int head = item / per_head;
+    const bool is_query = head<slice.heads, is_value = head> slice.heads;
+    const T* in = is_query ? op.q[slice.row] + (slice.first_head + head) * heads.dim
+                           : (is_value ? op.v : op.k)[slice.row] + slice.kv_head * heads.dim;
+    T* to = is_query
+                ? queries[head]
+                : op.cache[slot / kPageTokens] + heads.page_offset(slice.kv_head + (is_value ? heads.kv : 0), slot);
+    op.rotate(in, slice.row, item % per_head, is_value, [to](int col, const Pairs& x) { store_pairs(to + col, x); });
+  }
+  __syncthreads();
+}
+
+/// Merges the warps' partial results, and in the last block of a row those of the other splits and of the prefix.
+template <class T>
+__device__ __forceinline__ void merge(const Decode<T>& op, const HeadSlice& slice, const float* of_warps, int splits,
+                                      int prefix_splits) {
+  const int dim = op.heads.dim, each = partial_floats(dim), stride = op.tiles.slice_heads * each;
+  const auto for_columns = [&](const auto& body) {
+    for (int i = 4 * threadIdx.x; i < slice.heads * dim; i += 4 * blockDim.x) body(i / dim, i % dim);
+  };
+  const auto of_block = [&](int head, int col) {
+    Merged merged;
+    merged.add_all<false>(of_warps + head * each, stride, blockDim.x / kWarp, col, dim);
+    return merged;
+  };
+  float* of_splits = op.split_partials + blockIdx.x * gridDim.y * stride;
+  if (splits > 1) {
+    for_columns([&](int head, int col) {
+      const Merged merged = of_block(head, col);
+      float* to = of_splits + blockIdx.y * stride + head * each;
+      store_raw(to + col, merged.acc);
+      if (col == 0) store_raw(to + dim, Floats<2>{merged.stats.row_max, merged.stats.row_sum});
+    });
+    if (!is_last_block(op.counters + blockIdx.x, splits)) return;
+  }
+  for_columns([&](int own, int col) {
+    const int head = slice.first_head + own;
+    Merged merged = splits > 1 ? Merged() : of_block(own, col);
+    if (splits > 1) merged.add_all<true>(of_splits + own * each, stride, splits, col, dim);
+    merged.add_all<true>(op.prefix_partial(slice.row, head, 0), each, prefix_splits, col, dim);
+    if (op.sinks != nullptr) merged.add({}, {kLog2E * op.sinks[head], 1});
+    const float share = 1 / merged.stats.row_sum;
+    T* to = op.out[slice.row] + head * dim + col;
+    for_elements(merged.acc, [share](float& value, int) { value *= share; });
+    store(to, merged.acc);
+  });
+}
+
+template <class T, int kDim>
+__device__ __forceinline__ void attend(const Decode<T>& op) {
+  __shared__ alignas(16) Queries<T, kDim> queries;
+  extern __shared__ __align__(16) float of_warps[];
+  const Heads& heads = op.heads;
+  const HeadSlice slice = op.head_slice();
+  const PrefixChunk prefix = op.prefix_chunk(slice.row);
+  const int warps = blockDim.x / kWarp, warp = threadIdx.x / kWarp, split = blockIdx.y;
+
+  const int end = op.positions[slice.row] + 1, begin = max(heads.first_visible(end - 1), prefix.pages * kPageTokens);
+  const int32_t* pages = op.pages + op.page_starts[slice.row];
+  const int first_page = begin / kPageTokens, page_count = (end - 1) / kPageTokens + 1 - first_page;
+  const int splits = min(static_cast<int>(gridDim.y), (page_count - 1) / (warps * kPagesPerWarp) + 1);
+  if (split >= splits) return pdl_wait();
+  const int from = first_page + page_count * split / splits, to = first_page + page_count * (split + 1) / splits;
+  op.prefetch(pages + from, min(to - from, warps * kPagesPerWarp), slice.kv_head);
+  int page = from + warp;
+  int next = page < to ? pages[page] : 0;
+  const int slot = op.k && split == splits - 1 ? op.slots[slice.row] : -1;
+  for (int i = threadIdx.x; i < sizeof(queries) / sizeof(Pairs); i += blockDim.x)
+    reinterpret_cast<Pairs*>(queries)[i] = {};
+  __syncthreads();
+
+  // The prefixes' kernel lets this one start only once its own inputs are there, so the two run side by side.
+  if (op.shared == nullptr) pdl_wait();
+  prepare<T, kDim>(op, slice, slot, queries);
+  WarpAttention<T, kDim> mine{queries[lane_row()], heads.dim};
+  const int key_offset = heads.page_offset(slice.kv_head, 0),
+            value_offset = heads.page_offset(heads.kv + slice.kv_head, 0);
+  for (; page < to; page += warps) {
+    const T* memory = op.cache[next];
+    if (page + warps < to) next = pages[page + warps];
+    mine.add(memory + key_offset, memory + value_offset, begin - page * kPageTokens, end - page * kPageTokens,
+             op.scale);
+  }
+  mine.write(of_warps + warp * op.tiles.slice_heads * partial_floats(heads.dim), slice.heads);
+  __syncthreads();
+  if (op.shared != nullptr) pdl_wait();
+  merge(op, slice, of_warps, splits, prefix.splits);
+}
+
+template <class T, int kDim>
+__global__ void __launch_bounds__(256, kDim > 128 ? 1 : 2) flash_decode(const __grid_constant__ Decode<T> op) {
+  if constexpr (kIsCompiled<T>) attend<T, kDim>(op);
+}
+
+template <class T, int kDim>
+void launch_decode(const Context& context, const PagedAttention& op, const Rope& fused) {
+  const Decode<T> decode(context, op, fused);
+  const int64_t blocks = op.q.rows * op.heads.kv * decode.tiles.slices;
+  const int64_t warp_bytes = decode.tiles.slice_heads * partial_floats(op.heads.dim) * int64_t{sizeof(float)};
+  const int64_t room = shared_memory_limit(context.build.capability) - int64_t{sizeof(Queries<T, kDim>)};
+  const int64_t warps = std::min<int64_t>(blocks <= 2 * context.target.processors ? 8 : 4, room / warp_bytes);
+  const int64_t splits =
+      std::min<int64_t>(decode.tiles.splits, ceil_div(op.max_length, kPageTokens * warps * kPagesPerWarp));
+  launch(context, flash_decode<T, kDim>,
+         {{blocks_for(blocks, 1), blocks_for(splits, 1)},
+          blocks_for(warps * kWarp, 1),
+          static_cast<size_t>(warps * warp_bytes)},
+         decode);
+}
+
+}  // namespace
+
+void run_flash(const Context& context, const PagedAttention& op) {
+  const int dim = op.heads.dim;
+  const bool fuses = op.rope && rotates_packs(*op.rope) && in_packs(dim, op.rope->k, op.rope->v);
+  if (op.rope && !fuses) run(context, *op.rope);
+  const Rope fused = fuses ? *op.rope : Rope{};
+  if (op.shared) run_shared_prefixes(context, op, fused);
+  with_16_bits(op.q.dtype, [&]<class T>() {
+    const auto launcher = dim <= 64    ? launch_decode<T, 64>
+                          : dim <= 128 ? launch_decode<T, 128>
+                          : dim <= 256 ? launch_decode<T, 256>
+                                       : launch_decode<T, 512>;
+    launcher(context, op, fused);
+  });
+}
+
+}  // namespace onefit::cuda
