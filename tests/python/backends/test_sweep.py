@@ -17,12 +17,12 @@ from sweep import Job
 ON_GPU = os.environ.get("ONEFIT_TEST_DEVICE", "cpu").startswith("cuda")
 SEEDS = range(*map(int, os.environ.get("ONEFIT_SWEEP", "0:56" if ON_GPU else "0:14").split(":")))
 
-# With cuDNN 9.14 the first had a gradient 1,800 times too large, and the second an illegal address.
-ONCE_WRONG = [
+# Attention over a few short rows, and over very ragged ones.
+FIXED_JOBS = [
     Job(-1, "llama-3.1-8b", 2, "sft", "qlora", 16, (256, 256)),
     Job(-2, "qwen3-0.6b", 2, "sft", "lora", 16, (2, 1024, 37, 511, 130, 800, 9, 260)),
 ]
-JOBS = [Job.draw(seed, narrow=not ON_GPU) for seed in SEEDS] + ONCE_WRONG * ON_GPU
+JOBS = [Job.draw(seed, narrow=not ON_GPU) for seed in SEEDS] + FIXED_JOBS * ON_GPU
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
