@@ -58,7 +58,7 @@ struct FusedLinear {
   std::vector<Bnb4Matrix> quantized{};
   RowAdapters adapters{};  ///< For a `KeepRanks` of x · lora_aᵀ.
 
-  static constexpr int kMaxSlices = 3;
+  static constexpr int kMaxSlices = 4;
   bool gated() const { return weight.rows == 2 * out.cols; }
 };
 

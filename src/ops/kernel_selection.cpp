@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "ops/delta_net_workspace.h"
+
 namespace onefit {
 namespace {
 
@@ -115,6 +117,18 @@ AttentionKernel select_kernel(const PagedPrefill& op, const Target& target, Kern
 AttentionKernel select_kernel(const PagedAttention& op) {
   const bool suits = has_flash_attention(op.q.dtype, op.heads) && in_packs(op.heads.dim, op.out, op.q, op.cache);
   return suits ? AttentionKernel::flash : AttentionKernel::generic;
+}
+
+bool has_fast_delta_net(DType dtype, const DeltaHeads& heads) {
+  using Chunked = ChunkedDeltaWorkspace;
+  // An odd number of value heads leaves the projected rows unaligned.
+  return size_of(dtype) == 2 && heads.key_dim == Chunked::kDim && heads.value_dim == Chunked::kDim &&
+         heads.taps == Chunked::kTaps && heads.value % 2 == 0;
+}
+
+DeltaNetKernel select_kernel(const GatedDeltaNet& op, const Target& target) {
+  if (!target.is_gpu() || !has_fast_delta_net(op.in.dtype, op.heads)) return DeltaNetKernel::generic;
+  return op.sequences.starts ? DeltaNetKernel::chunked : DeltaNetKernel::step;
 }
 
 LogprobKernel select_kernel(const ScoreLogits& op, const Target& target, KernelBuild build) {

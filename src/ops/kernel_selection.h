@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/attention.h"
+#include "ops/delta_net.h"
 #include "ops/epilogue.h"
 #include "ops/gemm.h"
 #include "ops/logits.h"
@@ -81,6 +82,20 @@ AttentionKernel select_kernel(const Attention& op, const Target& target, KernelB
 AttentionKernel select_kernel(const AttentionBackward& op, const Target& target, KernelBuild build = {});
 AttentionKernel select_kernel(const PagedPrefill& op, const Target& target, KernelBuild build = {});
 AttentionKernel select_kernel(const PagedAttention& op);
+
+// Gated DeltaNet.
+
+enum class DeltaNetKernel : uint8_t {
+  generic,  ///< Token by token: any dtype and head size, and far slower. The CPU has only this.
+  chunked,  ///< On tensor cores, for training and prefill.
+  step,     ///< One launch, for decoding.
+};
+
+/// Whether a GPU has the last two for such a layer.
+bool has_fast_delta_net(DType dtype, const DeltaHeads& heads);
+
+/// The backward pass takes the kernel of its forward op.
+DeltaNetKernel select_kernel(const GatedDeltaNet& op, const Target& target);
 
 // Log-probabilities.
 

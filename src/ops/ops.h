@@ -8,6 +8,7 @@
 #include "ops/bnb4.h"
 #include "ops/collective.h"
 #include "ops/copy.h"
+#include "ops/delta_net.h"
 #include "ops/elementwise.h"
 #include "ops/epilogue.h"
 #include "ops/gemm.h"
@@ -24,7 +25,8 @@ using OpVariant =
                  Activate, ActivateBackward, Rope, Attention, AttentionBackward, PagedPrefill, PagedAttention,
                  ScoreLogits, TopLogits, EditLogits, MaskLogits, Sample, SumSquares, AdamW, Collective,
                  Bnb4DequantizeScales, SummarizeShard, ScoreShard, SquareRows, Power, Multiply, GemmEpilogue<Activate>,
-                 GemmEpilogue<ActivateBackward>, GemmEpilogue<Rope>, ShortConv, ShortConvBackward>;
+                 GemmEpilogue<ActivateBackward>, GemmEpilogue<Rope>, ShortConv, ShortConvBackward, GatedDeltaNet,
+                 GatedDeltaNetBackward>;
 
 /// A struct, so that headers can declare it.
 struct Op : OpVariant {

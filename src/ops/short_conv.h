@@ -2,16 +2,9 @@
 #pragma once
 
 #include "ops/op_info.h"
+#include "ops/paged_state.h"
 
 namespace onefit {
-
-/// Where each segment's recurrent state lies in the page pool. Element e of it is in its page e / `pool.cols`.
-struct PagedState {
-  Tensor pool;         ///< [pages, page elements], a multiple of 8
-  Tensor read;         ///< i32 [segments, state pages]
-  Tensor write;        ///< i32 [segments, state pages]; may be `read`. A negative page is not written.
-  int64_t offset = 0;  ///< The op's first element, a multiple of 8.
-};
 
 /// out = C * (conv(B * x) + bias), where the last tap is the row's own. What precedes a segment comes from its parent,
 /// or from the state, which holds the last taps - 1 rows of B * x, oldest first. Before position 0 all is zero.

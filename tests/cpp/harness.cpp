@@ -40,12 +40,15 @@ std::vector<Setting> settings() {
   return all;
 }
 
-OpTest::OpTest() {
+OpTest::OpTest() { restart(kArenaBytes); }
+
+void OpTest::restart(int64_t arena_bytes) {
+  device_.reset();
   const Target target = (GetParam().gpu ? cuda::probe(0) : cpu::probe()).target;
   device_ =
-      std::make_unique<Device>(GetParam().gpu ? cuda::make_backend(0) : cpu::make_backend(target), target, kArenaBytes);
-  require(device_->commit(kArenaBytes), "The device has too little memory for the tests.");
-  run(Fill{device_->arena().range(0, kArenaBytes), 0xFF});
+      std::make_unique<Device>(GetParam().gpu ? cuda::make_backend(0) : cpu::make_backend(target), target, arena_bytes);
+  require(device_->commit(arena_bytes), "The device has too little memory for the tests.");
+  run(Fill{device_->arena().range(0, arena_bytes), 0xFF});
 }
 
 Tensor OpTest::blank(int64_t rows, int64_t cols, DType type, int64_t spare) {

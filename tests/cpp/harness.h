@@ -40,6 +40,9 @@ class OpTest : public testing::TestWithParam<Setting> {
  protected:
   OpTest();
 
+  /// With an empty arena of another size.
+  void restart(int64_t arena_bytes);
+
   Device& device() { return *device_; }
   static DType dtype() { return GetParam().dtype; }
   void run(const Op& op) { device_->run(op); }

@@ -72,6 +72,8 @@ void run(const Context& context, const PagedPrefill& op);
 void run(const Context& context, const PagedAttention& op);
 void run(const Context& context, const ShortConv& op);
 void run(const Context& context, const ShortConvBackward& op);
+void run(const Context& context, const GatedDeltaNet& op);
+void run(const Context& context, const GatedDeltaNetBackward& op);
 void run(const Context& context, const SoftCap& op);
 void run(const Context& context, const ScoreLogits& op);
 void run(const Context& context, const SummarizeShard& shard);

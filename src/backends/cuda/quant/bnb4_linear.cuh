@@ -29,7 +29,7 @@ struct Bnb4Linear {
   __host__ __device__ bool gated() const { return weight_rows > cols; }
 
   __device__ __forceinline__ Row find(int row) const {
-    const int index = (row >= first_rows[1]) + (row >= first_rows[2]);
+    const int index = (row >= first_rows[1]) + (row >= first_rows[2]) + (row >= first_rows[3]);
     return {&slices[index], int64_t{row - first_rows[index]} * size_k};
   }
 };
