@@ -98,8 +98,9 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
     for (const std::vector<NamedTensor>& slices : {module.named_weights(), module.named_biases()}) {
       for (const NamedTensor& slice : slices) {
         // Trained vectors are kept whole, though the matrices beside them may have 16 bits.
-        SavedTensor saved =
-            merged(module, slice, module.weight_grad && !model_config.adapter ? slice.tensor.dtype : dtype);
+        const bool is_kept_whole =
+            module.spec->kind == ModuleKind::parameter || (module.weight_grad && !model_config.adapter);
+        SavedTensor saved = merged(module, slice, is_kept_whole ? slice.tensor.dtype : dtype);
         use_master(saved, masters);
         std::string& name = saved.source.name;
         if (name.starts_with(kLanguageModelPrefix)) name.replace(0, std::strlen(kLanguageModelPrefix), "model.");

@@ -63,7 +63,7 @@ void erase_placed(std::set<std::string>& names, const ModelSpec& spec, const Ten
     for (const Slice& slice : module.slices) {
       const StoredTensor* bias = module.bias ? index.find(slice.name + ".bias") : nullptr;
       if (bias != nullptr) names.erase(bias->name);
-      const StoredTensor* weight = index.find(slice.name + ".weight");
+      const StoredTensor* weight = index.find(module.weight_name(slice));
       if (weight == nullptr) continue;
       names.erase(weight->name);
       // Its scales, codebooks and state are called NAME.*, and '/' follows '.'.

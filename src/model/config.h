@@ -29,6 +29,11 @@ struct ModelConfig {
   AdapterSlots slots{};
   int replicas = 1;
 
+  DType dtype_of(const ModuleSpec& module) const {
+    if (module.kind == ModuleKind::parameter) return DType::f32;
+    return module.is_matrix() ? weight_dtype : compute_dtype;
+  }
+
   /// Whether training changes the module's own weights, and not only LoRA beside them.
   bool changes(const ModuleSpec& module) const { return !adapter || adapter->whole.contains(module.name()); }
 

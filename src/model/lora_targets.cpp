@@ -19,9 +19,14 @@ bool is_within(const std::string& name, const std::string& parent) {
   return concat(".", name, ".").find(concat(".", parent, ".")) != std::string::npos;
 }
 
+/// PEFT sees modules alone, so a bare parameter goes by the name of the one that holds it.
+std::string module_name(const ModuleSpec& module, const Slice& slice) {
+  return module.kind == ModuleKind::parameter ? slice.name.substr(0, slice.name.rfind('.')) : slice.name;
+}
+
 bool any_module(const ModelSpec& model, const std::function<bool(const std::string&)>& test) {
   return std::ranges::any_of(model.table, [&test](const ModuleSpec& module) {
-    return std::ranges::any_of(module.slices, test, &Slice::name);
+    return module.kind != ModuleKind::parameter && std::ranges::any_of(module.slices, test, &Slice::name);
   });
 }
 
@@ -121,7 +126,8 @@ std::set<std::string> select_whole(const ModelSpec& model, const std::vector<std
   std::set<std::string> whole;
   for (const ModuleSpec& module : model.table) {
     for (const Slice& slice : module.slices) {
-      if (std::ranges::any_of(parents, [&slice](const std::string& parent) { return is_within(slice.name, parent); }))
+      const std::string name = module_name(module, slice);
+      if (std::ranges::any_of(parents, [&name](const std::string& parent) { return is_within(name, parent); }))
         whole.insert(slice.name);
     }
   }
@@ -183,6 +189,7 @@ AdapterSpec select_modules(const ModelSpec& model, LoraOptions options) {
 
   std::map<std::string, LoraShape> selected;
   for (const ModuleSpec& module : model.table) {
+    if (module.kind == ModuleKind::parameter) continue;
     const bool is_in_layers = layers.empty() || std::ranges::count(layers, module.layer) > 0;
     for (const Slice& slice : module.slices) {
       // A module that is given by its full name, such as lm_head, is a target in whichever layer.

@@ -74,7 +74,7 @@ Weight Model::take_weight(const ModuleSpec& row, DType dtype) {
 Module Model::take_module(const ModuleSpec& row) {
   Arena& arena = device_.arena();
   const DType compute_dtype = config_.compute_dtype;
-  const DType dtype = row.is_matrix() ? config_.weight_dtype : compute_dtype;
+  const DType dtype = config_.dtype_of(row);
   const int64_t rows = row.padded_rows();
   const int64_t ranks = ranks_of(row);
   spare_cols_ = std::max(spare_cols_, round_up(ranks, kMarginCols));

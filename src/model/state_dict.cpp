@@ -110,7 +110,7 @@ std::vector<Trainable> trainables(const Model& model) {
     if (config.adapter && module.lora) runs[0].buckets.emplace_back(layer, bucket_of(*module.lora));
     if (!module.weight_grad || config.is_tied_head(spec)) continue;
     runs.push_back({.parameter = {module.weight.matrix(), module.weight_grad},
-                    .decays = spec.kind != ModuleKind::norm,
+                    .decays = spec.kind != ModuleKind::norm && !spec.name().ends_with("_bias"),
                     .parts = prefixed(prefix, module.named_weights()),
                     .is_embedding = spec.kind == ModuleKind::embedding,
                     .buckets = {{layer, module.weight_grad}}});

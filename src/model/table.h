@@ -35,6 +35,10 @@ struct TableWriter {
   }
 
   ModuleId add_norm(const std::string& name) const { return add_norm(name, hidden_size); }
+
+  ModuleId add_parameter(const std::string& name, int64_t width) const {
+    return add({.kind = ModuleKind::parameter, .slices = {{name}}, .cols = width});
+  }
 };
 
 }  // namespace onefit

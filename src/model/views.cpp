@@ -56,10 +56,12 @@ void copy_trained(const Model& frozen, const Model& original) {
 }
 
 Model with_own_modules(Model model, const std::set<std::string>& names, Arena& place) {
-  const auto like = [&](const Tensor& t) {
-    return t.count() > 0 ? place.take(Purpose::adapter, model.config().compute_dtype, t.rows, t.cols) : t;
-  };
+  const ModelConfig& config = model.config();
   for (Module& module : model.modules()) {
+    const DType dtype = module.spec->is_matrix() ? config.compute_dtype : config.dtype_of(*module.spec);
+    const auto like = [&](const Tensor& t) {
+      return t.count() > 0 ? place.take(Purpose::adapter, dtype, t.rows, t.cols) : t;
+    };
     if (names.contains(module.spec->name())) set_frozen(module, like(module.weight.matrix()), like);
   }
   return model;

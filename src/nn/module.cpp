@@ -4,6 +4,10 @@
 
 namespace onefit {
 
+std::string ModuleSpec::weight_name(const Slice& slice) const {
+  return kind == ModuleKind::parameter ? slice.name : slice.name + ".weight";
+}
+
 int64_t ModuleSpec::rows() const {
   int64_t total = 0;
   for (const Slice& slice : slices) total += slice.rows;
@@ -32,8 +36,8 @@ void Gradient::clear_stale(Device& device) const {
 std::vector<NamedTensor> Module::named_weights() const {
   std::vector<NamedTensor> tensors;
   for (int64_t first = 0; const Slice& slice : spec->slices) {
-    NamedTensor& named = tensors.emplace_back(weight.named(slice.name + ".weight", first, slice.rows));
-    named.is_vector = spec->kind == ModuleKind::norm;
+    NamedTensor& named = tensors.emplace_back(weight.named(spec->weight_name(slice), first, slice.rows));
+    named.is_vector = spec->kind == ModuleKind::norm || spec->kind == ModuleKind::parameter;
     named.is_filter = spec->kind == ModuleKind::filter;
     named.is_transposed = spec->is_transposed;
     named.row_sharding = slice.row_sharding;

@@ -16,6 +16,7 @@ enum class ModuleKind : uint8_t {
   norm,       ///< [1, width]
   linear,     ///< [outputs, inputs]
   filter,     ///< [channels, taps], of a depthwise convolution
+  parameter,  ///< fp32 [1, width], which belongs to no module of its own and so has no ".weight" in its name
 };
 
 /// A module of the checkpoint. Linear ones that read the same input are stacked into one matrix.
@@ -49,6 +50,7 @@ struct ModuleSpec {
   bool has_partial_gradient = false;  ///< It is replicated, but each shard applies it to a part of the activations.
 
   const std::string& name() const { return slices[0].name; }
+  std::string weight_name(const Slice& slice) const;
   int64_t rows() const;
   int64_t padded_rows() const { return round_up(rows(), row_multiple); }
 

@@ -49,7 +49,7 @@ std::string fingerprint_base(const ModelSpec& spec, const TensorIndex& weights) 
   for (const ModuleSpec& module : spec.table) {
     if (spec.tied && spec.is_head(module)) continue;  // Some formats store it, and others do not.
     for (const Slice& slice : module.slices) {
-      if (const StoredTensor* stored = weights.find(slice.name + ".weight")) add_sample(fingerprint, *stored);
+      if (const StoredTensor* stored = weights.find(module.weight_name(slice))) add_sample(fingerprint, *stored);
     }
   }
   return fingerprint.text();
