@@ -2,7 +2,9 @@ cmake_minimum_required(VERSION 3.25)
 project(onefit VERSION 0.1.0 LANGUAGES CXX)
 
 set(ONEFIT_CUDA AUTO CACHE STRING "Build the CUDA plug-in: ON, OFF, or AUTO to build it if the toolkit allows")
-set(ONEFIT_CUDA_ARCHS "75-real;80-real;89-real;90a-real;80-virtual" CACHE STRING "As CMAKE_CUDA_ARCHITECTURES")
+# Each serves the later cards of its generation too, as 80 does 8.6 and 8.9. The PTX serves other generations.
+set(ONEFIT_CUDA_ARCHS "75-real;80-real;90a-real;100-real;120-real;80-virtual" CACHE STRING
+  "As CMAKE_CUDA_ARCHITECTURES")
 option(ONEFIT_TESTS "Build the C++ tests, examples and benchmarks" OFF)
 option(ONEFIT_UNITY "Compile each folder of the engine as one unit" ON)
 

@@ -1,6 +1,7 @@
 """The benchmarks on onefit, through its public interface."""
 
 import multiprocessing
+import os
 import resource
 import shutil
 import subprocess
@@ -172,6 +173,8 @@ def plan(work: Planning) -> Figures:
 
 
 def measure(work: Workload) -> Figures:
+    if work.as_t4:
+        os.environ["ONEFIT_CUDA_SM"] = "75"
     programs: dict[type, Any] = {
         Sft: sft,
         Grpo: grpo,

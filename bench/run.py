@@ -41,7 +41,7 @@ def report(name: str, peer_module: str | None) -> str:
     parts = [f"{name}: {describe(ours, unit)}"]
     if isinstance(work, Sft | Generate | Grpo) and work.device != "cpu":
         parts.append(f"{speed_over(work.limit()):.1%} of the limit of {describe({'result': work.limit()}, unit)}")
-    if peer_module and (peer := call_apart(peer_module, "measure", name)):
+    if peer_module and not work.as_t4 and (peer := call_apart(peer_module, "measure", name)):
         parts.append(f"{speed_over(peer['result']):.2f} x the peer's {describe(peer, unit)}")
     return " | ".join(parts)
 

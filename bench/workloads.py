@@ -24,6 +24,7 @@ class Workload:
     device: str = "cuda:0"
     budget: str | None = None
     nf4: bool = False
+    as_t4: bool = False  # With the kernels that a T4 is given, so in fp16. It has no peer.
 
     @property
     def folder(self) -> Path:
@@ -137,6 +138,7 @@ class Planning(Workload):
 
 SMALL, MEDIUM, LARGE = "qwen2-0.5b", "llama-3.2-1b", "llama-3.1-8b"
 DEMO = "smollm2-135m"
+T4_MEMORY = "15095MiB"
 
 WORKLOADS: dict[str, Workload] = {
     "sft-0.5b": Sft(SMALL),
@@ -167,6 +169,9 @@ WORKLOADS: dict[str, Workload] = {
     "grpo-qwen3-4b-long": Grpo("qwen3-4b", prompt=2048, steps=3),
     "long-prompts-shared": Grpo(MEDIUM, prompt=2048, steps=2),
     "long-prompts-apart": Grpo(MEDIUM, prompt=2048, steps=2, share_prompts=False),
+    "t4-sft-1b": Sft(MEDIUM, steps=6, as_t4=True, budget=T4_MEMORY),
+    "t4-sft-8b-nf4": Sft(LARGE, steps=2, nf4=True, as_t4=True, budget=T4_MEMORY),
+    "t4-grpo-4b-nf4": Grpo("qwen3-4b", steps=2, nf4=True, as_t4=True, budget=T4_MEMORY),
     "start-generate": Start(MEDIUM, adapter=False),
     "start-sft": Start(MEDIUM, trains=True),
     "load-8b": Loading(LARGE),

@@ -46,6 +46,7 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(name))
         .def_rw(FIELD(revision))
         .def_rw(FIELD(dtype))
+        .def_rw(FIELD(prefers_fp16))
         .def_rw(FIELD(dummy))
         .def_rw(FIELD(lora))
         .def_rw(FIELD(adapter))

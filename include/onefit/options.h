@@ -54,7 +54,7 @@ struct TensorEntry {
 struct ModelOptions {
   std::filesystem::path folder;     ///< A Hugging Face folder: config.json and the weights.
   std::string name;                 ///< How saved adapters name their base. Default: the folder.
-  std::string dtype = "auto";       ///< "auto", "bfloat16" or "float32".
+  std::string dtype = "auto";       ///< "auto", "bfloat16", "float16" or "float32".
   bool dummy = false;               ///< Seeded random weights in place of the files'.
   std::optional<LoraOptions> lora;  ///< A new adapter.
   std::filesystem::path adapter;    ///< Or a saved one: a PEFT folder.
@@ -67,7 +67,8 @@ struct ModelOptions {
   std::string config_overrides{};  ///< A JSON object, whose fields replace those of config.json.
   /// Of a reward model: the longest prompt with a whole completion, in its own tokens, if the caller has counted it.
   int64_t max_input_length = 0;
-  std::string revision{};  ///< The hub's commit of `name`, which saved adapters record.
+  std::string revision{};     ///< The hub's commit of `name`, which saved adapters record.
+  bool prefers_fp16 = false;  ///< The dtype "auto" is fp16 on every GPU, and not only on those with no bf16.
 };
 
 using Environment = std::map<std::string, std::string>;

@@ -39,7 +39,7 @@ constexpr int64_t size_of(DType dtype) { return traits_of(dtype).size; }
 constexpr const char* name_of(DType dtype) { return traits_of(dtype).name; }
 constexpr bool is_float(DType dtype) { return traits_of(dtype).is_float; }
 
-/// Whether activations may have it.
-constexpr bool is_compute_dtype(DType dtype) { return dtype == DType::f32 || dtype == DType::bf16; }
+/// bf16 or fp16, which tensor cores take.
+constexpr bool is_half_precision(DType dtype) { return is_float(dtype) && size_of(dtype) == 2; }
 
 }  // namespace onefit

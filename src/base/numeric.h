@@ -27,20 +27,4 @@ ONEFIT_SHARED To same_bits(From from) {
   return to;
 }
 
-/// An fp32 number as the nearest bf16 and the 16 bits that it dropped. GEMMs read `high` alone; the optimiser reads
-/// both, so it works on exact fp32 master weights for two extra bytes each.
-struct SplitFloat {
-  uint16_t high;
-  int16_t low;
-};
-
-ONEFIT_SHARED SplitFloat split_float(float value) {
-  const auto bits = same_bits<uint32_t>(value);
-  return {static_cast<uint16_t>((bits + 0x8000U) >> 16), static_cast<int16_t>(bits & 0xFFFFU)};
-}
-
-ONEFIT_SHARED float join_float(SplitFloat value) {
-  return same_bits<float>((static_cast<uint32_t>(value.high) << 16) + static_cast<uint32_t>(int32_t{value.low}));
-}
-
 }  // namespace onefit

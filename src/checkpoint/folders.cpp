@@ -90,7 +90,8 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
   const bool dequantizes = !model_config.quantized.empty() && !keep_quantized;
   require(dequantizes || model_config.quantized.empty() || model.spec().shards == 1,
           "A model in shards cannot be saved in four bits. Use save_merged, or open it on one device.");
-  const DType dtype = dequantizes && model_config.weight_dtype == DType::f32 ? DType::bf16 : model_config.weight_dtype;
+  const DType frozen = model_config.saved_dtype.value_or(model_config.weight_dtype);
+  const DType dtype = dequantizes && frozen == DType::f32 ? DType::bf16 : frozen;
   std::vector<SavedTensor> tensors;
   std::vector<RawTensor> raw;
   for (const Module& module : model.modules()) {
@@ -118,7 +119,7 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
   config["tie_word_embeddings"] = tied;
   config["dtype"] = config["torch_dtype"] = name_of(masters.empty() || model_config.adapter ? dtype : DType::f32);
   config.erase("quantization_config");
-  if (!raw.empty()) config["quantization_config"] = quantization_config(model_config, model_config.weight_dtype);
+  if (!raw.empty()) config["quantization_config"] = quantization_config(model_config, frozen);
   write_json(folder / "config.json", config);
   if (const std::string& generation = model.spec().generation_config; !generation.empty()) {
     write_json(folder / "generation_config.json", Json::parse(generation));

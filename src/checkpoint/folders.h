@@ -42,7 +42,7 @@ void write_trained(Device& device, const Model& model, const ModelOptions& sourc
 
 void load_trained(Device& device, Model& model, const MasterWeights& masters, const fs::path& folder);
 
-/// Completes the loading of what the run trains, if its files hold more bits than bf16.
+/// Completes the loading of what the run trains, if its files hold more than its 16 bits.
 void load_first_masters(const Model& model, const ModelOptions& source, const MasterWeights& masters);
 
 }  // namespace onefit

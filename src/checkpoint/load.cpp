@@ -44,6 +44,7 @@ void load_tensors(Device& device, const TensorIndex& index, const std::vector<Na
     read_ahead(device, chunks, shard == 0 ? listener : nullptr);
   });
   device.wait();
+  loader.require_no_overflow();
 }
 
 void randomise_base(const Model& model, uint64_t seed) {

@@ -4,21 +4,20 @@
 
 #include <algorithm>
 
+#include "base/half.h"
 #include "checkpoint/stream.h"
 #include "ops/ops.h"
 
 namespace onefit {
 namespace {
 
-float widen_f16(uint16_t bits) {
-  const uint32_t magnitude = (bits & 0x7FFFU) << 13;
-  const bool is_finite = (bits & 0x7C00U) != 0x7C00U;
-  const float value = is_finite ? same_bits<float>(magnitude) * 0x1p112F : same_bits<float>(magnitude | 0x7F800000U);
-  return (bits & 0x8000U) != 0 ? -value : value;
+float widen(uint32_t bits, DType dtype) {
+  return dtype == DType::f16 ? widen_f16(bits) : same_bits<float>(dtype == DType::bf16 ? bits << 16 : bits);
 }
 
 /// On the host, since the split rounds a tie another way than a device's conversion does.
-void load_piece(const MasterWeight& master, const File& file, const FileRegion& region, int64_t row, int64_t col) {
+void load_piece(const MasterWeight& master, const File& file, const FileRegion& region, DType dtype, int64_t row,
+                int64_t col) {
   std::vector<std::byte> stored(region.bytes());
   region.read(file, stored.data());
   std::vector<uint16_t> high(region.rows * region.cols);
@@ -26,7 +25,7 @@ void load_piece(const MasterWeight& master, const File& file, const FileRegion& 
   for (size_t i = 0; i < high.size(); ++i) {
     uint32_t bits = 0;
     region.size == sizeof(float) ? std::memcpy(&bits, &stored[4 * i], 4) : std::memcpy(&bits, &stored[2 * i], 2);
-    const SplitFloat split = split_float(region.size == sizeof(float) ? same_bits<float>(bits) : widen_f16(bits));
+    const SplitFloat split = split_float(widen(bits, dtype), master.high.tensor.dtype);
     high[i] = split.high;
     low[i] = split.low;
   }
@@ -42,7 +41,7 @@ void load_shard(const MasterWeight& master, const StoredTensor& stored, int shar
     const int64_t each = std::max<int64_t>(1, kStreamBytes / 2 / (cols.size * size_of(DType::f32)));
     for (int64_t first = 0; first < rows.size; first += each) {
       const FileRegion piece = whole.part(rows.whole + first, std::min(each, rows.size - first), cols.whole, cols.size);
-      load_piece(master, file, piece, rows.own + first, cols.own);
+      load_piece(master, file, piece, stored.dtype.value(), rows.own + first, cols.own);
       master.device->wait();  // or uploads would pile up in host memory
     }
   }
@@ -62,7 +61,7 @@ void use_master(SavedTensor& saved, const MasterWeights& masters) {
 void load_masters(const TensorIndex& index, const MasterWeights& masters) {
   for (const MasterWeight& master : masters) {
     const StoredTensor& stored = index.at(master.high.name);
-    if (stored.dtype != DType::bf16) {
+    if (stored.dtype != master.high.tensor.dtype) {
       master.device->for_shards([&](int shard) { load_shard(master, stored, shard); });
     } else if (master.low) {
       master.device->run(Fill{master.low});

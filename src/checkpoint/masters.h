@@ -1,4 +1,4 @@
-// fp32 master weights: a trained bf16 weight together with the low bits that the optimiser keeps. See `SplitFloat`.
+// fp32 master weights: a trained 16-bit weight with the low bits that the optimiser keeps. See `SplitFloat`.
 #pragma once
 
 #include <vector>
@@ -14,7 +14,7 @@ struct TensorIndex;
 
 struct MasterWeight {
   Device* device = nullptr;
-  NamedTensor high;  ///< bf16.
+  NamedTensor high;  ///< bf16 or fp16.
   Tensor low;        ///< i16, of the same shape. Absent if another replica owns it.
 };
 
@@ -26,7 +26,7 @@ bool stores_masters(const ModelOptions& source);
 /// If the tensor is among them, has it saved as its master, in fp32.
 void use_master(SavedTensor& saved, const MasterWeights& masters);
 
-/// After `load_tensors` has rounded them to bf16: makes these weights exactly what the files hold.
+/// After `load_tensors` has rounded them to 16 bits: makes these weights exactly what the files hold.
 void load_masters(const TensorIndex& index, const MasterWeights& masters);
 
 }  // namespace onefit

@@ -68,7 +68,12 @@ const std::vector<std::string>& notes_of(const Adapter& adapter) { return adapte
 
 void Adapter::load(Device& device, const Model& model, int slot) const {
   clear_slot(model, slot);
-  if (written_at(index_) == written_) load_tensors(device, index_, slot_tensors(model, spec, slot));
+  try {
+    if (written_at(index_) == written_) load_tensors(device, index_, slot_tensors(model, spec, slot));
+  } catch (const Error&) {
+    clear_slot(model, slot);  // of what overflowed in fp16, which other requests would catch
+    throw;
+  }
   if (written_at(index_) == written_) return;
   clear_slot(model, slot);
   fail(index_.origin, " has changed or gone since it was opened.");

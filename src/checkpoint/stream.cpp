@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/half.h"
 #include "io/staged_path.h"
 #include "model/state_dict.h"
 #include "nn/lora.h"
@@ -75,7 +76,7 @@ Bytes download_master(Device& device, const Tensor& high, const Tensor& low) {
   const std::vector<int16_t> lows = device.download<int16_t>(low).get();
   Bytes bytes(highs.size() * sizeof(float));
   for (size_t i = 0; i < highs.size(); ++i) {
-    const float value = join_float({highs[i], lows[i]});
+    const float value = join_float({highs[i], lows[i]}, high.dtype);
     std::memcpy(&bytes[i * sizeof(float)], &value, sizeof(float));
   }
   return bytes;
@@ -172,8 +173,9 @@ void run_dummy_save(const Model& model, const std::vector<NamedTensor>& state) {
   };
   std::ranges::for_each(as_they_are(state), save);
   std::ranges::for_each(as_they_are(adapter_tensors(model)), save);
+  const DType dtype = model.config().saved_dtype.value_or(model.config().weight_dtype);
   for (const Module& module : model.modules()) {
-    for (const NamedTensor& named : module.named_weights()) save(merged(module, named, model.config().weight_dtype));
+    for (const NamedTensor& named : module.named_weights()) save(merged(module, named, dtype));
   }
 }
 

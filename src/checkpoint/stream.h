@@ -16,7 +16,7 @@ struct SavedTensor {
   DType dtype;                      ///< In the file.
   const LoraSlice* fold = nullptr;  ///< An adapter to add on the way.
   Device* holder = nullptr;         ///< If another replica has it.
-  Tensor low{};                     ///< The low bits of a bf16 source that is saved as its fp32 master.
+  Tensor low{};                     ///< The low bits of a 16-bit source that is saved as its fp32 master.
 };
 
 /// Each in the dtype that it has.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "model/headroom.h"
+
 namespace onefit {
 namespace {
 
@@ -118,6 +120,7 @@ void Sequence::accept(int32_t token, LogProbs logprobs) {
   Completion& made = completion();
   --in_flight_;
   if (!dead_end_.empty()) return fail(dead_end_);
+  if (token == kNoToken) return fail(concat("The model's logits are not finite. ", kOverflowAdvice));
   tokens_.push_back(token);
   made.tokens.push_back(token);
   if (params().logprobs) made.logprobs.push_back(std::move(logprobs));

@@ -28,6 +28,10 @@ struct ModelConfig {
   Offload offload = Offload::nothing;
   AdapterSlots slots{};
   int replicas = 1;
+  /// Whether the loss and the activations are scaled to stay in fp16's range. The CPU does so if fp16 is named, though
+  /// it computes in fp32, where that changes no result.
+  bool scales_for_fp16 = false;
+  std::optional<DType> saved_dtype{};  ///< Of frozen matrices in a saved model, if it is not the weight dtype.
 
   DType dtype_of(const ModuleSpec& module) const {
     if (module.kind == ModuleKind::parameter) return DType::f32;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "model/headroom.h"
 #include "model/sublayer.h"
 #include "nn/embedding.h"
 #include "nn/rope.h"
@@ -28,8 +29,9 @@ struct ModelSpec {
   int64_t position_offset = 0;  ///< The row of the position table that position 0 reads.
   std::vector<RopeTable> rope_tables;
   EmbeddingSpec lookup;
-  float logit_cap = 0;  ///< See `SoftCap`. Zero is none.
-  bool tied = false;    ///< The head is the embedding.
+  float logit_cap = 0;     ///< See `SoftCap`. Zero is none.
+  bool tied = false;       ///< The head is the embedding.
+  Headroom fp16_headroom;  ///< For a family whose activations are known to pass 65,504.
   DType declared_dtype = DType::f32;
   std::optional<QuantizationOptions> declared_quantization;
   std::vector<std::string> default_targets{"q_proj", "v_proj"};  ///< Of LoRA.

@@ -11,6 +11,7 @@ namespace onefit {
 struct EmbeddingSpec {
   float scale = 1;
   int32_t padding_token = -1;  ///< Its row gets no gradient.
+  float stream_scale = 1;      ///< Multiplies its output, noise included. See `Headroom`.
 };
 
 /// NEFTune: uniform noise on the embeddings of some rows, of up to `size` over the root of their width.

@@ -54,7 +54,7 @@ class Call {
     if (is_fused_) {
       FusedLinear op = as_fused(module_, out.data, x_.data, {}, rows.adapters);
       if (fuses_norm_) op.norm_weight = norm_->weight.matrix();
-      if (norm_ != nullptr) op.epsilon = norm_->spec->norm.epsilon;
+      if (norm_ != nullptr) op.epsilon = norm_->spec->norm.scaled_epsilon();
       run_fused(context_.device, module_, op);
       return epilogue.run(context_.device);
     }
@@ -82,19 +82,19 @@ Value& linear(const NnContext& context, const Module& module, NormedInput in, co
   return out;
 }
 
-Value& linear_activate(const NnContext& context, const Module& module, NormedInput in, Activation function,
-                       bool gated) {
+Value& linear_activate(const NnContext& context, const Module& module, NormedInput in, Activation function, bool gated,
+                       float scale) {
   const Call call(context, module, in);
   const int64_t cols = module.spec->rows();
-  const bool fuses_swiglu = call.is_fused() && gated && function == Activation::silu;
+  const bool fuses_swiglu = call.is_fused() && gated && function == Activation::silu && scale == 1;
   Value& product = call.make_output(fuses_swiglu ? cols / 2 : cols);
   if (fuses_swiglu) {
     call.run(product, {});
     return product;
   }
   Value& out = call.make_output(gated ? cols / 2 : cols);
-  call.run(product, {Activate{out.data, product.data, function}, product.wants_grad});
-  out.pending_backward = {product.data, {}, function};
+  call.run(product, {Activate{out.data, product.data, function, scale}, product.wants_grad});
+  out.pending_backward = {product.data, {}, function, scale};
   context.tape.record(out, {&product}, [&context, &product, &out] {
     Tape::gradient_over(product);
     if (!out.pending_backward) return;

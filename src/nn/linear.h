@@ -16,8 +16,9 @@ using InPlaceEpilogue = std::function<Epilogue(const Tensor&)>;
 
 Value& linear(const NnContext& context, const Module& module, NormedInput in, const InPlaceEpilogue& epilogue = {});
 
-/// f(module(in)) or, if it is `gated`, f(gate) * up of that output's halves.
-Value& linear_activate(const NnContext& context, const Module& module, NormedInput in, Activation function, bool gated);
+/// f(module(in)) or, if it is `gated`, f(gate) * up of that output's halves; times `scale`.
+Value& linear_activate(const NnContext& context, const Module& module, NormedInput in, Activation function, bool gated,
+                       float scale = 1);
 
 /// residual + module(x). If it `ends_block`, a recomputation skips the GEMM, whose result it has no use for.
 Value& add_linear(const NnContext& context, Value& residual, const Module& module, Value& x, bool ends_block);

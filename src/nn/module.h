@@ -30,6 +30,10 @@ struct NormSpec {
   float epsilon = 0;
   bool layer_norm = false;  ///< Otherwise RMSNorm.
   float gain_offset = 0;    ///< Added to the weights.
+  float input_scale = 1;    ///< Its input comes multiplied by this,
+  float output_scale = 1;   ///< and it multiplies its output by this. See `Headroom`.
+
+  float scaled_epsilon() const { return epsilon * input_scale * input_scale; }
 };
 
 constexpr int kNoLayer = -1;

@@ -15,10 +15,11 @@ auto normalise(const NnContext& context, const Module& module, const Tensor& out
     const int64_t cols = 2 * in.cols / weight.cols;
     stats = device.arena().take(Purpose::activations, DType::f32, context.tape.capacity(), cols).head(in.rows);
   }
-  device.run(Norm{out, in, weight, module.bias.value, stats, spec.epsilon, spec.layer_norm, spec.gain_offset});
+  device.run(Norm{out, in, weight, module.bias.value, stats, spec.scaled_epsilon(), spec.layer_norm, spec.gain_offset,
+                  spec.output_scale});
   return [=, &device, &module](const GradientOut& d_in, const Tensor& d_out) {
     device.run(NormBackward{d_in.tensor, module.weight_grad, module.bias.grad, d_out, in, weight, stats,
-                            spec.layer_norm, d_in.add, spec.gain_offset});
+                            spec.layer_norm, d_in.add, spec.gain_offset, spec.output_scale});
   };
 }
 

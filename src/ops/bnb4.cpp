@@ -56,7 +56,7 @@ OpInfo op_info(const Bnb4DequantizeScales& op, const Target& /*target*/) {
 
 OpInfo op_info(const Bnb4Dequantize& op, const Target& /*target*/) {
   const bool valid = op.in.is_valid() && op.out.cols == op.in.cols && op.first_row + op.out.rows <= op.in.rows &&
-                     is_compute_dtype(op.out.dtype);
+                     is_float(op.out.dtype);
   return {valid, kNoWorkspace, {op.out.bytes() + op.out.count() / 2}};
 }
 

@@ -6,7 +6,7 @@ namespace onefit {
 OpInfo op_info(const Collective& op, const Target& /*target*/) {
   const bool sums = op.kind == CollectiveKind::all_reduce || op.kind == CollectiveKind::reduce;
   const bool valid =
-      op.data.contiguous() && (!sums || is_compute_dtype(op.data.dtype)) &&
+      op.data.contiguous() && (!sums || is_float(op.data.dtype)) &&
       (op.kind != CollectiveKind::all_gather || (op.in.contiguous() && op.data.bytes() % op.in.bytes() == 0));
   return {valid, kNoWorkspace, kLaunchOnly};
 }

@@ -18,6 +18,10 @@ OpInfo op_info(const Copy& op, const Target& /*target*/) {
   return {valid, kNoWorkspace, {op.out.bytes() + op.in.bytes()}};
 }
 
+OpInfo op_info(const FlagOverflow& op, const Target& /*target*/) {
+  return {indexes(op.flag, 1) && op.in.dtype == DType::f16, kNoWorkspace, kLaunchOnly};
+}
+
 /// The dry back end keeps a timeline of its own for the link.
 OpInfo op_info(const Transfer& op, const Target& /*target*/) {
   return {op.out.bytes() == op.in.bytes() && op.out.contiguous() && op.in.contiguous(), kNoWorkspace, kLaunchOnly};

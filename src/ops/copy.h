@@ -29,6 +29,13 @@ struct Copy {
   bool add = false;
 };
 
+/// Sets `flag` to `mark` if an element is not finite.
+struct FlagOverflow {
+  Tensor flag;  ///< i32 [1, 1]
+  Tensor in;    ///< fp16 [rows, cols]
+  int32_t mark = 1;
+};
+
 /// Copies between the arena and `Backend::host_memory`, either way. It starts when the work before it has ended, and
 /// runs beside the work after it, up to an `AwaitTransfers`. Transfers keep their order.
 struct Transfer {
@@ -60,6 +67,7 @@ struct ScatterRows {
 OpInfo op_info(const Fill& op, const Target& target);
 OpInfo op_info(const FillRandom& op, const Target& target);
 OpInfo op_info(const Copy& op, const Target& target);
+OpInfo op_info(const FlagOverflow& op, const Target& target);
 OpInfo op_info(const Transfer& op, const Target& target);
 OpInfo op_info(const AwaitTransfers& op, const Target& target);
 OpInfo op_info(const GatherRows& op, const Target& target);

@@ -48,11 +48,12 @@ struct Dropout {
   int64_t first_col = 0;  ///< Where `in` starts in a wider matrix.
 };
 
-/// out = f(in), where a gated `in` is [gate, up] and gives f(gate) * up.
+/// out = scale * f(in), where a gated `in` is [gate, up] and gives f(gate) * up.
 struct Activate {
   Tensor out;  ///< [rows, cols]
   Tensor in;   ///< [rows, cols], or [rows, 2 x cols] if gated
   Activation function = Activation::silu;
+  float scale = 1;
 
   bool gated() const { return in.cols == 2 * out.cols; }
 };
@@ -62,6 +63,7 @@ struct ActivateBackward {
   Tensor in;     ///< [rows, cols], or [rows, 2 x cols] if gated
   Tensor d_out;  ///< [rows, cols]
   Activation function = Activation::silu;
+  float scale = 1;
 
   bool gated() const { return in.cols == 2 * d_out.cols; }
 };

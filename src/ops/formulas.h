@@ -110,6 +110,9 @@ struct LogitEdit {
   }
 };
 
+/// In place of a sample, from logits that hold NaN or +inf.
+constexpr int32_t kNoToken = -1;
+
 struct Sampler {
   uint64_t key;
   float temperature;  ///< Zero is greedy.
@@ -142,10 +145,12 @@ struct AdamSettings {
   float mean_rate;            ///< 1 - beta1.
   float variance_rate;        ///< 1 - beta2.
   float epsilon;
-  float max_norm;  ///< Zero does not clip.
+  float max_norm;     ///< Zero does not clip.
+  float unscale = 1;  ///< One over the loss scale that the gradients carry.
 
-  ONEFIT_SHARED float clip_factor(float sum_squares) const {
-    return max_norm > 0 ? fminf(1, max_norm / (sqrtf(sum_squares) + 1e-6F)) : 1;
+  /// What multiplies each gradient, to unscale and to clip it.
+  ONEFIT_SHARED float gradient_factor(float sum_squares) const {
+    return unscale * (max_norm > 0 ? fminf(1, max_norm / (unscale * sqrtf(sum_squares) + 1e-6F)) : 1);
   }
 
   /// Moves the two moments and returns the new value.

@@ -36,7 +36,10 @@ int64_t workspace_of(const FusedLinear& op, const Target& target) {
   // A row of weights for each thread, and then what the threads have in common.
   if (!target.is_gpu())
     return (target.processors * op.in.cols + kFusedRows * (op.in.cols + op.lora_a.rows + op.weight.rows)) * kFloat;
-  if (op.quantized.empty()) return op.in.rows * kRankSplits * op.lora_a.rows * size_of(op.in.dtype);
+  if (op.quantized.empty()) {
+    const int64_t normed = op.in.dtype == DType::f16 ? op.in.cols : 0;
+    return op.in.rows * (normed + kRankSplits * op.lora_a.rows) * size_of(op.in.dtype);
+  }
   const int64_t partials = target.processors + ceil_div(op.weight.rows, kQuantizedBand);
   return kFusedQuantizedRows * (op.lora_a.rows + op.in.cols) * size_of(op.in.dtype) +
          partials * kQuantizedPassRows * kQuantizedBand * kFloat;

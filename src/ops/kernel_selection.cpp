@@ -14,15 +14,16 @@ int64_t rounded_rows(const MatMul& op) {
   return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(op.out.rows)));
 }
 
-bool is_plain_bf16(const MatMul& op, Form form) {
-  return op.form == form && op.out.dtype == DType::bf16 && !op.addend && !op.bias && op.scale == 1;
+bool is_plain(const MatMul& op, Form form) {
+  return op.form == form && is_half_precision(op.out.dtype) && !op.addend && !op.bias && op.scale == 1;
 }
 
 /// For an epilogue that goes through `cols` columns, `tile_cols` to a tile. With few tiles, or a last wave that is
 /// mostly idle, cuBLASLt's choice of tiles gains more than the fusion saves.
 bool suits_sm90a_gemm(const MatMul& op, const Target& target, KernelBuild build, Form form, int64_t cols,
                       int64_t tile_cols = kSm90aTileCols) {
-  if (!has_sm90a(target, build) || !is_plain_bf16(op, form) || !in_packs(cols, op.out, op.a, op.b)) return false;
+  if (!has_sm90a(target, build) || op.out.dtype != DType::bf16) return false;
+  if (!is_plain(op, form) || !in_packs(cols, op.out, op.a, op.b)) return false;
   const int64_t tiles_m = rounded_rows(op) / kSm90aClusterRows;
   const int64_t whole_waves = round_up(tiles_m * ceil_div(cols, tile_cols), target.processors / 2);
   return tiles_m >= 4 && whole_waves * tile_cols <= 1.1 * tiles_m * cols;
@@ -32,7 +33,7 @@ EpilogueKernel fused_if(bool suits) { return suits ? EpilogueKernel::sm90a : Epi
 
 template <class Next>
 bool is_swiglu(const Next& op) {
-  return op.gated() && op.function == Activation::silu;
+  return op.gated() && op.function == Activation::silu && op.scale == 1;
 }
 
 /// Whether the op only rotates, and rotates all of each head.
@@ -52,8 +53,8 @@ AttentionKernel select_attention(const AnyAttention& op, const Target& target, K
 }  // namespace
 
 GemmKernel select_kernel(const MatMul& op, const Target& target, KernelBuild build) {
-  if (has_sm90(target, build) && op.b_is_ready && is_plain_bf16(op, Form::nt) && op.out.rows <= 128 &&
-      op.out.cols <= 64 && op.out.cols % 8 == 0 && op.k() % kDecodeTileK == 0 && in_packs(8, op.a, op.b)) {
+  if (has_sm90(target, build) && op.b_is_ready && is_plain(op, Form::nt) && op.out.rows <= 128 && op.out.cols <= 64 &&
+      op.out.cols % 8 == 0 && op.k() % kDecodeTileK == 0 && in_packs(8, op.a, op.b)) {
     return GemmKernel::skinny;
   }
   const bool wide = rounded_rows(op) >= kSm90aBand * kSm90aClusterRows && op.out.cols >= 32 * op.k();
@@ -86,11 +87,10 @@ bool can_fuse(const Target& target, const FusedLinear& op) {
     if (rows != op.weight.rows) return false;
     if (!target.is_gpu()) return op.in.rows <= kFusedRows;
     const auto in_tiles = [](const auto& slice) { return slice.rows % 16 == 0 && slice.block >= 64; };
-    return target.has_bf16() && op.in.dtype == DType::bf16 && op.in.rows <= kFusedQuantizedRows &&
-           op.in.cols % kDecodeTileK == 0 && op.quantized.size() <= FusedLinear::kMaxSlices &&
-           std::ranges::all_of(op.quantized, in_tiles);
+    return is_half_precision(op.in.dtype) && op.in.rows <= kFusedQuantizedRows && op.in.cols % kDecodeTileK == 0 &&
+           op.quantized.size() <= FusedLinear::kMaxSlices && std::ranges::all_of(op.quantized, in_tiles);
   }
-  return target.has_bf16() && op.in.dtype == DType::bf16 && op.weight.dtype == DType::bf16 &&
+  return target.is_gpu() && is_half_precision(op.in.dtype) && op.weight.dtype == op.in.dtype &&
          op.in.rows <= kFusedRows && op.in.cols % kDecodeTileK == 0 && op.weight.rows % 16 == 0;
 }
 

@@ -70,6 +70,7 @@ struct MaskLogits {
 };
 
 /// Samples a token a row as its `Sampler` says. `truncate` is whether any of them uses top-k, top-p or min-p.
+/// A row with NaN or +inf gets `kNoToken`, which `ScoreLogits` takes for token zero.
 struct Sample {
   Tensor tokens;    ///< i32 [rows, 1]
   Tensor logits;    ///< [rows, vocabulary]

@@ -17,7 +17,8 @@ bool valid_groups(const Tensor& in, const Tensor& weight, const Tensor& stats) {
 
 OpInfo op_info(const Norm& op, const Target& /*target*/) {
   const bool valid = same_shape(op.out, op.in) && (op.in.dtype == op.out.dtype || op.in.dtype == DType::f32) &&
-                     valid_groups(op.out, op.weight, op.stats) && (!op.bias || alike(op.bias, op.weight));
+                     valid_groups(op.out, op.weight, op.stats) &&
+                     (!op.bias || (alike(op.bias, op.weight) && op.scale == 1));
   return {valid, kNoWorkspace, {2 * op.in.bytes()}};
 }
 

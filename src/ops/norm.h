@@ -16,6 +16,7 @@ struct Norm {
   float epsilon = 0;
   bool layer_norm = false;
   float gain_offset = 0;  ///< Added to each weight.
+  float scale = 1;        ///< Multiplies the output before it is rounded. Not with a bias.
 };
 
 /// d_in = the gradient, or += with `add`; `d_in` may be `d_out`. `d_weight` and `d_bias` accumulate.
@@ -30,6 +31,7 @@ struct NormBackward {
   bool layer_norm = false;
   bool add = false;
   float gain_offset = 0;
+  float scale = 1;
 };
 
 OpInfo op_info(const Norm& op, const Target& target);

@@ -1,7 +1,7 @@
 // What every op must state about itself. An op with no `op_info` overload does not compile as an `Op`.
 //
 // An op is a struct of arguments, outputs first, and never allocates. "Activations" are in the compute dtype: fp32, or
-// bf16 on a GPU. Index tensors are i32, [rows, 1].
+// on a GPU bf16 or fp16. Index tensors are i32, [rows, 1].
 #pragma once
 
 #include <cstdint>

@@ -20,10 +20,10 @@
 namespace onefit {
 
 using OpVariant =
-    std::variant<Fill, FillRandom, Copy, Transfer, AwaitTransfers, Bnb4Quantize, Bnb4QuantizeScales, Bnb4Dequantize,
-                 SoftCap, GatherRows, ScatterRows, SumRows, Dropout, MatMul, KeepRanks, FusedLinear, Norm, NormBackward,
-                 Activate, ActivateBackward, Rope, Attention, AttentionBackward, PagedPrefill, PagedAttention,
-                 ScoreLogits, TopLogits, EditLogits, MaskLogits, Sample, SumSquares, AdamW, Collective,
+    std::variant<Fill, FillRandom, Copy, FlagOverflow, Transfer, AwaitTransfers, Bnb4Quantize, Bnb4QuantizeScales,
+                 Bnb4Dequantize, SoftCap, GatherRows, ScatterRows, SumRows, Dropout, MatMul, KeepRanks, FusedLinear,
+                 Norm, NormBackward, Activate, ActivateBackward, Rope, Attention, AttentionBackward, PagedPrefill,
+                 PagedAttention, ScoreLogits, TopLogits, EditLogits, MaskLogits, Sample, SumSquares, AdamW, Collective,
                  Bnb4DequantizeScales, SummarizeShard, ScoreShard, SquareRows, Power, Multiply, GemmEpilogue<Activate>,
                  GemmEpilogue<ActivateBackward>, GemmEpilogue<Rope>, ShortConv, ShortConvBackward, GatedDeltaNet,
                  GatedDeltaNetBackward>;

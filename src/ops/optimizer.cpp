@@ -17,10 +17,12 @@ OpInfo op_info(const AdamW& op, const Target& /*target*/) {
   const auto matches = [&op](const Tensor& t, DType dtype) { return is_dense(t, dtype, op.value.rows, op.value.cols); };
   const DType moments = op.codebooks ? DType::u8 : DType::f32;
   const auto scales = [&op](const Tensor& t) { return is(t, DType::f32, 1, ceil_div(op.value.count(), kNestedBlock)); };
-  const bool valid = matches(op.value, op.low ? DType::bf16 : DType::f32) && (!op.low || matches(op.low, DType::i16)) &&
-                     matches(op.grad, DType::f32) && matches(op.mean, moments) && matches(op.variance, moments) &&
-                     (!op.codebooks || (is_dense(op.codebooks, DType::f32, 2, 256) && scales(op.mean_scales) &&
-                                        scales(op.variance_scales)));
+  const bool valid =
+      op.value.contiguous() &&
+      (op.low ? is_half_precision(op.value.dtype) && matches(op.low, DType::i16) : op.value.dtype == DType::f32) &&
+      matches(op.grad, DType::f32) && matches(op.mean, moments) && matches(op.variance, moments) &&
+      (!op.codebooks ||
+       (is_dense(op.codebooks, DType::f32, 2, 256) && scales(op.mean_scales) && scales(op.variance_scales)));
   return {valid, kNoWorkspace, {8 * op.grad.bytes()}};
 }
 

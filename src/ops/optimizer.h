@@ -15,7 +15,7 @@ struct SumSquares {
 /// Clips by the gradient norm, updates, and clears `grad`. If that norm is not finite it only clears. All are
 /// contiguous.
 struct AdamW {
-  Tensor value;        ///< [rows, cols]: fp32, or bf16 with `low`
+  Tensor value;        ///< [rows, cols]: fp32, or 16 bits with `low`
   Tensor low;          ///< i16 [rows, cols]: the low bits of each `SplitFloat` master weight
   Tensor grad;         ///< fp32 [rows, cols]
   Tensor mean;         ///< [rows, cols]: fp32, or u8 with `codebooks`

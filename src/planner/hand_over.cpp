@@ -1,4 +1,6 @@
 // What a trainer may change when it takes over the weights of another.
+#include <utility>
+
 #include "planner/job.h"
 #include "planner/ranks.h"
 
@@ -27,6 +29,7 @@ Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, Eng
     if (options.tensor_parallel_size == 1) options.tensor_parallel_size = earlier.placement.shards();
   }
   if (model.dtype == "auto") model.dtype = earlier.source.dtype;
+  const bool asks_for_fp16 = std::exchange(model.prefers_fp16, earlier.source.prefers_fp16);
   keep(name_ranks(list_ranks(options)) == earlier.placement.names() && options.target == earlier.options.target,
        "its device must be ", join(earlier.placement.names(), ","), ", with no other target");
   keep(options.tensor_parallel_size == earlier.placement.shards(), "its tensor_parallel_size must be ",
@@ -38,6 +41,8 @@ Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, Eng
   keep(job.model_config.quantized == held.quantized, "its quantization_config must be the same");
   keep(job.model_config.spec.max_positions == held.spec.max_positions,
        "its max_model_len cannot change LongRoPE's factors");
+  if (asks_for_fp16 && held.compute_dtype == DType::bf16)
+    job.notes.emplace_back("The weights that this trainer takes over stay in bfloat16, though it asks for float16.");
   job.inherits = true;
   job.placement = Placement(options, inherited, &earlier.placement);
   job.model_config = held;

@@ -1,5 +1,6 @@
 // What a job's weights are stored and computed in.
 #include "checkpoint/folders.h"
+#include "model/headroom.h"
 #include "planner/job.h"
 
 namespace onefit {
@@ -32,30 +33,44 @@ void choose_formats(ModelConfig& config, const ModelOptions& source, const std::
   if (config.spec.shards > 1) check_quantized_shards(config);
 }
 
+std::optional<DType> named_dtype(const ModelOptions& source) {
+  require_one_of("dtype", source.dtype, {"auto", "bfloat16", "float16", "float32"});
+  for (const DTypeTraits& traits : kDTypes) {
+    if (source.dtype == traits.name) return traits.dtype;
+  }
+  return {};
+}
+
+DType default_on_cpu(const ModelConfig& config, const std::optional<TensorIndex>& weights) {
+  const DType stored = weights ? stored_dtype(config.spec, *weights) : config.spec.declared_dtype;
+  const bool trains_matrices = config.trainable && (!config.adapter || !config.adapter->whole.empty());
+  // With its master, a trained fp16 matrix would be no smaller.
+  return stored == DType::f16 && trains_matrices ? DType::f32 : stored;
+}
+
 }  // namespace
 
 void choose_dtypes(ModelConfig& model_config, const ModelOptions& source, const Placement& placement) {
   const std::optional<TensorIndex> weights = find_weights(source);
   choose_formats(model_config, source, weights);
   const Target& target = placement.target();
-  require_one_of("dtype", source.dtype, {"auto", "bfloat16", "float32"});
+  const std::optional<DType> named = named_dtype(source);
   if (target.is_gpu()) {
-    require(source.dtype != "bfloat16" || target.has_bf16(), placement.name(), " (", target.name,
-            ") has no bfloat16. Use dtype=\"auto\", which is float32 there.");
+    require(named != DType::bf16 || target.has_bf16(), placement.name(), " (", target.name,
+            ") has no bfloat16, which takes a card and a build for compute capability 8.0 or later. ",
+            "Use dtype=\"auto\", which is float16 there.");
     model_config.weight_dtype = model_config.compute_dtype =
-        source.dtype != "float32" && target.has_bf16() ? DType::bf16 : DType::f32;
-    return;
+        named.value_or(target.has_bf16() && !source.prefers_fp16 ? DType::bf16 : DType::f16);
+  } else {
+    model_config.compute_dtype = DType::f32;
+    model_config.weight_dtype = named ? *named : default_on_cpu(model_config, weights);
   }
-  model_config.compute_dtype = DType::f32;
-  if (source.dtype != "auto") {
-    model_config.weight_dtype = source.dtype == "float32" ? DType::f32 : DType::bf16;
-    return;
-  }
-  model_config.weight_dtype = weights ? stored_dtype(model_config.spec, *weights) : model_config.spec.declared_dtype;
-  // The optimiser keeps exact masters for bf16 only.
-  const bool trains_matrices =
-      model_config.trainable && (!model_config.adapter || !model_config.adapter->whole.empty());
-  if (model_config.weight_dtype == DType::f16 && trains_matrices) model_config.weight_dtype = DType::f32;
+  const bool in_fp16 = named.value_or(model_config.compute_dtype) == DType::f16;
+  model_config.scales_for_fp16 = in_fp16;
+  set_headroom(model_config.spec, in_fp16 ? model_config.spec.fp16_headroom : Headroom{});
+  // Other libraries would take the dtype of the files to compute in, and they leave no headroom.
+  const bool avoids_fp16_files = in_fp16 && !named && model_config.spec.declared_dtype != DType::f16;
+  model_config.saved_dtype = avoids_fp16_files ? std::optional(DType::bf16) : std::nullopt;
 }
 
 void choose_dtypes(Job& job) {

@@ -120,8 +120,9 @@ void consider_shards(Remedies& remedies, const Job& job) {
 
 void consider_other_weights(Remedies& remedies, const Job& job) {
   const Target& target = job.placement.target();
-  if (job.model_config.weight_dtype == DType::f32 && (!target.is_gpu() || target.has_bf16())) {
-    remedies.consider("dtype=\"bfloat16\"", [](Job& changed) { changed.source.dtype = "bfloat16"; });
+  if (job.model_config.weight_dtype == DType::f32) {
+    const char* half = name_of(target.is_gpu() && !target.has_bf16() ? DType::f16 : DType::bf16);
+    remedies.consider(concat("dtype=\"", half, "\""), [half](Job& changed) { changed.source.dtype = half; });
   }
   if (job.model_config.trainable && !job.model_config.compact_moments && job.placement.shards() == 1) {
     remedies.consider("optim=\"adamw_8bit\"", [](Job& changed) { changed.model_config.compact_moments = true; });

@@ -1,6 +1,7 @@
 #include "planner/reward_model.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "checkpoint/folders.h"
 #include "model/heads/scalar.h"
@@ -92,6 +93,9 @@ void RewardModel::score_batch(const std::vector<std::span<const int32_t>>& seque
   batch.sequences = segments.stage(staging, {kSequencesAtOnce, length_, length_}, false);
   staging.send();
   const std::vector<float> own = compute_values(ForwardPass(model_, batch, false), kSequencesAtOnce);
+  // A reward of NaN would pass for none.
+  require(std::ranges::all_of(own, [](float value) { return std::isfinite(value); }), "The reward model ",
+          classifier_.source.folder.string(), " gave a value that is not finite. ", kOverflowAdvice);
   for (size_t i = 0; i < chosen.size(); ++i) values[chosen[i]] = own[i];
 }
 

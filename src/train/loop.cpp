@@ -61,11 +61,13 @@ void find_best_checkpoint(TrainContext& context, Progress& progress, const fs::p
 
 }  // namespace
 
-Loop::Loop(TrainOptions options, std::unique_ptr<Method> method, ModelOptions source, RunIdentity identity)
+Loop::Loop(TrainOptions options, std::unique_ptr<Method> method, ModelOptions source, RunIdentity identity,
+           bool scales_loss)
     : options_(std::move(options)),
       method_(std::move(method)),
       source_(std::move(source)),
       identity_(std::move(identity)),
+      scales_loss_(scales_loss),
       folder_(options_.output_dir),
       batching_(method_->batching()),
       max_steps_(count_steps(options_, batching_)),
@@ -175,6 +177,8 @@ Metrics Loop::train(TrainContext& context, const Hooks& hooks, const fs::path& r
     rescue(context, hooks);
     throw;
   }
+  require(state().global_step == 0 || progress_.skipped_steps < state().global_step,
+          "Every step overflowed, so nothing was learned. ", kOverflowAdvice);
   return finish(context, hooks, first_step, seconds_since(began));
 }
 
@@ -243,16 +247,19 @@ void Loop::run_step(TrainContext& context, const Hooks& hooks, const Assignment&
   TrainerState& state = progress_.state;
   Averages unlogged = progress_.unlogged;  // a step that fails leaves no trace in what is saved
   const StepResult result = method_->add_step(context, hooks, assignment, unlogged);
-  const double rate = schedule_(state.global_step);
+  const int64_t updates = state.global_step - progress_.skipped_steps;
+  const double rate = schedule_(updates);
+  const bool has_metrics = !progress_.loss_scale.forward_overflowed();
   double norm = 0;
   context.with_learner([&](const Learner& learner) {
-    const int64_t step = state.global_step + 1;
-    norm = learner.update(options_, rate, step);
-    if (options_.sync_ref_model && step % options_.ref_model_sync_steps == 0 && std::isfinite(norm))
+    norm = learner.update(options_, rate, updates + 1);
+    require(std::isfinite(norm) || scales_loss_, "The gradient of step ", state.global_step + 1,
+            " is not finite (its loss is ", result.loss,
+            "), so it was not applied. Lower learning_rate, or check the weights for NaN.");
+    if (scales_loss_) std::isfinite(norm) ? progress_.loss_scale.after_update() : skip_step(context);
+    if (options_.sync_ref_model && (state.global_step + 1) % options_.ref_model_sync_steps == 0)
       learner.sync_reference(options_.ref_model_mixup_alpha);
   });
-  require(std::isfinite(norm), "The gradient of step ", state.global_step + 1, " is not finite (its loss is ",
-          result.loss, "), so it was not applied. Lower learning_rate, or check the weights for NaN.");
 
   ++state.global_step;
   step_metric_.reset();
@@ -262,11 +269,34 @@ void Loop::run_step(TrainContext& context, const Hooks& hooks, const Assignment&
   }
   if (result.has_signal) steps_without_signal_.reset();
   if (steps_without_signal_ && ++*steps_without_signal_ == kPatience) context.note(kNoSignal);
-  progress_.unlogged = std::move(unlogged);
-  progress_.total_loss += result.loss;
-  progress_.unlogged.add("loss", result.loss);
-  last_step_ = {
-      {"grad_norm", norm}, {"learning_rate", rate}, {"num_tokens", static_cast<double>(state.num_input_tokens_seen)}};
+  if (has_metrics) progress_.unlogged = std::move(unlogged);
+  // A step with no loss counts as the mean of those before it.
+  const double mean_loss = progress_.total_loss / static_cast<double>(std::max<int64_t>(1, state.global_step - 1));
+  progress_.total_loss += has_metrics ? result.loss : mean_loss;
+  progress_.unlogged.add("loss", has_metrics ? result.loss : std::nan(""));
+  last_step_ = {{"grad_norm", std::isfinite(norm) ? norm : std::nan("")},
+                {"learning_rate", rate},
+                {"num_tokens", static_cast<double>(state.num_input_tokens_seen)}};
+  if (!scales_loss_) return;
+  last_step_["loss_scale"] = progress_.loss_scale.value();
+  last_step_["skipped_steps"] = static_cast<double>(progress_.skipped_steps);
+}
+
+/// After an update that found the gradient not finite, and so changed nothing.
+void Loop::skip_step(TrainContext& context) {
+  LossScale& scale = progress_.loss_scale;
+  const bool in_forward = scale.forward_overflowed();
+  if (!scale.after_overflow()) {
+    require(!in_forward, "The forward pass was not finite in ", LossScale::kMostForwardOverflows, " steps in a row. ",
+            kOverflowAdvice);
+    fail("The gradient of step ", state().global_step + 1, " is not finite even at a loss scale of ", scale.value(),
+         ", below which nothing would be learned. ", kOverflowAdvice);
+  }
+  ++progress_.skipped_steps;
+  context.note(concat(in_forward
+                          ? "An activation overflowed in float16, so its step was skipped."
+                          : "A gradient overflowed in float16, so its step was skipped and the loss scale lowered.",
+                      " The logs count such steps as skipped_steps."));
 }
 
 void Loop::log_if_due(const Hooks& hooks) {

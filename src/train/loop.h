@@ -16,9 +16,11 @@ namespace onefit {
 class Loop {
  public:
   /// The options must have passed `check_options`.
-  Loop(TrainOptions options, std::unique_ptr<Method> method, ModelOptions source, RunIdentity identity);
+  Loop(TrainOptions options, std::unique_ptr<Method> method, ModelOptions source, RunIdentity identity,
+       bool scales_loss);
 
   const TrainerState& state() const { return progress_.state; }
+  LossScale* loss_scale() { return scales_loss_ ? &progress_.loss_scale : nullptr; }
   DataPreview preview() const { return method_->preview(); }
   fs::path log_folder() const { return folder_.log_folder(); }
 
@@ -37,6 +39,7 @@ class Loop {
   void take_over_folder(TrainContext& context);
   void run_epoch(TrainContext& context, const Hooks& hooks, int64_t epoch, int64_t first_step);
   void run_step(TrainContext& context, const Hooks& hooks, const Assignment& assignment);
+  void skip_step(TrainContext& context);
   void save(TrainContext& context, const Hooks& hooks);
   void rescue(TrainContext& context, const Hooks& hooks);
   void log_if_due(const Hooks& hooks);
@@ -51,6 +54,7 @@ class Loop {
   std::unique_ptr<Method> method_;
   ModelOptions source_;
   RunIdentity identity_;
+  bool scales_loss_;
   RunFolder folder_;
   Batching batching_;
   int64_t max_steps_;

@@ -26,6 +26,21 @@ std::vector<Metrics> read_history(const JsonFile& file) {
   return history;
 }
 
+/// Older checkpoints have none of these fields.
+void read_loss_scaling(const JsonFile& file, Progress& progress) {
+  const auto count_of = [&](const char* name) {
+    const auto count = file.get<int64_t>(name, 0);
+    if (count < 0 || count > progress.state.global_step) file.refuse(name, "it must be from 0 to global_step");
+    return count;
+  };
+  const double scale = file.get("loss_scale", 0.0);
+  if (scale != 0 && (scale < 0x1p-126 || scale > 0x1p127))
+    file.refuse("loss_scale", "it must be a positive fp32 number");
+  progress.skipped_steps = count_of("skipped_steps");
+  progress.loss_scale = LossScale(
+      {scale, count_of("steps_at_loss_scale"), count_of("overflows_in_a_row"), count_of("forward_overflows_in_a_row")});
+}
+
 }  // namespace
 
 void Averages::add(const std::string& name, double value) {
@@ -58,6 +73,7 @@ void write_progress(const fs::path& path, const Progress& progress) {
   Json history = state.log_history;
   for (Json& entry : history) entry["step"] = entry["step"].get<int64_t>();
   const RunIdentity& identity = progress.identity.value();
+  const LossScale::State& scale = progress.loss_scale.state();
   write_json(path, {{kVersionField, kVersion},
                     {"method", progress.method},
                     {"global_step", state.global_step},
@@ -75,6 +91,11 @@ void write_progress(const fs::path& path, const Progress& progress) {
                     {"unlogged", progress.unlogged.sums},
                     {"total_loss", progress.total_loss},
                     {"steps_per_epoch", progress.steps_per_epoch},
+                    {"skipped_steps", progress.skipped_steps},
+                    {"loss_scale", scale.scale},
+                    {"steps_at_loss_scale", scale.clean_steps},
+                    {"overflows_in_a_row", scale.overflows},
+                    {"forward_overflows_in_a_row", scale.forward_overflows},
                     {"best_saved_metric", or_null(progress.best_saved_metric)},
                     {"base_config", Json::parse(identity.config)},
                     {"base_weights", identity.weights},
@@ -103,6 +124,7 @@ Progress read_progress(const fs::path& path) {
   progress.unlogged.sums = file.get<decltype(Averages::sums)>("unlogged");
   progress.total_loss = file.get<double>("total_loss");
   progress.steps_per_epoch = file.get<int64_t>("steps_per_epoch");
+  read_loss_scaling(file, progress);
   progress.best_saved_metric = version == 1 ? state.best_metric : file.find<double>("best_saved_metric");
   if (version > 1) {
     progress.identity = {Json(file.get<Json::object_t>("base_config")).dump(), file.get<std::string>("base_weights"),

@@ -9,6 +9,7 @@
 
 #include "onefit/training.h"
 #include "train/checkpoints/identity.h"
+#include "train/optimizer/loss_scale.h"
 
 namespace onefit {
 
@@ -32,6 +33,8 @@ struct Progress {
   Averages unlogged;
   double total_loss = 0;
   int64_t steps_per_epoch = 0;
+  int64_t skipped_steps = 0;  ///< For an overflow in fp16. Adam and the schedule count only the others.
+  LossScale loss_scale;
   std::optional<double> best_saved_metric;  ///< That of `best_model_checkpoint`. A better step may not have been saved.
   std::optional<RunIdentity> identity;      ///< None in a checkpoint of version 1.
   std::set<std::string> files;              ///< The others that were written with it. They are not read back.

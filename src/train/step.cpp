@@ -1,6 +1,7 @@
 #include "train/step.h"
 
 #include <atomic>
+#include <cmath>
 #include <mutex>
 #include <numeric>
 
@@ -11,6 +12,9 @@
 
 namespace onefit {
 namespace {
+
+/// The loss scale for weights up to that size.
+using ScaleFor = std::function<double(double)>;
 
 /// One replica's run through some of the groups of a batch. It writes their scores and no others.
 class Pass {
@@ -35,12 +39,13 @@ class Pass {
 
   /// `on_gradients` hears of the last micro-batch, after which they change no more.
   void learn(std::span<const Group> groups, uint64_t dropout_key, const LossHook& loss_hook = {},
-             const std::function<void(int)>& on_gradients = {}) {
+             const ScaleFor& scale_for = {}, const std::function<void(int)>& on_gradients = {}) {
     const std::optional<AdapterSpec>& adapter = model_.config().adapter;
     learning_ = true;
     drops_ = settings_.dropout && adapter && adapter->options.lora_dropout > 0;
     dropout_key_ = dropout_key;
     loss_hook_ = loss_hook;
+    scale_for_ = scale_for;
     const std::vector<std::vector<Part>> micro_batches = split_groups(groups, settings_);
     for (const std::vector<Part>& parts : micro_batches) {
       run(MicroBatch(sequences_, parts, settings_.gather_targets, dropout_key_),
@@ -63,14 +68,14 @@ class Pass {
     Batch batch = pack(staging, micro);
     batch.on_gradients = on_gradients;
     const Tensor targets = staging.add(micro.targets, settings_.tokens);
-    const Tensor weights = staging.add(micro.weights, settings_.tokens);
+    const Tensor weights = staging.add(scaled(micro.weights), settings_.tokens);
     staging.send();
 
     ForwardPass forward(model_, batch, learning_, settings_.recompute, offload_);
     if (loss_hook_) {
       score_targets(forward, {scores, targets}, distribution_, settings_.head_rows);
       keep(micro, device_.download<TokenScore>(scores));
-      device_.upload(weights, weigh(micro));
+      device_.upload(weights, scaled(weigh(micro)));
     }
     score_targets(forward, {scores, targets, learning_ ? weights : Tensor{}}, distribution_, settings_.head_rows);
     // Asked for before the backward pass, so that the host prepares what follows while that runs.
@@ -117,6 +122,15 @@ class Pass {
     return weights;
   }
 
+  std::vector<float> scaled(std::vector<float> weights) const {
+    if (!scale_for_) return weights;
+    float largest = 0;
+    for (const float weight : weights) largest = std::max(largest, std::abs(weight));
+    const auto scale = static_cast<float>(scale_for_(largest));
+    for (float& weight : weights) weight *= scale;
+    return weights;
+  }
+
   Device& device_;
   const StepSettings& settings_;
   std::byte* offload_;
@@ -128,6 +142,7 @@ class Pass {
   bool drops_ = false;
   uint64_t dropout_key_ = 0;
   LossHook loss_hook_;
+  ScaleFor scale_for_;
 };
 
 /// The largest first, each to the replica that has the fewest rows.
@@ -146,6 +161,12 @@ std::vector<std::vector<Group>> share_groups(const std::vector<TrainingSequence>
   return shares;
 }
 
+bool are_finite(const SequenceScores& scores) {
+  return std::ranges::all_of(scores, [](const std::vector<TokenScore>& sequence) {
+    return std::ranges::all_of(sequence, [](const TokenScore& score) { return std::isfinite(score.logprob); });
+  });
+}
+
 }  // namespace
 
 void Learner::on_each(const std::function<void(const Replica&)>& body) const {
@@ -159,9 +180,11 @@ MasterWeights Learner::masters() const {
 }
 
 double Learner::update(const TrainOptions& options, double learning_rate, int64_t step) const {
+  const double scale = loss_scale != nullptr ? loss_scale->value() : 1;
   std::vector<double> norms(replicas.size());
-  in_parallel(replicas.size(),
-              [&](size_t index) { norms[index] = replicas[index].optimizer.update(options, learning_rate, step); });
+  in_parallel(replicas.size(), [&](size_t index) {
+    norms[index] = replicas[index].optimizer.update(options, learning_rate, step, scale);
+  });
   return norms[0];
 }
 
@@ -185,15 +208,27 @@ SequenceScores add_gradients(const Learner& learner, const std::vector<TrainingS
     const std::scoped_lock lock(mutex);
     return loss_hook(sequence, scores);
   };
+  ScaleFor scale_for;
+  if (learner.loss_scale != nullptr) {
+    scale_for = [&](double weight) {
+      const std::scoped_lock lock(mutex);
+      return learner.loss_scale->scale_for(weight);
+    };
+    // The whole batch chooses the first scale, if its weights are known.
+    double largest = 0;
+    for (const TrainingSequence& sequence : sequences) largest = std::max(largest, std::abs(sequence.weight));
+    scale_for(largest);
+  }
   SequenceScores scores(sequences.size());
   const std::vector<std::vector<Group>> shares = share_groups(sequences, learner.replicas.size());
   in_parallel(shares.size(), [&](size_t index) {
     const Replica& replica = learner.replicas[index];
     Pass(replica, learner.settings, Scorer::policy, sequences, distribution, scores)
-        .learn(shares[index], dropout_key, loss_hook ? in_turn : nullptr,
+        .learn(shares[index], dropout_key, loss_hook ? in_turn : nullptr, scale_for,
                [&replica](int layer) { replica.optimizer.send_gradients(layer); });
     replica.optimizer.finish_sending();
   });
+  if (learner.loss_scale != nullptr && !are_finite(scores)) learner.loss_scale->note_forward_overflow();
   return scores;
 }
 
@@ -215,6 +250,9 @@ SequenceScores score_sequences(const Learner& learner, Scorer scorer, const std:
       throw;
     }
   });
+  // There is no step to skip, and a mean of metrics would pass over the NaN.
+  require(learner.loss_scale == nullptr || are_finite(scores),
+          "The forward pass gave log-probabilities that are not finite. ", kOverflowAdvice);
   return scores;
 }
 

@@ -8,6 +8,7 @@
 
 #include "model/heads/language.h"
 #include "train/data/rows.h"
+#include "train/optimizer/loss_scale.h"
 #include "train/optimizer/optimizer.h"
 
 namespace onefit {
@@ -39,7 +40,8 @@ struct Replica {
 struct Learner {
   std::vector<Replica> replicas;
   StepSettings settings;
-  std::function<void()> poll{};  ///< Called before each micro-batch that is only scored. It may throw.
+  std::function<void()> poll{};     ///< Called before each micro-batch that is only scored. It may throw.
+  LossScale* loss_scale = nullptr;  ///< In fp16.
 
   /// Those of all replicas.
   MasterWeights masters() const;
@@ -72,7 +74,8 @@ using SequenceScores = std::vector<std::vector<TokenScore>>;
 using LossHook = std::function<std::vector<double>(int64_t sequence, const SequenceScores&)>;
 
 /// Scores the sequences and adds the gradient of -sum(weight * logprob). A
-/// `loss_hook` costs one more pass through the head, and none through the layers.
+/// `loss_hook` costs one more pass through the head, and none through the layers. Beside one, a sequence's own weight
+/// may give the size of those to come, for the first loss scale.
 SequenceScores add_gradients(const Learner& learner, const std::vector<TrainingSequence>& sequences,
                              Distribution distribution, uint64_t dropout_key, const LossHook& loss_hook = {});
 

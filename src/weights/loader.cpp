@@ -27,7 +27,8 @@ void check_stored(const TensorIndex& index, const NamedTensor& named) {
   if (named.quantized == nullptr || !named.quantized->visit(check)) check_dense(index.at(named.name), named);
 }
 
-Loader::Loader(Device& device, const std::vector<NamedTensor>& tensors) : device_(device), scope_(device.arena()) {
+Loader::Loader(Device& device, const std::vector<NamedTensor>& tensors)
+    : device_(device), tensors_(tensors), scope_(device.arena()) {
   int64_t elements = 0;
   int64_t scratch = 0;
   for (const NamedTensor& named : tensors) {
@@ -38,6 +39,18 @@ Loader::Loader(Device& device, const std::vector<NamedTensor>& tensors) : device
   }
   rows_ = device.arena().take(Purpose::staging, DType::f32, 1, elements);
   scratch_ = device.arena().take(Purpose::staging, DType::u8, 1, scratch);
+  if (std::ranges::none_of(tensors, [](const NamedTensor& named) { return named.tensor.dtype == DType::f16; })) return;
+  overflowed_ = device.arena().take(Purpose::staging, DType::i32, 1, 1);
+  device.run(Fill{overflowed_});
+}
+
+void Loader::require_no_overflow() const {
+  if (!overflowed_) return;
+  int32_t mark = 0;
+  device_.for_shards([&](int /*shard*/) { mark = std::max(mark, device_.download<int32_t>(overflowed_).get()[0]); });
+  if (mark == 0) return;
+  fail(tensors_[mark - 1].name, " has a value that float16 cannot hold: NaN, or one past 65,504. Set ",
+       "dtype=\"bfloat16\" or, on a card with no bfloat16, dtype=\"float32\".");
 }
 
 void Loader::store(const Destination& to, const ShardBlock& chunk,
@@ -58,12 +71,15 @@ void Loader::add_chunks(const TensorIndex& index, const NamedTensor& named, int 
   if (named.quantized != nullptr && named.quantized->visit(add_quantized)) return;
   const StoredTensor& stored = index.at(named.name);
   const DType dtype = stored.dtype.value();
+  const bool may_overflow = named.tensor.dtype == DType::f16 && (dtype != DType::f16 || named.scale != 1);
+  const auto mark = static_cast<int32_t>(&named - tensors_.data() + 1);
   for_chunks(to, dtype, [&](const ShardBlock& chunk) {
     const int64_t rows = chunk.rows.size;
     const int64_t cols = chunk.cols.size;
     const auto convert = [=, this](std::byte* bytes) {
       store(to, chunk, [&](const Tensor& out) {
         device_.run(Copy{out, {bytes, dtype, rows, cols, cols}, to.named.scale});
+        if (may_overflow) device_.run(FlagOverflow{overflowed_, out, mark});
       });
     };
     chunks.push_back(

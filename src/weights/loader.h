@@ -9,7 +9,7 @@ namespace onefit {
 /// Throws, naming the tensor, unless the files hold it with its shape.
 void check_stored(const TensorIndex& index, const NamedTensor& named);
 
-/// Holds the arena's staging buffers, which serve any of the tensors, one after the other.
+/// Holds the arena's staging buffers, which serve any of the tensors, one after the other. Those must outlive it.
 class Loader {
  public:
   Loader(Device& device, const std::vector<NamedTensor>& tensors);
@@ -20,14 +20,19 @@ class Loader {
   /// Fills it with uniform numbers within `mean` ± `radius`, which do not depend on the sharding.
   void fill_random(const NamedTensor& named, int shard, uint64_t key, float mean, float radius) const;
 
+  /// Waits for the chunks that have run, and throws if a value was too large for an fp16 tensor.
+  void require_no_overflow() const;
+
  private:
   /// Has `write` fill the chunk's dense rows, and quantises them if the tensor is quantised.
   void store(const Destination& to, const ShardBlock& chunk, const std::function<void(const Tensor&)>& write) const;
 
   Device& device_;
+  const std::vector<NamedTensor>& tensors_;
   Arena::Scope scope_;
-  Tensor rows_;     // a chunk before it is quantised
-  Tensor scratch_;  // the formats' own
+  Tensor rows_;        // a chunk before it is quantised
+  Tensor scratch_;     // the formats' own
+  Tensor overflowed_;  // i32 [1, 1], with fp16 tensors: one more than the index of one that overflowed
 };
 
 }  // namespace onefit

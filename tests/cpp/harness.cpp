@@ -5,6 +5,7 @@
 
 #include "backends/cpu/cpu.h"
 #include "backends/cuda/cuda.h"
+#include "base/half.h"
 #include "ops/kernel_selection.h"
 
 namespace onefit::test {
@@ -23,8 +24,14 @@ double decode(const std::byte* from, DType dtype) {
   std::memcpy(&bits, from, size_of(dtype));
   if (dtype != DType::f16) return same_bits<float>(dtype == DType::bf16 ? bits << 16 : bits);
   const int exponent = static_cast<int>(bits >> 10 & 31);
-  const double size = std::ldexp((bits & 1023) + (exponent > 0 ? 1024 : 0), std::max(exponent, 1) - 25);
+  const double special = (bits & 1023) == 0 ? INFINITY : NAN;
+  const double size =
+      exponent == 31 ? special : std::ldexp((bits & 1023) + (exponent > 0 ? 1024 : 0), std::max(exponent, 1) - 25);
   return bits >> 15 != 0 ? -size : size;
+}
+
+uint32_t encode(float value, DType dtype) {
+  return dtype == DType::f16 ? round_to_f16(value) : same_bits<uint32_t>(value) >> (dtype == DType::bf16 ? 16 : 0);
 }
 
 }  // namespace
@@ -35,8 +42,10 @@ Table::Table(int64_t rows, int64_t cols, const std::function<double(int64_t, int
 
 std::vector<Setting> settings() {
   std::vector<Setting> all{{false, DType::f32}};
-  if (cuda::device_count() > 0) all.push_back({true, DType::f32});
-  if (cuda::device_count() > 0 && cuda::probe(0).target.has_bf16()) all.push_back({true, DType::bf16});
+  if (cuda::device_count() == 0) return all;
+  all.push_back({true, DType::f32});
+  all.push_back({true, DType::f16});
+  if (cuda::probe(0).target.has_bf16()) all.push_back({true, DType::bf16});
   return all;
 }
 
@@ -61,7 +70,7 @@ Tensor OpTest::put(const Table& table, DType type, int64_t spare) {
   const Tensor tensor = blank(table.rows, table.cols, type, spare);
   Bytes bytes(extent_of(tensor).cols, std::byte{0xFF});
   for (int64_t i = 0; i < tensor.count(); ++i) {
-    const auto bits = same_bits<uint32_t>(static_cast<float>(table.values[i])) >> (type == DType::bf16 ? 16 : 0);
+    const uint32_t bits = encode(static_cast<float>(table.values[i]), type);
     std::memcpy(&bytes[(i / table.cols * tensor.stride + i % table.cols) * size_of(type)], &bits, size_of(type));
   }
   device_->upload(extent_of(tensor), bytes);
@@ -85,7 +94,7 @@ testing::AssertionResult OpTest::matches(const Tensor& actual, const Table& expe
   double squares = 0;
   for (const double value : expected.values) squares += value * value;
   const double typical = std::sqrt(squares / static_cast<double>(expected.values.size()));
-  const double unit = slack * (actual.dtype == DType::f32 ? 1e-5 : 0x1p-8);
+  const double unit = slack * (actual.dtype == DType::f32 ? 1e-5 : actual.dtype == DType::f16 ? 0x1p-11 : 0x1p-8);
   const Table found = get(actual);
   for (int64_t i = 0; i < actual.count(); ++i) {
     if (std::abs(found.values[i] - expected.values[i]) <= unit * (typical + std::abs(expected.values[i]))) continue;
@@ -99,7 +108,7 @@ testing::AssertionResult OpTest::matches(const Tensor& actual, const Table& expe
 bool OpTest::fuses(const FusedLinear& op) {
   const bool gpu = GetParam().gpu;
   if (!gpu && op.quantized.empty()) return true;  // The model prefers the parts there, but the op must still be right.
-  const bool expected = gpu ? dtype() == DType::bf16 : op.in.rows <= kFusedRows;
+  const bool expected = gpu ? is_half_precision(dtype()) : op.in.rows <= kFusedRows;
   EXPECT_EQ(can_fuse(device_->target(), op), expected) << op.in.rows << " rows";
   return expected;
 }

@@ -69,8 +69,8 @@ class OpTest : public testing::TestWithParam<Setting> {
   /// No element may be off by more than a few roundings of a typical one. `slack` multiplies that.
   testing::AssertionResult matches(const Tensor& actual, const Table& expected, double slack = 1);
 
-  /// A GPU fuses only bf16, and the CPU takes few rows of four bits. Checks that `can_fuse` says so, since a test that
-  /// passed over all its cases would check nothing.
+  /// A GPU fuses only 16 bits, and the CPU takes few rows of four bits. Checks that `can_fuse` says so, since a test
+  /// that passed over all its cases would check nothing.
   bool fuses(const FusedLinear& op);
 
   std::mt19937& generator() { return generator_; }

@@ -51,6 +51,19 @@ def device():
     return os.environ.get("ONEFIT_TEST_DEVICE", "cpu")
 
 
+@pytest.fixture(scope="session")
+def has_bf16(tiny_model, device, tmp_path_factory):
+    """False on a GPU that runs as a T4."""
+    options = {"output_dir": tmp_path_factory.mktemp("plan"), "device": device, "dtype": "bfloat16"}
+    try:
+        onefit.SFTTrainer(tiny_model(), train_dataset=[{"input_ids": [1, 2]}], **options).close()
+    except onefit.OnefitError as error:
+        if "has no bfloat16" not in str(error):
+            raise
+        return False
+    return True
+
+
 @pytest.fixture
 def devices(device, monkeypatch):
     """Gives a list of so many. On a GPU they are all the one card."""

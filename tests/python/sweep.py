@@ -65,6 +65,7 @@ class Job:
             length = choose.choice((short, short, choose.randint(2, longest), choose.choice((2, longest))))
             if (sum(lengths) + length) * {"grpo": _GROUP, "dpo": 2}.get(method, 1) <= _MOST_TOKENS or not lengths:
                 lengths.append(length)
+        half = random.Random(-seed - 1).choice(("bfloat16", "bfloat16", "float16"))
         return cls(
             seed,
             shape,
@@ -74,7 +75,7 @@ class Job:
             rank=choose.choice((1, 4, 8, 16, 20, 64)),
             lengths=tuple(lengths),
             # bitsandbytes' GPU kernel breaks a few ties between codes another way, which fp32's tolerance would show.
-            dtype="float32" if weights != "qlora" and choose.random() < 0.12 else "bfloat16",
+            dtype="float32" if weights != "qlora" and choose.random() < 0.12 else half,
             budget=choose.choice((0, choose.random(), 1)),
             steps=choose.randint(1, 2),
             narrow=narrow,
@@ -177,10 +178,13 @@ class Trial:
     def gradient_of(self, terms):
         """For a model, the gradient of -sum(weight * logprob) over each (ids, start, weight)."""
 
+        # A loss scale, without which fp16's gradient would underflow and so widen the tolerance.
+        scale = 2.0 ** -math.ceil(math.log2(max(abs(weight) for *_, weight in terms)))
+
         def gradient(model):
             for ids, start, weight in terms:
-                (-weight * self.logprobs(model, ids, start).sum()).backward()
-            return oracle.torch_gradients(model)
+                (-scale * weight * self.logprobs(model, ids, start).sum()).backward()
+            return {name: each / scale for name, each in oracle.torch_gradients(model).items()}
 
         return gradient
 

@@ -42,9 +42,9 @@ class EngineConfig(Options):
 
     RENAMED: ClassVar[Mapping[str, str]] = {"torch_dtype": "dtype"}
 
-    def default_dtype(self) -> str:
-        """For a model that was opened with none."""
-        return "auto"
+    def mixed_precision(self) -> Literal["bf16", "fp16", "no"] | None:
+        """What a trainer's `bf16` and `fp16` ask for. A dtype that is named comes first."""
+        return None
 
     def check_replicas(self, replicas: int) -> None:
         """Refuses the options that so many replicas cannot honour."""

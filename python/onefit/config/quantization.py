@@ -36,10 +36,9 @@ class BitsAndBytesConfig(Options):
         return cls.adopt(config)
 
     def unneeded(self) -> list[str]:
-        """In place of float16 a GPU computes in bfloat16 if it can, and a CPU in float32."""
         if not self.load_in_4bit:
             return [f"{name} without load_in_4bit" for name in self.given() if name.startswith("bnb_4bit")]
-        return super().unneeded() + ["bnb_4bit_compute_dtype"] * (self.bnb_4bit_compute_dtype == "float16")
+        return super().unneeded()
 
     def differences(self, stored: Mapping[str, object]) -> list[str]:
         """The settings that were asked for here and that a file's `quantization_config` has otherwise."""

@@ -11,7 +11,6 @@ from typing import Any, ClassVar, Literal
 from onefit import _core
 from onefit.config.engine import EngineConfig
 from onefit.config.options import unsupported
-from onefit.console import log
 from onefit.errors import OnefitError, blame
 from onefit.files import StrPath
 
@@ -32,6 +31,7 @@ class TrainingConfig(EngineConfig):
     resume_from_checkpoint: bool | str | None = None
     use_cpu: bool = False
     bf16: bool | None = None  # False computes in fp32, unless a dtype is named.
+    fp16: bool | None = False  # A GPU computes in fp16, unless a dtype is named.
     accelerator_config: Any = None  # accelerate's settings: an object, a dict, JSON or a JSON file.
     average_tokens_across_devices: bool = True
 
@@ -88,7 +88,7 @@ class TrainingConfig(EngineConfig):
     RENAMED: ClassVar[Mapping[str, str]] = {"evaluation_strategy": "eval_strategy", "no_cuda": "use_cpu"}
     UNNEEDED = frozenset(
         # Precision follows `dtype`; the planner chooses kernels, recomputation and batches.
-        {"fp16", "tf32", "bf16_full_eval", "fp16_full_eval", "use_liger_kernel", "liger_kernel_config"}
+        {"tf32", "bf16_full_eval", "fp16_full_eval", "use_liger_kernel", "liger_kernel_config"}
         | {"activation_checkpointing", "activation_checkpointing_kwargs"}
         | {"gradient_checkpointing", "gradient_checkpointing_kwargs", "auto_find_batch_size", "use_cache"}
         | {"torch_compile", "torch_compile_backend", "torch_compile_mode", "torch_empty_cache_steps"}
@@ -133,17 +133,15 @@ class TrainingConfig(EngineConfig):
             self.metric_for_best_model = "loss"
         if self.metric_for_best_model is not None and self.greater_is_better is None:
             self.greater_is_better = not self.metric_for_best_model.endswith("loss")
-        if self.bf16 and self.given().get("fp16"):
+        if self.bf16 and self.fp16:
             raise OnefitError("bf16=True and fp16=True disagree. Give one of them.")
         self._splits_batches()
         self.freeze()
 
-    def default_dtype(self) -> str:
-        """Nothing computes in fp16, so beside `fp16=True` too fp32 is all that is left."""
-        if self.bf16 is not False:
-            return "auto"
-        log.info('bf16=False, so the model is in float32. dtype="bfloat16" takes less memory, and a GPU less time.')
-        return "float32"
+    def mixed_precision(self) -> Literal["bf16", "fp16", "no"] | None:
+        if self.fp16:
+            return "fp16"
+        return None if self.bf16 is None else "bf16" if self.bf16 else "no"
 
     def check_replicas(self, replicas: int) -> None:
         if replicas == 1:

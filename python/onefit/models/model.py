@@ -29,7 +29,7 @@ from onefit.ranks.launchers import find_launch
 
 ModelLike: TypeAlias = "StrPath | Model"
 
-_DTYPE_SPELLINGS = {"float": "float32", "fp32": "float32", "bf16": "bfloat16"}
+_DTYPE_SPELLINGS = {"float": "float32", "fp32": "float32", "bf16": "bfloat16", "half": "float16", "fp16": "float16"}
 # The size of the engine that `generate` opens. Further sequences wait for their turn.
 _LEAST_LENGTH, _MOST_SEQUENCES = 1024, 32
 _NO_MODULE = "A model is a handle of weights that the engine holds, and not a PyTorch module."
@@ -318,7 +318,7 @@ class Model:
         if not dummy and config.target is None:
             self._source.with_weights(use_safetensors)
         model = self._describe(dummy=dummy, use_safetensors=use_safetensors)
-        model.dtype = self._dtype(config)
+        model.dtype, model.prefers_fp16 = self._precision(config)
         if tokenizer is not None:
             model.tokenizer_size = len(tokenizer)
             model.end_tokens = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -330,20 +330,27 @@ class Model:
             if (path := folder / "tokenizer_config.json").exists():
                 check_tokenizer_code(folder, read_json_object(path))
 
-    def _dtype(self, config: EngineConfig) -> str:
+    def _precision(self, config: EngineConfig) -> tuple[str, bool]:
+        """The dtype, and whether "auto" is to mean fp16 on every GPU."""
         dtype = (self._options.dtype or "auto") if config.dtype == "auto" else config.dtype
         dtype = _DTYPE_SPELLINGS.get(dtype, dtype)
         quantization = self._quantization
         asked = quantization.bnb_4bit_compute_dtype if quantization.load_in_4bit else None
-        if asked == "float32" and dtype == "bfloat16":
+        if asked == "float32" and dtype in ("bfloat16", "float16"):
             raise OnefitError(
                 'bnb_4bit_compute_dtype="float32", which is the default in transformers, does not go with '
-                'dtype="bfloat16". Set bnb_4bit_compute_dtype="bfloat16", or leave out dtype.'
+                f'dtype="{dtype}". Set bnb_4bit_compute_dtype="{dtype}", or leave out dtype.'
             )
-        if dtype != "auto":
-            return dtype
-        computes_in = asked or self._stored_quantization().get("bnb_4bit_compute_dtype")
-        return "float32" if computes_in == "float32" else config.default_dtype()
+        if dtype == "auto" and (asked or self._stored_quantization().get("bnb_4bit_compute_dtype")) == "float32":
+            dtype = "float32"
+        mixed = config.mixed_precision()
+        fp16 = mixed == "fp16" or (asked == "float16" and mixed != "bf16")
+        if dtype == "auto" and mixed == "no" and not fp16:
+            log.info("bf16=False, so the model is in float32. bf16=True takes less memory, and a GPU less time.")
+            return "float32", False
+        if fp16 and dtype not in ("auto", "float16"):
+            log.info("The model is in %s, which comes before the float16 that was also asked for.", dtype)
+        return dtype, fp16
 
     def _stored_quantization(self) -> dict[str, Any]:
         stored = getattr(self.config, "quantization_config", None)

@@ -13,8 +13,9 @@ VECTORISED void forward(const Activate& op, int64_t row) {
   const int64_t cols = op.out.cols;
   const float* in = op.in.row<float>(row);
   float* out = op.out.row<float>(row);
+  const float scale = op.scale;
 #pragma omp simd
-  for (int64_t i = 0; i < cols; ++i) out[i] = in[i] * gate_of<kFunction>(in[i], Sigmoid{}).factor;
+  for (int64_t i = 0; i < cols; ++i) out[i] = scale * in[i] * gate_of<kFunction>(in[i], Sigmoid{}).factor;
   if (!op.gated()) return;
 #pragma omp simd
   for (int64_t i = 0; i < cols; ++i) out[i] *= in[cols + i];
@@ -25,9 +26,10 @@ VECTORISED void backward(const ActivateBackward& op, int64_t row) {
   const int64_t cols = op.d_out.cols;
   const float* d_out = op.d_out.row<float>(row);
   float* in = op.in.row<float>(row);
+  const float scale = op.scale;
   if (!op.gated()) {
 #pragma omp simd
-    for (int64_t i = 0; i < cols; ++i) in[i] = d_out[i] * gate_of<kFunction>(in[i], Sigmoid{}).slope;
+    for (int64_t i = 0; i < cols; ++i) in[i] = scale * d_out[i] * gate_of<kFunction>(in[i], Sigmoid{}).slope;
     return;
   }
   float* up = in + cols;
@@ -35,8 +37,8 @@ VECTORISED void backward(const ActivateBackward& op, int64_t row) {
   for (int64_t i = 0; i < cols; ++i) {
     const float x = in[i];
     const Gate gate = gate_of<kFunction>(x, Sigmoid{});
-    in[i] = d_out[i] * up[i] * gate.slope;
-    up[i] = d_out[i] * x * gate.factor;
+    in[i] = scale * d_out[i] * up[i] * gate.slope;
+    up[i] = scale * d_out[i] * x * gate.factor;
   }
 }
 

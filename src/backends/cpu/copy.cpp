@@ -46,6 +46,13 @@ void run(const Context& context, const Copy& op) {
   });
 }
 
+void run(const Context& /*context*/, const FlagOverflow& op) {
+  for (int64_t row = 0; row < op.in.rows; ++row) {
+    const std::span values(op.in.row<F16>(row), op.in.cols);
+    if (!std::ranges::all_of(values, [](F16 x) { return std::isfinite(widen(x)); })) *op.flag.row<int32_t>() = op.mark;
+  }
+}
+
 void run(const Context& context, const Transfer& op) {
   context.pool.split(op.out.bytes(), 1, [&op](int64_t begin, int64_t end) {
     std::memcpy(op.out.data + begin, op.in.data + begin, end - begin);

@@ -44,6 +44,7 @@ void gemm_quantized(const Context& context, const Tensor& out, const Tensor& in,
 void run(const Context& context, const Fill& op);
 void run(const Context& context, const FillRandom& op);
 void run(const Context& context, const Copy& op);
+void run(const Context& context, const FlagOverflow& op);
 void run(const Context& context, const Transfer& op);
 inline void run(const Context& /*context*/, const AwaitTransfers& /*op*/) {}
 inline void run(const Context& context, const Collective& op) { context.process_groups->at(op.process_group)->run(op); }

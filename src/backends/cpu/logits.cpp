@@ -55,7 +55,7 @@ VECTORISED void write_gradient(const ScoreLogits& op, int64_t row, const Softmax
 VECTORISED void score_row(const ScoreLogits& op, int64_t row) {
   const float* logits = op.logits.row<float>(row);
   const auto count = static_cast<int>(op.vocabulary);
-  const int32_t target = *op.targets.row<int32_t>(row);
+  const int32_t target = std::max(*op.targets.row<int32_t>(row), 0);
   const float own = logits[target];
   const float inverse = 1 / op.temperature;
   const Softmax softmax = summarise(logits, count, op.temperature);
@@ -64,6 +64,14 @@ VECTORISED void score_row(const ScoreLogits& op, int64_t row) {
   for (int i = 0; i < count; ++i) ahead += static_cast<int>(i < target ? logits[i] >= own : logits[i] > own);
   *op.scores.row<TokenScore>(row) = {(own - softmax.top) * inverse - softmax.log_sum, softmax.entropy, ahead + 1};
   if (op.weights) write_gradient(op, row, softmax, count, target);
+}
+
+VECTORISED bool can_sample(std::span<const float> logits) {
+  const float* values = logits.data();
+  int64_t below_infinity = 0;
+#pragma omp simd reduction(+ : below_infinity)
+  for (size_t i = 0; i < logits.size(); ++i) below_infinity += static_cast<int>(values[i] < INFINITY);
+  return below_infinity == std::ssize(logits);
 }
 
 /// The lowest logit that top-k, top-p and min-p all keep. Reorders `values`.
@@ -183,6 +191,10 @@ void run(const Context& context, const Sample& op) {
   context.pool.run(op.logits.rows, [&](int64_t row, int thread) {
     const std::span<const float> logits(op.logits.row<float>(row), op.logits.cols);
     const Sampler& sampler = *op.samplers.row<Sampler>(row);
+    if (!can_sample(logits)) {
+      *op.tokens.row<int32_t>(row) = kNoToken;
+      return;
+    }
     const std::span values(context.scratch(thread), logits.size());
     if (sampler.truncates()) std::ranges::copy(logits, values.begin());
     *op.tokens.row<int32_t>(row) =

@@ -20,8 +20,9 @@ VECTORISED void normalise(const Norm& op, int64_t row, int64_t group) {
 #pragma omp simd reduction(+ : squares)
   for (int64_t i = 0; i < width; ++i) squares += (in[i] - mean) * (in[i] - mean);
   const float rstd = 1 / std::sqrt(squares / static_cast<float>(width) + op.epsilon);
+  const float factor = rstd * op.scale;
 #pragma omp simd
-  for (int64_t i = 0; i < width; ++i) out[i] = (in[i] - mean) * rstd * (weight[i] + offset);
+  for (int64_t i = 0; i < width; ++i) out[i] = (in[i] - mean) * factor * (weight[i] + offset);
   if (op.bias) convert(out, op.bias.row<float>(), width, 1, true);
   if (op.stats) op.stats.row<NormStats>(row)[group] = {mean, rstd};
 }
@@ -34,8 +35,9 @@ VECTORISED void add_parameter_gradients(const NormBackward& op, int64_t begin, i
       const NormStats stats = op.stats.row<NormStats>(row)[group];
       const float* in = op.in.row<float>(row) + group * width;
       const float* d_out = op.d_out.row<float>(row) + group * width;
+      const float factor = stats.inverse_deviation * op.scale;
 #pragma omp simd
-      for (int64_t i = begin; i < end; ++i) d_weight[i] += d_out[i] * (in[i] - stats.mean) * stats.inverse_deviation;
+      for (int64_t i = begin; i < end; ++i) d_weight[i] += d_out[i] * (in[i] - stats.mean) * factor;
       if (op.d_bias) convert(op.d_bias.row<float>() + begin, d_out + begin, end - begin, 1, true);
     }
   }
@@ -59,11 +61,12 @@ VECTORISED void input_gradient(const NormBackward& op, int64_t row, int64_t grou
   }
   const float shift = op.layer_norm ? sum / static_cast<float>(width) : 0;
   const float slope = projection / static_cast<float>(width) * rstd;
+  const float factor = rstd * op.scale;
   const bool add = op.add;
 #pragma omp simd
   for (int64_t i = 0; i < width; ++i) {
     const float before = d_in[i];
-    d_in[i] = (add ? before : 0) + rstd * (d_out[i] * (weight[i] + offset) - shift - (in[i] - mean) * slope);
+    d_in[i] = (add ? before : 0) + factor * (d_out[i] * (weight[i] + offset) - shift - (in[i] - mean) * slope);
   }
 }
 

@@ -16,20 +16,21 @@ VECTORISED double sum_squares(const float* x, int64_t begin, int64_t end) {
 }
 
 /// `mean` and `variance` start at element `first`.
-VECTORISED void update(const AdamW& op, float clip, int64_t first, int64_t count, float* mean, float* variance) {
+VECTORISED void update(const AdamW& op, float factor, int64_t first, int64_t count, float* mean, float* variance) {
   const AdamSettings settings = op.settings;
   const float* grad = op.grad.row<float>() + first;
   if (!op.low) {
     float* value = op.value.row<float>() + first;
 #pragma omp simd
-    for (int64_t i = 0; i < count; ++i) value[i] = settings.update(value[i], clip * grad[i], mean[i], variance[i]);
+    for (int64_t i = 0; i < count; ++i) value[i] = settings.update(value[i], factor * grad[i], mean[i], variance[i]);
     return;
   }
   auto* high = op.value.row<uint16_t>() + first;
   auto* low = op.low.row<int16_t>() + first;
+  const DType dtype = op.value.dtype;
   for (int64_t i = 0; i < count; ++i) {
-    const SplitFloat next =
-        split_float(settings.update(join_float({high[i], low[i]}), clip * grad[i], mean[i], variance[i]));
+    const SplitFloat next = split_float(
+        settings.update(join_float({high[i], low[i]}, dtype), factor * grad[i], mean[i], variance[i]), dtype);
     high[i] = next.high;
     low[i] = next.low;
   }
@@ -54,18 +55,18 @@ struct Moment {
   }
 };
 
-void update_block(const AdamW& op, float clip, int64_t block) {
+void update_block(const AdamW& op, float factor, int64_t block) {
   const int64_t first = block * kNestedBlock;
   const int64_t count = std::min<int64_t>(kNestedBlock, op.value.count() - first);
   if (!op.codebooks)
-    return update(op, clip, first, count, op.mean.row<float>() + first, op.variance.row<float>() + first);
+    return update(op, factor, first, count, op.mean.row<float>() + first, op.variance.row<float>() + first);
   const auto moment = [&](const Tensor& codes, const Tensor& scales, int codebook) {
     return Moment{std::span(codes.row<uint8_t>() + first, count), scales.row<float>()[block],
                   op.codebooks.row<float>(codebook)};
   };
   Moment mean = moment(op.mean, op.mean_scales, 0);
   Moment variance = moment(op.variance, op.variance_scales, 1);
-  update(op, clip, first, count, mean.decode(), variance.decode());
+  update(op, factor, first, count, mean.decode(), variance.decode());
   mean.encode();
   variance.encode();
 }
@@ -87,7 +88,7 @@ void run(const Context& context, const AdamW& op) {
   const int64_t count = op.value.count();
   context.pool.split(ceil_div(count, kNestedBlock), int64_t{4} * kNestedBlock, [&](int64_t begin, int64_t end) {
     for (int64_t block = begin; block < end && std::isfinite(squares); ++block)
-      update_block(op, op.settings.clip_factor(squares), block);
+      update_block(op, op.settings.gradient_factor(squares), block);
     float* grad = op.grad.row<float>();
     std::fill(grad + std::min(count, begin * kNestedBlock), grad + std::min(count, end * kNestedBlock), 0.F);
   });

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "base/numeric.h"
+#include "base/half.h"
 #include "base/tensor.h"
 
 /// Compiles a function for AVX-512, AVX2 and the baseline; the loader picks the best that the processor has.
@@ -21,14 +21,7 @@ enum class F16 : uint16_t {};
 
 ONEFIT_SHARED float widen(float x) { return x; }
 ONEFIT_SHARED float widen(Bf16 x) { return same_bits<float>(static_cast<uint32_t>(x) << 16); }
-
-ONEFIT_SHARED float widen(F16 x) {
-  // Placed in an fp32's fields, the number is 2^112 too small, subnormals included.
-  const auto bits = static_cast<uint32_t>(x);
-  const uint32_t fields = (bits & 0x7FFFU) << 13;
-  const uint32_t special = fields >= (0x7C00U << 13) ? 0x7F800000U : 0;
-  return same_bits<float>(same_bits<uint32_t>(same_bits<float>(fields) * 0x1p112F) | special | (bits & 0x8000U) << 16);
-}
+ONEFIT_SHARED float widen(F16 x) { return widen_f16(static_cast<uint16_t>(x)); }
 
 /// Each rounds to nearest, ties to even.
 ONEFIT_SHARED void store(float& to, float x) { to = x; }
@@ -38,14 +31,7 @@ ONEFIT_SHARED void store(Bf16& to, float x) {
   to = static_cast<Bf16>(x != x ? 0x7FC0U : (bits + 0x7FFFU + ((bits >> 16) & 1)) >> 16);
 }
 
-ONEFIT_SHARED void store(F16& to, float x) {
-  const auto bits = same_bits<uint32_t>(x);
-  const uint32_t size = bits & 0x7FFFFFFFU;
-  const uint32_t subnormal = same_bits<uint32_t>(same_bits<float>(size) + 0.5F) - same_bits<uint32_t>(0.5F);
-  const uint32_t normal = (size - (112U << 23) + 0xFFFU + ((size >> 13) & 1)) >> 13;
-  const uint32_t finite = size < (113U << 23) ? subnormal : std::min(normal, 0x7C00U);
-  to = static_cast<F16>((x != x ? 0x7E00U : finite) | ((bits >> 16) & 0x8000U));
-}
+ONEFIT_SHARED void store(F16& to, float x) { to = static_cast<F16>(round_to_f16(x)); }
 
 /// Calls `body` with a value of the element type.
 template <class Body>

@@ -83,20 +83,6 @@ __device__ __forceinline__ void store(T* to, const Floats<N>& values) {
   store_raw(to, pack);
 }
 
-/// Calls `body.operator()<T, N>()` with the compute dtype and the size of a pack. fp32 is not vectorised.
-template <class Body>
-void with_packs(DType dtype, bool aligned, const Body& body) {
-  if (dtype == DType::f32) return body.template operator()<float, 1>();
-  expect(dtype == DType::bf16, "fp32 or bf16 activations");
-  if (aligned) return body.template operator()<Bf16, 8>();
-  body.template operator()<Bf16, 1>();
-}
-
-template <class Body>
-void with_compute_dtype(DType dtype, const Body& body) {
-  with_packs(dtype, false, [&]<class T, int>() { body.template operator()<T>(); });
-}
-
 /// For kernels on tensor cores.
 template <class Body>
 void with_16_bits(DType dtype, const Body& body) {
@@ -105,10 +91,18 @@ void with_16_bits(DType dtype, const Body& body) {
   body.template operator()<Bf16>();
 }
 
+/// Calls `body.operator()<T, N>()` with the compute dtype and the size of a pack. fp32 is not vectorised.
 template <class Body>
-void with_float_dtype(DType dtype, const Body& body) {
-  if (dtype == DType::f16) return body.template operator()<__half>();
-  with_compute_dtype(dtype, body);
+void with_packs(DType dtype, bool aligned, const Body& body) {
+  if (dtype == DType::f32) return body.template operator()<float, 1>();
+  with_16_bits(dtype,
+               [&]<class T>() { aligned ? body.template operator()<T, 8>() : body.template operator()<T, 1>(); });
+}
+
+template <class Body>
+void with_compute_dtype(DType dtype, const Body& body) {
+  if (dtype == DType::f32) return body.template operator()<float>();
+  with_16_bits(dtype, body);
 }
 
 /// Lets the next kernel start, as `pdl_wait` does.
@@ -141,6 +135,21 @@ struct Grid {
   unsigned cluster = 1;  ///< Its size along x. More than one needs Hopper.
 };
 
+/// Holds a kernel to the limit of the smallest card that its build serves, so that a larger card's tests notice too.
+/// Static memory alone is at most 48 KiB, which every card has.
+template <class Kernel>
+void reserve_shared_memory(const Context& context, Kernel kernel, int64_t dynamic_bytes) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  const int64_t bytes = dynamic_bytes + static_cast<int64_t>(attributes.sharedSizeBytes);
+  const int64_t limit = shared_memory_limit(context.build.capability);
+  require(bytes <= limit, "This model needs a kernel with ", bytes,
+          " bytes of shared memory, and those for compute capability ", context.build.capability / 10, ".",
+          context.build.capability % 10, " may have ", limit, ".");
+  if (dynamic_bytes > attributes.maxDynamicSharedSizeBytes)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(dynamic_bytes)));
+}
+
 template <class... Parameters, class... Arguments>
 void launch(const Context& context, void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) {
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
@@ -149,8 +158,7 @@ void launch(const Context& context, void (*kernel)(Parameters...), const Grid& g
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   const unsigned count = !has_sm90(context.target, context.build) ? 0 : grid.cluster == 1 ? 1 : 2;
   const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes, context.stream, attributes, count};
-  if (grid.shared_bytes > 40 * kKiB)  // with static memory, 48 come without asking
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+  if (grid.shared_bytes > 0) reserve_shared_memory(context, kernel, static_cast<int64_t>(grid.shared_bytes));
   check(cudaLaunchKernelEx(&config, kernel, Parameters(arguments)...));
 }
 

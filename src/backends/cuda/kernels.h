@@ -1,7 +1,8 @@
-// The GPU's ops. Activations are bf16 or fp32, and accumulation is in fp32.
+// The GPU's ops. Activations are bf16, fp16 or fp32, and accumulation is in fp32.
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "backends/cuda/runtime/driver.h"
 #include "ops/kernel_selection.h"
@@ -34,7 +35,10 @@ struct Context {
 /// The compute capability, times ten, that the current device's kernels were compiled for; zero if it has none.
 int compiled_capability();
 
-/// Whether they were compiled for sm_90a.
+/// All the capabilities that the plug-in was compiled for. It needs no context.
+std::vector<int> compiled_capabilities();
+
+/// Whether the current device's kernels were compiled for sm_90a.
 bool compiled_for_sm90a();
 
 /// Either side may be pinned host memory.
@@ -43,6 +47,7 @@ void copy_words(cudaStream_t stream, std::byte* to, const std::byte* from, int64
 void run(const Context& context, const Fill& op);
 void run(const Context& context, const FillRandom& op);
 void run(const Context& context, const Copy& op);
+void run(const Context& context, const FlagOverflow& op);
 void run(const Context& context, const Transfer& op);
 void run(const Context& context, const AwaitTransfers& op);
 void run(const Context& context, const Collective& op);

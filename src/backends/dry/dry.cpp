@@ -13,19 +13,28 @@ constexpr double kLinkBytesPerSecond = 2.4e10;  // PCIe 4
 /// Above every arena. Never read, like their addresses.
 std::byte* host_address() { return reinterpret_cast<std::byte*>(2 * DryBackend::kUnbounded); }
 
+/// Of one processor, a second.
+struct Speeds {
+  double tensor_flops, f32_flops, bytes;
+};
+
+/// Round figures for each generation. They are fixed so that a plan does not depend on the day.
+Speeds speeds_of(const Target& target) {
+  if (!target.is_gpu()) return {5e10, 5e10, 4e9};
+  if (target.sm < 80) return {7e11, 2e11, 7e9};
+  if (target.sm == 80) return {2.4e12, 2e11, 1.3e10};
+  if (target.sm == 90) return {5.3e12, 2e11, 2.2e10};
+  if (target.sm / 10 == 10) return {1e13, 2e11, 4.5e10};
+  return {1.1e12, 2e11, target.sm < 90 ? 7e9 : 9e9};
+}
+
 }  // namespace
 
-// Round figures for one processor of each generation. They are fixed so that a plan does not depend on the day.
 DryBackend::DryBackend(const Target& target)
     : target_(target),
-      bf16_flops_(target.processors * (target.sm >= 90   ? 5.3e12
-                                       : target.sm == 80 ? 2.4e12
-                                                         : 1.1e12)),
-      f32_flops_(target.processors * (target_.is_gpu() ? 2e11 : 5e10)),
-      bytes_per_second_(target.processors * (target.sm >= 90    ? 2.2e10
-                                             : target.sm == 80  ? 1.3e10
-                                             : target_.is_gpu() ? 7e9
-                                                                : 4e9)),
+      tensor_flops_(target.processors * speeds_of(target).tensor_flops),
+      f32_flops_(target.processors * speeds_of(target).f32_flops),
+      bytes_per_second_(target.processors * speeds_of(target).bytes),
       launch_seconds_(6e-6) {
   if (const char* path = std::getenv("ONEFIT_OP_TRACE")) {
     trace_.open(path, std::ios::app);
@@ -55,7 +64,7 @@ void DryBackend::run(const Op& op, std::span<std::byte> workspace) {
     seconds_ += static_cast<double>(collective->data.bytes()) / kLinkBytesPerSecond;
   }
   const Cost cost = info_of(op, target_).cost;
-  const double computing = cost.flops / (cost.dtype == DType::bf16 ? bf16_flops_ : f32_flops_);
+  const double computing = cost.flops / (is_half_precision(cost.dtype) ? tensor_flops_ : f32_flops_);
   const double moving = static_cast<double>(cost.bytes) / bytes_per_second_;
   // A GPU hides most of the shorter behind the longer; BLAS packs its operands first.
   seconds_ +=

@@ -27,7 +27,7 @@ class DryBackend final : public Backend {
 
  private:
   Target target_;
-  double bf16_flops_, f32_flops_, bytes_per_second_, launch_seconds_;
+  double tensor_flops_, f32_flops_, bytes_per_second_, launch_seconds_;
   double seconds_ = 0;
   double transfers_end_ = 0;
   std::ofstream trace_;

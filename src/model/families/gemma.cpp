@@ -10,6 +10,7 @@ namespace {
 LlamaVariant gemma_variant(SpecBuilder& builder, int64_t period) {
   const JsonFile& config = builder.config;
   builder.norm.gain_offset = 1;
+  builder.spec.fp16_headroom = {.stream = 64, .mlp = 16};  // Gemma 3's stream is known to reach 800,000
   builder.spec.lookup.scale = std::sqrt(static_cast<float>(size_field(config, "hidden_size")));
   builder.spec.logit_cap = positive_field(config, "final_logit_softcapping");
   LlamaVariant variant = LlamaVariant::with_biases(config);

@@ -20,7 +20,8 @@ void Mlp::shard(ModuleTable& table, int shards) const {
 }
 
 Value& Mlp::forward(const Branch& branch) const {
-  return branch.output(out, linear_activate(branch.context, branch.model[in], branch.input(), activation, gated));
+  return branch.output(
+      out, linear_activate(branch.context, branch.model[in], branch.input(), activation, gated, product_scale));
 }
 
 }  // namespace onefit

@@ -31,6 +31,7 @@ struct Mlp {
   ModuleId out = 0;  ///< [hidden, width]
   Activation activation = Activation::silu;
   bool gated = true;
+  float product_scale = 1;  ///< Of what `out` reads. See `Headroom`.
 };
 
 }  // namespace onefit

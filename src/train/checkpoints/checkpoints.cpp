@@ -104,6 +104,10 @@ void load_checkpoint(TrainContext& context, const TrainOptions& options, const f
       std::ranges::move(replica.optimizer.state_tensors(has_low_bits), std::back_inserter(state));
     require(index.tensors.size() == state.size(), index.origin, " holds ", index.tensors.size(),
             " tensors, but this run has ", state.size(), ". Resume with the same model, adapter, dtype and optim.");
+    for (const NamedTensor& named : state) {
+      require(!named.name.ends_with(kLowBits) || index.find(named.name) != nullptr, index.origin, " has no ",
+              named.name, ". Resume with the dtype that the run was given.");
+    }
     check_tensors(index, state);
     if (reference) check_tensors(*reference, base_tensors(*learner.replicas.front().reference));
     learner.on_each([&](const Replica& replica) {

@@ -1,6 +1,7 @@
 #include "train/methods/group_method.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -254,6 +255,11 @@ double GroupMethod::learn(TrainContext& context, LossTerms& work, bool fresh, ui
           sample_loss(*work.entries[i].sample, {0}, true).weights[0] / work.entries[i].normaliser;
     }
     loss_hook = nullptr;
+  } else {
+    // With no advantage, the KL's rounding errors would choose the first loss scale.
+    for (size_t i = 0; i < work.entries.size(); ++i)
+      work.sequences[i].weight =
+          std::max(1.0, std::abs(work.entries[i].sample->advantage)) / work.entries[i].normaliser;
   }
   SequenceScores scores;
   context.with_learner([&](const Learner& learner) {

@@ -41,7 +41,7 @@ Optimizer::Optimizer(Device& device, Model& model, int replica)
     const int64_t runs = ceil_div(value.count(), kNestedBlock);
     const Tensor moment = in_bytes ? shape(DType::u8, runs, kNestedBlock) : shape(DType::f32, value.rows, value.cols);
     const Tensor scales = in_bytes ? shape(DType::f32, runs, 1) : Tensor{};
-    const Tensor low = value.dtype == DType::bf16 ? shape(DType::i16, value.rows, value.cols) : Tensor{};
+    const Tensor low = is_half_precision(value.dtype) ? shape(DType::i16, value.rows, value.cols) : Tensor{};
     for (const GradientPiece& piece : pieces_of(trained, model.spec().shards)) {
       if (!scratch_ && needs_scratch(piece, model.spec().shards))
         scratch_ = device.arena().take(Purpose::optimizer, DType::f32, 1, kScratchFloats);
@@ -123,7 +123,7 @@ void Optimizer::sum_squares() {
   if (!buckets_.empty()) device_.run(Collective{CollectiveKind::all_reduce, ProcessGroup::data_parallel, sum_squares_});
 }
 
-double Optimizer::update(const TrainOptions& options, double learning_rate, int64_t step) {
+double Optimizer::update(const TrainOptions& options, double learning_rate, int64_t step, double loss_scale) {
   const auto correction = [step](double beta) { return 1 - std::pow(beta, static_cast<double>(step)); };
   AdamSettings settings{.step_size = static_cast<float>(learning_rate / correction(options.adam_beta1)),
                         .variance_correction = static_cast<float>(1 / std::sqrt(correction(options.adam_beta2))),
@@ -131,7 +131,8 @@ double Optimizer::update(const TrainOptions& options, double learning_rate, int6
                         .mean_rate = static_cast<float>(1 - options.adam_beta1),
                         .variance_rate = static_cast<float>(1 - options.adam_beta2),
                         .epsilon = static_cast<float>(options.adam_epsilon),
-                        .max_norm = static_cast<float>(options.max_grad_norm)};
+                        .max_norm = static_cast<float>(options.max_grad_norm),
+                        .unscale = static_cast<float>(1 / loss_scale)};
   sum_squares();
   // Asked for before the update, so that the host goes on while that runs.
   Download<float> total = device_.download<float>(sum_squares_);
@@ -153,7 +154,7 @@ double Optimizer::update(const TrainOptions& options, double learning_rate, int6
     }
   }
   refresh_adapter(model_);
-  return std::sqrt(total.get()[0]);
+  return std::sqrt(total.get()[0]) / loss_scale;
 }
 
 void Optimizer::restart() {
@@ -177,7 +178,7 @@ MasterWeights Optimizer::masters() const {
   MasterWeights masters;
   for (const Group& group : groups_) {
     const Tensor& value = group.trained.parameter.value;
-    if (value.dtype != DType::bf16) continue;
+    if (!is_half_precision(value.dtype)) continue;
     for (const NamedTensor& part : group.trained.parts)
       masters.push_back({&device_, part, group.low ? same_place(group.low, value, part.tensor) : Tensor{}});
   }
@@ -187,9 +188,10 @@ MasterWeights Optimizer::masters() const {
 std::vector<NamedTensor> Optimizer::state_tensors(bool with_low_bits) const {
   std::vector<NamedTensor> tensors;
   for (const Group& group : groups_) {
+    const char* low_bits = group.trained.parameter.value.dtype == DType::f16 ? kFp16LowBits : kLowBits;
     for (const auto& [suffix, state] : {std::pair{".exp_avg", group.mean},
                                         {".exp_avg_sq", group.variance},
-                                        {kLowBits, with_low_bits ? group.low : Tensor{}}}) {
+                                        {low_bits, with_low_bits ? group.low : Tensor{}}}) {
       if (!state) continue;
       if (state.dtype == DType::u8) {
         const std::string name = group.trained.parts[0].name + suffix;

@@ -10,6 +10,7 @@
 namespace onefit {
 
 constexpr const char* kLowBits = ".low_bits";
+constexpr const char* kFp16LowBits = ".fp16.low_bits";  ///< They mean something else, and must not be taken for bf16's.
 
 /// AdamW with clipping by the global norm, over all that the model trains.
 ///
@@ -26,9 +27,9 @@ class Optimizer {
   /// Sends the rest, and waits. More gradients may be added afterwards.
   void finish_sending();
 
-  /// Applies and clears the gradients, as the run's `step`th update, counted from one. Returns their norm before
-  /// clipping; if that is not finite, no weight has changed.
-  double update(const TrainOptions& options, double learning_rate, int64_t step);
+  /// Applies and clears the gradients, as the run's `step`th update, counted from one. Returns their norm, without
+  /// the loss scale and before clipping; if that is not finite, no weight or moment has changed.
+  double update(const TrainOptions& options, double learning_rate, int64_t step, double loss_scale = 1);
 
   /// Forgets the gradients and the moments. The low bits stay, since they are a part of the weights.
   void restart();
@@ -36,10 +37,10 @@ class Optimizer {
   /// Zeroes the low bits too.
   void reset();
 
-  /// The trained bf16 weights, with the low bits of those that this replica owns.
+  /// The trained 16-bit weights, with the low bits of those that this replica owns.
   MasterWeights masters() const;
 
-  /// This replica's, under each weight's own name: `.exp_avg`, `.exp_avg_sq` and, for a bf16 weight, `.low_bits`.
+  /// This replica's, under each weight's own name: `.exp_avg`, `.exp_avg_sq` and, for a 16-bit one, its low bits.
   /// Moments of 8 bits are saved for a whole run of weights, under the name of its first, as `_codes` and `_scales`.
   std::vector<NamedTensor> state_tensors(bool with_low_bits = true) const;
 

@@ -1,3 +1,4 @@
+#include <cmath>
 #include <numeric>
 
 #include "harness.h"
@@ -112,6 +113,17 @@ TEST_P(OpTest, AShardOfATablePassesOverOtherRows) {
   run(GatherRows{.out = rows, .table = table, .indices = indices, .first = 10});
   EXPECT_TRUE(
       matches(rows, {4, 64, [&](int64_t i, int64_t j) { return i % 2 == 0 ? old(i, j) : sums(i == 1 ? 1 : 0, j); }}));
+}
+
+TEST_P(OpTest, AnOverflowOfFp16IsFlagged) {
+  for (const auto& [value, expected] : {std::pair{65504.0, 0}, {-7e4, 3}, {std::nan(""), 3}}) {
+    const Tensor wide =
+        put({40, 9, [value = value](int64_t i, int64_t j) { return i == 33 && j == 8 ? value : 1; }}, DType::f32);
+    const FlagOverflow op{records(std::vector{0}), blank(40, 9, DType::f16), 3};
+    run(Copy{op.in, wide});
+    run(op);
+    EXPECT_EQ(read<int32_t>(op.flag)[0], expected) << value;
+  }
 }
 
 }  // namespace onefit::test

@@ -81,4 +81,21 @@ TEST_P(OpTest, DropoutFollowsRowKeys) {
   EXPECT_TRUE(matches(out, {3, 4000, [&](int64_t i, int64_t j) { return mask(i % 2, j) == 0 ? 0 : 8; }}));
 }
 
+TEST_P(OpTest, ActivationIsScaledBeforeRounding) {
+  constexpr float kScale = 0x1p-4F;
+  const Tensor in = random(9, 64, 250);  // unscaled, the product would overflow fp16
+  const Activate op{blank(9, 32), in, Activation::gelu_tanh, kScale};
+  const auto formula = [](const Table& in) {
+    Table out = activated(in, Activation::gelu_tanh, true);
+    for (double& value : out.values) value *= kScale;
+    return out;
+  };
+  const Table x = get(op.in);
+  run(op);
+  EXPECT_TRUE(matches(op.out, formula(x)));
+  const Tensor d_out = random(9, 32);
+  run(ActivateBackward{op.in, d_out, op.function, kScale});
+  EXPECT_TRUE(matches(op.in, slope(x, get(d_out), formula)));
+}
+
 }  // namespace onefit::test

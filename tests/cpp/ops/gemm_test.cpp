@@ -114,4 +114,18 @@ TEST_P(OpTest, GemmWithSwigluEpilogues) {
                       2));
 }
 
+// Real models have a few activations of 10,000, and embeddings of 0.01 under gains of 0.001.
+TEST_P(OpTest, AFusedNormNeedsNoMoreRangeThanItsResult) {
+  for (const auto& [size, gain] : {std::pair{8000.0, 20.0}, {0.004, 0.002}}) {
+    const FusedLinear op{.out = blank(2, 32),
+                         .in = random(2, 64, size),
+                         .weight = random(32, 64),
+                         .norm_weight = random(1, 64, gain),
+                         .epsilon = 1e-3F};
+    if (!fuses(op)) return;
+    run(op);
+    EXPECT_TRUE(matches(op.out, matmul(normalised(get(op.in), get(op.norm_weight), false), get(op.weight)), 2));
+  }
+}
+
 }  // namespace onefit::test

@@ -63,6 +63,26 @@ TEST(KernelSelection, OnlyHopperHasGemmsOfItsOwn) {
   EXPECT_EQ(select_kernel(lora_a, kA100), GemmKernel::cublaslt);
 }
 
+TEST(KernelSelection, BlackwellHasClustersButNoWgmma) {
+  MatMul lora_a = gemm(64, 16, 896);
+  lora_a.b_is_ready = true;
+  const ScoreLogits scoring{.logits = shape(512, 151936), .weights = shape(512, 1, DType::f32)};
+  for (const Target& card : {named_target("b200"), named_target("rtx5090")}) {
+    const KernelBuild build{.capability = card.sm, .sm90a = false};
+    EXPECT_EQ(select_kernel(gemm(2048, 151936, 896), card, build), GemmKernel::cublaslt);
+    EXPECT_EQ(select_kernel(attention({32, 8, 128}), card, build), AttentionKernel::flash);
+    EXPECT_EQ(select_kernel(lora_a, card, build), GemmKernel::skinny);
+    EXPECT_EQ(select_kernel(lora_a, card, kPortable), GemmKernel::cublaslt);
+    EXPECT_EQ(select_kernel(scoring, card, build), LogprobKernel::cluster);
+  }
+}
+
+TEST(KernelSelection, Fp16HasTheFusedKernelsOfDecodingButNotHoppersGemm) {
+  const auto half = [](int64_t rows, int64_t cols) { return shape(rows, cols, DType::f16); };
+  EXPECT_TRUE(can_fuse(kT4, {half(8, 896), half(8, 896), half(896, 896)}));
+  EXPECT_EQ(select_kernel(MatMul{half(2048, 151936), half(2048, 896), half(151936, 896)}, kH100), GemmKernel::cublaslt);
+}
+
 // With the shapes by which the op tests mean to reach the sm_90a kernel.
 TEST(KernelSelection, EpiloguesAreFusedIntoLargePlainGemms) {
   const auto swiglu = [](int64_t m, Activation function = Activation::silu) {

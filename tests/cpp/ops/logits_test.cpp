@@ -186,4 +186,29 @@ TEST_P(OpTest, SamplesFollowTheTruncatedDistribution) {
   }
 }
 
+TEST_P(OpTest, TopKTellsNeighbouringLogitsApart) {
+  constexpr int kSamples = 200;
+  const double step = dtype() == DType::bf16 ? 0x1p-7 : 0x1p-10;
+  for (const double first : {1.0, -1.5}) {
+    const Tensor logits = put({kSamples, 8, [&](int64_t, int64_t j) { return first + step * static_cast<double>(j); }});
+    std::vector<Sampler> samplers;
+    samplers.reserve(kSamples);
+    for (int i = 0; i < kSamples; ++i) samplers.push_back({derive_key(3, i), 1, 1, 0, 3});
+    const Tensor tokens = records(std::vector<int32_t>(kSamples));
+    run(Sample{tokens, logits, records(samplers), true});
+    EXPECT_EQ(std::ranges::min(read<int32_t>(tokens)), 5);
+  }
+}
+
+TEST_P(OpTest, LogitsThatOverflowedGiveNoToken) {
+  const std::array<double, 3> odd{NAN, -INFINITY, INFINITY};
+  const auto logit = [&](int64_t i, int64_t j) { return j == 7000 ? odd.at(i) : 60.0 * static_cast<double>(j == 5); };
+  const Tensor logits = put({3, 9001, logit}, dtype(), 7);
+  for (const Sampler& sampler : {Sampler{1, 0, 1, 0, 0}, {1, 1, 0.9F, 0, 4}}) {
+    const Tensor tokens = records(std::vector<int32_t>(3));
+    run(Sample{tokens, logits, records(std::vector(3, sampler)), sampler.truncates()});
+    EXPECT_EQ(read<int32_t>(tokens), (std::vector{kNoToken, 5, kNoToken}));
+  }
+}
+
 }  // namespace onefit::test

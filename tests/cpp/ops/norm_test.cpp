@@ -66,4 +66,34 @@ TEST_P(OpTest, NormReadsAWideStream) {
   }
 }
 
+TEST_P(OpTest, NormScalesItsOutputBeforeRounding) {
+  constexpr float kScale = 0x1p-6F;
+  const Tensor weight = put({1, 64, [](int64_t, int64_t j) { return 900 * j; }});  // unscaled, it would overflow fp16
+  const Norm op{.out = blank(5, 64),
+                .in = random(5, 64),
+                .weight = weight,
+                .stats = blank(5, 2, DType::f32, 0),
+                .epsilon = 1e-3F,
+                .scale = kScale};
+  const auto formula = [](const Table& x, Table gains) {
+    for (double& gain : gains.values) gain *= kScale;
+    return normalised(x, gains, false);
+  };
+  const Table x = get(op.in), gains = get(weight);
+  run(op);
+  EXPECT_TRUE(matches(op.out, formula(x, gains)));
+
+  const NormBackward back{.d_in = blank(5, 64),
+                          .d_weight = put({1, 64}, DType::f32),
+                          .d_out = random(5, 64),
+                          .in = op.in,
+                          .weight = weight,
+                          .stats = op.stats,
+                          .scale = kScale};
+  const Table d = get(back.d_out);
+  run(back);
+  EXPECT_TRUE(matches(back.d_in, slope(x, d, [&](const Table& t) { return formula(t, gains); })));
+  EXPECT_TRUE(matches(back.d_weight, slope(gains, d, [&](const Table& t) { return formula(x, t); }), 10));
+}
+
 }  // namespace onefit::test

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "base/half.h"
 #include "harness.h"
 #include "ops/codebooks.h"
 
@@ -91,24 +92,61 @@ TEST_P(OpTest, AdamWInEightBitsStaysNearThatInThirtyTwo) {
   EXPECT_TRUE(matches(compact.grad, {1, kCount}));
 }
 
-TEST_P(OpTest, SmallUpdatesAddUpInBf16) {
-  const auto filled = [&](double value, DType type) {
-    return put({1, 10000, [=](int64_t, int64_t) { return value; }}, type, 0);
-  };
-  const Tensor ones = filled(1, DType::f32);
-  AdamW op{filled(1, DType::bf16),
-           filled(0, DType::i16),
-           filled(0, DType::f32),
-           filled(0, DType::f32),
-           filled(0, DType::f32),
-           put({1, 1}, DType::f32),
-           {}};
-  for (int step = 1; step <= 1000; ++step) {
-    op.settings = adam_at(step, 1e-5, 0, 0);
-    run(Copy{op.grad, ones});
-    run(op);
+TEST_P(OpTest, SmallUpdatesAddUpIn16Bits) {
+  constexpr int64_t kCount = 1000;
+  const auto zeros = [&](DType type) { return put({1, kCount}, type, 0); };
+  for (const DType type : {DType::bf16, DType::f16}) {
+    AdamW split{random(1, kCount, 0.02, type, 0),
+                zeros(DType::i16),
+                zeros(DType::f32),
+                zeros(DType::f32),
+                zeros(DType::f32),
+                put({1, 1}, DType::f32),
+                {}};
+    AdamW whole{zeros(DType::f32), {}, zeros(DType::f32), zeros(DType::f32), zeros(DType::f32), split.sum_squares, {}};
+    run(Copy{whole.value, split.value});
+    const Tensor grad = random(1, kCount, 1, DType::f32);
+    for (int step = 1; step <= 100; ++step) {
+      for (AdamW* op : {&split, &whole}) {
+        op->settings = adam_at(step, 1e-6, 0, 0);
+        run(Copy{op->grad, grad});
+        run(*op);
+      }
+    }
+    const std::vector<uint16_t> highs = read<uint16_t>(split.value);
+    const std::vector<int16_t> lows = read<int16_t>(split.low);
+    const Table exact = get(whole.value);
+    for (int64_t i = 0; i < kCount; ++i) ASSERT_NEAR(join_float({highs[i], lows[i]}, type), exact(0, i), 1e-8);
+    EXPECT_TRUE(matches(split.value, exact));
   }
-  EXPECT_TRUE(matches(op.value, {1, 10000, [](int64_t, int64_t) { return 0.99; }}, 0.3));
+}
+
+TEST_P(OpTest, AdamWDividesTheLossScaleOut) {
+  const auto zeros = [&](int64_t cols) { return put({1, cols}, DType::f32, 0); };
+  const Tensor grad = random(1, 300, 1, DType::f32);
+  for (const float max_norm : {0.F, 1.F, 100.F}) {
+    const auto mean_under = [&](float scale) {
+      AdamW op{zeros(300), {}, zeros(300), zeros(300), zeros(300), zeros(1), adam_at(1, 0.1, 0, max_norm)};
+      op.settings.unscale = 1 / scale;
+      run(Copy{op.grad, grad, scale});
+      run(SumSquares{op.sum_squares, op.grad});
+      run(op);
+      return get(op.mean).values;
+    };
+    EXPECT_EQ(mean_under(65536), mean_under(1));
+  }
+}
+
+TEST(SplitFloat, Fp16AndItsRemainderHoldAnFp32Number) {
+  for (uint32_t bits = 0; bits < same_bits<uint32_t>(65504.F); bits += 4093) {
+    const float value = (bits % 2 == 0 ? 1.F : -1.F) * same_bits<float>(bits);
+    const SplitFloat split = split_float(value, DType::f16);
+    const float joined = join_float(split, DType::f16);
+    ASSERT_LE(std::abs(joined - value), std::abs(value) < 0x1p-16 ? 0x1p-40 : 0) << value;
+    ASSERT_LE(std::abs(widen_f16(split.high) - joined), std::max(0x1p-11 * std::abs(value), 0x1p-25)) << value;
+    ASSERT_EQ(same_bits<uint32_t>(split_float(joined, DType::f16)), same_bits<uint32_t>(split))
+        << "a file gives it back";
+  }
 }
 
 }  // namespace onefit::test

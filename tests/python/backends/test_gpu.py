@@ -134,6 +134,13 @@ def compile_shim(name, folder):
     return str(shim)
 
 
+@pytest.fixture(params=["bfloat16", "float16"])
+def half(request, has_bf16):
+    if request.param == "bfloat16" and not has_bf16:
+        pytest.skip("needs bf16")
+    return request.param
+
+
 @pytest.fixture
 def two_cards(tmp_path):
     return compile_shim("two_cards", tmp_path)
@@ -175,7 +182,7 @@ def test_what_was_trained_crosses_from_card_to_card(tiny_model, tmp_path, two_ca
     ],
 )
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "base"])
-def test_tuned_decoding_errs_at_most_twice_as_much_as_transformers(tiny_model, tmp_path, family, heads, lora):
+def test_tuned_decoding_errs_at_most_twice_as_much_as_transformers(tiny_model, tmp_path, family, heads, lora, half):
     """Shapes that the tensor-core kernels take, in a batch that shrinks through every kind of step."""
     shape = {"hidden_size": 256, "num_attention_heads": heads}
     if family not in ("opt", "gpt2"):
@@ -187,7 +194,7 @@ def test_tuned_decoding_errs_at_most_twice_as_much_as_transformers(tiny_model, t
     folder = tiny_model(family, **shape)
     adapter = oracle.make_adapter(folder, tmp_path) if lora else None
     model = oracle.our_model(folder, adapter)
-    with oracle.engine(model, "cuda:0", dtype="bfloat16", max_num_seqs=12, max_num_batched_tokens=128) as llm:
+    with oracle.engine(model, "cuda:0", dtype=half, max_num_seqs=12, max_num_batched_tokens=128) as llm:
         prompts = oracle.random_ids([3 + 17 * i for i in range(12)])
         params = [{"max_tokens": 5 * count, "seed": count, "logprobs": 0, "ignore_eos": True} for count in range(1, 13)]
         outputs = llm.generate(prompts, [onefit.SamplingParams(**each) for each in params])
@@ -199,7 +206,7 @@ def test_tuned_decoding_errs_at_most_twice_as_much_as_transformers(tiny_model, t
 
     ours = torch.cat([oracle.drawn_logprobs(output.outputs[0]) for output in outputs])
     exact = reference(torch.float32)
-    assert (ours - exact).norm() <= 2 * (reference(torch.bfloat16) - exact).norm()
+    assert (ours - exact).norm() <= 2 * (reference(getattr(torch, half)) - exact).norm()
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
@@ -226,7 +233,7 @@ def test_tuned_training_errs_at_most_twice_as_much_as_transformers(tiny_model, t
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_four_bits_in_bfloat16_err_at_most_twice_as_much_as_transformers(tiny_model, tmp_path, family):
+def test_four_bits_err_at_most_twice_as_much_as_transformers(tiny_model, tmp_path, family, half):
     """From more rows than the fused kernel takes down to one, and then a gradient."""
     folder = tiny_model(family, hidden_size=256, intermediate_size=384, dtype=torch.bfloat16)
     stored, unpacked = quantised(folder)
@@ -234,11 +241,11 @@ def test_four_bits_in_bfloat16_err_at_most_twice_as_much_as_transformers(tiny_mo
     model = oracle.our_model(with_weights(folder, tmp_path / "packed", stored), adapter)
     plain = with_weights(folder, tmp_path / "plain", unpacked)
     counts = [2] * 40 + [4] * 50 + [6] * 25 + [9] * 12 + list(range(10, 40, 3))
-    with oracle.engine(model, "cuda:0", dtype="bfloat16", max_model_len=64) as llm:
+    with oracle.engine(model, "cuda:0", dtype=half, max_model_len=64) as llm:
         params = [onefit.SamplingParams(max_tokens=count, seed=0, logprobs=0, ignore_eos=True) for count in counts]
         outputs = llm.generate(oracle.random_ids([3] * len(counts)), params)
     rows = oracle.random_rows([200, 60])
-    with oracle.sft_trainer(model, rows, tmp_path, "cuda:0", dtype="bfloat16", **oracle.KEEP_GRADIENT) as trainer:
+    with oracle.sft_trainer(model, rows, tmp_path, "cuda:0", dtype=half, **oracle.KEEP_GRADIENT) as trainer:
         trainer.train()
 
     def reference(dtype):
@@ -251,7 +258,7 @@ def test_four_bits_in_bfloat16_err_at_most_twice_as_much_as_transformers(tiny_mo
         return torch.cat(drawn), flat(oracle.torch_gradients(model))
 
     ours = torch.cat([oracle.drawn_logprobs(each.outputs[0]) for each in outputs]), flat(oracle.our_gradients(tmp_path))
-    for found, exact, theirs in zip(ours, reference(torch.float32), reference(torch.bfloat16), strict=True):
+    for found, exact, theirs in zip(ours, reference(torch.float32), reference(getattr(torch, half)), strict=True):
         assert (found - exact).norm() <= 2 * (theirs - exact).norm()
 
 

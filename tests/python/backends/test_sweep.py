@@ -3,6 +3,7 @@
 ONEFIT_SWEEP=FIRST:END chooses the seeds.
 """
 
+import dataclasses
 import fcntl
 import os
 import shutil
@@ -54,7 +55,9 @@ def test_the_sweep_has_every_family():
 
 
 @pytest.mark.parametrize("job", JOBS, ids=str)
-def test_a_random_job_equals_transformers_and_peft(job, device, tmp_path, oracle_turn, record_property):
+def test_a_random_job_equals_transformers_and_peft(job, device, has_bf16, tmp_path, oracle_turn, record_property):
+    if job.dtype == "bfloat16" and not has_bf16:
+        job = dataclasses.replace(job, dtype="float16")
     trial = sweep.Trial(job, tmp_path, device)
     try:
         trial.write_files()
@@ -64,8 +67,8 @@ def test_a_random_job_equals_transformers_and_peft(job, device, tmp_path, oracle
             exact = compute(trial.reference(torch.float32))
             names, sizes = list(exact), torch.stack([value.norm() for value in exact.values()]).cpu()
             found = errors(ours, exact)
-            bf16 = job.dtype == "bfloat16"
-            allowed = 2 * errors(compute(trial.reference(torch.bfloat16)), exact) if bf16 else 1e-4 * sizes
+            dtype = getattr(torch, job.dtype)
+            allowed = 1e-4 * sizes if dtype == torch.float32 else 2 * errors(compute(trial.reference(dtype)), exact)
             del exact
     finally:
         shutil.rmtree(tmp_path)

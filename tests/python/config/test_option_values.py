@@ -112,7 +112,7 @@ def test_bf16_false_means_fp32_unless_a_dtype_is_named(tiny_model, tmp_path):
         ({"bf16": True}, half),
         ({"fp16": True}, half),
         ({"bf16": False}, full),
-        ({"bf16": False, "fp16": True}, full),
+        ({"bf16": False, "fp16": True}, half),
         ({"bf16": False, "dtype": "bfloat16"}, half),
         ({"bf16": False, "model_init_kwargs": {"dtype": "bfloat16"}}, half),
     ):

@@ -109,7 +109,7 @@ def test_a_wrong_option_is_refused_by_name(config, options, message):
         {"per_device_train_batch_size": 0},
         {"warmup_ratio": 2},
         {"memory_budget": "a lot"},
-        {"dtype": "float16"},
+        {"dtype": "float64"},
         {"device": ["cpu:0", "tpu:1"]},
         {"data_collator": print},
         {"compute_metrics": print},

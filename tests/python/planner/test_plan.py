@@ -277,6 +277,21 @@ def test_crowd_plans_under_512_mib_and_into_an_arena_of_128(tmp_path, target):
     assert tight.arena <= 128 * MIB
 
 
+def test_a_t4_holds_qlora_of_8b_and_grpo_of_4b_in_fp16(tmp_path):
+    def four_bits(name):
+        nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+        return onefit.AutoModelForCausalLM.from_pretrained(MODELS / name, quantization_config=nf4)
+
+    options = {"target": "t4", "dtype": "auto", "lora": LORA}
+    sft = oracle.sft_trainer(four_bits("llama-3.1-8b"), oracle.random_rows([2048] * 8), tmp_path, None, **options)
+    options |= {"per_device_train_batch_size": 64, "num_generations": 8, "max_completion_length": 256}
+    prompts = oracle.random_ids([256] * 8)
+    grpo = oracle.grpo_trainer(four_bits("qwen3-4b"), oracle.id_sum, prompts, tmp_path, None, **options)
+    assert max(planned(sft).total, planned(grpo).total) <= 15095 * MIB
+    assert planned(sft).parts["weights"] < 5.6 * GIB  # With the embedding and the head in fp32 it is 7.3.
+    assert grpo.plan.settings["max_num_seqs"] == 64
+
+
 def test_crowd_stays_small_on_a_large_card(tmp_path):
     assert planned(crowd_trainer(tmp_path, "cpu", target="h100")).arena < 512 * MIB
 

@@ -11,12 +11,19 @@ __device__ __forceinline__ Floats<N> load_up(const T* gate, int64_t offset) {
   return up;
 }
 
+template <int N>
+__device__ __forceinline__ Floats<N> scaled(Floats<N> values, float scale) {
+  for (int i = 0; i < N; ++i) values[i] *= scale;
+  return values;
+}
+
 template <class T, int N, Activation kFunction>
 void activate(const Context& context, const Activate& op) {
   const Matrix<T> out(op.out), in(op.in);
   const int64_t up_offset = op.in.cols - op.out.cols;
-  for_packs<N>(context, op.out, [=] __device__(int64_t row, int64_t col) {
-    store(out[row] + col, activated<kFunction>(load<N>(in[row] + col), load_up<N>(in[row] + col, up_offset)));
+  for_packs<N>(context, op.out, [=, scale = op.scale] __device__(int64_t row, int64_t col) {
+    store(out[row] + col,
+          activated<kFunction>(load<N>(in[row] + col), scaled(load_up<N>(in[row] + col, up_offset), scale)));
   });
 }
 
@@ -24,9 +31,9 @@ template <class T, int N, Activation kFunction>
 void activate_backward(const Context& context, const ActivateBackward& op) {
   const Matrix<T> in(op.in), d_out(op.d_out);
   const int64_t up_offset = op.in.cols - op.d_out.cols;
-  for_packs<N>(context, op.d_out, [=] __device__(int64_t row, int64_t col) {
+  for_packs<N>(context, op.d_out, [=, scale = op.scale] __device__(int64_t row, int64_t col) {
     Floats<N> x = load<N>(in[row] + col), up = load_up<N>(in[row] + col, up_offset);
-    activation_backward<kFunction>(x, up, load<N>(d_out[row] + col));
+    activation_backward<kFunction>(x, up, scaled(load<N>(d_out[row] + col), scale));
     store(in[row] + col, x);
     if (up_offset > 0) store(in[row] + up_offset + col, up);
   });

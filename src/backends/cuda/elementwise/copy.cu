@@ -33,6 +33,14 @@ void copy(const Context& context, const Copy& op) {
   });
 }
 
+void flag_overflow(const Context& context, const FlagOverflow& op) {
+  const Matrix<Fp16> in(op.in);
+  for_packs<1>(context, op.in,
+               [in, flag = op.flag.row<int32_t>(), mark = op.mark] __device__(int64_t row, int64_t col) {
+                 if (!isfinite(static_cast<float>(in[row][col]))) *flag = mark;
+               });
+}
+
 template <class T, int N>
 void gather(const Context& context, const GatherRows& op) {
   const Matrix<T> out(op.out), table(op.table);
@@ -101,7 +109,7 @@ void run(const Context& context, const Fill& op) {
 }
 
 void run(const Context& context, const FillRandom& op) {
-  with_float_dtype(op.out.dtype, [&]<class T>() { fill_random<T>(context, op); });
+  with_compute_dtype(op.out.dtype, [&]<class T>() { fill_random<T>(context, op); });
 }
 
 void run(const Context& context, const Copy& op) {
@@ -113,13 +121,15 @@ void run(const Context& context, const Copy& op) {
     return check(cudaMemcpy2DAsync(op.out.data, op.out.stride * size, op.in.data, op.in.stride * size,
                                    op.in.cols * size, op.in.rows, cudaMemcpyDefault, context.stream));
   }
-  with_float_dtype(op.out.dtype, [&]<class To>() {
-    with_float_dtype(op.in.dtype, [&]<class From>() {
+  with_compute_dtype(op.out.dtype, [&]<class To>() {
+    with_compute_dtype(op.in.dtype, [&]<class From>() {
       const auto function = in_packs(op.in.cols, op.out, op.in) ? copy<To, From, 8> : copy<To, From, 1>;
       function(context, op);
     });
   });
 }
+
+void run(const Context& context, const FlagOverflow& op) { flag_overflow(context, op); }
 
 void run(const Context& context, const GatherRows& op) {
   expect(op.out.dtype == op.table.dtype, "a table in the activations' dtype");

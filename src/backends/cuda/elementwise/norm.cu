@@ -40,7 +40,8 @@ __device__ __forceinline__ Floats<N> load_gain(const T* weight, float offset) {
 
 template <class In, class T, int N>
 __global__ void normalise(Groups groups, Matrix<T> out, Matrix<In> in, const T* weight, const T* bias, NormStats* stats,
-                          float epsilon, bool layer_norm, float gain_offset) {
+                          float epsilon, bool layer_norm, float gain_offset, float scale) {
+  if (!kIsCompiled<T>) return;
   pdl_wait();
   const int64_t group = groups.mine();
   if (group < 0) return;
@@ -61,7 +62,7 @@ __global__ void normalise(Groups groups, Matrix<T> out, Matrix<In> in, const T* 
     const Floats<N> values = load<N>(x + col);
     const Floats<N> gain = load_gain<N>(weight + col, gain_offset);
     Floats<N> result = bias != nullptr ? load<N>(bias + col) : Floats<N>{};
-    for (int i = 0; i < N; ++i) result[i] += (values[i] - mean) * rstd * gain[i];
+    for (int i = 0; i < N; ++i) result[i] += (values[i] - mean) * (rstd * scale) * gain[i];
     store(groups.of(out, group) + col, result);
   }
 }
@@ -72,7 +73,7 @@ struct NormGradient {
   const T* weight;
   const NormStats* stats;
   bool layer_norm, add;
-  float gain_offset;
+  float gain_offset, scale;
 
   /// Writes the gradient of one group, and shows each pack to `visit(col, normalised input, d_out)`.
   template <int N, class Visit>
@@ -99,7 +100,7 @@ struct NormGradient {
       Floats<N> normal = load<N>(x + col), result = add ? load<N>(dx + col) : Floats<N>{};
       for (int i = 0; i < N; ++i) {
         normal[i] = (normal[i] - mean) * rstd;
-        result[i] += rstd * (d[i] * gain[i] - shift - normal[i] * slope);
+        result[i] += rstd * scale * (d[i] * gain[i] - shift - normal[i] * slope);
       }
       store(dx + col, result);
       visit(col, normal, d);
@@ -109,6 +110,7 @@ struct NormGradient {
 
 template <class T, int N>
 __global__ void norm_input_gradient(Groups groups, NormGradient<T> op) {
+  if (!kIsCompiled<T>) return;
   pdl_wait();
   if (groups.mine() >= 0)
     op.template of_group<N>(groups, groups.mine(), [](int, const Floats<N>&, const Floats<N>&) {});
@@ -117,6 +119,7 @@ __global__ void norm_input_gradient(Groups groups, NormGradient<T> op) {
 /// A block takes many groups, and each thread keeps the sums for its own columns in shared memory.
 template <class T, int N>
 __global__ void norm_gradients(Groups groups, NormGradient<T> op, float* d_weight, float* d_bias) {
+  if (!kIsCompiled<T>) return;
   extern __shared__ __align__(16) float all_sums[];
   const int width = groups.width, step = blockDim.x * N;
   float* sums = all_sums + threadIdx.y * width;
@@ -129,7 +132,7 @@ __global__ void norm_gradients(Groups groups, NormGradient<T> op, float* d_weigh
   for (int64_t group = groups.mine(); group >= 0; group -= gridDim.x * blockDim.y) {
     op.template of_group<N>(groups, group, [&](int col, const Floats<N>& normal, const Floats<N>& d) {
       Floats<N> sum = load<N>(sums + col);
-      for (int i = 0; i < N; ++i) sum[i] += d[i] * normal[i];
+      for (int i = 0; i < N; ++i) sum[i] += op.scale * d[i] * normal[i];
       store(sums + col, sum);
       for (int i = 0; i < N && d_bias != nullptr; ++i) bias_sums[col + i] += d[i];
     });
@@ -145,8 +148,9 @@ __global__ void norm_gradients(Groups groups, NormGradient<T> op, float* d_weigh
 template <class T, int N>
 void normalise_backward(const Context& context, const NormBackward& op) {
   const Groups groups(op.in, op.weight);
-  const NormGradient<T> gradient{op.d_in,       op.d_out, op.in,         op.weight.row<T>(), op.stats.row<NormStats>(),
-                                 op.layer_norm, op.add,   op.gain_offset};
+  const NormGradient<T> gradient{
+      op.d_in, op.d_out,       op.in,   op.weight.row<T>(), op.stats.row<NormStats>(), op.layer_norm,
+      op.add,  op.gain_offset, op.scale};
   Grid grid = groups.grid(N);
   if (!op.d_weight) return launch(context, norm_input_gradient<T, N>, grid, groups, gradient);
   grid.blocks.x = std::min(grid.blocks.x, 1024 / (grid.threads.x * grid.threads.y) * context.target.processors);
@@ -159,10 +163,11 @@ void normalise_backward(const Context& context, const NormBackward& op) {
 void run(const Context& context, const Norm& op) {
   const Groups groups(op.in, op.weight);
   with_packs(op.out.dtype, in_packs(groups.width, op.out, op.in, op.weight, op.bias), [&]<class T, int N>() {
-    with_compute_dtype(op.in.dtype, [&]<class In>() {
-      launch(context, normalise<In, T, N>, groups.grid(N), groups, op.out, op.in, op.weight.row<T>(), op.bias.row<T>(),
-             op.stats.row<NormStats>(), op.epsilon, op.layer_norm, op.gain_offset);
-    });
+    const auto run_kernel = [&](auto kernel) {
+      launch(context, kernel, groups.grid(N), groups, op.out, op.in, op.weight.row<T>(), op.bias.row<T>(),
+             op.stats.row<NormStats>(), op.epsilon, op.layer_norm, op.gain_offset, op.scale);
+    };
+    op.in.dtype == DType::f32 ? run_kernel(normalise<float, T, N>) : run_kernel(normalise<T, T, N>);
   });
 }
 

@@ -16,6 +16,11 @@ uint32_t alignment_of(const MatMul& op) {
   return bits & -bits;
 }
 
+cudaDataType_t type_of(DType dtype) {
+  expect(is_float(dtype), "floating operands");
+  return dtype == DType::bf16 ? CUDA_R_16BF : dtype == DType::f16 ? CUDA_R_16F : CUDA_R_32F;
+}
+
 const Tensor& addend_of(const MatMul& op) { return op.addend ? op.addend : op.out; }
 
 /// The same GEMM with its tokens, which are the rows of `a`, raised to a power of two.
@@ -86,10 +91,8 @@ class Description {
 
  private:
   static cublasLtMatrixLayoutOpaque_t layout_of(const Tensor& t) {
-    expect(is_compute_dtype(t.dtype), "fp32 or bf16 operands");
     cublasLtMatrixLayoutOpaque_t layout;
-    check_lt(
-        cublasLtMatrixLayoutInit(&layout, t.dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F, t.cols, t.rows, t.stride));
+    check_lt(cublasLtMatrixLayoutInit(&layout, type_of(t.dtype), t.cols, t.rows, t.stride));
     return layout;
   }
 

@@ -2,7 +2,8 @@
 // LoRA's A matrix for more. A block takes 16 rows of the weights and 8 of the inputs, and its warps split K.
 //
 // Weights go from global memory straight into MMA fragments: the order of k is free, as long as both operands follow
-// the same one. A norm's gain is applied to the inputs as they are read, and its divisor to the result.
+// the same one. In bf16 a norm's gain is applied to the inputs as they are read, and its divisor to the result. fp16
+// lacks the range for that, so there the norm runs first.
 #include <cooperative_groups.h>
 
 #include "backends/cuda/device.cuh"
@@ -16,13 +17,13 @@ constexpr int kWarps = 16;
 constexpr int kStepK = kDecodeTileK;  // of K: a cache line of each row
 
 /// A lane's share of a block's GEMM. It has weight rows g and g + 8, and input row g, which may be null.
-template <bool kGain>
+template <class T, bool kGain>
 class TileGemm {
  public:
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
 
   /// Starts to read the weights, which needs no `pdl_wait`.
-  __device__ __forceinline__ void start(const Bf16* upper, const Bf16* lower, int size_k, int split) {
+  __device__ __forceinline__ void start(const T* upper, const T* lower, int size_k, int split) {
     upper_ = upper;
     lower_ = lower;
     size_k_ = size_k;
@@ -30,7 +31,7 @@ class TileGemm {
     fetch();
   }
 
-  __device__ __forceinline__ void run(const Bf16* input, const Bf16* gain, int splits) {
+  __device__ __forceinline__ void run(const T* input, const T* gain, int splits) {
     while (k_ < size_k_) {
       Pairs inputs[2], gains[2];
       for (int half = 0; half < 2; ++half) {
@@ -38,7 +39,7 @@ class TileGemm {
         inputs[half] = input != nullptr ? load_pairs(input + k_ + 32 * half) : Pairs{};
       }
       for (int half = 0; half < 2; ++half) {
-        if (kGain) apply_gain(inputs[half], gains[half]);
+        if constexpr (kGain) apply_gain(inputs[half], gains[half]);
         add(weights_[half][0], weights_[half][1], inputs[half]);
       }
       k_ += splits * kWarps * kStepK;
@@ -47,7 +48,7 @@ class TileGemm {
   }
 
   __device__ __forceinline__ void add(const Pairs& upper, const Pairs& lower, const Pairs& x) {
-    mma(acc_, upper, lower, x);
+    mma<T>(acc_, upper, lower, x);
   }
 
   /// Gives thread 16 * i + j the dot product of input row i and weight row j, and that input's sum of squares.
@@ -82,7 +83,7 @@ class TileGemm {
     }
   }
 
-  const Bf16 *upper_, *lower_;
+  const T *upper_, *lower_;
   int size_k_, k_;
   Pairs weights_[2][2];
   Floats<4> acc_{};
@@ -90,14 +91,16 @@ class TileGemm {
 };
 
 /// out = in · lora_aᵀ. There are too few ranks to keep the memory busy, so a cluster of blocks splits K.
+template <class T>
 __global__ void __launch_bounds__(kWarps* kWarp, 2)
-    skinny_gemm(Matrix<Bf16> out, Matrix<Bf16> in, Matrix<Bf16> lora_a, int rows, int ranks, int size_k) {
+    skinny_gemm(Matrix<T> out, Matrix<T> in, Matrix<T> lora_a, int rows, int ranks, int size_k) {
+  if (!kIsCompiled<T>) return;
   const int splits = gridDim.x, first_rank = blockIdx.y * kTile, first_row = blockIdx.z * kFusedRows;
-  TileGemm<false> gemm;
+  TileGemm<T, false> gemm;
   const int g = gemm.g;
   gemm.start(lora_a[first_rank + g], lora_a[min(first_rank + g + 8, ranks - 1)], size_k, blockIdx.x);
   if (threadIdx.x < kTile && blockIdx.x == 0 && blockIdx.z == 0 && splits * kWarps * kStepK < size_k) {
-    prefetch_l2(lora_a[min(first_rank + threadIdx.x, ranks - 1)], size_k * sizeof(Bf16));
+    prefetch_l2(lora_a[min(first_rank + threadIdx.x, ranks - 1)], size_k * sizeof(T));
   }
 #if __CUDA_ARCH__ >= 900
   const auto cluster = cooperative_groups::this_cluster();
@@ -124,8 +127,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
 
 /// LoRA's x · lora_aᵀ is made by the first blocks of the same launch, each for 16 ranks and one split of K, while the
 /// others read their weights. Blocks start in order, so those that wait for it never keep it from running.
+template <class T>
 struct Lora {
-  Matrix<Bf16> lora_a, lora_b, partials;  // The partials are [rows, splits x ranks].
+  Matrix<T> lora_a, lora_b, partials;  // The partials are [rows, splits x ranks].
   const int32_t* slots;
   int ranks, slot_ranks, splits, blocks;
   /// Every block adds one as it ends, which the last one takes back to zero.
@@ -139,13 +143,14 @@ struct Lora {
   }
 };
 
+template <class T>
 struct Linear {
-  Matrix<Bf16> out, in, weight, addend;
-  const Bf16 *bias, *gain;
+  Matrix<T> out, in, weight, addend;
+  const T *bias, *gain;
   int rows, cols, size_k;
   bool gated;
   float epsilon;
-  Lora lora;
+  Lora<T> lora;
 
   /// A gated tile has 8 rows of the gate and the same 8 of up.
   __device__ int row_of(int i) const {
@@ -154,11 +159,11 @@ struct Linear {
   }
 };
 
-template <bool kNorm>
-__device__ __forceinline__ void lora_shrink(const Linear& op) {
-  const Lora& lora = op.lora;
+template <class T, bool kNorm>
+__device__ __forceinline__ void lora_shrink(const Linear<T>& op) {
+  const Lora<T>& lora = op.lora;
   const int split = blockIdx.x % lora.splits, first = blockIdx.x / lora.splits * kTile;
-  TileGemm<kNorm> gemm;
+  TileGemm<T, kNorm> gemm;
   const int g = gemm.g;
   gemm.start(lora.lora_a[first + g], lora.lora_a[min(first + g + 8, lora.ranks - 1)], op.size_k, split);
   pdl_wait();
@@ -175,9 +180,9 @@ __device__ __forceinline__ void lora_shrink(const Linear& op) {
 }
 
 /// The partials extend K a little. The last warps take them, as they have the least of the rest.
-template <bool kNorm>
-__device__ __forceinline__ void lora_expand(TileGemm<kNorm>& gemm, const Linear& op) {
-  const Lora& lora = op.lora;
+template <class T, bool kNorm>
+__device__ __forceinline__ void lora_expand(TileGemm<T, kNorm>& gemm, const Linear<T>& op) {
+  const Lora<T>& lora = op.lora;
   const int g = gemm.g, size_k = lora.splits * lora.ranks;
 #pragma unroll 1
   for (int first = (kWarps - 1 - gemm.warp) * 32; first < size_k; first += kWarps * 32) {
@@ -188,16 +193,16 @@ __device__ __forceinline__ void lora_expand(TileGemm<kNorm>& gemm, const Linear&
   }
 }
 
-template <bool kNorm>
-__global__ void __launch_bounds__(kWarps* kWarp, 2) fused_linear(const __grid_constant__ Linear op) {
-  const Lora& lora = op.lora;
-  if (kNorm && blockIdx.x == 0 && threadIdx.x == 0) prefetch_l2(op.gain, op.size_k * sizeof(Bf16));
-  if (blockIdx.x < lora.blocks) return lora_shrink<kNorm>(op);
-  TileGemm<kNorm> gemm;
+template <class T, bool kNorm>
+__global__ void __launch_bounds__(kWarps* kWarp, 2) fused_linear(const __grid_constant__ Linear<T> op) {
+  if (!kIsCompiled<T>) return;
+  const Lora<T>& lora = op.lora;
+  if (kNorm && blockIdx.x == 0 && threadIdx.x == 0) prefetch_l2(op.gain, op.size_k * sizeof(T));
+  if (blockIdx.x < lora.blocks) return lora_shrink<T, kNorm>(op);
+  TileGemm<T, kNorm> gemm;
   const int g = gemm.g;
   gemm.start(op.weight[op.row_of(g)], op.weight[op.row_of(g + 8)], op.size_k, 0);
-  if (threadIdx.x < kTile && lora.ranks > 0)
-    prefetch_l2(lora.lora_b[op.row_of(threadIdx.x)], lora.ranks * sizeof(Bf16));
+  if (threadIdx.x < kTile && lora.ranks > 0) prefetch_l2(lora.lora_b[op.row_of(threadIdx.x)], lora.ranks * sizeof(T));
   pdl_wait();
 
   const bool adapts = (kWarps - 1 - gemm.warp) * 32 < lora.splits * lora.ranks;
@@ -220,6 +225,25 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) fused_linear(const __grid_co
   if (row < op.rows && col < op.cols) op.out[row][col] = value;
 }
 
+template <class T, bool kNorm>
+void launch_linear(const Context& context, const FusedLinear& op, const Tensor& in, std::byte* scratch) {
+  const int ranks = narrow(op.lora_a.rows);
+  const int splits = narrow(std::min(ceil_div(in.cols, kWarps * kStepK), kRankSplits));
+  const Tensor partials{scratch, in.dtype, in.rows, splits * ranks, splits * ranks};
+  const Lora<T> lora{op.lora_a,       op.lora_b,
+                     partials,        op.adapters.slots.row<int32_t>(),
+                     ranks,           narrow(op.adapters.width),
+                     splits,          splits * narrow(ceil_div(ranks, kTile)),
+                     context.counters};
+  const Linear<T> linear{op.out,           in,
+                         op.weight,        op.addend,
+                         op.bias.row<T>(), op.norm_weight.row<T>(),
+                         narrow(in.rows),  narrow(op.out.cols),
+                         narrow(in.cols),  op.gated(),
+                         op.epsilon,       lora};
+  launch(context, fused_linear<T, kNorm>, {lora.blocks + blocks_for(op.weight.rows, kTile), kWarps * kWarp}, linear);
+}
+
 template <class T>
 void keep_ranks(const Context& context, const KeepRanks& op) {
   const Matrix<T> ranks(op.ranks);
@@ -239,34 +263,18 @@ void run_skinny(const Context& context, const Tensor& out, const Tensor& in, con
   const unsigned splits = has_sm90(context.target, context.build)
                               ? std::min<unsigned>(blocks_for(in.cols, 2 * kWarps * kStepK), kRankSplits)
                               : 1;
-  launch(context, skinny_gemm,
-         {{splits, blocks_for(out.cols, kTile), blocks_for(out.rows, kFusedRows)}, kWarps * kWarp, 0, splits}, out, in,
-         weight, out.rows, out.cols, in.cols);
+  const Grid grid{{splits, blocks_for(out.cols, kTile), blocks_for(out.rows, kFusedRows)}, kWarps * kWarp, 0, splits};
+  with_16_bits(in.dtype,
+               [&]<class T>() { launch(context, skinny_gemm<T>, grid, out, in, weight, out.rows, out.cols, in.cols); });
 }
 
 void run_dense(const Context& context, const FusedLinear& op) {
-  const int ranks = narrow(op.lora_a.rows);
-  const int splits = narrow(std::min(ceil_div(op.in.cols, kWarps * kStepK), kRankSplits));
-  const Tensor partials{context.workspace.data(), DType::bf16, op.in.rows, splits * ranks, splits * ranks};
-  const Lora lora{op.lora_a,       op.lora_b,
-                  partials,        op.adapters.slots.row<int32_t>(),
-                  ranks,           narrow(op.adapters.width),
-                  splits,          splits * narrow(ceil_div(ranks, kTile)),
-                  context.counters};
-  const Linear linear{op.out,
-                      op.in,
-                      op.weight,
-                      op.addend,
-                      op.bias.row<Bf16>(),
-                      op.norm_weight.row<Bf16>(),
-                      narrow(op.in.rows),
-                      narrow(op.out.cols),
-                      narrow(op.in.cols),
-                      op.gated(),
-                      op.epsilon,
-                      lora};
-  launch(context, op.norm_weight ? fused_linear<true> : fused_linear<false>,
-         {lora.blocks + blocks_for(op.weight.rows, kTile), kWarps * kWarp}, linear);
+  std::byte* scratch = context.workspace.data();
+  if (op.in.dtype == DType::bf16)
+    return (op.norm_weight ? launch_linear<Bf16, true> : launch_linear<Bf16, false>)(context, op, op.in, scratch);
+  const Tensor normed{scratch, op.in.dtype, op.in.rows, op.in.cols, op.in.cols};
+  if (op.norm_weight) run(context, Norm{normed, op.in, op.norm_weight, {}, {}, op.epsilon});
+  launch_linear<Fp16, false>(context, op, op.norm_weight ? normed : op.in, scratch + normed.bytes());
 }
 
 }  // namespace onefit::cuda

@@ -83,11 +83,12 @@ template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
     score_logits(TokenScore* scores, Matrix<T> logits, const int32_t* targets, const float* weights, int vocabulary,
                  int cols, float inverse, float cap) {
+  if (!kIsCompiled<T>) return;
   pdl_wait();
   T* row = logits[blockIdx.x];
   if (const int first = threadIdx.x * kPrefetchLogits; N == 8 && first + kPrefetchLogits <= vocabulary)
     prefetch_l2(row + first, kPrefetchLogits * sizeof(T));
-  const int target = targets[blockIdx.x];
+  const int target = max(targets[blockIdx.x], 0);
   const float own = row[target];
   const auto [softmax, ahead] = rank_target<N>(row, vocabulary, inverse, target, own);
   if (threadIdx.x == 0)
@@ -141,6 +142,7 @@ __global__ void score_in_cluster(TokenScore* scores, Matrix<Bf16> logits, const 
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
     summarise_shard(ShardScore* scores, Matrix<T> logits, const int32_t* targets, int first, int count, float inverse) {
+  if (!kIsCompiled<T>) return;
   pdl_wait();
   const T* row = logits[blockIdx.x];
   const int target = targets[blockIdx.x] - first;
@@ -154,6 +156,7 @@ template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
     score_shard(TokenScore* scores, Matrix<T> logits, const int32_t* targets, const float* weights,
                 const ShardScore* summaries, int shards, int first, int count, int cols, float inverse, float cap) {
+  if (!kIsCompiled<T>) return;
   pdl_wait();
   TokenScore score;
   const Softmax softmax = join_shards(summaries + blockIdx.x, shards, gridDim.x, inverse, score);
@@ -165,6 +168,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads) top_logits(Matrix<int32_t> out, Matrix<T> logits, int cols, int count) {
+  if (!kIsCompiled<T>) return;
   pdl_wait();
   const T* row = logits[blockIdx.x];
   const Softmax softmax = online_softmax<N>(row, cols, 1, [](int, const Floats<N>&) {});

@@ -8,10 +8,10 @@ constexpr int kSearchThreads = 1024;
 constexpr int kSampleThreads = 256;
 
 /// The highest logit such that the weights of those from it up reach `wanted`. Each pass settles two bits of it, and a
-/// bf16 has no more than its first 16.
+/// bf16 has no more than its first 16, an fp16 than its first 20.
 template <int N, class T, class Weigh>
 __device__ float search(const T* row, int cols, float floor, float wanted, const Weigh& weigh) {
-  constexpr int kLowBits = 32 - 8 * sizeof(T);
+  constexpr int kLowBits = std::is_same_v<T, Bf16> ? 16 : std::is_same_v<T, Fp16> ? 12 : 0;
   uint32_t found = 0;
   for (int shift = 30; shift >= kLowBits; shift -= 2) {
     float bounds[3], sums[3] = {};
@@ -34,6 +34,7 @@ __device__ float search(const T* row, int cols, float floor, float wanted, const
 template <class T, int N>
 __global__ void __launch_bounds__(kSearchThreads)
     find_threshold(float* thresholds, Matrix<T> logits, const Sampler* samplers, int cols) {
+  if (!kIsCompiled<T>) return;
   pdl_wait();
   const Sampler sampler = samplers[blockIdx.x];
   if (!sampler.truncates()) return;
@@ -61,6 +62,7 @@ __global__ void __launch_bounds__(kSearchThreads)
 template <class T, int N>
 __global__ void gumbel_max(int32_t* tokens, Matrix<T> logits, const Sampler* samplers, const float* thresholds,
                            int cols, Ranked* winners, unsigned* counters) {
+  if (!kIsCompiled<T>) return;
   pdl_wait();
   const int row = blockIdx.x, splits = gridDim.y;
   const Sampler sampler = samplers[row];
@@ -68,8 +70,10 @@ __global__ void gumbel_max(int32_t* tokens, Matrix<T> logits, const Sampler* sam
   const int each = round_up(ceil_div(cols, splits), N), begin = min(cols, int(blockIdx.y) * each);
   float best_score = kLowest;
   int best = 0;
+  bool overflowed = false;
   for_logits<N>(logits[row], begin, min(cols, begin + each), [&](int token, const Floats<N>& values) {
     for (int i = 0; i < N; ++i) {
+      overflowed |= !(values[i] < INFINITY);
       if (values[i] < bound) continue;
       if (const float score = sampler.score(values[i], token + i); score > best_score) {
         best_score = score;
@@ -77,7 +81,7 @@ __global__ void gumbel_max(int32_t* tokens, Matrix<T> logits, const Sampler* sam
       }
     }
   });
-  Ranked winner = block_reduce(ranked(best_score, best), Max());
+  Ranked winner = block_reduce(overflowed ? ranked(INFINITY, kNoToken) : ranked(best_score, best), Max());
   if (splits > 1) {
     if (threadIdx.x == 0) winners[row * splits + blockIdx.y] = winner;
     if (!is_last_block(counters + row, splits)) return;

@@ -16,6 +16,12 @@ constexpr int kTiles = 2;  // of a band, for each warp
 constexpr int kThreads = kBand / kTile / kTiles * kWarp;
 constexpr int kStep = 2 * kScaleGroup;
 
+/// As many as shared memory holds. Compute capability 7.5 has room for one and no `cp.async`, so there the next step
+/// waits in registers.
+constexpr int stages_for(int capability) {
+  return capability < 80 ? 1 : shared_memory_limit(capability) < 160 * kKiB ? 2 : 4;
+}
+
 /// Which block takes which steps, counted through all bands, and where the partials go.
 struct StreamK {
   int band_steps, steps, blocks, rows;
@@ -41,24 +47,28 @@ struct StreamK {
   }
 };
 
-struct Linear : Bnb4Linear {
+template <class T>
+struct Linear : Bnb4Linear<T> {
   StreamK stream_k;
 
   /// Tiles past the end repeat the last one.
-  __device__ int row_of(int band, int tile) const { return min(band * kBand + tile * kTile, weight_rows - kTile); }
+  __device__ int row_of(int band, int tile) const {
+    return min(band * kBand + tile * kTile, this->weight_rows - kTile);
+  }
 };
 
 /// A step, and where a warp's tiles lie in it.
+template <class T>
 struct Cursor {
   int band, k;
-  Linear::Row tiles[kTiles];
+  WeightRow tiles[kTiles];
 
-  __device__ __forceinline__ Cursor(const Linear& op, int step)
+  __device__ __forceinline__ Cursor(const Linear<T>& op, int step)
       : band(step / op.stream_k.band_steps), k(step % op.stream_k.band_steps * kStep) {
     find(op);
   }
 
-  __device__ __forceinline__ void advance(const Linear& op) {
+  __device__ __forceinline__ void advance(const Linear<T>& op) {
     k += kStep;
     if (k < op.size_k) return;
     k = 0;
@@ -66,7 +76,7 @@ struct Cursor {
     find(op);
   }
 
-  __device__ __forceinline__ void find(const Linear& op) {
+  __device__ __forceinline__ void find(const Linear<T>& op) {
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) tiles[i] = op.find(op.row_of(band, threadIdx.x / kWarp * kTiles + i));
   }
@@ -93,8 +103,6 @@ __device__ __forceinline__ unsigned shared_address(const void* pointer) { return
 __device__ __forceinline__ void cp_async([[maybe_unused]] Pairs& to, [[maybe_unused]] const void* from) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(&to)), "l"(from));
-#else
-  __trap();
 #endif
 }
 
@@ -108,10 +116,10 @@ __device__ __forceinline__ Pairs ldmatrix(const Pairs& chunk) {
 }
 
 /// A lane's share of a block's work. Its warp multiplies its tiles of each band with all input rows.
-template <int kGroups, int kStages>
+template <class T, int kGroups, int kStages>
 class Gemm {
  public:
-  __device__ __forceinline__ Gemm(const Linear& op, Shared<kGroups, kStages>& shared)
+  __device__ __forceinline__ Gemm(const Linear<T>& op, Shared<kGroups, kStages>& shared)
       : op_(op),
         shared_(shared),
         first_(op.stream_k.first_step(blockIdx.x)),
@@ -126,13 +134,12 @@ class Gemm {
       float scales[kTiles];
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) scales[i] = next_.tiles[i].slice->scale(stored_[i]);
-      __pipeline_wait_prior(kStages - 2);
-      __syncthreads();
-      if (const int later = step + kStages - 1; later < count_) {
+      await_step();
+      if (const int later = step + kAhead; later < count_) {
         copy_inputs(shared_.stages[later % kStages], ahead_.k);
         copy_codes(shared_.stages[later % kStages]);
       }
-      __pipeline_commit();
+      commit_copies();
       next_.advance(op_);
       read_scales();
 
@@ -144,25 +151,61 @@ class Gemm {
   }
 
  private:
+  static constexpr int kAhead = kStages > 1 ? kStages - 1 : 1;  // steps that are on their way
+  static constexpr int kCodeCopies = 2 * kTiles, kInputCopies = kGroups * kGroup / (kThreads / 16);
+
   /// The weights are on their way before the kernel that makes the inputs has ended.
   __device__ __forceinline__ void prologue() {
-    for (int step = 0; step < min(kStages - 1, count_); ++step) copy_codes(shared_.stages[step]);
+    for (int step = 0; step < min(kAhead, count_); ++step) copy_codes(shared_.stages[step]);
     read_scales();
-    shared_.table.template fill<kThreads>(op_.slices[0].codebook);
+    shared_.table.template fill<T, kThreads>(op_.slices[0].codebook);
     pdl_wait();
-    for (int step = 0, k = next_.k; step < kStages - 1; ++step, k = k + kStep < op_.size_k ? k + kStep : 0) {
+    for (int step = 0, k = next_.k; step < kAhead; ++step, k = k + kStep < op_.size_k ? k + kStep : 0) {
       if (step < count_) copy_inputs(shared_.stages[step], k);
-      __pipeline_commit();
+      commit_copies();
     }
   }
 
+  __device__ __forceinline__ void start_copy(Pairs& to, Pairs& held, const void* from) {
+    if constexpr (kStages > 1) {
+      cp_async(to, from);
+    } else {
+      held = load_pairs(from);
+    }
+  }
+
+  __device__ __forceinline__ void commit_copies() {
+    if constexpr (kStages > 1) __pipeline_commit();
+  }
+
+  /// Until the next step's codes and inputs are in their stage, and all have done with the last one's.
+  __device__ __forceinline__ void await_step() {
+    if constexpr (kStages > 1) {
+      __pipeline_wait_prior(kStages - 2);
+    } else {
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < kCodeCopies; ++i) code_chunk(shared_.stages[0], i) = held_codes_[i];
+#pragma unroll
+      for (int i = 0; i < kInputCopies; ++i) shared_.stages[0].inputs(input_row(i), threadIdx.x % 16) = held_inputs_[i];
+    }
+    __syncthreads();
+  }
+
+  /// Where this thread's copies go.
+  __device__ __forceinline__ Pairs& code_chunk(Stage<kGroups>& stage, int i) const {
+    return stage.codes(row_in_band(i / 2) + g_ + i % 2 * 8, t_);
+  }
+
+  __device__ __forceinline__ int input_row(int i) const { return i * (kThreads / 16) + threadIdx.x / 16; }
+
   __device__ __forceinline__ void copy_codes(Stage<kGroups>& stage) {
 #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) {
+    for (int i = 0; i < kCodeCopies; ++i) {
       const int k = ahead_.k + 32 * t_, row = g_ + i % 2 * 8;
       const uint8_t* from =
           ahead_.tiles[i / 2].slice->codes + (ahead_.tiles[i / 2].first + (row * op_.size_k + k) >> 1);
-      if (k < op_.size_k) cp_async(stage.codes(row_in_band(i / 2) + row, t_), from);
+      if (k < op_.size_k) start_copy(code_chunk(stage, i), held_codes_[i], from);
     }
     ahead_.advance(op_);
   }
@@ -171,9 +214,9 @@ class Gemm {
   __device__ __forceinline__ void copy_inputs(Stage<kGroups>& stage, int first_k) {
     const int chunk = threadIdx.x % 16, k = first_k + 8 * chunk;
 #pragma unroll
-    for (int first = 0; first < kGroups * kGroup; first += kThreads / 16) {
-      const int row = first + threadIdx.x / 16;
-      if (row < op_.rows && k < op_.size_k) cp_async(stage.inputs(row, chunk), op_.in[row] + k);
+    for (int i = 0; i < kInputCopies; ++i) {
+      const int row = input_row(i);
+      if (row < op_.rows && k < op_.size_k) start_copy(stage.inputs(row, chunk), held_inputs_[i], op_.in[row] + k);
     }
   }
 
@@ -203,7 +246,7 @@ class Gemm {
       for (int tile = 0; tile < kTiles; ++tile) {
         Floats<4> group_acc{};
         for (int half = 0; half < 2; ++half)
-          mma(group_acc, entries[tile][2 * half], entries[tile][2 * half + 1], x[half]);
+          mma<T>(group_acc, entries[tile][2 * half], entries[tile][2 * half + 1], x[half]);
         for (int n = 0; n < 4; ++n) acc_[tile][group][n] += row_scales[tile][n / 2] * group_acc[n];
       }
     }
@@ -221,8 +264,8 @@ class Gemm {
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
           const int row = group * kGroup + g_;
-          mma(acc_[tile][group], upper, lower,
-              load_pairs_if(k < op_.ranks && row < op_.rows, op_.rank_values[row] + k));
+          mma<T>(acc_[tile][group], upper, lower,
+                 load_pairs_if(k < op_.ranks && row < op_.rows, op_.rank_values[row] + k));
         }
       }
     }
@@ -240,35 +283,33 @@ class Gemm {
 
   __device__ __forceinline__ int row_in_band(int tile) const { return (threadIdx.x / kWarp * kTiles + tile) * kTile; }
 
-  const Linear& op_;
+  const Linear<T>& op_;
   Shared<kGroups, kStages>& shared_;
   const int lane_ = threadIdx.x % kWarp, g_ = lane_ / 4, t_ = lane_ % 4;
   const int first_, count_;
-  Cursor ahead_, next_;  // to be copied, and to be multiplied
+  Cursor<T> ahead_, next_;  // to be copied, and to be multiplied
   Bnb4View::StoredScale stored_[kTiles];
+  Pairs held_codes_[kCodeCopies] = {}, held_inputs_[kInputCopies] = {};  // with one stage
   Floats<4> acc_[kTiles][kGroups] = {};
 };
 
-template <int kGroups, int kStages>
-__global__ void __launch_bounds__(kThreads, 1) bnb4_gemm(const __grid_constant__ Linear op) {
+template <class T, int kGroups>
+__global__ void __launch_bounds__(kThreads, 1) bnb4_gemm(const __grid_constant__ Linear<T> op) {
   extern __shared__ Pairs memory[];
-  Gemm<kGroups, kStages>(op, *reinterpret_cast<Shared<kGroups, kStages>*>(memory)).mainloop();
+  constexpr int kStages = stages_for(kCapability);
+  static_assert(sizeof(Shared<kGroups, kStages>) <= shared_memory_limit(kCapability));
+  if constexpr (kIsCompiled<T>)
+    Gemm<T, kGroups, kStages>(op, *reinterpret_cast<Shared<kGroups, kStages>*>(memory)).mainloop();
 }
 
-template <int kGroups, int kStages>
-void launch_gemm(const Context& context, const Linear& op) {
-  constexpr int kBytes = sizeof(Shared<kGroups, kStages>);
-  launch(context, bnb4_gemm<kGroups, kStages>, {op.stream_k.blocks, kThreads, kBytes}, op);
+template <class T, int kGroups>
+void launch_gemm(const Context& context, const Linear<T>& op) {
+  const size_t bytes = sizeof(LookupTable) + stages_for(context.build.capability) * sizeof(Stage<kGroups>);
+  launch(context, bnb4_gemm<T, kGroups>, {op.stream_k.blocks, kThreads, bytes}, op);
 }
 
-template <int kStages>
-void launch_gemm(const Context& context, const Linear& op) {
-  if (op.rows <= 2 * kGroup) return launch_gemm<2, kStages>(context, op);
-  if (op.rows <= 4 * kGroup) return launch_gemm<4, kStages>(context, op);
-  launch_gemm<kQuantizedPassRows / kGroup, kStages>(context, op);
-}
-
-void reduce_partials(const Context& context, const Linear& op) {
+template <class T>
+void reduce_partials(const Context& context, const Linear<T>& op) {
   for_packs<4>(context, {.rows = op.rows, .cols = op.cols}, [op] __device__(int row, int col) {
     const auto add = [](Floats<4>& sum, const Floats<4>& more) {
       for (int i = 0; i < 4; ++i) sum[i] += more[i];
@@ -287,14 +328,22 @@ void reduce_partials(const Context& context, const Linear& op) {
 
 }  // namespace
 
-void run_gemm(const Context& context, const Bnb4Linear& op, float* partials) {
+template <class T>
+void run_gemm(const Context& context, const Bnb4Linear<T>& op, float* partials) {
   const int band_steps = narrow(ceil_div(op.size_k, kStep));
   const int steps = band_steps * narrow(ceil_div(op.weight_rows, kBand));
-  const Linear linear{op, {band_steps, steps, std::min(steps, context.target.processors), op.rows, partials}};
-  // Only the large cards from Hopper on have room for a deep pipeline. Others give a block as little as 99 KiB.
-  const int generation = context.target.sm / 10;
-  generation == 9 || generation == 10 ? launch_gemm<4>(context, linear) : launch_gemm<2>(context, linear);
+  const Linear<T> linear{op, {band_steps, steps, std::min(steps, context.target.processors), op.rows, partials}};
+  if (op.rows <= 2 * kGroup) {
+    launch_gemm<T, 2>(context, linear);
+  } else if (op.rows <= 4 * kGroup) {
+    launch_gemm<T, 4>(context, linear);
+  } else {
+    launch_gemm<T, kQuantizedPassRows / kGroup>(context, linear);
+  }
   reduce_partials(context, linear);
 }
+
+template void run_gemm(const Context& context, const Bnb4Linear<Bf16>& op, float* partials);
+template void run_gemm(const Context& context, const Bnb4Linear<Fp16>& op, float* partials);
 
 }  // namespace onefit::cuda

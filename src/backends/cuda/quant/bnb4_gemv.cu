@@ -18,17 +18,18 @@ struct Shared {
   float partials[kWarps + kMaxTiles - 1][kGemvRows][kTile];
 };
 
+template <class T>
 class Gemv {
  public:
   /// Starts to read the weights, which needs no `pdl_wait`.
-  __device__ __forceinline__ Gemv(const Bnb4Linear& op, Shared& shared) : op_(op), shared_(shared) {
+  __device__ __forceinline__ Gemv(const Bnb4Linear<T>& op, Shared& shared) : op_(op), shared_(shared) {
     find_rows();
     if (left_ > 0) fetch();
   }
 
   __device__ __forceinline__ void mainloop() {
     const bool has_input = g_ % kGemvRows < op_.rows && g_ / kGemvRows == t_ / 2;
-    const Bf16* input = op_.in[g_ % kGemvRows] + 32 * t_;
+    const T* input = op_.in[g_ % kGemvRows] + 32 * t_;
     while (left_ > 0) {
       const int tile = tile_, k = k_;
       const Pairs codes[2][2] = {{codes_[0][0], codes_[0][1]}, {codes_[1][0], codes_[1][1]}};
@@ -41,8 +42,8 @@ class Gemv {
         Floats<4> group_acc{};
 #pragma unroll
         for (int word = 0; word < 4; ++word) {
-          mma(group_acc, shared_.table.look_up(codes[0][half][word]), shared_.table.look_up(codes[1][half][word]),
-              load_pairs_if(real, input + first + 8 * word));
+          mma<T>(group_acc, shared_.table.look_up(codes[0][half][word]), shared_.table.look_up(codes[1][half][word]),
+                 load_pairs_if(real, input + first + 8 * word));
         }
         for (int i = 0; i < 2; ++i) {
           const float scale = __shfl_sync(kFullMask, scales[i], 4 * g_ + 2 * half + t_ / 2);
@@ -112,9 +113,9 @@ class Gemv {
   __device__ __forceinline__ void lora_expand(int tile) {
     for (int first = 0; first < op_.ranks; first += 32) {
       const int k = first + 8 * t_;
-      mma(acc_, load_pairs_if(k < op_.ranks, op_.lora_b[row_of(tile, g_)] + k),
-          load_pairs_if(k < op_.ranks, op_.lora_b[row_of(tile, g_ + 8)] + k),
-          load_pairs_if(k < op_.ranks && g_ < op_.rows, op_.rank_values[g_] + k));
+      mma<T>(acc_, load_pairs_if(k < op_.ranks, op_.lora_b[row_of(tile, g_)] + k),
+             load_pairs_if(k < op_.ranks, op_.lora_b[row_of(tile, g_ + 8)] + k),
+             load_pairs_if(k < op_.ranks && g_ < op_.rows, op_.rank_values[g_] + k));
     }
   }
 
@@ -127,7 +128,7 @@ class Gemv {
     }
   }
 
-  const Bnb4Linear& op_;
+  const Bnb4Linear<T>& op_;
   Shared& shared_;
   const int warp_ = threadIdx.x / kWarp, g_ = threadIdx.x % kWarp / 4, t_ = threadIdx.x % 4;
   const int first_tile_ = first_tile(blockIdx.x), tiles_ = first_tile(blockIdx.x + 1) - first_tile_;
@@ -135,16 +136,18 @@ class Gemv {
   // The step that has been fetched, and how many are left with it.
   int tile_ = first_step(warp_) / tile_steps_, k_ = first_step(warp_) % tile_steps_ * kStep;
   int left_ = first_step(warp_ + 1) - first_step(warp_);
-  Bnb4Linear::Row rows_[2];  // g and g + 8
+  WeightRow rows_[2];  // g and g + 8
   Pairs codes_[2][2];
   Bnb4View::StoredScale scales_[2];
   Floats<4> acc_{};
 };
 
-__global__ void __launch_bounds__(kWarps* kWarp, 1) bnb4_gemv(const __grid_constant__ Bnb4Linear op) {
+template <class T>
+__global__ void __launch_bounds__(kWarps* kWarp, 1) bnb4_gemv(const __grid_constant__ Bnb4Linear<T> op) {
+  if (!kIsCompiled<T>) return;
   __shared__ Shared shared;
-  Gemv gemv(op, shared);
-  shared.table.fill<kWarps * kWarp>(op.slices[0].codebook);
+  Gemv<T> gemv(op, shared);
+  shared.table.fill<T, kWarps * kWarp>(op.slices[0].codebook);
   __syncthreads();
   pdl_wait();
   gemv.mainloop();
@@ -154,10 +157,14 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) bnb4_gemv(const __grid_const
 
 }  // namespace
 
-void run_gemv(const Context& context, const Bnb4Linear& op) {
+template <class T>
+void run_gemv(const Context& context, const Bnb4Linear<T>& op) {
   const int tiles = op.weight_rows / kTile;
   const int blocks = std::min(tiles, narrow(round_up(ceil_div(tiles, kMaxTiles), context.target.processors)));
-  launch(context, bnb4_gemv, {blocks, kWarps * kWarp}, op);
+  launch(context, bnb4_gemv<T>, {blocks, kWarps * kWarp}, op);
 }
+
+template void run_gemv(const Context& context, const Bnb4Linear<Bf16>& op);
+template void run_gemv(const Context& context, const Bnb4Linear<Fp16>& op);
 
 }  // namespace onefit::cuda

@@ -1,6 +1,6 @@
 // What the two kernels share that decode with bitsandbytes' four-bit weights.
 //
-// Each byte of codes becomes a pair of bf16 codebook entries by one look-up in shared memory. The tensor cores
+// Each byte of codes becomes a pair of 16-bit codebook entries by one look-up in shared memory. The tensor cores
 // accumulate over a group of weights that share a scale, which is then applied in fp32.
 #pragma once
 
@@ -12,23 +12,24 @@ namespace onefit::cuda {
 constexpr int kTile = 16;        // weight rows of one MMA
 constexpr int kScaleGroup = 64;  // weights that are sure to share a scale
 
+/// A weight row's slice, and the elements of that before it.
+struct WeightRow {
+  const Bnb4View* slice;
+  int64_t first;
+};
+
 /// A `FusedLinear` after its norm and LoRA's A matrix, whose output is `rank_values`.
+template <class T>
 struct Bnb4Linear {
-  Matrix<Bf16> out, in, addend, lora_b, rank_values;
-  const Bf16* bias;
+  Matrix<T> out, in, addend, lora_b, rank_values;
+  const T* bias;
   int rows, cols, weight_rows, size_k, ranks;
   Bnb4View slices[FusedLinear::kMaxSlices];
   int first_rows[FusedLinear::kMaxSlices];
 
-  /// A weight row: its slice, and the elements of that before it.
-  struct Row {
-    const Bnb4View* slice;
-    int64_t first;
-  };
-
   __host__ __device__ bool gated() const { return weight_rows > cols; }
 
-  __device__ __forceinline__ Row find(int row) const {
+  __device__ __forceinline__ WeightRow find(int row) const {
     const int index = (row >= first_rows[1]) + (row >= first_rows[2]) + (row >= first_rows[3]);
     return {&slices[index], int64_t{row - first_rows[index]} * size_k};
   }
@@ -37,12 +38,12 @@ struct Bnb4Linear {
 /// From a byte of codes to its two entries. Each lane has a column of its own, so look-ups have no bank conflicts.
 class alignas(16) LookupTable {
  public:
-  template <int kThreads>
+  template <class T, int kThreads>
   __device__ __forceinline__ void fill(const float* codebook) {
 #pragma unroll
     for (int first = 0; first < 256; first += kThreads / 8) {
       const int byte = first + threadIdx.x / 8;
-      const auto pair = same_bits<uint32_t>(__floats2bfloat162_rn(codebook[byte / 16], codebook[byte % 16]));
+      const uint32_t pair = pair_of<T>(codebook[byte / 16], codebook[byte % 16]);
       store_raw(&pairs_[byte][threadIdx.x % 8 * 4], Pairs{pair, pair, pair, pair});
     }
   }
@@ -63,9 +64,11 @@ class alignas(16) LookupTable {
 };
 
 /// For up to `kGemvRows` rows.
-void run_gemv(const Context& context, const Bnb4Linear& op);
+template <class T>
+void run_gemv(const Context& context, const Bnb4Linear<T>& op);
 
 /// For up to `kQuantizedPassRows`. `partials` is scratch memory.
-void run_gemm(const Context& context, const Bnb4Linear& op, float* partials);
+template <class T>
+void run_gemm(const Context& context, const Bnb4Linear<T>& op, float* partials);
 
 }  // namespace onefit::cuda

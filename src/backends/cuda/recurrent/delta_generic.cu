@@ -51,7 +51,7 @@ void run_generic_delta_net(const Context& context, const GatedDeltaNetBackward& 
   const GenericDeltaWorkspace layout(op.forward, context.target, bool{op.d_in});
   const int value_cols = op.forward.heads.value_cols();
   const int64_t tasks = op.forward.segments() * value_cols;
-  with_float_dtype(op.forward.in.dtype, [&]<class T>() {
+  with_compute_dtype(op.forward.in.dtype, [&]<class T>() {
     const Formulas<T> formulas(op, layout, context.workspace.data());
     const auto run_stage = [&](DeltaStage stage, int64_t outer, int inner) {
       launch(context, delta_stage<T>, {blocks_for(outer * inner, 128), 128}, formulas, stage, outer * inner, inner);

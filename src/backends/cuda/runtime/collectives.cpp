@@ -15,6 +15,7 @@ namespace {
 using UniqueId = std::array<char, 128>;
 constexpr int kSum = 0;
 constexpr int kUint8 = 1;
+constexpr int kFloat16 = 6;
 constexpr int kFloat32 = 7;
 constexpr int kBfloat16 = 9;
 
@@ -56,7 +57,7 @@ void Collectives::join(const Membership& member) {
 void Collectives::run(const Context& context, const Collective& op) const {
   void* communicator = communicators_.at(op.process_group).get();
   void* data = op.data.data;
-  const int type = op.data.dtype == DType::f32 ? kFloat32 : kBfloat16;
+  const int type = op.data.dtype == DType::f32 ? kFloat32 : op.data.dtype == DType::f16 ? kFloat16 : kBfloat16;
   switch (op.kind) {
     case CollectiveKind::all_reduce:
       return nccl("ncclAllReduce", data, data, op.data.count(), type, kSum, communicator, context.stream);

@@ -2,6 +2,9 @@
 // GPU.
 #pragma once
 
+#include <algorithm>
+#include <vector>
+
 #include "base/error.h"
 #include "ops/target.h"
 
@@ -12,8 +15,15 @@ inline void check_nccl(int version) {
           version / 100 % 100, ". Install onefit[cuda].");
 }
 
+/// The capability that a card is planned and run as. If the build has nothing for it but the PTX for 7.5, which lacks
+/// bf16, it is taken for a card of that generation.
+inline int usable_capability(int card, const std::vector<int>& compiled) {
+  const bool has_bf16 = std::ranges::any_of(compiled, [card](int each) { return each >= 80 && each <= card; });
+  return has_bf16 || std::ranges::count(compiled, 75) == 0 ? card : std::min(card, 75);
+}
+
 /// `compiled_for` is the compute capability, times ten, of the kernels that the card would run; zero if there are none.
-/// Kernels are chosen by the card, and those compiled for 7.5 lack the bf16 instructions that a newer card is given.
+/// They must have bf16 if the plan does.
 inline void check_kernels(const Target& target, int compiled_for) {
   require(compiled_for >= (target.has_bf16() ? 80 : 75), "onefit was built without kernels for ", target.name,
           ". Install it again with the default architectures, or with -Ccmake.define.ONEFIT_CUDA_ARCHS=", target.sm,

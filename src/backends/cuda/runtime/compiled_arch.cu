@@ -26,6 +26,12 @@ cudaFuncAttributes ask_witness() {
 
 int compiled_capability() { return ask_witness().ptxVersion; }
 
+std::vector<int> compiled_capabilities() {
+  std::vector<int> capabilities{__CUDA_ARCH_LIST__};
+  for (int& capability : capabilities) capability /= 10;
+  return capabilities;
+}
+
 bool compiled_for_sm90a() { return ask_witness().maxThreadsPerBlock == kSm90aMark; }
 
 }  // namespace onefit::cuda

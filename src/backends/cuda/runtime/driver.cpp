@@ -5,6 +5,9 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "backends/cuda/kernels.h"
+#include "backends/cuda/runtime/compatibility.h"
+
 namespace onefit::cuda {
 namespace {
 
@@ -65,6 +68,7 @@ Target describe(CUdevice device) {
   check(cuDeviceTotalMem(&memory, device));
   int sm = 10 * attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
            attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  sm = usable_capability(sm, compiled_capabilities());
   if (const char* forced = std::getenv("ONEFIT_CUDA_SM"))
     sm = std::min(sm, static_cast<int>(std::strtol(forced, nullptr, 10)));
   return {name.data(), sm, attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), static_cast<int64_t>(memory)};

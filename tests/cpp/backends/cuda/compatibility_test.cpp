@@ -10,6 +10,14 @@ TEST(Compatibility, AnOldNcclIsRefused) {
   EXPECT_THROW(check_nccl(22705), Error);
 }
 
+TEST(Compatibility, ACardWithKernelsForTuringAloneRunsAsOne) {
+  EXPECT_EQ(usable_capability(90, {75}), 75);
+  EXPECT_EQ(usable_capability(86, {75, 90}), 75);
+  EXPECT_EQ(usable_capability(120, {75, 80}), 120);
+  EXPECT_EQ(usable_capability(86, {90}), 86) << "its refusal names the architecture to build";
+  EXPECT_EQ(usable_capability(70, {75, 80}), 70);
+}
+
 TEST(Compatibility, KernelsThatLackTheCardsInstructionsAreRefused) {
   EXPECT_NO_THROW(check_kernels(named_target("t4"), 75));
   EXPECT_THROW(check_kernels(named_target("t4"), 0), Error);
