@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from transformers import hf_argparser
@@ -14,6 +14,12 @@ from onefit.config.hints import advice
 from onefit.config.options import Options, unknown
 from onefit.console import log
 from onefit.errors import OnefitError
+
+# TRL's command reads one file for both the script and `accelerate launch`, which is why its scripts let other keys pass.
+_LAUNCHER_KEYS = frozenset(
+    {"accelerate_config", "config_file", "gpu_ids", "machine_rank", "main_process_ip", "main_process_port", "multi_gpu"}
+    | {"num_cpu_threads_per_process", "num_machines", "num_processes", "rdzv_backend", "rdzv_conf", "same_network"}
+)
 
 
 class HfArgumentParser(hf_argparser.HfArgumentParser):
@@ -49,9 +55,8 @@ class HfArgumentParser(hf_argparser.HfArgumentParser):
 
     def parse_dict(self, args: dict[str, Any], allow_extra_keys: bool = False) -> tuple[Any, ...]:
         """`parse_json_file` and `parse_yaml_file` end here too."""
-        self._check_extra(
-            [name for name in args if name not in self._plain_names | self._config_names], allow_extra_keys
-        )
+        extra = [name for name in args if name not in self._plain_names | self._config_names]
+        self._check_extra(extra, allowed=extra if allow_extra_keys else ())
         configs = build({name: value for name, value in args.items() if name in self._config_names}, {}, self._configs)
         return tuple(self._in_order(super().parse_dict(args, allow_extra_keys=True), configs))
 
@@ -65,10 +70,10 @@ class HfArgumentParser(hf_argparser.HfArgumentParser):
     def _unknown(self, name: str) -> OnefitError:
         return unknown("This script", name, self._usable())
 
-    def _check_extra(self, names: list[str], allowed: bool) -> None:
+    def _check_extra(self, names: list[str], allowed: Collection[str]) -> None:
         """A file may hold other programs' settings, but a misspelt option or one with an equivalent is meant for us."""
         for name in names:
-            if not allowed or advice(name, self._usable()):
+            if name not in allowed or advice(name, self._usable()):
                 raise self._unknown(name)
         if names:
             log.warning("No options of this script, and without effect: %s.", ", ".join(names))
@@ -94,7 +99,7 @@ class TrlParser(HfArgumentParser):
         os.environ.update({str(name): str(value) for name, value in environment.items()})
         extra = self.set_defaults_with_config(**values)
         if not return_remaining_strings:
-            self._check_extra([flag[2:] for flag in extra[::2]], allowed=not fail_with_unknown_args)
+            self._check_extra([flag[2:] for flag in extra[::2]], allowed=() if fail_with_unknown_args else _LAUNCHER_KEYS)
             return self.parse_args_into_dataclasses(flags)
         *objects, remaining = self.parse_args_into_dataclasses(flags, return_remaining_strings=True)
         return (*objects, extra, remaining) if separate_remaining_strings else (*objects, extra + remaining)

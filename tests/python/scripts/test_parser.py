@@ -62,6 +62,7 @@ def test_defaults_are_trls_but_for_the_dtype():
         ("--learning_rte 1", "", "Did you mean learning_rate?"),
         ("--deepspeed zero.json", "", "deepspeed='zero.json' is not supported"),
         ("", "lora_alpah: 1", "Did you mean lora_alpha?"),
+        ("", "quite_another_thing: 1", "no option quite_another_thing"),
         ("", "max_steps: many", "max_steps='many'"),
         ("", "env: 3", "must hold lines"),
     ],
