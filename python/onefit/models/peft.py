@@ -84,6 +84,12 @@ class PeftModel(Model):
         merged.engine, merged._quantization = None, BitsAndBytesConfig()
         return merged
 
+    def adapter_settings(self) -> dict[str, Any]:
+        if isinstance(self._adapter, LoraConfig):
+            return self._adapter.to_dict()
+        saved = read_json_object(self._adapter / "adapter_config.json")
+        return {name: saved[name] for name in LoraConfig.types() if name in saved}
+
     def set_trainable(self, is_trainable: bool) -> Self:
         self._is_trainable = is_trainable
         return self

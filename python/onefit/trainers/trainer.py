@@ -90,6 +90,7 @@ class Trainer(Generic[Config]):
         processing_class = check_tokenizer(
             "processing_class", tokenizer if processing_class is None else processing_class
         )
+        self._config_class = config_class
         self.args = config_class.adopt(args, **options)
         self.args.settle()
         if self.args.log_level != "passive":
@@ -387,11 +388,22 @@ class Trainer(Generic[Config]):
             outcome=outcome,
             state=self.state,
             speed=self._speed,
+            settings=self._settings(),
             plan=self.plan,
             memory=self.memory(),
             preview=self.preview(),
             completions=self._completions(),
         )
+
+    def _settings(self) -> dict[str, dict[str, Any]]:
+        """Under their headings. `to_dict` hides access tokens, and a script's own fields may hold others."""
+        values, defaults = self.args.to_dict(), self._config_class().to_dict()
+        changed = {name: values[name] for name in defaults if values[name] != defaults[name]}
+        return {
+            "Of this run": {"model": self.model.name_or_path, **changed},
+            "Of the adapter": self.model.adapter_settings() if isinstance(self.model, PeftModel) else {},
+            "At their defaults": {name: value for name, value in defaults.items() if name not in changed},
+        }
 
     def _completions(self) -> list[dict[str, Any]]:
         """The latest that were sampled, with their scores."""

@@ -1,7 +1,9 @@
 """The plan's bars, the dry run and report.html."""
 
+import itertools
 import json
 import re
+from dataclasses import dataclass
 from html.parser import HTMLParser
 
 import oracle
@@ -67,10 +69,25 @@ def test_the_report_has_curves_memory_and_completions_as_text(tiny_model, tmp_pa
     page = Page(tmp_path)
     assert not {"script", "img", "link"} & {tag for tag, _ in page.tags}
     assert not any(attributes.keys() & {"src", "href"} for _, attributes in page.tags)
-    assert page.texts.count(HOSTILE) == 2 + 1 + 2 * 4 + 1  # The title, a heading, two cells a completion, the data.
+    # The title, a heading, two cells a completion, a setting and the data.
+    assert page.texts.count(HOSTILE) == 2 + 1 + 2 * 4 + 1 + 1
     assert {"loss", "reward", "tokens a second", peak} <= set(page.texts)
 
     at = page.tags.index(next(each for each in page.tags if each[1].get("aria-label") == "grad_norm by step"))
     heights = [100 - float(point.split(",")[1]) for point in page.tags[at + 1][1]["points"].split()[1:]]
     norms = oracle.logged(trainer, "grad_norm")
     assert heights == pytest.approx([100 * (each - min(norms)) / (max(norms) - min(norms)) for each in norms], abs=0.1)
+
+
+def test_the_report_has_the_settings_and_no_secret(make_sft):
+    @dataclass
+    class Config(onefit.SFTConfig):
+        judge_key: str = "secret-1"
+
+    args = Config(hub_token="secret-2", model_init_kwargs={"token": "secret-3"}, learning_rate=0.003)
+    trainer = make_sft(oracle.random_rows([9] * 4), args=args, peft_config=onefit.LoraConfig(r=3))
+    trainer.train()
+    texts = list(filter(None, Page(trainer.args.output_folder).texts))
+    pairs = list(itertools.pairwise(texts))
+    assert pairs.index(("learning_rate", "0.003")) < pairs.index(("r", "3")) < pairs.index(("adam_beta1", "0.9"))
+    assert "secret" not in "".join(texts).replace(trainer.args.output_dir, "")
