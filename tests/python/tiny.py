@@ -117,10 +117,10 @@ def make_model(folder, family, *, layers=2, vocab=VOCAB, dtype=torch.float32, se
     return Path(folder)
 
 
-def make_scripted_model(folder, tokenizer, tokens):
+def make_scripted_model(folder, tokenizer, tokens, **config_overrides):
     """Saves a model that follows each of `tokens` with the next, and the last with the first."""
     script = tokenizer.convert_tokens_to_ids(tokens)
-    make_model(folder, "llama", vocab=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
+    make_model(folder, "llama", vocab=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **config_overrides)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     with torch.no_grad():
         for name, weight in model.named_parameters():

@@ -10,6 +10,9 @@ from typing import ClassVar, Literal
 from onefit.config.options import Options, unsupported
 from onefit.errors import OnefitError, blame
 
+_JsonCalls = Literal["granite", "granite4", "hermes", "llama3_json", "llama4_json", "mistral"]
+_ToolCallParser = Literal[_JsonCalls, "gemma4", "lfm2", "olmo3", "qwen3_coder", "qwen3_xml"]
+
 
 @dataclass(init=False)
 class ServerConfig(Options):
@@ -18,8 +21,9 @@ class ServerConfig(Options):
     api_key: list[str] | str | None = None  # Default: the variable VLLM_API_KEY.
     served_model_name: list[str] | str | None = None
     chat_template: str | None = None  # A Jinja file.
-    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = None
-    tool_call_parser: Literal["hermes", "llama3_json", "llama4_json", "mistral"] | None = None  # All are always read.
+    # The chat template shows the model's formats. These count where it does not.
+    reasoning_parser: Literal["qwen3", "deepseek_r1", "gemma4", "granite", "mistral", "olmo3"] | None = None
+    tool_call_parser: _ToolCallParser | None = None
     lora_modules: list[str] | dict[str, str] | None = None  # Each as NAME=FOLDER.
     allow_runtime_lora_updating: bool = False
     max_queued_requests: int = 1024  # Beyond those that can run at once.

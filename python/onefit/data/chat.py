@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from onefit.data.template_inputs import GEMMA_CALL, adapt_messages, render_text_before_calls, text_of
 from onefit.errors import OnefitError, blame
 from onefit.models.tokenizer import Tokenizer, check_text
 
@@ -39,12 +40,6 @@ def read_messages(name: str, value: Any) -> list[Message]:
     return messages
 
 
-def text_of(message: Message) -> str:
-    """Parts are joined as vLLM joins them."""
-    content = message["content"]
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
-
-
 def refuse_media(fields: Mapping[str, Any]) -> None:
     """`fields` are those of a message or a row."""
     for name in MEDIA_KEYS:
@@ -69,6 +64,8 @@ def _read_message(given: object) -> Message:
         message["tool_calls"] = calls
     elif "content" not in names.values() and (role != "assistant" or message.keys() - {"role", *REASONING_KEYS}):
         raise OnefitError(f"the message has no content. Its keys are {list(given)}.")
+    if message["role"] == "assistant":
+        _take_out_thinking_parts(message)
     # The other keys stay, since each template reads only one of them.
     reasoning = {check_text(key, message[key]) for key in REASONING_KEYS if message.get(key)}
     if len(reasoning) > 1:
@@ -76,6 +73,15 @@ def _read_message(given: object) -> Message:
     if reasoning:
         message["reasoning_content"] = reasoning.pop()
     return message | {"content": _read_content(message.get("content", message.get("refusal", "")))}
+
+
+def _take_out_thinking_parts(message: Message) -> None:
+    """Mistral's form of reasoning."""
+    if isinstance(parts := message.get("content"), list):
+        thoughts = [each for each in parts if isinstance(each, Mapping) and each.get("type") == "thinking"]
+        if thoughts and not message.get("thinking"):
+            message["thinking"] = "".join(check_text("thinking", each.get("thinking")) for each in thoughts)
+            message["content"] = [each for each in parts if each not in thoughts]
 
 
 def _read_content(content: object) -> str | list[dict[str, str]]:
@@ -131,8 +137,11 @@ class Template:
 
     def render(self, messages: list[Message], **options: Any) -> str:
         """Refuses tools that the template does not write."""
-        messages = self._with_readable_content(messages)
-        text = self._apply(messages, **options)
+        messages = self.readable(messages)
+        if GEMMA_CALL in self.source and not self._has_generation_tags:
+            text = render_text_before_calls(messages, lambda marked: self._apply(marked, **options))
+        else:
+            text = self._apply(messages, **options)
         if self.variables.get("tools") and self._ignores_tools:
             raise OnefitError(
                 "tools were given, and the chat template does not write them, so the model would never see them. "
@@ -147,14 +156,32 @@ class Template:
         """What the template's {% generation %} tags enclose, if it has any."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        if not re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.source):
+        if not self._has_generation_tags:
             return None
         variables: dict[str, Any] = self.tokenizer.special_tokens_map | self.variables | {"chat_template": self.source}
         with blame("The chat template failed", Exception):
             rendered: Any = render_jinja_template(
-                [self._with_readable_content(messages)], return_assistant_tokens_mask=True, **variables
+                [self.readable(messages)], return_assistant_tokens_mask=True, **variables
             )
         return list(rendered[1][0])
+
+    def readable(self, messages: list[Message]) -> list[Message]:
+        """As the template gets them."""
+        return adapt_messages(self.source, self._with_readable_content(messages))
+
+    @cached_property
+    def writes_later_system_turns(self) -> bool:
+        """Other templates refuse a second one, or keep only one."""
+        turns = [("system", "first0turn"), ("user", "?"), ("system", "second0turn"), ("assistant", "."), ("user", "?")]
+        try:
+            text = self._apply([{"role": role, "content": text} for role, text in turns], continue_final_message=False)
+        except OnefitError:
+            return False
+        return "first0turn" in text and "second0turn" in text
+
+    @cached_property
+    def _has_generation_tags(self) -> bool:
+        return re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.source) is not None
 
     def _apply(self, messages: list[Message], **options: Any) -> str:
         with blame("The chat template failed", Exception):  # It is a program, and may raise anything.

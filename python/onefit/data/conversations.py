@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onefit.data.chat import REASONING_KEYS, Message, Span, Template, read_json, text_of
+from onefit.data.chat import REASONING_KEYS, Message, Span, Template, read_json
+from onefit.data.template_inputs import text_of
 from onefit.data.omissions import Omission, find_omissions
 from onefit.data.tokenizing import Text
 from onefit.data.turn_layout import PLACEHOLDER, USER, TurnLayout
@@ -39,12 +40,12 @@ class ConversationWriter:
         self.tokenizer = tokenizer
         self._variables = dict(variables or {})
         self._layouts: dict[str, TurnLayout] = {}
-        self._first_template: Template | None = None
+        self.first_template: Template | None = None
 
     def first_layout(self) -> TurnLayout | None:
         """That of the first conversation that was written, if there was one and its template has a regular form."""
         try:
-            return None if self._first_template is None else self._layout(self._first_template)
+            return None if self.first_template is None else self._layout(self.first_template)
         except OnefitError:
             return None
 
@@ -104,7 +105,7 @@ class ConversationWriter:
             raise OnefitError("chat_template_kwargs must be a dict.")
         tools = read_json("tools", row.get("tools") or None) or self._variables.get("tools")
         template = Template(require(self.tokenizer), **(self._variables | {"tools": tools} | own))
-        self._first_template = self._first_template or template
+        self.first_template = self.first_template or template
         return template
 
     def _layout(self, template: Template) -> TurnLayout:
@@ -124,9 +125,9 @@ class ConversationWriter:
         # Some templates cut the think block out of even the last reply. They cannot see one behind a placeholder.
         content, shielded = text_of(reply), reply | {"content": PLACEHOLDER}
         if find_omissions(template, [USER, shielded]):
-            if not form.leaves_think_block_open or "</think>" in content:
+            if (tags := form.unwritten_tags) is None or tags.close in content:
                 return None
-            content = f"<think>\n{reply.get('reasoning_content', '').strip()}\n</think>\n\n{content}"
+            content = tags.write(reply.get("reasoning_content", ""), content)
             shielded = {key: value for key, value in shielded.items() if key not in REASONING_KEYS}
         before, found, after = form.as_last(shielded).partition(PLACEHOLDER)
         return before + content + after if found else None
@@ -187,6 +188,8 @@ def _as_trl_labels(text: str, place: Span, form: TurnLayout, template: Template)
     """TRL takes in the end token that closes a whole conversation, and with some templates the end of the header."""
     start, end = place
     eos = template.tokenizer.eos_token or ""
+    if text.startswith(form.earlier_closing, end):
+        end += len(form.earlier_closing)
     if text.endswith(form.labelled_header, 0, start):
         start -= len(form.labelled_header)
     return start, len(text) if end + len(eos) == len(text) and text.endswith(eos) else end

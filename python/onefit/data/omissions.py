@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from onefit.data.chat import REASONING_KEYS, Message, Template
+from onefit.data.reasoning_tags import GEMMA, THINK
 
 _MARK = "mark7f3a9c1e{}x"  # Letters and digits pass unchanged through whatever a template trims or escapes.
-_THINK_TAG = re.compile(r"(</?think>)")
+_THINK_TAG = re.compile(r"(</?think>|<\|channel>|<channel\|>)")
+_END_TAGS = (THINK.close, GEMMA.close)
 
 Field = Literal["content", "reasoning", "tool_calls"]
 
@@ -57,7 +59,7 @@ class _Marker:
     def _content(self, turn: int, text: str, role: str) -> str:
         """Templates cut a reply at its think tags, so the text on each side of them is marked by itself."""
         pieces = _THINK_TAG.split(text) if role == "assistant" else [text]
-        answer = max((index for index, piece in enumerate(pieces) if piece == "</think>"), default=0)
+        answer = max((index for index, piece in enumerate(pieces) if piece in _END_TAGS), default=0)
         for index in range(0, len(pieces), 2):
             if pieces[index].strip() or index + 1 == answer:
                 pieces[index] = self._around(

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onefit.data import conversations
-from onefit.data.chat import is_conversation, read_messages, text_of
+from onefit.data.chat import is_conversation, read_messages
+from onefit.data.template_inputs import text_of
 from onefit.data.conversations import ConversationWriter, is_weighted, refuse_unused_system
 from onefit.data.records import Record, missing_columns
 from onefit.data.streams import in_batches

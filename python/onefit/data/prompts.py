@@ -1,10 +1,11 @@
 """The prompts of the online trainers, and their completions as reward functions and judges see them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onefit import _core
-from onefit.data.chat import Message, is_conversation, read_messages, text_of
+from onefit.data.chat import Message, is_conversation, read_messages
+from onefit.data.template_inputs import text_of
 from onefit.data.conversations import ConversationWriter, system_turn
 from onefit.data.records import Data, Record, missing_columns
 from onefit.data.streams import index_records
@@ -12,6 +13,8 @@ from onefit.data.tokenizing import Text, TextEncoder
 from onefit.data.turn_layout import CALL, RESULT
 from onefit.errors import OnefitError, blame
 from onefit.models.tokenizer import Tokenizer, check_text, token_ids
+
+Amend = Callable[[Mapping[str, Any]], Mapping[str, Any]]  # The columns that the policy gets in place of a row's own.
 
 _TOOL_USE: list[Message] = [CALL, RESULT, {"role": "assistant", "content": "."}]
 
@@ -49,13 +52,25 @@ class Prompts:
         tokenizer: "Tokenizer | None",
         template_variables: Mapping[str, Any],
         limit: int | None = None,
+        amend: Amend | None = None,
     ) -> None:
         self._records = index_records(name, data, ["prompt"])
         self._tokenizer = tokenizer
         self._has_tools = bool(template_variables.get("tools"))
         self.writer = ConversationWriter(tokenizer, template_variables)
         self._encoder = TextEncoder(tokenizer, limit, keep_end=True)
-        names = {name: None for record in self._each() for name in record.columns}
+        self._amendments: list[Mapping[str, Any]] = []
+        names: dict[str, None] = {}
+        for index in range(len(self)):
+            where, columns = self._records[index]
+            names |= dict.fromkeys(columns)
+            with blame(where):
+                for column in ("tools", "chat_template_kwargs"):
+                    if (self._has_tools or amend) and columns.get(column):
+                        raise OnefitError(
+                            f"the trainer's tools serve all rows alike. Remove or rename the column {column}."
+                        )
+                self._amendments += [amend(columns)] if amend else []
         self.columns = [name for name in names if name not in ("prompt", "completion")]
 
     def __len__(self) -> int:
@@ -69,10 +84,22 @@ class Prompts:
         """Each row, checked."""
         for record in self._each():
             tokens, sample = len(self._encode(record)), _sample(record.columns, ".", [])
-            yield Example(record.where, sample._replace(completion=_TOOL_USE) if self._has_tools else sample, tokens)
+            uses_tools = self._has_tools or (self._amendments and record.columns.get("tools"))
+            yield Example(record.where, sample._replace(completion=_TOOL_USE) if uses_tools else sample, tokens)
 
     def _each(self) -> Iterator[Record]:
-        return (self._records[index] for index in range(len(self._records)))
+        return map(self._record, range(len(self)))
+
+    def _record(self, index: int) -> Record:
+        record = self._records[index]
+        return Record(record.where, {**record.columns, **self._amendments[index]}) if self._amendments else record
+
+    def row(self, index: int) -> Mapping[str, Any]:
+        return self._record(index).columns
+
+    def given_row(self, index: int) -> Mapping[str, Any]:
+        """As the data set has it."""
+        return self._records[index].columns
 
     def samples(self, rollouts: Sequence[_core.Rollout]) -> list[Sample]:
         ids = [rollout.tokens for rollout in rollouts]
@@ -80,7 +107,7 @@ class Prompts:
             [""] * len(ids) if self._tokenizer is None else self._tokenizer.batch_decode(ids, skip_special_tokens=True)
         )
         return [
-            _sample(self._records[each.row].columns, text, tokens)
+            _sample(self.row(each.row), text, tokens)
             for each, text, tokens in zip(rollouts, texts, ids, strict=True)
         ]
 
@@ -90,11 +117,6 @@ class Prompts:
             if prompt is None:
                 raise OnefitError(missing_columns(record, "the column prompt", ["prompt"]))
             if is_conversation(prompt):
-                for name in ("tools", "chat_template_kwargs"):
-                    if self._has_tools and record.columns.get(name):
-                        raise OnefitError(
-                            f"the trainer's tools serve all rows alike. Remove or rename the column {name}."
-                        )
                 messages = read_messages("prompt", prompt)
                 text = Text(self.writer.render(record.columns, messages, add_generation_prompt=True), templated=True)
             elif self._has_tools:

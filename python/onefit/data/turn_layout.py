@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from onefit.data.chat import Message, Span, Template
+from onefit.data.reasoning_tags import THINK, ReasoningTags, find_reasoning_tags
 from onefit.errors import OnefitError
 from onefit.models.tokenizer import encode, shared_prefix
 
@@ -48,15 +49,19 @@ class TurnLayout:
         if PLACEHOLDER not in last or PLACEHOLDER not in earlier:
             raise OnefitError("The chat template leaves out an assistant turn. Use another template.")
         # What follows the header in only some of these, such as <think>, is the model's to write.
-        self._header_length = min(shared_prefix(opening, last), shared_prefix(opening, earlier))
+        header = opening[: min(shared_prefix(opening, last), shared_prefix(opening, earlier))]
+        self._header_length = len(header.partition(THINK.open)[0])  # Qwen3.8 has a think block in all.
         self.prefill = opening[self._header_length :]  # What the generation prompt writes of a reply.
 
         closing = _common_closing(last, earlier)
-        added = template.tokenizer.added_tokens_decoder
-        ids = encode(template.tokenizer, [closing], templated=True)[0]
-        ends = (added[token].content for token in ids if token in added)
-        self.end_token = next(filter(str.strip, ends), None)
+        self.end_token = self._first_added_token(closing)
         self.closing = self._through_end_token(closing)
+        self.earlier_closing = ""  # Closes all replies but the last, if that has only the end token, as in OLMo 3.
+        if not closing and last.endswith(f"{PLACEHOLDER}{template.tokenizer.eos_token}"):
+            following = earlier.partition(PLACEHOLDER)[2]
+            if (token := self._first_added_token(following)) and following.startswith(token):
+                self.end_token = token
+                self.earlier_closing = self._through_end_token(following)
         self.epilogue = last.partition(PLACEHOLDER)[2][len(self.closing) :]  # Follows only the last turn.
         self._reply_forms = self._forms(last, earlier)
         self.labelled_header = _LABELLED_HEADERS.get(hashlib.sha256(template.source.strip().encode()).hexdigest(), "")
@@ -66,9 +71,10 @@ class TurnLayout:
         return self._reply_forms.last != self._reply_forms.earlier
 
     @property
-    def leaves_think_block_open(self) -> bool:
-        """Whether the template knows think blocks, and writes none of its own."""
-        return "</think>" in self._template.source and "</think>" not in self._reply_forms.last
+    def unwritten_tags(self) -> ReasoningTags | None:
+        """The tags of reasoning, if the template knows them and writes no block of its own."""
+        tags = find_reasoning_tags(self._template.source)
+        return tags if tags and tags.close not in self._reply_forms.last else None
 
     def as_last(self, reply: Message) -> str:
         """The reply as the template writes it at the end of a conversation, where it keeps the most of it."""
@@ -81,7 +87,8 @@ class TurnLayout:
         Searching for the replies themselves would be misled by a turn that quotes one.
         """
         skeleton = [
-            (CALL if "tool_calls" in each else _REPLY) if each["role"] == "assistant" else each for each in messages
+            (CALL if "tool_calls" in each else _REPLY) if each["role"] == "assistant" else each
+            for each in template.readable(messages)
         ]
         forms = [*self._reply_forms, *(self._call_forms if CALL in skeleton else ())]
         pattern = "|".join(map(re.escape, sorted(forms, key=len, reverse=True)))
@@ -106,6 +113,11 @@ class TurnLayout:
     @cached_property
     def _call_forms(self) -> _Forms:
         return self._forms(self._after_query([CALL]), self._after_query([CALL, RESULT, _REPLY, USER]))
+
+    def _first_added_token(self, text: str) -> str | None:
+        added = self._template.tokenizer.added_tokens_decoder
+        ids = encode(self._template.tokenizer, [text], templated=True)[0]
+        return next(filter(str.strip, (added[token].content for token in ids if token in added)), None)
 
     def _after_query(self, turns: list[Message]) -> str:
         return self._template.render([USER, *turns]).partition(_QUERY)[2]

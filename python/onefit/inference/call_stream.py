@@ -1,7 +1,7 @@
 """Tool calls in JSON, read while they are being written."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
 CallPart = tuple[Literal["call_name", "call_arguments"], str]
@@ -41,6 +41,10 @@ class CallStream:
             length = self._scan_arguments()
             arguments, self.unread = self.unread[:length], self.unread[length:]
             yield "call_arguments", arguments
+
+    def finish(self, _calls: Sequence[object]) -> Iterator[CallPart]:
+        """Nothing is held back."""
+        return iter(())
 
     def _scan_arguments(self) -> int:
         """How much of the unread text belongs to them."""

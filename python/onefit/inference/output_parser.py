@@ -11,8 +11,10 @@ from typing import Any, Literal
 
 from onefit.data.chat import Message
 from onefit.errors import blame
+from onefit.inference.call_notations import Unfinished
 from onefit.inference.call_stream import CallStream
-from onefit.inference.response_template import BARE_CALLS, CALL_END_TAG, CALL_TAG, RESPONSE_TEMPLATE
+from onefit.inference.notation_stream import NotationStream
+from onefit.inference.response_template import BARE_CALLS, CALL_END_TAG, CALL_TAG, NOTATION_CALLS, ReplyFormat
 
 Kind = Literal["reasoning_content", "content", "tool_calls"]
 # Some text, or one whole call. A call in pieces is its name, and then the text of its arguments.
@@ -28,20 +30,21 @@ class OutputFormat:
 
     def __init__(
         self,
-        template: dict[str, Any] | None,
+        reply_format: ReplyFormat,
         specials: Mapping[int, str],
         *,
         prompt: str = "",
         reasons: bool = True,
         tools: Mapping[str, Any],
         strict: bool = False,
+        json_answer: bool = False,
     ) -> None:
-        """`tools` are schemas by name; with none, no calls are read. With `strict`, a bare call must start with a
+        """`tools` are functions by name; with none, no calls are read. With `strict`, a bare call must start with a
         tool's name, which is what brings it under the constraint."""
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
-        self.tools, self.strict = tools, strict
-        self.template = template or RESPONSE_TEMPLATE
+        self.tools, self.strict, self.notation = tools, strict, reply_format.notation
+        self.template = reply_format.response_template(json_answer=json_answer)
         with blame("The tokenizer's response_template", ValueError):
             prefill = load_response_template(self.template).truncate_past_last_anchor(prompt) if reasons else ""
             wanted = {"content": True, "reasoning_content": reasons, "tool_calls": bool(tools)}
@@ -53,6 +56,7 @@ class OutputFormat:
         self.is_plain = not (reasons or tools)
         self.prefill = "" if prefill == prompt else prefill  # Without its anchor, all the prompt comes back.
         delimiters = " ".join(str(field.get(key)) for field in fields.values() for key in _DELIMITERS).replace("\\", "")
+        delimiters += self.notation.quote if self.notation and tools else ""
         # Special tokens that the reader must be shown, though the content is to have none.
         self.markers = {token: text for token, text in specials.items() if text in delimiters and not self.is_plain}
 
@@ -109,7 +113,7 @@ class OutputParser:
         self._parser = ResponseParser(form.regions, prefix=form.prefill)
         prompt_calls = any(_kind(event["field"]) == "tool_calls" for event in self._parser.initial_events)
         self._streams_calls = streams_calls and not prompt_calls
-        self._call_stream = CallStream(form.tools)
+        self._call_stream = self._new_call_stream()
         self._hidden = list(form.markers.values()) if skip_special_tokens else []
         self._space = ""  # Held back, since space next to a delimiter is layout.
         self._strips = False  # Whether space at the start of the next text is layout too.
@@ -144,22 +148,33 @@ class OutputParser:
             case "region_close", "tool_calls":
                 yield from self._close_calls(field, *event["value"], closed=closed)
 
+    def _new_call_stream(self) -> CallStream | NotationStream:
+        notation, tools = self._format.notation, self._format.tools
+        return NotationStream(notation, tools) if notation else CallStream(tools)
+
     def _stream_calls(self, field: str, text: str) -> Iterator[Part]:
-        if self._streams_calls and _holds_whole_json_calls(self._format.template["fields"][field]):
+        notation, spec = self._format.notation, self._format.template["fields"][field]
+        if self._streams_calls and (notation.arguments if notation else _holds_whole_json_calls(spec)):
             yield from self._call_stream.add(text)
 
     def _close_calls(self, field: str, opening: str, body: str, *, closed: bool) -> Iterator[Part]:
         body, self._unfinished = self._unfinished + body, ""
         close = self._format.template["fields"][field].get("close") if closed else None
-        if (opening, close) == (CALL_TAG, CALL_END_TAG) and _ends_in_a_string(body):
-            self._unfinished = body + CALL_END_TAG
-            self._parser.feed(CALL_TAG)
-            yield from self._stream_calls(field, CALL_END_TAG)
-            return
-        streamed, self._call_stream = self._call_stream, CallStream(self._format.tools)
-        calls, rest = self._calls(field, opening, body)
+        try:
+            if field != NOTATION_CALLS and (opening, close) == (CALL_TAG, CALL_END_TAG) and _ends_in_a_string(body):
+                raise Unfinished
+            calls, rest = self._calls(field, opening, body)
+        except Unfinished:
+            if close:
+                self._unfinished = body + close
+                self._parser.feed(opening)
+                yield from self._stream_calls(field, close)
+                return
+            calls, rest = [], ""
+        streamed, self._call_stream = self._call_stream, self._new_call_stream()
         if calls or streamed.begun:
             self._space, self._strips, self._has_called = "", not self._has_content, True
+            yield from streamed.finish(calls)
             yield from (("tool_calls", call) for call in calls[streamed.begun :])
             if len(calls) < streamed.begun:
                 rest = streamed.unread
@@ -183,6 +198,8 @@ class OutputParser:
 
         if field == BARE_CALLS:
             return self._bare_calls(body)
+        if field == NOTATION_CALLS:
+            return self._notation_calls(body), ""
         spec, rest = self._format.template["fields"][field], ""
         to_the_end = {key: value for key, value in spec.items() if key not in ("close", "close_pattern", "repeats")}
         alone = {"start_anchor_pattern": r"\A", "fields": {field: to_the_end}}
@@ -190,10 +207,19 @@ class OutputParser:
         try:
             found = parse_response(opening + body, alone, prefix="", tools=tools)[field]
             if isinstance(found, str):
-                found, rest = (json.loads(found), "") if "close" in spec else _split_off_json(found)
+                found, rest = (json.loads(found), "") if "close" in spec else _split_off_json(found.lstrip())
             return [_read_call(each) for each in (found if isinstance(found, list) else [found])], rest
         except (ValueError, KeyError, RecursionError):
             return [], ""
+
+    def _notation_calls(self, block: str) -> list[dict[str, Any]]:
+        assert self._format.notation
+        try:
+            return list(map(_read_call, self._format.notation.read(block, self._format.tools)))
+        except Unfinished:
+            raise
+        except (ValueError, RecursionError):
+            return []
 
     def _bare_calls(self, text: str) -> tuple[list[dict[str, Any]], str]:
         """Only a tool's name, or the key `parameters`, tells one from an answer in JSON."""
@@ -205,6 +231,8 @@ class OutputParser:
             except (ValueError, RecursionError):
                 break
             if call["name"] not in tools and "parameters" not in found:
+                break
+            if self._format.strict and found.keys().isdisjoint(("arguments", "parameters")):
                 break
             calls.append(call)
             text = rest.lstrip().removeprefix(";").lstrip()
@@ -231,6 +259,7 @@ def _read_call(call: Any) -> dict[str, Any]:
             arguments = call.get("arguments", call.get("parameters")) or {}
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             if isinstance(arguments, dict):
+                json.dumps(arguments, allow_nan=False)  # No client could read it.
                 return {"name": name, "arguments": arguments}
         case {"function": function}:
             return _read_call(function)

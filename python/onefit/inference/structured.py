@@ -3,21 +3,48 @@
 import functools
 import itertools
 import json
+import re
 from collections.abc import Callable
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from onefit import _core
 from onefit.config.structured import StructuredOutputsParams
 from onefit.data.chat import read_json
+from onefit.data.reasoning_tags import ReasoningTags
 from onefit.errors import OnefitError, blame
-from onefit.inference.response_template import THINK_END_TAG, THINK_TAG
 from onefit.models.tokenizer import Tokenizer
 
 _MAX_OPTIONAL = 500  # Properties in a row. llguidance takes no more, but is slow to find that out.
+_MAX_REPEATS = 100_000  # llguidance writes out all the text that a pattern forces, at a second for each 100,000 bytes.
+_GROUPS_AND_COUNTS = re.compile(r"\\(?:[xu]\{\w*\}|.)|\[(?:\\.|[^\]\\])*+\]?|\{(\d{1,18})(?:,\d*)?\}|.", re.DOTALL)
 
-TokenFilter = Callable[[int | None], _core.TokenMask]
-# The reasoning before a constrained answer: the prompt has begun it, or the model may.
-Reasoning = Literal["begun", "optional"]
+
+class TokenMask(_core.TokenMask):
+    def __init__(self, bits: bytes, may_end: bool, error: str = "") -> None:
+        super().__init__(bits, may_end, error)
+        self._bits = b"" if error else bits
+
+    def allows(self, token: int) -> bool:
+        return token // 8 < len(self._bits) and bool(self._bits[token // 8] >> token % 8 & 1)
+
+
+TokenFilter = Callable[[int | None], TokenMask]
+
+
+class Reasoning(NamedTuple):
+    """What comes before a constrained answer."""
+
+    tags: ReasoningTags
+    begun: bool  # By the prompt. Otherwise the model may begin it, or answer at once.
+
+
+@dataclass(init=False)
+class EnclosingGrammar(StructuredOutputsParams):
+    """A Lark grammar, in which `@answer` stands for another constraint."""
+
+    answer: Any = None
+
 
 # A lazy rule ends at its first match.
 _REASONING_GRAMMAR = r"""
@@ -35,6 +62,10 @@ def _grammar(params: StructuredOutputsParams) -> str:
 
     if len(json.dumps([params.json, params.regex, params.choice, params.grammar])) > params.MAX_CHARACTERS:
         raise OnefitError(f"it has more than {params.MAX_CHARACTERS:,} characters.")
+    if isinstance(params, EnclosingGrammar) and params.answer is not None:
+        return _enclosed(_grammar(StructuredOutputsParams.read(params.answer)), params.grammar or "", "answer")
+    if not isinstance(params, EnclosingGrammar):
+        _check_repeats(params.regex or params.grammar or "")
     if params.regex is not None:
         return llguidance.LLMatcher.grammar_from_regex(params.regex)
     if params.choice:
@@ -62,18 +93,37 @@ def marker_rule(text: str, specials: dict[str, int]) -> str:
 
 
 def _after_reasoning(answer: str, reasoning: Reasoning, specials: dict[str, int]) -> str:
-    """Free text in <think> tags, and then the grammar `answer`. One grammar, since a token may span the boundary."""
+    """Free text in tags, and then the grammar `answer`. One grammar, since a token may span the boundary."""
+    opening, closing = reasoning.tags.open, reasoning.tags.close
+    token = next((each for each in specials if opening.startswith(each)), opening)  # Gemma's tag goes on as text.
     rules = _REASONING_GRAMMAR.format(
-        opening=marker_rule(THINK_TAG, specials),
-        end_token=f"TEXT? <[{specials[THINK_END_TAG]}]>" if THINK_END_TAG in specials else "spelt_end",
-        end=json.dumps(THINK_END_TAG),
+        opening=f"({marker_rule(token, specials)}) {json.dumps(opening.removeprefix(token))}",
+        end_token=f"TEXT? <[{specials[closing]}]>" if closing in specials else "spelt_end",
+        end=json.dumps(closing),
     )
-    match json.loads(answer) if answer.lstrip().startswith("{") else {"grammars": [{"lark_grammar": answer}]}:
+    return _enclosed(answer, f"start: {'begun' if reasoning.begun else 'optional'} @reply{rules}", "reply")
+
+
+def _enclosed(inner: str, outer: str, name: str) -> str:
+    """The Lark grammar `outer`, in which `@name` is `inner`."""
+    match json.loads(inner) if inner.lstrip().startswith("{") else {"grammars": [{"lark_grammar": inner}]}:
         case {"grammars": [dict(first), *others]}:
-            name = first.get("name") or "answer"
-            outer = {"lark_grammar": f"start: {reasoning} @{name}{rules}"}
-            return json.dumps({"grammars": [outer, first | {"name": name}, *others]})
+            own = first.get("name") or name
+            outer = outer.replace(f"@{name}", f"@{own}", 1)
+            return json.dumps({"grammars": [{"lark_grammar": outer}, first | {"name": own}, *others]})
     raise OnefitError("a grammar must be Lark or GBNF.")
+
+
+def _check_repeats(pattern: str) -> None:
+    """The least counts of nested repetitions multiply."""
+    groups, latest = [1], 1  # The most repeats within each open group, and within what a count would apply to.
+    for found in _GROUPS_AND_COUNTS.finditer(pattern):
+        if found[0] == "(":
+            groups.append(1)
+        latest = latest * int(found[1]) if found[1] else groups.pop() if found[0] == ")" and groups[1:] else 1
+        groups[-1] = max(groups[-1], latest)
+        if latest > _MAX_REPEATS:
+            raise OnefitError(f"a pattern repeats something more than {_MAX_REPEATS:,} times. Lower its counts.")
 
 
 def check_schema(schema: object) -> None:
@@ -87,6 +137,8 @@ def check_schema(schema: object) -> None:
                 raise OnefitError(
                     f"an object has more than {_MAX_OPTIONAL} optional properties in a row. Group them in several."
                 )
+    if isinstance(schema, dict) and isinstance(schema.get("pattern"), str):
+        _check_repeats(schema["pattern"])
     for each in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
         check_schema(each)
 
@@ -125,7 +177,7 @@ def _tried(matcher: Any) -> Any:
     return matcher
 
 
-def _next_mask(matcher: Any, last_token: int | None) -> _core.TokenMask:
+def _next_mask(matcher: Any, last_token: int | None) -> TokenMask:
     if last_token is not None:
         matcher.consume_token(last_token)
-    return _core.TokenMask(matcher.compute_bitmask(), matcher.is_accepting(), matcher.get_error().partition("\n")[0])
+    return TokenMask(matcher.compute_bitmask(), matcher.is_accepting(), matcher.get_error().partition("\n")[0])

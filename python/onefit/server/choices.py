@@ -210,6 +210,7 @@ class ChatChoice(Choice):
         body: ChatRequest,
         output_format: OutputFormat,
         forced: list[str],
+        max_calls: int | None,
         is_first: bool,
     ) -> None:
         """The answer is a call of one of the tools in `forced`, if there are any. Only the first choice brings the
@@ -217,11 +218,13 @@ class ChatChoice(Choice):
         super().__init__(
             vocabulary, params, prompt, with_token_ids=body.return_token_ids, markers=output_format.markers
         )
-        self._parser = OutputParser(
-            output_format, skip_special_tokens=params.skip_special_tokens, streams_calls=body.stream
-        )
+        # A forced call that is cut short has its arguments so far, which a stream has put into JSON.
+        streams = body.stream or bool(forced and output_format.notation)
+        self._parser = OutputParser(output_format, skip_special_tokens=params.skip_special_tokens, streams_calls=streams)
         self._body = body
         self._forced = forced
+        self._notation = output_format.notation
+        self._max_calls = max_calls if body.parallel_tool_calls else 1
         self._is_first = is_first
         self._calls = 0
         self._undecided = 0  # Tokens that gave no text yet, and may be the tag that opens the reasoning.
@@ -254,12 +257,12 @@ class ChatChoice(Choice):
     def _as_cut_call(self, segment: Segment) -> list[Segment]:
         if segment.kind != "content":
             return [segment]
-        call = cut_call(segment.text, self._forced)
+        call = cut_call(segment.text, self._forced, self._notation)
         return [Segment("call", call["name"]), Segment("arguments", call["arguments"])]
 
     def _segments(self, kind: str, value: Any) -> Iterator[Segment]:
         self._calls += kind == "call_name"
-        wants_call = self._body.parallel_tool_calls or self._calls == 1
+        wants_call = self._max_calls is None or self._calls <= self._max_calls
         match kind:
             case "content" if value:
                 yield Segment("content", value)

@@ -4,11 +4,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from onefit import _core
 from onefit.config.sampling import SamplingParams
 from onefit.errors import OnefitError
 from onefit.inference.prompt_length import LengthCheck
-from onefit.inference.structured import TokenFilter
+from onefit.inference.structured import TokenFilter, TokenMask
 from onefit.models.engine import Engine
 from onefit.models.tokenizer import encode
 
@@ -117,10 +116,10 @@ class TimedConstraint:
     def __call__(self) -> TokenFilter:
         token_filter: TokenFilter | None = None
 
-        def next_mask(last_token: int | None) -> _core.TokenMask:
+        def next_mask(last_token: int | None) -> TokenMask:
             nonlocal token_filter
             if self._spare < 0:
-                return _core.TokenMask(b"", False, "it takes too long to follow. Make it simpler or less ambiguous.")
+                return TokenMask(b"", False, "it takes too long to follow. Make it simpler or less ambiguous.")
             began = time.thread_time()
             token_filter = token_filter or self._start_filter()
             mask = token_filter(last_token)

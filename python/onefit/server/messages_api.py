@@ -1,6 +1,8 @@
 """Anthropic's Messages API, as a chat request and its reply."""
 
+import itertools
 import json
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -59,8 +61,32 @@ class ToolChoice(Options):
 class Thinking(Options):
     type: Literal["enabled", "adaptive", "disabled"] | None = None
     display: Literal["summarized", "omitted"] = "summarized"
+    budget_tokens: int | None = None
 
-    UNNEEDED = frozenset({"budget_tokens"})  # A target, not a limit, and no chat template takes one.
+    def budget(self) -> int | None:
+        if self.budget_tokens is not None and self.budget_tokens < 0:
+            raise unsupported("thinking.budget_tokens", self.budget_tokens, "It cannot be negative.")
+        return 0 if self.type == "disabled" else self.budget_tokens
+
+
+@dataclass(init=False)
+class ContextManagement(Options):
+    edits: list[dict[str, Any]] | None = None
+
+    def kept_thinking_turns(self) -> int | None:
+        """How many of the assistant's last turns keep their reasoning. None leaves it to the chat template."""
+        kept = None
+        for edit in self.edits or ():
+            if edit.get("type") != "clear_thinking_20251015":
+                raise unsupported("context_management", edit.get("type"), "Only clear_thinking_20251015 is an edit here.")
+            match without_nulls(edit).get("keep", {"type": "thinking_turns", "value": 1}):
+                case "all" | {"type": "all"}:
+                    kept = sys.maxsize
+                case {"type": "thinking_turns", "value": int(turns)} if turns > 0:
+                    kept = turns
+                case keep:
+                    raise unsupported("context_management: keep", keep, 'Give "all", or thinking_turns above 0.')
+        return kept
 
 
 @dataclass(init=False)
@@ -87,9 +113,10 @@ class MessagesRequest(TranslatedRequest):
     tool_choice: dict[str, Any] | None = None
     thinking: dict[str, Any] | None = None
     output_config: dict[str, Any] | None = None
+    context_management: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    UNNEEDED = frozenset({"cache_control", "context_management", "inference_geo", "speed"})
+    UNNEEDED = frozenset({"cache_control", "inference_geo", "speed"})
     REFUSED: ClassVar[Mapping[str, object]] = dict.fromkeys(("container", "mcp_servers"))
 
     def _translate(self) -> Json:
@@ -101,6 +128,10 @@ class MessagesRequest(TranslatedRequest):
         last = messages[-1]
         continues = last["role"] == "assistant" and bool(last["content"]) and "tool_calls" not in last
         switch = {} if thinking.type is None else {"enable_thinking": thinking.type != "disabled"}
+        context = self._nested(ContextManagement, "context_management", self.context_management)
+        if (kept := context.kept_thinking_turns()) is not None:
+            _clear_thinking(messages, kept)
+            switch["preserve_thinking"] = True  # Templates that can write earlier reasoning know it by this name.
         return {
             "messages": messages,
             "add_generation_prompt": not continues,
@@ -112,6 +143,7 @@ class MessagesRequest(TranslatedRequest):
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "response_format": output.response_format(),
             "reasoning_effort": output.effort,
+            "thinking_token_budget": thinking.budget(),
             "include_reasoning": thinking.display != "omitted",
             "chat_template_kwargs": switch | (self.chat_template_kwargs or {}),
         }
@@ -122,10 +154,23 @@ class MessagesRequest(TranslatedRequest):
         if not self.messages:
             raise OnefitError("messages must be a list of messages, each with a role and content.")
         tool_names: dict[str, str] = {}
-        for index, message in enumerate(self.messages):
-            with blame(f"messages[{index}]"):
-                messages += _read_turn(message, tool_names)
+        # As in the API, neighbours of one role are one turn. Many templates insist that roles alternate.
+        for role, run in itertools.groupby(enumerate(self.messages), lambda each: each[1].get("role")):
+            results: list[Json] = []
+            rest: Json = {"role": role, "content": []}
+            for index, message in run:
+                with blame(f"messages[{index}]"):
+                    _read_turn(message, results, rest, tool_names)
+            messages += results if results and not rest["content"] else [*results, rest]
         return messages
+
+
+def _clear_thinking(messages: list[Json], kept: int) -> None:
+    """Of all but the last turns that have any. A turn lasts through its tool calls."""
+    runs = itertools.groupby(messages, lambda message: message["role"] == "user")
+    turns = [[each for each in run if "reasoning_content" in each] for _, run in runs]
+    for message in itertools.chain(*list(filter(None, turns))[:-kept]):
+        del message["reasoning_content"]
 
 
 def _text_parts(content: object) -> list[Json]:
@@ -150,13 +195,11 @@ def _unreadable(block: object, readable: str) -> OnefitError:
     return OnefitError(f"a block of type {kind!r} cannot be read here, or lacks a field. Give {readable}.")
 
 
-def _read_turn(message: Json, tool_names: dict[str, str]) -> list[Json]:
-    """A tool message for each result, and then one for the rest. `tool_names` gains the calls, by id."""
+def _read_turn(message: Json, results: list[Json], rest: Json, tool_names: dict[str, str]) -> None:
+    """`results` gains a tool message for each result, `rest` the other blocks, and `tool_names` the calls, by id."""
     role = message.get("role")
     if role not in ("user", "assistant", "system"):
         raise unsupported("role", role, "Give user, assistant or system.")
-    results: list[Json] = []
-    rest: Json = {"role": role, "content": []}
     for block in _blocks(message.get("content")):
         match role, block:
             case _, {"type": "text", "text": str(text)}:
@@ -173,12 +216,11 @@ def _read_turn(message: Json, tool_names: dict[str, str]) -> list[Json]:
                 results.append(result | {"content": content, "is_error": block.get("is_error")})
             case _:
                 raise _unreadable(block, "text, an assistant's thinking and tool_use, or a user's tool_result")
-    return results if results and not rest["content"] else [*results, rest]
 
 
 class MessagesWriter(BlockWriter):
     def __init__(self, processor: RequestProcessor, fields: Json) -> None:
-        super().__init__(processor.chat(MessagesRequest(**fields).as_chat()), "msg_")
+        super().__init__(processor.chat(MessagesRequest(**fields).as_chat(), has_blocks=True), "msg_")
         self._blocks: list[Json] = []
 
     def opening(self, first: Parts, usage: Usage) -> list[Json]:

@@ -63,11 +63,6 @@ class SamplingRequest(SamplingParams):
         """The request's fields over the model's defaults."""
         given = {name: value for name, value in self.given().items() if name in SamplingParams.types()}
         given = {name: value for name, value in given.items() if name not in _NOT_AS_IN_LLM}
-        constraints = [self.structured_outputs, self._format(), own.pop("structured_outputs", None)]
-        if len(chosen := [each for each in constraints if each is not None]) > 1:
-            raise OnefitError(
-                "Give only one of response_format, structured_outputs, and tools that are strict or forced."
-            )
         _check_strings("stop", self.stop_strings(), _MAX_STOPS)
         if len(self.request_id or "") > _MAX_STRING_LENGTH:
             raise OnefitError(f"request_id may have {_MAX_STRING_LENGTH} characters.")
@@ -75,10 +70,12 @@ class SamplingRequest(SamplingParams):
         for name in ("allowed_token_ids", "logit_bias", "stop_token_ids"):
             if len(getattr(self, name) or ()) > _MAX_TOKEN_IDS:
                 raise OnefitError(f"{name} may have {_MAX_TOKEN_IDS:,} entries.")
-        return SamplingParams(**defaults.given() | given | own | {"structured_outputs": next(iter(chosen), None)})
+        return SamplingParams(**defaults.given() | given | {"structured_outputs": self.answer_constraint()} | own)
 
-    def answers_in_json(self) -> bool:
-        return self._format() is not None
+    def answer_constraint(self) -> Any:
+        if (response_format := self._format()) is not None and self.structured_outputs is not None:
+            raise OnefitError("Give only one of response_format and structured_outputs.")
+        return response_format or self.structured_outputs
 
     def _format(self) -> dict[str, Any] | None:
         match self.response_format:
@@ -102,12 +99,6 @@ class Conversation(ModelRequest):
     reasoning_effort: Effort | None = None
 
     REFUSED: ClassVar[Mapping[str, object]] = dict.fromkeys(("documents", "media_io_kwargs", "mm_processor_kwargs"))
-
-    def template_variables(self) -> dict[str, Any]:
-        """As in vLLM, `reasoning_effort` is one of them, and switches thinking on or off."""
-        effort = self.reasoning_effort
-        implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        return implied | (self.chat_template_kwargs or {})
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "chat_template":
@@ -134,6 +125,7 @@ class ChatRequest(SamplingRequest, Conversation):
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    thinking_token_budget: int = -1  # No limit.
     add_special_tokens: bool = False
     return_prompt_text: bool = False
 

@@ -4,19 +4,17 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from onefit import _core
 from onefit.config.sampling import SamplingParams
 from onefit.config.server import ServerConfig
-from onefit.console import log
 from onefit.data.chat import Template, read_messages
 from onefit.errors import OnefitError, blame
 from onefit.inference.inputs import InputProcessor, read_prompt
-from onefit.inference.output_parser import OutputFormat
-from onefit.inference.response_template import THINK_END_TAG
-from onefit.inference.structured import Reasoning
 from onefit.models.tokenizer import check_text, require
 from onefit.server.choices import ChatChoice, Choice, Json, TextChoice, Vocabulary
+from onefit.server.history import arranged
 from onefit.server.limits import MAX_TOKENIZED, PromptEncoder, TimedConstraint, check_logprobs, check_shape
 from onefit.server.protocol import (
     MAX_COMPLETIONS,
@@ -27,8 +25,9 @@ from onefit.server.protocol import (
     SamplingRequest,
     TokenizeRequest,
 )
+from onefit.server.reasoning import EffortTranslator
 from onefit.server.registry import ModelRegistry, ServedAdapter
-from onefit.server.tool_calls import StrictCalls, forced_call, forced_names, read_tools
+from onefit.server.reply_plan import ReplyPlan, ReplyPlanner
 
 
 @dataclass
@@ -54,14 +53,18 @@ class RequestProcessor:
         self._engine = engine = inputs.engine
         self._registry = registry
         self._defaults = defaults
-        self._reasons = config.reasoning_parser is not None
+        self._config = config
         self._template = config.template()
         self._vocabulary = Vocabulary(engine)
         self._encoder = PromptEncoder(engine, registry.max_model_len)
 
     @functools.cached_property
-    def _strict_calls(self) -> StrictCalls:
-        return StrictCalls(require(self._engine.tokenizer))
+    def _planner(self) -> ReplyPlanner:
+        return ReplyPlanner(self._engine, self._vocabulary, self._config)
+
+    @functools.cached_property
+    def _efforts(self) -> EffortTranslator:
+        return EffortTranslator(require(self._engine.tokenizer))
 
     def completion(self, fields: Json) -> GenerationRequest:
         body = CompletionRequest(**fields)
@@ -95,50 +98,35 @@ class RequestProcessor:
         generation.repeats_prompt |= body.echo or (body.return_token_ids and body.n > 1)
         return generation
 
-    def chat(self, fields: Json) -> GenerationRequest:
+    def chat(self, fields: Json, *, has_blocks: bool = False, max_calls: int | None = None) -> GenerationRequest:
+        """`has_blocks` is for the APIs in which reasoning always has a place of its own."""
         body = ChatRequest(**fields)
         self._check_count(body, 1)
         if body.top_logprobs and not body.logprobs:
             raise OnefitError("top_logprobs needs logprobs to be true.")
-        adapter, tools = self._registry.adapter(body.model), read_tools(body.tools or [])
-        forced = forced_names(body.tool_choice, tools)
-        text = self._render(body, adapter)
+        adapter = self._registry.adapter(body.model)
+        template = self._chat_template(body, adapter)
+        text = _render(body, template)
         ids = self._encoder.prompt(text, add_special_tokens=body.add_special_tokens)
 
-        if not forced and (body.tool_choice == "none" or body.answers_in_json()):
-            tools = {}
-        template = (adapter and adapter.chat.response_template) or require(self._engine.tokenizer).response_template
-        strict = not forced and any(function.get("strict") for function in tools.values())
-        constraint = None
-        if forced:
-            constraint = forced_call([tools[name] for name in forced])
-        elif strict:
-            constraint = self._strict_calls.constraint(list(tools.values()), template)
         params = body.sampling(
             self._defaults,
             max_tokens=body.max_tokens if body.max_tokens is not None else self._defaults.given().get("max_tokens"),
             logprobs=body.top_logprobs if body.logprobs else None,
-            structured_outputs=constraint,
         )
-        # Strict tools leave the answer free, and with it the reasoning.
-        is_bound = params.structured_outputs is not None and not strict
-        reasons = self._reasons and not (is_bound and not _reasons_in_think_tags(template))
-        output_format = OutputFormat(
-            None if constraint or (is_bound and not tools) else template,  # Our constraints write our own formats.
-            self._vocabulary.specials,
-            prompt=text,
-            reasons=reasons,
-            tools=tools,
-            strict=strict,
-        )
-        options: Json = {"body": body, "output_format": output_format, "forced": forced}
+        own_format = (adapter and adapter.chat.response_template) or template.tokenizer.response_template
+        room = self._registry.max_model_len - len(ids)
+        plan = self._planner.plan(body, params, template, text, own_format, room=room, has_blocks=has_blocks)
+        params = plan.params
+        options: Json = {"body": body, "output_format": plan.output_format, "forced": plan.forced}
+        options["max_calls"] = max_calls
         generation = self._generation(
             body,
             params,
             adapter,
             [ids],
             lambda _, index: ChatChoice(self._vocabulary, params, ids, is_first=index == 0, **options),
-            _reasoning_ahead(body, text, output_format) if reasons and is_bound else None,
+            plan,
         )
         if body.return_token_ids:
             generation.prompt_fields["prompt_token_ids"] = ids
@@ -149,7 +137,7 @@ class RequestProcessor:
     def count_tokens(self, fields: Json) -> int:
         """Of a chat request's prompt."""
         body = ChatRequest(**fields)
-        text = self._render(body, self._registry.adapter(body.model))
+        text = _render(body, self._chat_template(body, self._registry.adapter(body.model)))
         return len(self._encoder.any_text(text, add_special_tokens=body.add_special_tokens))
 
     def tokenizer_info(self) -> Json:
@@ -166,7 +154,10 @@ class RequestProcessor:
         adapter = self._registry.adapter(body.model)
         if (body.prompt is None) == (body.messages is None):
             raise OnefitError("Give either prompt or messages.")
-        text = self._render(body, adapter) if body.prompt is None else check_text("prompt", body.prompt)
+        if body.prompt is None:
+            text = _render(body, self._chat_template(body, adapter))
+        else:
+            text = check_text("prompt", body.prompt)
         adds = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
         ids = self._encoder.any_text(text, add_special_tokens=adds)
         pieces = require(self._engine.tokenizer).convert_ids_to_tokens(ids) if body.return_token_strs else None
@@ -192,10 +183,10 @@ class RequestProcessor:
             text, ids = read_prompt(given if isinstance(given, str) else self._encoder.checked(given))
         return text, self._encoder.prompt(text or "", add_special_tokens=add_special_tokens) if ids is None else ids
 
-    def _render(self, conversation: Conversation, adapter: ServedAdapter | None) -> str:
-        tokenizer, variables = require(self._engine.tokenizer), conversation.template_variables()
+    def _chat_template(self, conversation: Conversation, adapter: ServedAdapter | None) -> Template:
+        tokenizer = require(self._engine.tokenizer)
         # Such as another template, which would be the client's code.
-        if taken := variables.keys() & {
+        if taken := (conversation.chat_template_kwargs or {}).keys() & {
             "self",
             "messages",
             *inspect.signature(tokenizer.apply_chat_template).parameters,
@@ -207,13 +198,10 @@ class RequestProcessor:
             tools=conversation.tools or None,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
-            **{"chat_template": self._template} | own | variables,
+            **{"chat_template": self._template} | own,
         )
-        if conversation.reasoning_effort is not None:
-            _report_unread_effort(template.source)
-        messages = read_messages("messages", conversation.messages)
-        check_shape({"messages": messages})  # Again, since the arguments of calls came as text.
-        return template.render(messages)
+        template.variables |= self._efforts.variables(conversation, template.source)
+        return template
 
     def _generation(
         self,
@@ -222,15 +210,19 @@ class RequestProcessor:
         adapter: ServedAdapter | None,
         prompts: list[list[int]],
         make_choice: Callable[[int, int], Choice],
-        reasoning: Reasoning | None = None,
+        plan: ReplyPlan | None = None,
     ) -> GenerationRequest:
         """`make_choice` gets the index of the prompt, and that of its completion."""
         max_new_tokens = check_logprobs(params, prompts, self._registry.max_model_len, streams=body.stream)
         engine = self._engine
         ending = adapter.chat.ending(params, engine.tokenizer) if adapter else params
-        core_params = self._inputs.core_params(ending, reasoning)
+        core_params = self._inputs.core_params(ending, plan.reasoning if plan else None)
+        constraint = None
         if params.structured_outputs is not None:
-            core_params.constraint = TimedConstraint(core_params.constraint, len(engine.token_bytes))
+            compiled: Any = core_params.constraint  # It comes back as it was set, with our own class of mask.
+            constraint = core_params.constraint = TimedConstraint(compiled, len(engine.token_bytes))
+        if plan and plan.budget:
+            core_params.constraint = functools.partial(plan.budget.start, constraint)
         requests = [_core.Request(ids, core_params, adapter.weights if adapter else None) for ids in prompts]
         choices = [make_choice(prompt, index) for prompt in range(len(prompts)) for index in range(body.n)]
         model, prompt_tokens = body.model or self._registry.base_name, sum(map(len, prompts))
@@ -238,20 +230,7 @@ class RequestProcessor:
         return GenerationRequest(model, body, requests, choices, prompt_tokens, repeats_prompt, max_new_tokens)
 
 
-def _reasons_in_think_tags(response_template: Json | None) -> bool:
-    return response_template is None or THINK_END_TAG in str(response_template.get("fields"))
-
-
-def _reasoning_ahead(body: ChatRequest, prompt: str, output_format: OutputFormat) -> Reasoning | None:
-    """What may come before a constrained answer."""
-    if output_format.begins_in_reasoning():
-        return "begun"
-    is_off = body.template_variables().get("enable_thinking") is False or prompt.rstrip().endswith(THINK_END_TAG)
-    return None if is_off or body.continue_final_message else "optional"
-
-
-@functools.lru_cache(64)
-def _report_unread_effort(chat_template: str) -> None:
-    """Once for a template. It is no error, since agents send an effort whatever the model."""
-    if "reasoning_effort" not in chat_template and "enable_thinking" not in chat_template:
-        log.info("The chat template reads neither reasoning_effort nor enable_thinking, so an effort has no effect.")
+def _render(conversation: Conversation, template: Template) -> str:
+    messages = read_messages("messages", conversation.messages)
+    check_shape({"messages": messages})  # Again, since the arguments of calls came as text.
+    return template.render(arranged(messages, template))

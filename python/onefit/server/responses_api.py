@@ -68,12 +68,13 @@ class ResponsesRequest(TranslatedRequest):
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
+    max_tool_calls: int | None = None
     reasoning: dict[str, Any] | None = None
     text: dict[str, Any] | None = None
     include: list[Literal["reasoning.encrypted_content"]] | None = None  # Reasoning always comes, as plain text.
 
-    # `store` is true by default, and `max_tool_calls` counts only built-in tools.
-    UNNEEDED = frozenset({"client_metadata", "max_tool_calls", "store", "stream_options"})
+    # `store` is true by default, so it is taken. The response has it false, and all that would use it is refused.
+    UNNEEDED = frozenset({"client_metadata", "store", "stream_options"})
     REFUSED: ClassVar[Mapping[str, object]] = {
         "background": False,
         "top_logprobs": 0,
@@ -87,6 +88,8 @@ class ResponsesRequest(TranslatedRequest):
         super().__setattr__(name, value)
 
     def _translate(self) -> Json:
+        if self.max_tool_calls is not None and self.max_tool_calls < 1:
+            raise unsupported("max_tool_calls", self.max_tool_calls, 'Give at least 1, or tool_choice="none".')
         tools = [self._nested(FunctionTool, "tools", each).as_chat() for each in self.tools or ()]
         choice = self.tool_choice
         if isinstance(choice, dict) and choice.get("type") == "function":
@@ -164,7 +167,8 @@ def _text_parts(content: object) -> list[Json]:
 class ResponsesWriter(BlockWriter):
     def __init__(self, processor: RequestProcessor, fields: Json) -> None:
         self._body = ResponsesRequest(**fields)
-        super().__init__(processor.chat(self._body.as_chat()), "resp_")
+        generation = processor.chat(self._body.as_chat(), has_blocks=True, max_calls=self._body.max_tool_calls)
+        super().__init__(generation, "resp_")
         self._items: list[Json] = []
         self._numbers = itertools.count()
 
@@ -254,6 +258,7 @@ class ResponsesWriter(BlockWriter):
             "status": status,
             "output": items,
             "store": False,
+            "max_tool_calls": body.max_tool_calls,
             "tools": body.tools or [],
             **{name: getattr(body, name) for name in (*repeated, "temperature", "tool_choice", "top_p")},
             **dict.fromkeys(("error", "incomplete_details", "usage")),

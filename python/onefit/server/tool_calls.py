@@ -6,35 +6,29 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from onefit.config.options import unsupported
-from onefit.config.structured import StructuredOutputsParams
+from onefit.data.reasoning_tags import THINK
 from onefit.errors import OnefitError, blame
-from onefit.inference.response_template import CALL_END_TAG, CALL_TAG, MISTRAL_ARGUMENTS, MISTRAL_CALLS
-from onefit.inference.structured import check_schema, grammar_specials, marker_rule
+from onefit.inference.call_notations import CallNotation
+from onefit.inference.response_template import (
+    CALL_END_TAG,
+    CALL_TAG,
+    GRANITE_CALLS,
+    MISTRAL_ARGUMENTS,
+    MISTRAL_CALLS,
+    ReplyFormat,
+)
+from onefit.inference.structured import EnclosingGrammar, check_schema, grammar_specials
 from onefit.models.tokenizer import Tokenizer
+from onefit.server.call_grammar import Rules, block_rule, literal
 
 Json = dict[str, Any]
 
 _CUT_CALL = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"]*)(?:"\s*,\s*"arguments"\s*:\s*(.*))?', re.DOTALL)
 
-# Free text, in which each opening of reply_formats.py leads into a call. A lazy rule ends at its first match,
-# and is dear to the lexer, so all tools share them.
-_STRICT_GRAMMAR = r"""
-start: (TEXT? special | call)* TEXT?
-call: to_bare_name (bare | OTHER_NAME)
-    | to_call_tag GAP? object GAP? call_end_tag
-    | to_mistral_calls GAP? ("[" object ("," GAP? object)* "]" | named)
-object: NAME_KEY after_name_key
-to_bare_name[lazy]: START_OF_ANSWER NAME_KEY "\""
-OTHER_NAME: /[^"]*"/ & ~TOOL_NAME
-TEXT: /(?s:.+)/
-GAP: /[ \n]{1,2}/
-START_OF_ANSWER: /(?s:.*<\/think>)?\s*;?\s*(<\|python_tag\|>\s*)?/
-NAME_KEY: /\{\s*"name"\s*:\s*/
-ARGUMENTS_KEY: /, ?"(arguments|parameters)": ?/
-"""
+_JSON_TERMINALS = (r'NAME_KEY: /\{\s*"name"\s*:\s*/', r'ARGUMENTS_KEY: /, ?"(arguments|parameters)": ?/')
 
 
-class CallConstraint(StructuredOutputsParams):
+class CallConstraint(EnclosingGrammar):
     """Agents send a hundred tools. Their schemas are in the prompt too, so the context length also bounds them."""
 
     BLAMED: ClassVar[str] = "Simplify the schemas of tools, or leave out strict and tool_choice. They cannot be kept"
@@ -77,63 +71,101 @@ def _schema(function: Json) -> Json:
     return function.get("parameters") or {"type": "object", "additionalProperties": False}
 
 
-def forced_call(functions: list[Json]) -> CallConstraint:
-    """The constraint that makes the answer one bare call."""
+def _schemas(tools: Mapping[str, Json], *, all_strict: bool = False) -> dict[str, Json]:
+    return {
+        name: _schema(function) if all_strict or function.get("strict") else {"type": "object"}
+        for name, function in tools.items()
+    }
 
-    def call_of(index: int, function: Json) -> Json:
-        arguments = {"$id": f"urn:tool:{index}", **_schema(function)}  # Its references stay within it.
-        properties = {"name": {"const": function["name"]}, "arguments": arguments}
+
+def _bare_call(schemas: Mapping[str, Json], key: str) -> Json:
+    def call_of(index: int, name: str) -> Json:
+        arguments = {"$id": f"urn:tool:{index}", **schemas[name]}  # Its references stay within it.
+        properties = {"name": {"const": name}, key: arguments}
         return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
-    return CallConstraint(json={"anyOf": [call_of(index, function) for index, function in enumerate(functions)]})
+    return {"anyOf": [call_of(index, name) for index, name in enumerate(schemas)]}
 
 
-def cut_call(text: str, names: list[str]) -> Json:
-    """As much of a forced call as was written."""
-    name, arguments = found.groups("") if (found := _CUT_CALL.match(text)) else ("", "")
+def cut_call(text: str, names: list[str], notation: CallNotation | None) -> Json:
+    """As much of a forced call as was written. Of one in another notation than JSON, only the name."""
+    if notation:
+        found = re.match(notation.head, text.removeprefix(notation.open))
+        name, arguments = found[1] if found else "", ""
+    else:
+        name, arguments = found.groups("") if (found := _CUT_CALL.match(text)) else ("", "")
     return {"name": names[0] if len(names) == 1 else name, "arguments": arguments}
 
 
-class StrictCalls:
-    """Constraints under which a model answers as it likes, but keeps to the schema if it calls a strict tool."""
+class CallConstraints:
+    """For one tokenizer. `tools` are functions by name."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._specials = grammar_specials(tokenizer)
-        harmless = (
-            index for text, index in self._specials.items() if CALL_TAG not in text and MISTRAL_CALLS not in text
-        )
-        self._free_specials = _as_ranges(sorted(harmless))
 
-    def constraint(self, functions: list[Json], response_template: Mapping[str, Any] | None) -> CallConstraint:
-        calls = response_template["fields"].get("tool_calls", {}) if response_template else None
-        if calls is not None and (calls.get("open"), calls.get("content")) != (CALL_TAG, "json"):
+    def forced(self, tools: Mapping[str, Json], form: ReplyFormat) -> CallConstraint:
+        """The answer is one call: in the model's notation, or bare JSON."""
+        schemas, rules = _schemas(tools, all_strict=True), Rules(self._specials)
+        if form.notation is None:
+            return CallConstraint(json=_bare_call(schemas, "arguments"))
+        block = block_rule(rules, form.notation, schemas, one_call=True)
+        return CallConstraint(grammar=rules.grammar(f"{rules.marker(form.notation.open)} {block}"))
+
+    def calls_or_answer(self, tools: Mapping[str, Json], form: ReplyFormat, answer: object) -> CallConstraint:
+        """The model chooses between calls and an answer under the constraint `answer`."""
+        schemas, rules = _schemas(tools), Rules(self._specials)
+        blocks = _blocks(rules, form, schemas)
+        call = rules.add(*(f"{rules.marker(opening)} {block}" for opening, block in blocks.items()))
+        start = f"@answer | {call} (GAP? {call})*"
+        if form.notation and form.notation.stop in self._specials:
+            start += f" <[{self._specials[form.notation.stop]}]>?"  # It need not be one of the model's end tokens.
+        if not form.tags_calls:
+            start += f" | {rules.marker('<|python_tag|>')}? {rules.json(_bare_call(schemas, 'parameters'))}"
+        return CallConstraint(grammar=rules.grammar(start), answer=answer)
+
+    def strict(self, tools: Mapping[str, Json], form: ReplyFormat) -> CallConstraint:
+        """The model answers as it likes, but keeps to the schema if it calls a strict tool."""
+        own = form.own["fields"].get("tool_calls", {}) if form.own and not form.notation else None
+        if own is not None and (own.get("open"), own.get("content")) != (CALL_TAG, "json"):
             raise OnefitError(
                 "tools cannot be strict in this model's own format of calls. Leave strict out, or force the call with "
                 "tool_choice."
             )
-        rules = {
-            "special": self._free_specials,
-            "call_end_tag": marker_rule(CALL_END_TAG, self._specials),
-            "mistral_arguments": marker_rule(MISTRAL_ARGUMENTS, self._specials),
-        }
-        for name, marker in (("call_tag", CALL_TAG), ("mistral_calls", MISTRAL_CALLS)):
-            rules[f"spelt_{name}[lazy]"] = f"TEXT? {json.dumps(marker)}"
-            as_token = f" | TEXT? <[{self._specials[marker]}]>" if marker in self._specials else ""
-            rules[f"to_{name}"] = f"spelt_{name}{as_token}"
-        objects, bare, named, endings = [], [], [], []
-        for index, function in enumerate(functions):
-            name, schema = function["name"], _schema(function) if function.get("strict") else {"type": "object"}
-            quoted = json.dumps(name, ensure_ascii=False)
-            endings.append(json.dumps(quoted[1:]))
-            rules[f"arguments_{index}"] = f"%json {json.dumps(schema)}"
-            rules[f"after_name_{index}"] = f'ARGUMENTS_KEY arguments_{index} GAP? "}}"'
-            objects.append(f"{json.dumps(quoted)} after_name_{index}")
-            bare.append(f"{endings[-1]} after_name_{index}")
-            named.append(f"{json.dumps(name)} mistral_arguments arguments_{index}")
-        choices = {"after_name_key": objects, "bare": bare, "named": named, "TOOL_NAME": endings}
-        rules |= {name: " | ".join(each) for name, each in choices.items()}
-        written = "".join(f"{name}: {rule}\n" for name, rule in rules.items())
-        return CallConstraint(grammar=f"%llguidance {{}}{_STRICT_GRAMMAR}{written}")
+        schemas, rules = _schemas(tools), Rules(self._specials)
+        pieces = [f"{rules.through(opening)} {block}" for opening, block in _blocks(rules, form, schemas).items()]
+        if form.notation is None:
+            endings = {name: literal(literal(name)[1:]) for name in schemas}  # Each name with its closing quote.
+            calls = rules.add(*(f"{endings[name]} {_after_name(rules, schema)}" for name, schema in schemas.items()))
+            rules.define(f'OTHER_NAME: /[^"]*"/ & ~({" | ".join(endings.values())})')
+            reasoning = f"(/(?s:.*)/ {literal((form.tags or THINK).close)})?"
+            rules.define(rf"START_OF_ANSWER: {reasoning} /\s*;?\s*(<\|python_tag\|>\s*)?/")
+            rules.define(r'to_bare_name[lazy]: START_OF_ANSWER NAME_KEY "\""')
+            pieces.append(f"to_bare_name ({calls} | OTHER_NAME)")
+        harmless = [index for text, index in self._specials.items() if not any(map(text.count, form.openings()))]
+        pieces.append(f"TEXT? {_as_ranges(sorted(harmless))}")
+        return CallConstraint(grammar=rules.grammar(f"{rules.add(*pieces)}* TEXT?"))
+
+
+def _blocks(rules: Rules, form: ReplyFormat, schemas: dict[str, Json]) -> dict[str, str]:
+    """The rule for what follows each marker that opens calls."""
+    if form.notation:
+        return {form.notation.open: block_rule(rules, form.notation, schemas, one_call=False)}
+    for terminal in _JSON_TERMINALS:
+        rules.define(terminal)
+    after_key = rules.add(*(f"{literal(literal(name))} {_after_name(rules, each)}" for name, each in schemas.items()))
+    call = rules.add(f"NAME_KEY {after_key}")
+    listed = rules.add(f'"[" {call} ("," GAP? {call})* "]"')
+    separator = rules.marker(MISTRAL_ARGUMENTS)
+    named = rules.add(*(f"{literal(name)} {separator} {rules.json(each)}" for name, each in schemas.items()))
+    return {
+        CALL_TAG: f"GAP? ({call} GAP? {rules.marker(CALL_END_TAG)})",
+        MISTRAL_CALLS: f"GAP? ({listed} | {named})",
+        GRANITE_CALLS: f"GAP? {listed}",
+    }
+
+
+def _after_name(rules: Rules, schema: Json) -> str:
+    return rules.add(f'ARGUMENTS_KEY {rules.json(schema)} GAP? "}}"')
 
 
 def _as_ranges(ids: list[int]) -> str:

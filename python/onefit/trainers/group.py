@@ -9,22 +9,31 @@ from onefit.data.prompts import Sample
 from onefit.trainers.completions import CompletionTable, print_rows
 from onefit.trainers.metrics import Metrics, append_lines
 from onefit.trainers.online import OnlineTrainer
+from onefit.trainers.replies import ReplyReader
 from onefit.trainers.special_tokens import stopping_at_end_of_turn
 
 Config = TypeVar("Config", bound=GroupConfig)
 
 
 class GroupTrainer(OnlineTrainer[Config]):
-    def _plan(self, factory: Callable[..., _core.Trainer], struct: _core.GroupOptions, **overrides: object) -> None:
+    def _plan(
+        self,
+        factory: Callable[..., _core.Trainer],
+        struct: _core.GroupOptions,
+        stop_token_ids: Sequence[int] = (),
+        **overrides: object,
+    ) -> None:
         """The last step of a subclass's constructor."""
         config = self.args
         self._tables: dict[bool, CompletionTable] = {}  # The latest of training and of evaluation.
+        self._reader: ReplyReader | None = None
 
         prompts, eval_prompts = self._prompt_ids()
         placement = self.model.core_options(config, self.processing_class)
         earlier = self.model.trained_core()
         steps = config.rollout_steps(self.model.count_replicas(placement[1]))
         options = self._online_options(struct, steps_per_generation=steps, **overrides)
+        options.sampling.stop_token_ids = [*options.sampling.stop_token_ids, *stop_token_ids]
         train = self._train_options(shuffle=config.shuffle_dataset)
         with stopping_at_end_of_turn(prompts, self._train_prompts.writer, placement[0], trains_end=False) as prompts:
             core = factory(*placement, train, options, prompts, eval_prompts, earlier)
@@ -33,7 +42,12 @@ class GroupTrainer(OnlineTrainer[Config]):
             self._engine.prepare_stops()
 
     def _samples(self, rollouts: Sequence[_core.Rollout]) -> Sequence[Sample]:
-        return self._prompts_of(rollouts).samples(rollouts)
+        prompts = self._prompts_of(rollouts)
+        samples = prompts.samples(rollouts)
+        if (template := prompts.writer.first_template) is None:  # No prompt is a conversation.
+            return samples
+        self._reader = self._reader or ReplyReader(template)
+        return self._reader.with_reasoning_apart(samples, prompts)
 
     def _own_hooks(self) -> dict[str, Callable[..., Any] | None]:
         def reward(rollouts: Sequence[_core.Rollout]) -> list[list[float]]:

@@ -41,9 +41,10 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
         if tools:
             tokenizer = require(self.processing_class)
             self._tool_executor = ToolExecutor(
-                tools, tokenizer, Template(tokenizer, **self._template_variables), self._async_runner
+                {"": tools}, Template(tokenizer, **self._template_variables), self._async_runner
             )
-        self._plan(_core.Trainer.grpo, _core.GrpoOptions(), scale_rewards=self.args.reward_scaling())
+        stops = self._tool_executor.stop_token_ids if self._tool_executor else ()
+        self._plan(_core.Trainer.grpo, _core.GrpoOptions(), stops, scale_rewards=self.args.reward_scaling())
 
     def _samples(self, rollouts: Sequence[_core.Rollout]) -> Sequence[Sample]:
         samples = super()._samples(rollouts)

@@ -1,5 +1,6 @@
 """What GRPO, RLOO and Online DPO share: prompts, sampling from the weights being trained, and scoring the samples."""
 
+import functools
 import statistics
 import sys
 from collections import defaultdict
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 from onefit import _core
 from onefit.config.online import OnlineConfig
 from onefit.config.options import Struct
-from onefit.data.prompts import Prompts, Sample
+from onefit.data.prompts import Amend, Prompts, Sample
 from onefit.data.records import Data
 from onefit.data.streams import Feed, feed
 from onefit.inference.sampling import SamplingCompiler
@@ -17,16 +18,26 @@ from onefit.models.tokenizer import require
 from onefit.trainers.async_runner import AsyncRunner
 from onefit.trainers.completions import CompletionTable
 from onefit.trainers.metrics import Metrics
-from onefit.trainers.rewards import Rewards
+from onefit.trainers.rewards import RewardFunction, Rewards
 from onefit.trainers.trainer import Trainer
 
 Config = TypeVar("Config", bound=OnlineConfig)
 
 
 class OnlineTrainer(Trainer[Config]):
-    def _open(self, reward_sources: tuple[object, object] | None, tools: list[dict[str, Any]] | None = None) -> None:
-        """Reads the prompts, and checks the reward functions and models against them."""
-        self._async_runner = AsyncRunner()
+    @functools.cached_property
+    def _async_runner(self) -> AsyncRunner:
+        return AsyncRunner()
+
+    def _open(
+        self,
+        reward_sources: tuple[object, object] | None,
+        tools: list[dict[str, Any]] | None = None,
+        added_rewards: Sequence[RewardFunction] = (),
+    ) -> None:
+        """Reads the prompts, and checks the reward functions and models against them. `added_rewards` weigh one."""
+        weights = self.args.reward_weights
+        self._reward_weights = [*weights, *[1.0] * len(added_rewards)] if weights else []
         self._latest = CompletionTable([], {})
         self._template_variables = {"tools": tools, **(self.args.chat_template_kwargs or {})}
         self._train_prompts = self._read("train_dataset", self.train_dataset)
@@ -34,7 +45,7 @@ class OnlineTrainer(Trainer[Config]):
         self._eval_prompts = self._eval_sets[0] if self._eval_sets else None  # Those being evaluated.
         self._logged: dict[bool, defaultdict[str, list[float]]] = {False: defaultdict(list), True: defaultdict(list)}
         self._extra_columns: defaultdict[str, list[object]] = defaultdict(list)
-        self._rewards = reward_sources and Rewards(*reward_sources, self._template_variables, self._async_runner)
+        self._rewards = reward_sources and Rewards(*reward_sources, self._template_variables, self._async_runner, added_rewards)
         for prompts in (self._train_prompts, *self._eval_sets):
             if self._rewards:
                 self._rewards.check(prompts, self._new_tokens, self._reward_extras(False, state=None))
@@ -60,13 +71,13 @@ class OnlineTrainer(Trainer[Config]):
             struct,
             sampling=SamplingCompiler(self.processing_class).compile(sampling),
             reward_names=rewards.names if rewards else [],
-            reward_weights=config.reward_weights or [],
+            reward_weights=self._reward_weights,
             reward_models=rewards.core_models(config) if rewards else [],
             **overrides,
         )
 
-    def _read(self, name: str, data: Data | None) -> Prompts:
-        return Prompts(name, data, self.processing_class, self._template_variables, self.args.prompt_limit())
+    def _read(self, name: str, data: Data | None, amend: Amend | None = None) -> Prompts:
+        return Prompts(name, data, self.processing_class, self._template_variables, self.args.prompt_limit(), amend)
 
     def _new_tokens(self, prompt_tokens: int) -> int:
         """The most that may follow such a prompt."""

@@ -25,13 +25,13 @@ RewardSource: TypeAlias = RewardFunction | StrPath | RewardModel
 
 class Rewards:
     def __init__(
-        self, sources: object, tokenizers: object, variables: Mapping[str, Any], async_runner: AsyncRunner
+        self, sources: object, tokenizers: object, variables: Mapping[str, Any], async_runner: AsyncRunner, added: Sequence[RewardFunction] = ()
     ) -> None:
         """Each of the first two is one item or a list. A tokenizer serves the reward model at its place.
 
-        `variables` are for the reward models' chat templates.
+        `variables` are for the reward models' chat templates. `added` are functions that follow the user's.
         """
-        listed = _as_list(sources)
+        listed = [] if sources is None and added else _as_list(sources)
         own_tokenizers = [None] * len(listed) if tokenizers is None else _as_list(tokenizers)
         if len(own_tokenizers) != len(listed):
             raise OnefitError(
@@ -41,7 +41,8 @@ class Rewards:
         self._encoders: list[RewardModelEncoder] = []  # In the engine's order.
         self._sources: list[RewardFunction | RewardModelEncoder] = []
         self._async_runner = async_runner
-        for source, tokenizer in zip(listed or [None], own_tokenizers or [None], strict=True):
+        pairs = [*zip(listed, own_tokenizers, strict=True), *((function, None) for function in added)]
+        for source, tokenizer in pairs or [(None, None)]:
             self._add(source, check_tokenizer("reward_processing_classes", tokenizer), variables)
 
     def _add(self, source: Any, tokenizer: "Tokenizer | None", variables: Mapping[str, Any]) -> None:

@@ -2,18 +2,21 @@
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from onefit import _core
 from onefit.data.chat import Message, Template
-from onefit.data.turn_layout import CALL, CALL_ID, PLACEHOLDER, USER
+from onefit.data.turn_layout import CALL, PLACEHOLDER, USER
 from onefit.errors import OnefitError, blame
 from onefit.inference.output_parser import OutputFormat
-from onefit.models.tokenizer import Tokenizer, encode, special_tokens
+from onefit.models.tokenizer import encode
 from onefit.trainers.async_runner import AsyncRunner
+from onefit.trainers.replies import ReplyReader
 
 Tool = Callable[..., Any]
+
+_RESULT_ID = "call00001"  # Not that of CALL, so that a template takes the tool's name from the result.
 
 
 def describe_tools(tools: Sequence[Tool]) -> list[dict[str, Any]]:
@@ -27,73 +30,99 @@ def describe_tools(tools: Sequence[Tool]) -> list[dict[str, Any]]:
         # transformers reports a missing hint or docstring with classes that derive from Exception alone.
         with blame(f"The tool {tool.__name__} needs type hints and a docstring with Args", Exception):
             schemas.append(get_json_schema(tool))
+    if len({tool.__name__ for tool in tools}) < len(tools):
+        raise OnefitError("Two of the tools have the same name. Rename one.")
     return schemas
+
+
+def _functions(tools: Sequence[Tool]) -> dict[str, Any]:
+    return {each["function"]["name"]: each["function"] for each in describe_tools(tools)}
 
 
 class ToolExecutor:
     def __init__(
-        self, tools: Sequence[Tool], tokenizer: Tokenizer, template: Template, async_runner: AsyncRunner
+        self,
+        toolsets: Mapping[str, Sequence[Tool]],
+        template: Template,
+        async_runner: AsyncRunner,
+        tools_of: Callable[[_core.Rollout], tuple[str, Sequence[Tool]]] | None = None,
     ) -> None:
-        self._tools = {tool.__name__: tool for tool in tools}
-        self._tokenizer = tokenizer
+        """`tools_of` gives the name of a rollout's toolset, and its own instances of those tools. With none, there is
+        one toolset, which all rollouts share."""
+        first = next(iter(toolsets.items()))
+        self._tools_of = tools_of or (lambda _: first)
+        self._tokenizer = template.tokenizer
         self._template = template
         self._async_runner = async_runner
-        self._specials = special_tokens(tokenizer)
+        self._reader = reader = ReplyReader(template)
         self._replies: dict[tuple[int, int], list[Message]] = {}  # By rollout and turn.
         self._calls = self._failures = 0
-        if len(self._tools) < len(tools):
-            raise OnefitError("Two of the tools have the same name. Rename one.")
-        schemas = dict(zip(self._tools, describe_tools(tools), strict=True))
-        prompt = template.prompt([{"role": "user", "content": "."}])
-        self._format = OutputFormat(tokenizer.response_template, self._specials, prompt=prompt, tools=schemas)
-        within_calls = OutputFormat(None, self._specials, tools=schemas).markers
-        self._turn_ends = {token: text for token, text in self._specials.items() if token not in within_calls}
-        self._suffix([{"role": "tool", "name": "", "content": ""}], ended=True)  # Refuses a template that cannot.
+
+        notation, specials = reader.form.notation, reader.specials
+        within_calls = OutputFormat(reader.form.constrained(), specials, tools={PLACEHOLDER: {}}).markers
+        self._turn_ends = {token: text for token, text in specials.items() if token not in within_calls}
+        self.stop_token_ids: list[int] = []
+        # Gemma 4 ends its calls with the token that opens the first result, and goes on in the same turn.
+        if notation and (stop := self._tokenizer.get_added_vocab().get(notation.stop)) is not None:
+            self._turn_ends, self.stop_token_ids = {stop: notation.stop}, [stop]
+        result = {"role": "tool", "name": "", "content": ""}
+        self._suffix([result], ended=True)  # Refuses a template that cannot.
+        # For the first turn and for the later ones, whose prompt may open the reasoning where the first does not.
+        prompts = template.prompt([USER]), self._after_call([result])
+        self._formats = {
+            name: [reader.output_format(prompt, _functions(tools)) for prompt in prompts]
+            for name, tools in toolsets.items()
+        }
 
     def respond(self, rollouts: Sequence[_core.Rollout]) -> list[list[int]]:
         """For each rollout, what follows its last turn: the tools' replies and a generation prompt, or nothing."""
-        turns = [rollout.tokens[rollout.turn_starts[-1] :] for rollout in rollouts]
-        calls = [[call["function"] for call in self._read(turn).get("tool_calls", [])] for turn in turns]
-        results = self._async_runner.finish([self._start(call) for each in calls for call in each])
+        read = (self._read(each, len(each.turn_starts) - 1) for each in rollouts)
+        calls = [[call["function"] for call in message.get("tool_calls", [])] for message in read]
+        results = self._async_runner.finish(
+            [self._start(rollout, call) for rollout, each in zip(rollouts, calls, strict=True) for call in each]
+        )
         self._calls += len(results)
         self._failures += sum(isinstance(result, Exception) for result in results)
 
         texts = (str({"error": str(result)} if isinstance(result, Exception) else result) for result in results)
         suffixes = []
-        for rollout, turn, each in zip(rollouts, turns, calls, strict=True):
+        for rollout, each in zip(rollouts, calls, strict=True):
             replies = [{"role": "tool", "name": call["name"], "content": next(texts)} for call in each]
             self._replies[rollout.index, len(rollout.turn_starts)] = replies
-            suffixes.append(self._suffix(replies, ended=turn[-1] in self._turn_ends) if replies else [])
+            suffixes.append(self._suffix(replies, ended=rollout.tokens[-1] in self._turn_ends) if replies else [])
         return suffixes
 
     def messages(self, rollout: _core.Rollout) -> list[Message]:
         """The whole completion, as reward functions get it."""
-        tokens, starts = rollout.tokens, rollout.turn_starts
         messages = []
-        for turn, (start, end) in enumerate(zip(starts, [*starts[1:], len(tokens)], strict=True)):
-            messages += self._replies[rollout.index, turn] if turn % 2 else [self._read(tokens[start:end])]
+        for turn in range(len(rollout.turn_starts)):
+            messages += self._replies[rollout.index, turn] if turn % 2 else [self._read(rollout, turn)]
         return messages
 
     def take_metrics(self, rollouts: int) -> dict[str, float]:
         calls, failures, self._calls, self._failures = self._calls, self._failures, 0, 0
         return {"tools/call_frequency": calls / rollouts, "tools/failure_frequency": failures / max(calls, 1)}
 
-    def _read(self, turn: list[int]) -> Message:
-        shown = [token for token in turn if token not in self._specials or token in self._format.markers]
-        return self._format.parse(self._tokenizer.backend_tokenizer.decode(shown, skip_special_tokens=False))
+    def _read(self, rollout: _core.Rollout, turn: int) -> Message:
+        start, end = [*rollout.turn_starts, None][turn : turn + 2]
+        return self._reader.read(rollout.tokens[start:end], self._formats[self._tools_of(rollout)[0]][turn > 0])
 
-    def _start(self, call: dict[str, Any]) -> object:
+    def _start(self, rollout: _core.Rollout, call: dict[str, Any]) -> object:
+        tools = {tool.__name__: tool for tool in self._tools_of(rollout)[1]}
         try:
-            if call["name"] not in self._tools:
+            if call["name"] not in tools:
                 raise ValueError(f"Tool {call['name']} not found.")
-            return self._tools[call["name"]](**call["arguments"])
+            return tools[call["name"]](**call["arguments"])
         except Exception as error:  # The model is told, and may try again.
             return error
 
+    def _after_call(self, replies: list[Message]) -> str:
+        """The prompt for the turn after these replies."""
+        return self._template.prompt([USER, CALL, *(reply | {"tool_call_id": _RESULT_ID} for reply in replies)])
+
     def _suffix(self, replies: list[Message], *, ended: bool) -> list[int]:
         """The sampled tokens stay as they are, so only what the template writes after a calling turn is tokenised."""
-        text = self._template.prompt([USER, CALL, *(reply | {"tool_call_id": CALL_ID} for reply in replies)])
-        after = text.partition(PLACEHOLDER)[2]
+        after = self._after_call(replies).partition(PLACEHOLDER)[2]
         end_of_turn = re.search("|".join(map(re.escape, self._turn_ends.values())), after)
         if end_of_turn is None:
             raise OnefitError("tools need a chat template that writes tool calls, and the tokenizer's does not.")

@@ -1,10 +1,8 @@
 """Conversations under the real chat templates that TRL ships: TRL's tokens and labels, and nothing lost."""
 
-import importlib.util
-from pathlib import Path
-
 import pytest
 import tiny
+from chat_formats import FOLDER
 from messages import assistant, tool, tool_chat, user
 from test_data import encode, labelled_text
 
@@ -14,7 +12,6 @@ from onefit.data.preference import PairEncoder
 from onefit.data.prompts import Prompts
 from onefit.data.records import read_records
 
-FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 CHATML = ["<|im_start|>", "<|im_end|>"]
 LLAMA = ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"]
 GEMMA = ["<eos>", "<start_of_turn>", "<end_of_turn>"]

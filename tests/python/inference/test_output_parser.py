@@ -9,11 +9,12 @@ import tiny
 import transformers
 from serving import HELLO, events, streamed_calls, streamed_text
 from tokenizers import Tokenizer, decoders, models
-from trl.chat_template_utils import llama3_template, qwen3_5_template, qwen3_template
+from trl.chat_template_utils import glm4moe_template, llama3_template, qwen3_5_template, qwen3_template
 
 from onefit import SamplingParams
 from onefit.data.chat import Template
 from onefit.inference.output_parser import OutputFormat, OutputParser
+from onefit.inference.response_template import ReplyFormat
 from onefit.trainers.async_runner import AsyncRunner
 from onefit.trainers.tools import ToolExecutor, describe_tools
 
@@ -46,7 +47,8 @@ def bare(call):
 
 
 def output_format(template=None, **options):
-    return OutputFormat(template, {}, **{"tools": dict(zip(("now", "add"), TOOLS, strict=True))} | options)
+    tools = {each["function"]["name"]: each["function"] for each in TOOLS}
+    return OutputFormat(ReplyFormat.find("", template), {}, **{"tools": tools} | options)
 
 
 def take_apart(form, pieces):
@@ -142,10 +144,10 @@ def written(call):
         (f"{bare(ADD)}; {bare(NOW)} Done.", None, "Done.", [written(ADD), written(NOW)]),
         (f'[TOOL_CALLS][{json.dumps(ADD)}, {{"name": "now"}}]', None, "", [written(ADD), ("now", "whole")]),
         (f"<think>a</think>{tagged(ADD)}<|im_end|>", qwen3_template, "", [written(ADD)]),
+        (f"{XML_ADD}</tool_call>", qwen3_5_template, "", [written(ADD)]),
         # These come whole.
         (tagged(NOW | {"name": "other"}), None, "", [("other", "whole")]),
         (f"[TOOL_CALLS]add[ARGS]{json.dumps(NOW)}", None, "", [("add", "whole")]),
-        (f"{XML_ADD}</tool_call>", qwen3_5_template, "", [("add", "whole")]),
         # What has been sent stays a call, and what has not is content.
         (tagged(ADD)[:48], None, "", [("add", '{"a": 1')]),
         (BROKEN, None, "", [("add", '{"a": one, "b": "}<"}')]),
@@ -197,7 +199,7 @@ def test_a_call_is_a_call_in_a_rollout_and_in_the_server(
     assert calls_of({"tool_calls": [{"function": each} for each in streamed]}) == expected
 
     rollout = SimpleNamespace(index=0, tokens=choice["token_ids"], turn_starts=[0])
-    (message,) = ToolExecutor([now, add], tokenizer, Template(tokenizer), AsyncRunner()).messages(rollout)
+    (message,) = ToolExecutor({"": [now, add]}, Template(tokenizer), AsyncRunner()).messages(rollout)
     assert ([call["function"] for call in message["tool_calls"]], message["content"]) == (expected, "")
 
 
@@ -321,7 +323,7 @@ def test_a_schema_that_cannot_be_kept_is_blamed_on_tools(make_llm, serve, tiny_m
 
 
 def test_a_strict_tool_is_refused_in_a_format_that_cannot_be_constrained(make_llm, serve, tmp_path):
-    client = serve(make_llm(scripted(tmp_path, ["Hi"], response_template=qwen3_5_template), max_model_len=512))
+    client = serve(make_llm(scripted(tmp_path, ["Hi"], response_template=glm4moe_template), max_model_len=512))
     error = client.post(CHAT, messages=HELLO, tools=tide_tool(True)).json()["error"]
     assert (error["code"], error["param"], "Leave strict out" in error["message"]) == (400, "tools", True)
 

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import re
 from types import SimpleNamespace
 
 import anthropic
@@ -236,6 +237,34 @@ def test_the_answer_keeps_its_constraint_with_or_without_reasoning(variables, re
     (choice,) = served.raw.post(CHAT, messages=HELLO, **ask).json()["choices"]
     message = choice["message"]
     assert (message.get("reasoning"), message["content"], choice["finish_reason"]) == (reasoning, "yes", "stop")
+
+
+def test_max_tool_calls_bounds_the_calls_of_a_response(served):
+    ask = {"model": "base", "input": "Hello", "tools": RESPONSES_TOOLS, "store": True}
+    response = served.openai.responses.create(**ask, max_tool_calls=1)
+    assert [each.name for each in response.output if each.type == "function_call"] == ["add"]
+    assert (response.max_tool_calls, response.store) == (1, False)
+    assert served.raw.post(RESPONSES, **ask, max_tool_calls=0).json()["error"]["param"] == "max_tool_calls"
+
+
+def test_context_management_clears_earlier_thinking_and_refuses_other_edits(served, prompts):
+    turns = list(HELLO)
+    for thought in ("one", "two", "three"):
+        blocks = [{"type": "thinking", "thinking": thought, "signature": ""}, {"type": "text", "text": "So."}]
+        turns += [{"role": "assistant", "content": blocks}, *HELLO]
+
+    def ask(**edit):
+        return served.raw.post(MESSAGES, messages=turns, max_tokens=1, context_management={"edits": [edit]})
+
+    for keep, kept in ((None, 1), ({"type": "thinking_turns", "value": 2}, 2), ("all", 3)):
+        assert ask(type="clear_thinking_20251015", keep=keep).status_code == 200
+        assert re.findall(r"\((\w+)\)", prompts[-1]) == ["one", "two", "three"][-kept:]
+    assert "clear_tool_uses_20250919" in ask(type="clear_tool_uses_20250919").json()["error"]["message"]
+
+
+def test_neighbouring_messages_of_one_role_are_one_turn(served, prompts):
+    served.anthropic.messages.create(model="base", max_tokens=1, messages=HELLO * 2)
+    assert prompts[-1] == "|user ()Hello\nHello\n"
 
 
 def test_a_forced_call_that_is_cut_in_its_reasoning_is_no_call(served):

@@ -93,7 +93,7 @@ def test_a_reply_has_the_tokens_that_a_stock_template_writes(name):
     whole = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     end = tokenizer.convert_tokens_to_ids("<|eot_id|>" if "llama" in name else tiny.END)
     calling_turn_ends = [index for index, token in enumerate(whole) if token == end][-2]
-    executor = ToolExecutor([divide], tokenizer, Template(tokenizer), AsyncRunner())
+    executor = ToolExecutor({"": [divide]}, Template(tokenizer), AsyncRunner())
     assert executor._suffix([reply], ended=True) == whole[calling_turn_ends + 1 :]
 
 
