@@ -16,6 +16,7 @@ Struct = TypeVar("Struct")
 
 _REMEDIES = {
     "chat_template": "Give it to chat, or set that of the tokenizer.",
+    "rollout_func": "The engine samples every rollout. Use tools or environment_factory for several turns.",
     "data_collator": "Choose the labels with completion_only_loss, assistant_only_loss or a `labels` column.",
 }
 # Infinity is a ban, or no limit.

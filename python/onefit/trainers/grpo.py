@@ -6,10 +6,12 @@ from typing import Any
 from onefit import _core
 from onefit.config.grpo import GRPOConfig
 from onefit.data.chat import Template
-from onefit.data.prompts import Sample
+from onefit.data.prompts import Amend, Prompts, Sample
 from onefit.data.records import Data, EvalData
+from onefit.errors import OnefitError
 from onefit.models.model import ModelLike
 from onefit.models.tokenizer import Tokenizer, require
+from onefit.trainers.environments import EnvironmentFactory, Environments
 from onefit.trainers.group import GroupTrainer
 from onefit.trainers.rewards import RewardSource
 from onefit.trainers.tools import Tool, ToolExecutor, describe_tools
@@ -31,29 +33,55 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
         callbacks: Iterable[object] | None = None,
         peft_config: object = None,
         tools: Sequence[Tool] | None = None,
+        environment_factory: EnvironmentFactory | None = None,
         **options: Any,
     ) -> None:
         datasets = (train_dataset, eval_dataset)
         super().__init__(GRPOConfig, model, args, datasets, processing_class, callbacks, peft_config, options)
-        schemas = describe_tools(tools) if tools else None
-        self._open((reward_funcs, reward_processing_classes), schemas)
+        self._environments = environments = (
+            None if environment_factory is None else Environments(environment_factory, tools or (), self._async_runner)
+        )
+        if environments and train_dataset is None:
+            raise OnefitError("environment_factory needs a train_dataset, with a row for each task. It may lack prompts.")
+        toolsets = environments.toolsets if environments else {"": list(tools or ())}
+        schemas = next((describe_tools(each) for each in toolsets.values() if each), None)
+        added_rewards = environments.reward_functions() if environments else ()
+        self._open((reward_funcs, reward_processing_classes), None if environments else schemas, added_rewards)
         self._tool_executor: ToolExecutor | None = None
-        if tools:
-            tokenizer = require(self.processing_class)
-            self._tool_executor = ToolExecutor(
-                {"": tools}, Template(tokenizer, **self._template_variables), self._async_runner
-            )
+        if schemas:
+            template = Template(require(self.processing_class), **self._template_variables | {"tools": schemas})
+            tools_of = environments.tools_of if environments else None
+            self._tool_executor = ToolExecutor(toolsets, template, self._async_runner, tools_of)
         stops = self._tool_executor.stop_token_ids if self._tool_executor else ()
         self._plan(_core.Trainer.grpo, _core.GrpoOptions(), stops, scale_rewards=self.args.reward_scaling())
 
+    @property
+    def environments(self) -> list[Any] | None:
+        """Those of the latest rollouts."""
+        return self._environments.active if self._environments else None
+
+    def _read(self, name: str, data: Data | None, amend: Amend | None = None) -> Prompts:
+        return super()._read(name, data, self._environments.amend if self._environments else amend)
+
+    def _reward_extras(self, evaluating: bool, state: object) -> dict[str, object]:
+        return super()._reward_extras(evaluating, state) | ({"environments": self.environments} if self._environments else {})
+
+    def _respond(self, rollouts: Sequence[_core.Rollout]) -> list[list[int]]:
+        assert self._tool_executor
+        if self._environments and len(rollouts[0].turn_starts) == 1:
+            self._environments.begin(rollouts, self._prompts_of(rollouts))
+        return self._tool_executor.respond(rollouts)
+
     def _samples(self, rollouts: Sequence[_core.Rollout]) -> Sequence[Sample]:
-        samples = super()._samples(rollouts)
-        if executor := self._tool_executor:
-            turns = map(executor.messages, rollouts)
-            samples = [sample._replace(completion=each) for sample, each in zip(samples, turns, strict=True)]
-            for name, value in executor.take_metrics(len(rollouts)).items():
-                self._logged[rollouts[0].evaluating][name].append(value)
-        return samples
+        executor, prompts = self._tool_executor, self._prompts_of(rollouts)
+        if self._environments and (executor is None or self.args.max_tool_calling_iterations == 0):
+            self._environments.begin(rollouts, prompts)  # No tool turn has done so.
+        if executor is None:
+            return super()._samples(rollouts)
+        for name, value in executor.take_metrics(len(rollouts)).items():
+            self._logged[rollouts[0].evaluating][name].append(value)
+        turns = map(executor.messages, rollouts)
+        return [sample._replace(completion=each) for sample, each in zip(prompts.samples(rollouts), turns, strict=True)]
 
     def _own_hooks(self) -> dict[str, Callable[..., Any] | None]:
-        return super()._own_hooks() | {"tools": self._tool_executor.respond if self._tool_executor else None}
+        return super()._own_hooks() | {"tools": self._respond if self._tool_executor else None}
