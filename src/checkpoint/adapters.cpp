@@ -7,6 +7,8 @@
 #include "base/json.h"
 #include "checkpoint/inventory.h"
 #include "checkpoint/load.h"
+#include "checkpoint/naming.h"
+#include "checkpoint/passthrough.h"
 #include "io/staged_path.h"
 #include "model/state_dict.h"
 
@@ -15,26 +17,6 @@ namespace {
 
 /// PEFT adds a copy of the frozen head when the head is a target, and loads it over the base's.
 constexpr const char* kHeadCopy = "base_model.model.lm_head.base_layer.weight";
-
-/// How names start in a text model. That depends on whether it is part of a multimodal one, and on transformers'
-/// version.
-struct Naming {
-  std::string_view body, head;
-
-  /// That which the names of these modules have.
-  static Naming of(const std::vector<std::string>& names) {
-    for (const std::string& name : names) {
-      if (name.starts_with(kLanguageModelPrefix)) return {kLanguageModelPrefix, "lm_head"};
-      if (name.starts_with("language_model.")) return {"language_model.model.", "language_model.lm_head"};
-    }
-    return {"model.", "lm_head"};
-  }
-
-  std::string rename(const std::string& name, const Naming& to) const {
-    if (name.starts_with(body)) return concat(to.body, name.substr(body.size()));
-    return name.starts_with(head) ? concat(to.head, name.substr(head.size())) : name;
-  }
-};
 
 std::string without_peft_prefix(const std::string& name) {
   return name.starts_with(kPeftPrefix) ? name.substr(kPeftPrefix.size()) : name;
@@ -46,7 +28,8 @@ struct AdapterFile {
   Naming naming;  ///< The file's own.
   int64_t tower_tensors = 0;
 
-  AdapterFile(const fs::path& folder, const std::vector<TensorEntry>& entries, const Naming& ours) {
+  AdapterFile(const ModelSpec& model, const fs::path& folder, const std::vector<TensorEntry>& entries) {
+    const Naming ours = Naming::of({model.embedding().name()});
     const TensorIndex file = entries.empty() ? index_file(folder / kAdapterWeights) : index_entries(folder, entries);
     std::vector<std::string> names;
     names.reserve(file.tensors.size());
@@ -54,7 +37,7 @@ struct AdapterFile {
     naming = Naming::of(names);
     index.origin = file.origin;
     for (const auto& [name, stored] : file.tensors) {
-      if (is_of_vision_tower(name)) {
+      if (is_passed_through(model, name)) {
         ++tower_tensors;
         continue;
       }
@@ -102,7 +85,7 @@ void read_selection(const JsonFile& config, const char* key, std::vector<std::st
   }
 }
 
-/// The shortest list that selects exactly the adapter's modules.
+/// The shortest list that selects exactly the adapter's modules. In a wrapper, endings would select the towers' too.
 std::set<std::string> target_list(const ModelSpec& spec, const AdapterSpec& adapter) {
   const auto ending = [](const std::string& name) { return name.substr(name.rfind('.') + 1); };
   std::set<std::string> incomplete;
@@ -111,9 +94,10 @@ std::set<std::string> target_list(const ModelSpec& spec, const AdapterSpec& adap
       if (!adapter.modules.contains(slice.name)) incomplete.insert(ending(slice.name));
     }
   }
+  const bool is_wrapped = spec.embedding().name().starts_with(kLanguageModelPrefix);
   std::set<std::string> targets;
   for (const auto& [name, shape] : adapter.modules)
-    targets.insert(incomplete.contains(ending(name)) ? name : ending(name));
+    targets.insert(is_wrapped || incomplete.contains(ending(name)) ? name : ending(name));
   return targets;
 }
 
@@ -188,7 +172,7 @@ LoraOptions read_adapter_config(const fs::path& folder) {
 AdapterSpec read_adapter(const ModelSpec& model, const fs::path& folder, const std::vector<TensorEntry>& entries) {
   const LoraOptions options = read_adapter_config(folder);
   const Naming ours = Naming::of({model.embedding().name()});
-  const AdapterFile file(folder, entries, ours);
+  const AdapterFile file(model, folder, entries);
   if (const StoredTensor* copy = file.index.find(kHeadCopy); copy != nullptr && model.stored_head) {
     constexpr float kBf16Rounding = 0x1p-7F;  // the base may have been opened in another dtype
     require(have_same_values(*copy, *model.stored_head, kBf16Rounding), copy->where(),
@@ -206,19 +190,15 @@ AdapterSpec read_adapter(const ModelSpec& model, const fs::path& folder, const s
   for (const std::string& name : std::exchange(adapter.whole, {})) adapter.whole.insert(file.naming.rename(name, ours));
   for (std::string& name : adapter.options.modules_to_save) name = file.naming.rename(name, ours);
   if (file.tower_tensors > 0)
-    adapter.unused.insert(adapter.unused.begin(), concat(file.tower_tensors, " tensors of the vision tower"));
+    adapter.unused.insert(adapter.unused.begin(), concat(file.tower_tensors, " tensors outside the text model"));
   return adapter;
 }
 
-TensorIndex index_adapter(const std::vector<NamedTensor>& wanted, const fs::path& folder,
+TensorIndex index_adapter(const ModelSpec& model, const std::vector<NamedTensor>& wanted, const fs::path& folder,
                           const std::vector<TensorEntry>& entries) {
-  std::vector<std::string> names;
   std::set<std::string> used{kHeadCopy};
-  for (const NamedTensor& named : wanted) {
-    names.push_back(without_peft_prefix(named.name));
-    used.insert(named.name);
-  }
-  TensorIndex index = AdapterFile(folder, entries, Naming::of(names)).index;
+  for (const NamedTensor& named : wanted) used.insert(named.name);
+  TensorIndex index = AdapterFile(model, folder, entries).index;
   check_tensors(index, wanted);
   for (const auto& [name, stored] : index.tensors) {
     require(used.contains(name), index.origin, " holds the tensor ", stored.name,

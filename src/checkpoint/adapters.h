@@ -17,7 +17,7 @@ AdapterSpec read_adapter(const ModelSpec& model, const fs::path& folder, const s
 
 /// The adapter's tensors, checked against those that are wanted. One that would go unused is an error. `entries`, if
 /// given, stand for the safetensors.
-TensorIndex index_adapter(const std::vector<NamedTensor>& wanted, const fs::path& folder,
+TensorIndex index_adapter(const ModelSpec& model, const std::vector<NamedTensor>& wanted, const fs::path& folder,
                           const std::vector<TensorEntry>& entries = {});
 
 /// Writes adapter_config.json, which also records the base's name, revision and quantisation.

@@ -1,9 +1,12 @@
 #include "checkpoint/folders.h"
 
+#include <fcntl.h>
+
 #include <set>
 
 #include "base/json.h"
 #include "checkpoint/load.h"
+#include "checkpoint/passthrough.h"
 #include "checkpoint/replace.h"
 #include "checkpoint/stream.h"
 #include "io/staged_path.h"
@@ -21,6 +24,37 @@ bool holds_model(const fs::path& folder) {
   } catch (const Error&) {
     return false;
   }
+}
+
+/// A wrapper keeps the names that its files had.
+Naming saved_naming(const ModelSpec& spec) {
+  if (spec.wrapper_config.empty()) return {};
+  const bool has_own = spec.passthrough && spec.passthrough->naming.body != Naming{}.body;
+  return has_own ? spec.passthrough->naming : Naming{.body = kLanguageModelPrefix};
+}
+
+Json saved_config(const ModelConfig& model_config, bool tied, DType dtype, bool is_quantized) {
+  const ModelSpec& spec = model_config.spec;
+  const auto update = [&](Json& fields) {
+    fields["tie_word_embeddings"] = tied;
+    fields["dtype"] = fields["torch_dtype"] = name_of(dtype);
+    fields.erase("quantization_config");
+  };
+  const Json text = Json::parse(spec.config);
+  const bool is_wrapped = !spec.wrapper_config.empty();
+  Json config = is_wrapped ? Json::parse(spec.wrapper_config) : text;
+  update(config);
+  if (is_wrapped) update(config["text_config"]);
+  if (text.contains("eos_token_id")) config["eos_token_id"] = text["eos_token_id"];
+  if (!is_quantized) return config;
+  Json& quantization = config["quantization_config"] =
+      quantization_config(model_config, model_config.saved_dtype.value_or(model_config.weight_dtype));
+  Json& skipped = quantization[kSkipModulesOption];
+  if (!is_wrapped) {
+    for (Json& name : skipped) name = Naming::of({spec.embedding().name()}).rename(name.get<std::string>(), {});
+  }
+  if (spec.passthrough) std::ranges::copy(tower_names(*spec.passthrough), std::back_inserter(skipped));
+  return config;
 }
 
 }  // namespace
@@ -94,6 +128,8 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
   const DType dtype = dequantizes && frozen == DType::f32 ? DType::bf16 : frozen;
   std::vector<SavedTensor> tensors;
   std::vector<RawTensor> raw;
+  const Naming ours = Naming::of({model.spec().embedding().name()});
+  const Naming theirs = saved_naming(model.spec());
   for (const Module& module : model.modules()) {
     if (tied && &module == &model.head()) continue;
     for (const std::vector<NamedTensor>& slices : {module.named_weights(), module.named_biases()}) {
@@ -103,8 +139,7 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
             module.spec->kind == ModuleKind::parameter || (module.weight_grad && !model_config.adapter);
         SavedTensor saved = merged(module, slice, is_kept_whole ? slice.tensor.dtype : dtype);
         use_master(saved, masters);
-        std::string& name = saved.source.name;
-        if (name.starts_with(kLanguageModelPrefix)) name.replace(0, std::strlen(kLanguageModelPrefix), "model.");
+        saved.source.name = ours.rename(slice.name, theirs);
         if (slice.quantized == nullptr || dequantizes) {
           tensors.push_back(std::move(saved));
         } else {
@@ -113,14 +148,13 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
       }
     }
   }
-  save_tensors(device, folder / "model.safetensors", tensors, raw);
+  const Passthrough passthrough = model.spec().passthrough ? *model.spec().passthrough : Passthrough{};
+  save_tensors(device, folder / "model.safetensors", tensors, raw, passthrough.tensors);
+  for (const auto& [name, text] : passthrough.texts)
+    File(folder / name, O_WRONLY | O_CREAT).write(0, std::as_bytes(std::span(text)));
 
-  Json config = Json::parse(model.spec().config);
-  config["tie_word_embeddings"] = tied;
-  config["dtype"] = config["torch_dtype"] = name_of(masters.empty() || model_config.adapter ? dtype : DType::f32);
-  config.erase("quantization_config");
-  if (!raw.empty()) config["quantization_config"] = quantization_config(model_config, frozen);
-  write_json(folder / "config.json", config);
+  const DType declared = masters.empty() || model_config.adapter ? dtype : DType::f32;
+  write_json(folder / "config.json", saved_config(model_config, tied, declared, !raw.empty()));
   if (const std::string& generation = model.spec().generation_config; !generation.empty()) {
     write_json(folder / "generation_config.json", Json::parse(generation));
   }
@@ -149,7 +183,7 @@ void load_trained(Device& device, Model& model, const MasterWeights& masters, co
             ", but this run has ", shape.rank, " and ", shape.alpha,
             saved.alpha == shape.alpha && saved.rank == shape.rank ? ", with another use_rslora." : ".");
   }
-  const TensorIndex index = index_adapter(adapter_tensors(model), folder);
+  const TensorIndex index = index_adapter(model.spec(), adapter_tensors(model), folder);
   load_tensors(device, index, adapter_tensors(model));
   load_masters(index, masters);
   refresh_adapter(model);
@@ -158,7 +192,7 @@ void load_trained(Device& device, Model& model, const MasterWeights& masters, co
 void load_first_masters(const Model& model, const ModelOptions& source, const MasterWeights& masters) {
   if (masters.empty() || !stores_masters(source)) return;
   if (!source.adapter.empty()) {
-    load_masters(index_adapter(adapter_tensors(model), source.adapter, source.adapter_tensors), masters);
+    load_masters(index_adapter(model.spec(), adapter_tensors(model), source.adapter, source.adapter_tensors), masters);
   } else if (const std::optional<TensorIndex> weights = find_weights(source); weights && !source.lora) {
     load_masters(*weights, masters);
   }

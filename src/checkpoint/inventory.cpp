@@ -9,6 +9,7 @@
 
 #include "base/numeric.h"
 #include "checkpoint/folders.h"
+#include "checkpoint/passthrough.h"
 
 namespace onefit {
 namespace {
@@ -20,7 +21,7 @@ constexpr const char* kBufferEndings[] = {"rotary_emb.inv_freq", "rotary_emb.cos
 
 bool has_no_effect(const std::string& name, Task task) {
   const bool is_other_head = name.starts_with("v_head.") || (task == Task::reward && name.ends_with("lm_head.weight"));
-  return is_other_head || is_of_vision_tower(name) ||
+  return is_other_head ||
          std::ranges::any_of(kBufferEndings, [&name](const char* ending) { return name.ends_with(ending); });
 }
 
@@ -58,6 +59,7 @@ class MatrixReader {
 
 /// Takes from `names` the stored tensors for which the spec has a place.
 void erase_placed(std::set<std::string>& names, const ModelSpec& spec, const TensorIndex& index) {
+  std::erase_if(names, [&spec](const std::string& name) { return is_passed_through(spec, name); });
   const Formats quantized = stored_formats(spec, index);
   for (const ModuleSpec& module : spec.table) {
     for (const Slice& slice : module.slices) {
@@ -90,11 +92,6 @@ void refuse_unplaced(const ModelOptions& source, Task task, const ModelSpec& spe
 }
 
 }  // namespace
-
-bool is_of_vision_tower(const std::string& name) {
-  const auto is_within = [&name](const char* module) { return ("." + name).find(module) != std::string::npos; };
-  return is_within(".vision_tower.") || is_within(".multi_modal_projector.");
-}
 
 bool have_same_values(const TensorEntry& first, const TensorEntry& second, float tolerance) {
   MatrixReader left(first);
@@ -132,6 +129,7 @@ ModelSpec read_checked_spec(const ModelOptions& source, Task task, int64_t max_m
   if (spec.tied && &head != &embedding) spec.tied = have_same_values(head, embedding);
   if (!is_stored_quantized(*index, head_name)) spec.stored_head = head;
   refuse_unplaced(source, task, spec, *index);
+  if (task == Task::language) open_passthrough(spec, source.folder, *index);
   return spec;
 }
 

@@ -10,9 +10,6 @@ namespace onefit {
 /// differs from the embedding is not tied to it, whatever the config says.
 ModelSpec read_checked_spec(const ModelOptions& source, Task task, int64_t max_model_len = 0);
 
-/// Whether the tensor belongs to the part of a multimodal model that only images pass through.
-bool is_of_vision_tower(const std::string& name);
-
 /// Whether two matrices are equal, to within `tolerance` times each element. It holds a few rows of each at a time.
 bool have_same_values(const TensorEntry& first, const TensorEntry& second, float tolerance = 0);
 

@@ -56,7 +56,8 @@ Adapter::Adapter(const Model& model, const fs::path& folder, const std::vector<T
             ", but the slots have ", model.config().slots.rank, ". Raise max_lora_rank.");
   }
   Arena imagined = Arena::imagined();
-  index_ = index_adapter(slot_tensors(with_own_modules(model, spec.whole, imagined), spec, 0), folder, entries);
+  index_ = index_adapter(model.spec(), slot_tensors(with_own_modules(model, spec.whole, imagined), spec, 0), folder,
+                         entries);
   whole_bytes = imagined.top();
   written_ = written_at(index_);
   for (const auto& [name, stored] : index_.tensors) {

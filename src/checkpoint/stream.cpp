@@ -123,12 +123,13 @@ SavedTensor merged(const Module& module, const NamedTensor& slice, DType dtype) 
 }
 
 void save_tensors(Device& device, const fs::path& path, const std::vector<SavedTensor>& tensors,
-                  const std::vector<RawTensor>& raw) {
+                  const std::vector<RawTensor>& raw, const std::vector<FileTensor>& copied) {
   std::vector<HeaderEntry> entries;
-  entries.reserve(tensors.size() + raw.size());
+  entries.reserve(tensors.size() + raw.size() + copied.size());
   for (const SavedTensor& saved : tensors)
     entries.push_back({saved.source.name, saved.dtype, saved.source.stored_shape()});
   for (const RawTensor& each : raw) entries.push_back(each.entry);
+  for (const auto& [stored, from] : copied) entries.push_back({stored.name, stored.dtype.value(), stored.shape});
   const std::string header = make_header(entries);
 
   StagedPath staged(path);
@@ -151,6 +152,15 @@ void save_tensors(Device& device, const fs::path& path, const std::vector<SavedT
       file.write(offset + first, device.download<std::byte>({data.data + first, DType::u8, 1, size, size}).get());
     }
     offset += std::ssize(text) + data.bytes();
+  }
+  Bytes buffer;
+  for (const auto& [stored, from] : copied) {
+    for (int64_t first = 0; first < stored.bytes(); first += kStreamBytes) {
+      buffer.resize(std::min(kStreamBytes, stored.bytes() - first));
+      from->read(stored.offset + first, buffer);
+      file.write(offset + first, buffer);
+    }
+    offset += stored.bytes();
   }
   staged.publish();
 }

@@ -1,6 +1,7 @@
 // Moving tensors from a device to a file or to another device, a few rows at a time, through buffers of a fixed size.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "io/safetensors.h"
@@ -19,6 +20,12 @@ struct SavedTensor {
   Tensor low{};                     ///< The low bits of a 16-bit source that is saved as its fp32 master.
 };
 
+/// A tensor that goes from one file to another. Its file is held open, since a run may remove or replace the folder.
+struct FileTensor {
+  StoredTensor stored;
+  std::shared_ptr<const File> file;
+};
+
 /// Each in the dtype that it has.
 std::vector<SavedTensor> as_they_are(const std::vector<NamedTensor>& tensors);
 
@@ -26,7 +33,7 @@ std::vector<SavedTensor> as_they_are(const std::vector<NamedTensor>& tensors);
 SavedTensor merged(const Module& module, const NamedTensor& slice, DType dtype);
 
 void save_tensors(Device& device, const fs::path& path, const std::vector<SavedTensor>& tensors,
-                  const std::vector<RawTensor>& raw = {});
+                  const std::vector<RawTensor>& raw = {}, const std::vector<FileTensor>& copied = {});
 
 /// From one device to another, converting on the way.
 void copy_tensors(Device& to, const std::vector<NamedTensor>& targets, Device& from,

@@ -113,7 +113,7 @@ void ReplicaSet::fill(ReplicaState& state, const LoadListener& listener) const {
   if (source.adapter.empty()) {
     init_adapter(model, job_.options.seed);
   } else {
-    load_tensors(device, index_adapter(adapter_tensors(model), source.adapter, source.adapter_tensors),
+    load_tensors(device, index_adapter(model.spec(), adapter_tensors(model), source.adapter, source.adapter_tensors),
                  adapter_tensors(model));
   }
   if (state.optimizer) load_first_masters(model, source, state.optimizer->masters());

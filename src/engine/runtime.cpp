@@ -56,7 +56,8 @@ Runtime::Planned Runtime::make_plan(Job& job) const {
     if (!replicas_.has_weights()) {
       check_base(dry_run.model(), job.source);
       if (!job.source.adapter.empty())
-        index_adapter(adapter_tensors(dry_run.model()), job.source.adapter, job.source.adapter_tensors);
+        index_adapter(job.model_config.spec, adapter_tensors(dry_run.model()), job.source.adapter,
+                      job.source.adapter_tensors);
     }
     for (const RewardModel& model : dry_run.reward_models()) model.check();
   }

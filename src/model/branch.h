@@ -1,10 +1,23 @@
 #pragma once
 
+#include <map>
+
 #include "model/batch.h"
 #include "model/model.h"
 #include "nn/linear.h"
 
 namespace onefit {
+
+/// An activation that a sublayer leaves for later ones, where there is no cache to hold it.
+struct Export {
+  Tensor data;  ///< [rows, `exported_cols`]
+  Tensor grad;  ///< The same, if the tape records. It starts at zero, and the readers add to it.
+};
+
+/// What passes between layers beside the residual stream. It lies outside their blocks, so it outlasts recomputation.
+struct SharedActivations {
+  std::map<size_t, Export> exports;  ///< By the sublayer's index.
+};
 
 /// One branch of the residual stream, as its kind of sublayer sees it. It lasts only for the forward pass; what it
 /// refers to lasts for the backward pass too.
@@ -12,6 +25,7 @@ struct Branch {
   const NnContext& context;
   const Model& model;
   const Batch& batch;
+  const SharedActivations& shared;
   const Sublayer& sublayer;
   Value& stream;
   bool ends_layer;

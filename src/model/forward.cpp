@@ -1,6 +1,5 @@
 #include "model/forward.h"
 
-#include "model/branch.h"
 #include "nn/norm.h"
 #include "ops/ops.h"
 
@@ -11,6 +10,14 @@ LoraRows lora_rows(const Model& model, const Batch& batch, const Tensor& dropout
   const std::optional<AdapterSpec>& adapter = model.config().adapter;
   return {dropout_keys, adapter ? static_cast<float>(adapter->options.lora_dropout) : 0, adapters, batch.capacity,
           batch.cache.has_value()};
+}
+
+int64_t exported_cols(const SublayerKind& kind) {
+  const auto of = [](const auto& own) -> int64_t {
+    if constexpr (requires { own.exported_cols(); }) return own.exported_cols();
+    return 0;
+  };
+  return std::visit(of, kind);
 }
 
 /// Whether the stream is only read by norms, and only added to by plain GEMMs.
@@ -40,6 +47,7 @@ ForwardPass::ForwardPass(const Model& model, const Batch& batch, bool recording,
       wanted_{model.device(), tape_,
               batch.wanted ? lora_rows(model, batch, batch.wanted_dropout_keys, batch.wanted_adapters) : all_.rows} {
   const ModelSpec& spec = model.spec();
+  if (!batch.cache) take_exports();
   Value* h = &embed();
   int index = 0;
   for (const Layer& layer : spec.layers) {
@@ -56,6 +64,25 @@ ForwardPass::ForwardPass(const Model& model, const Batch& batch, bool recording,
   if (spec.final_norm) h = &norm(wanted_, model[*spec.final_norm], *h, true);
   if (spec.project_out) h = &linear(wanted_, model[*spec.project_out], {*h});
   hidden_ = h;
+}
+
+void ForwardPass::take_exports() {
+  Device& device = model_.device();
+  for (const Layer& layer : model_.spec().layers) {
+    for (const Sublayer& sublayer : layer) {
+      const int64_t cols = exported_cols(sublayer.kind);
+      if (cols == 0) continue;
+      const auto take = [&] {
+        const DType dtype = model_.config().compute_dtype;
+        return device.arena().take(Purpose::activations, dtype, batch_.capacity, cols).head(batch_.tokens.rows);
+      };
+      Export& own = shared_.exports[sublayer.index];
+      own.data = take();
+      if (!tape_.is_recording()) continue;
+      own.grad = take();
+      device.run(Fill{own.grad});
+    }
+  }
 }
 
 Value& ForwardPass::embed() {
@@ -85,7 +112,7 @@ Value& ForwardPass::run_layer(const Layer& layer, Value& stream, int64_t tile) {
     const bool is_last = &sublayer == &layer.back();
     const auto run = [this, &sublayer, is_last](Value& in) -> Value& {
       return tape_.block(in, [&](Value& x) -> Value& {
-        const Branch branch{all_, model_, batch_, sublayer, x, is_last};
+        const Branch branch{all_, model_, batch_, shared_, sublayer, x, is_last};
         return std::visit([&branch](const auto& kind) -> Value& { return kind.forward(branch); }, sublayer.kind);
       });
     };

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "model/batch.h"
-#include "model/model.h"
+#include "model/branch.h"
 
 namespace onefit {
 
@@ -32,6 +31,7 @@ class ForwardPass {
   void backward() { tape_.backward(); }
 
  private:
+  void take_exports();
   Value& embed();
   Value& widened(Value& stream);
   Value& run_layer(const Layer& layer, Value& stream, int64_t tile);
@@ -41,6 +41,7 @@ class ForwardPass {
   const Batch& batch_;
   Tape tape_;
   NnContext all_, wanted_;  // for those rows
+  SharedActivations shared_;
   Value* hidden_ = nullptr;
 };
 

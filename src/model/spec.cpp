@@ -49,17 +49,18 @@ ModelSpec read_model_spec(const ModelOptions& source, Task task, int64_t max_mod
   const auto weights = config.get<std::string>("transformers_weights", "model.safetensors");
   if (weights != "model.safetensors" && weights != "model.safetensors.index.json")
     config.refuse("transformers_weights", "name that file model.safetensors, and remove the field");
+  const JsonFile text(config.origin(), Json::parse(spec.config));
   for (const char* field : {"dropout", "attention_dropout", "layerdrop", "attn_pdrop", "embd_pdrop", "resid_pdrop"}) {
-    if (config.is_on(field))
-      spec.notes.push_back(concat("The model's own ", field, " (", config.object()[field].dump(), ") stays off."));
+    if (text.is_on(field))
+      spec.notes.push_back(concat("The model's own ", field, " (", text.object()[field].dump(), ") stays off."));
   }
 
-  const std::string dtype = config.get("dtype", config.get<std::string>("torch_dtype", "float32"));
+  const std::string dtype = text.get("dtype", text.get<std::string>("torch_dtype", "float32"));
   for (const DType known : {DType::bf16, DType::f16}) {
     if (dtype == name_of(known)) spec.declared_dtype = known;
   }
 
-  add_end_tokens(config, spec.end_tokens);
+  add_end_tokens(text, spec.end_tokens);
   if (const auto path = source.folder / "generation_config.json"; exists(path)) {
     const JsonFile generation(path);
     spec.generation_config = generation.object().dump();

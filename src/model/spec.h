@@ -1,6 +1,7 @@
 // A model as data: its layers, and the one table of its parameters.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,8 +17,11 @@ namespace onefit {
 /// GEMMs with an odd vocabulary run several times slower, so the head is padded to a multiple of this.
 constexpr int64_t kVocabularyStep = 64;
 
+struct Passthrough;
+
 struct ModelSpec {
-  std::string config;             ///< As JSON text, for saving.
+  std::string config;             ///< The text model's, as JSON text, for saving.
+  std::string wrapper_config;     ///< Likewise, of the multimodal model around it; empty if there is none to save.
   std::string generation_config;  ///< Likewise; empty if there is none.
   ModuleTable table;              ///< The token embedding comes first, and the head last.
   std::vector<Layer> layers;
@@ -38,6 +42,9 @@ struct ModelSpec {
   std::vector<int32_t> end_tokens;
   std::vector<std::string> notes;
   std::optional<TensorEntry> stored_head;  ///< Where the files keep the head's matrix, unless it is quantised.
+  /// Dotted parts of the names of modules that files may hold, though the model has no use for them.
+  std::vector<std::string> unused_modules;
+  std::shared_ptr<const Passthrough> passthrough;  ///< Null if no files were read.
 
   const ModuleSpec& embedding() const { return table.front(); }
   const ModuleSpec& head() const { return table.back(); }

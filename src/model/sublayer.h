@@ -15,6 +15,7 @@ namespace onefit {
 ///   shard(table, shards)    splits them, and itself, for tensor parallelism
 ///   state()                 what it keeps between the steps of generation
 ///   forward(branch)         from `Branch::input` to `Branch::output`
+///   exported_cols()         optional: the width of an activation that later sublayers read. See `Export`
 ///   kIsRowWise              whether it treats each token alone, and so can run in tiles
 ///   out                     the linear module that writes to the residual stream
 using SublayerKind = std::variant<SelfAttention, ShortConvMixer, Mlp>;

@@ -23,6 +23,40 @@ auto normalise(const NnContext& context, const Module& module, const Tensor& out
   };
 }
 
+/// For rows whose columns may be sharded: each shard gathers and normalises all of them, and keeps its own. Returns the
+/// backward pass, which works in place.
+std::function<void(const Tensor&)> normalise_shards(const NnContext& context, const Module& module,
+                                                    const AxisSharding& cols, const Tensor& out, const Tensor& in) {
+  if (cols.empty()) return [backward = normalise(context, module, out, in)](const Tensor& d) { backward({d}, d); };
+  Device& device = context.device;
+  const ShardSpec split = cols[0];
+  const float share = 1 / static_cast<float>(split.copies);  // of each shard that holds the same columns
+  const auto take = [=, &device, capacity = context.tape.capacity()] {
+    return device.arena().take(Purpose::activations, in.dtype, capacity, split.size).head(in.rows);
+  };
+  const auto spread = [=, &device](const Tensor& own, float scale) {
+    const Tensor whole = take();
+    device.run(Fill{whole});
+    device.for_shards([&](int shard) { device.run(Copy{whole.col_range(split.first(shard), own.cols), own, scale}); });
+    return whole;
+  };
+  const auto select = [=, &device](const Tensor& own, const Tensor& whole, float scale) {
+    device.for_shards([&](int shard) { device.run(Copy{own, whole.col_range(split.first(shard), own.cols), scale}); });
+  };
+  const Tensor whole = spread(in, share);
+  device.sum_over_shards(whole);
+  const Tensor normed = context.tape.is_recording() ? take() : whole;
+  const auto backward = normalise(context, module, normed, whole);
+  select(out, normed, 1);
+  return [=, &device](const Tensor& d) {
+    const Arena::Scope scope(device.arena());
+    const Tensor d_whole = spread(d, 1);
+    backward({d_whole}, d_whole);
+    device.sum_over_shards(d_whole);
+    select(d, d_whole, share);
+  };
+}
+
 }  // namespace
 
 Value& norm(const NnContext& context, const Module& module, Value& x, bool is_last_use) {
@@ -50,20 +84,22 @@ Value& add_normed(const NnContext& context, Value& residual, const Module& modul
   return out;
 }
 
-Value& norm_heads(const NnContext& context, const Module& query, const Module& key, Value& qkv, int64_t query_cols,
-                  int64_t key_cols) {
+Value& norm_projections(const NnContext& context, const Module& query, const Module& key, const ModuleSpec& projection,
+                        Value& qkv) {
   Tape& tape = context.tape;
-  const auto q_of = [=](const Tensor& t) { return t.col_range(0, query_cols); };
-  const auto k_of = [=](const Tensor& t) { return t.col_range(query_cols, key_cols); };
-  const auto v_of = [first = query_cols + key_cols](const Tensor& t) { return t.col_range(first, t.cols - first); };
+  const Slice& queries = projection.slices[0];
+  const Slice& keys = projection.slices[1];
+  const auto q_of = [cols = queries.rows](const Tensor& t) { return t.col_range(0, cols); };
+  const auto k_of = [first = queries.rows, cols = keys.rows](const Tensor& t) { return t.col_range(first, cols); };
+  const auto v_of = [first = queries.rows + keys.rows](const Tensor& t) { return t.col_range(first, t.cols - first); };
   Value& out = tape.make(tape.is_recording() ? tape.take(qkv.data.rows, qkv.data.cols) : qkv.data,
                          qkv.wants_grad || query.is_trained() || key.is_trained());
-  const auto q_backward = normalise(context, query, q_of(out.data), q_of(qkv.data));
-  const auto k_backward = normalise(context, key, k_of(out.data), k_of(qkv.data));
+  const auto q_backward = normalise_shards(context, query, queries.row_sharding, q_of(out.data), q_of(qkv.data));
+  const auto k_backward = normalise_shards(context, key, keys.row_sharding, k_of(out.data), k_of(qkv.data));
   if (tape.is_recording()) context.device.run(Copy{v_of(out.data), v_of(qkv.data)});
   tape.record(out, {&qkv}, [=, &tape, &qkv, &out] {
-    q_backward({q_of(out.grad)}, q_of(out.grad));
-    k_backward({k_of(out.grad)}, k_of(out.grad));
+    q_backward(q_of(out.grad));
+    k_backward(k_of(out.grad));
     tape.accumulate(qkv, out.grad);
   });
   return out;

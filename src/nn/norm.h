@@ -12,8 +12,9 @@ Value& norm(const NnContext& context, const Module& module, Value& x, bool is_la
 /// residual + norm(x). Nothing else may read `x`.
 Value& add_normed(const NnContext& context, Value& residual, const Module& module, Value& x);
 
-/// QK-norm: normalises each head among the first `query_cols` and the next `key_cols`. Nothing else may read `qkv`.
-Value& norm_heads(const NnContext& context, const Module& query, const Module& key, Value& qkv, int64_t query_cols,
-                  int64_t key_cols);
+/// QK-norm across heads: normalises the outputs of the first two slices of `projection`, each as a whole, even if they
+/// are sharded. Nothing else may read `qkv`.
+Value& norm_projections(const NnContext& context, const Module& query, const Module& key, const ModuleSpec& projection,
+                        Value& qkv);
 
 }  // namespace onefit

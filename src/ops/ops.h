@@ -12,8 +12,10 @@
 #include "ops/elementwise.h"
 #include "ops/epilogue.h"
 #include "ops/gemm.h"
+#include "ops/glu.h"
 #include "ops/logits.h"
 #include "ops/norm.h"
+#include "ops/norm_rope.h"
 #include "ops/optimizer.h"
 #include "ops/short_conv.h"
 
@@ -26,7 +28,7 @@ using OpVariant =
                  PagedAttention, ScoreLogits, TopLogits, EditLogits, MaskLogits, Sample, SumSquares, AdamW, Collective,
                  Bnb4DequantizeScales, SummarizeShard, ScoreShard, SquareRows, Power, Multiply, GemmEpilogue<Activate>,
                  GemmEpilogue<ActivateBackward>, GemmEpilogue<Rope>, ShortConv, ShortConvBackward, GatedDeltaNet,
-                 GatedDeltaNetBackward>;
+                 GatedDeltaNetBackward, NormRope, NormRopeBackward, Glu, GluBackward>;
 
 /// A struct, so that headers can declare it.
 struct Op : OpVariant {

@@ -66,6 +66,9 @@ _CONFIGS = {
 FAMILIES = tuple(_CONFIGS)
 MODEL_TYPES = {model_type for model_type, _ in _CONFIGS.values()}
 
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_TOWERS = {"gemma3": {"vision_config": _VISION}}
+
 
 def make_tokenizer(merges=()):
     """One token a byte, in byte order; then one for each merge; then PAD, START and END."""
@@ -113,6 +116,19 @@ def make_model(folder, family, *, layers=2, vocab=VOCAB, dtype=torch.float32, se
     model = transformers.AutoModelForCausalLM.from_config(config)
     randomise(model, seed)
     model.to(dtype).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def make_wrapper(folder, text_folder, model_type):
+    """Saves a multimodal model around the text model of that folder."""
+    text = transformers.AutoModelForCausalLM.from_pretrained(text_folder)
+    towers = copy.deepcopy(_TOWERS[model_type]) | {"tie_word_embeddings": text.config.tie_word_embeddings}
+    config = transformers.AutoConfig.for_model(model_type, text_config=text.config.to_dict(), **towers)
+    whole = transformers.AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return Path(folder)
 

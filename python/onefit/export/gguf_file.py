@@ -1,6 +1,7 @@
 """Streams a saved model into a GGUF file, a few MiB at a time."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -17,6 +18,7 @@ from onefit.export.vocabulary import add_end_tokens, add_vocabulary
 from onefit.models.tokenizer import Tokenizer
 
 _Type = gguf.GGMLQuantizationType
+_TOWERS = re.compile(r"\b(\w+_tower|embed_audio|embed_vision|mtp|multi_modal_projector|vision_embedder|visual)\.")
 _CHUNK_VALUES = 2**20
 _LARGEST_F16 = float(np.finfo(np.float16).max)
 
@@ -67,7 +69,7 @@ class GgufFile:
         tensors = [
             _Tensor(name, table.shape, [table.astype(np.float32)]) for name, table in self._positions.divisors.items()
         ]
-        for source, stored in index_tensors(merged / "model.safetensors").items():
+        for source, stored in _text_tensors(merged).items():
             name = names.get_name(source, try_suffixes=(".weight", ".bias"))
             if name is None or (name == "output.weight" and architecture.id == gguf.MODEL_ARCH.GEMMA2):
                 raise OnefitError(f"llama.cpp's {architecture.name} has no place for the tensor {source}.")
@@ -95,6 +97,15 @@ class GgufFile:
             return _Type.F16
         # The head suffers most from four bits, and the embedding may serve as the head.
         return _Type.Q8_0 if self._type == _Type.Q4_0 and not tensor.name.startswith("blk.") else self._type
+
+
+def _text_tensors(merged: Path) -> dict[str, StoredTensor]:
+    """Those of the text model, under the names that it has outside a wrapper."""
+    renamed = {
+        re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name): stored
+        for name, stored in index_tensors(merged / "model.safetensors").items()
+    }
+    return {name: stored for name, stored in renamed.items() if not _TOWERS.search(name)}
 
 
 def _transposed(stored: StoredTensor) -> Iterator[Rows]:

@@ -1,6 +1,8 @@
 // What a family's file is written with: checked config fields, and the spec in the making.
 #pragma once
 
+#include <array>
+
 #include "base/json.h"
 #include "model/spec.h"
 
@@ -20,6 +22,7 @@ Heads heads_of(const JsonFile& config, int64_t hidden, const std::string& count_
 struct SpecBuilder {
   const JsonFile& config;  ///< With the family's defaults.
   int64_t max_model_len;
+  std::string prefix;  ///< Of the names in the decoder: "model.", or `kLanguageModelPrefix` in a wrapper.
   ModelSpec spec{};
   NormSpec norm{};
 
@@ -46,10 +49,19 @@ struct Family {
   void (*describe)(SpecBuilder&);
   const char* defaults;  ///< JSON: transformers' values for fields that a config may leave out.
   const char* language_class = "ForCausalLM";
-  const char* reward_class = "ForSequenceClassification";
-  /// The config as it is run and saved, if that differs from the file's: of a model that also sees images, for example,
-  /// only the text model's.
+  const char* reward_class = "ForSequenceClassification";  ///< Null if transformers has none.
+  /// The config as it is run and saved, if that differs from the file's.
   Json (*rewrite)(const JsonFile&) = nullptr;
+};
+
+/// A multimodal model, of which the text model is run: that is described by `text_config`, and its names start with
+/// `SpecBuilder::prefix`.
+struct Wrapper {
+  const char* model_type;
+  const char* class_prefix;
+  std::array<const Family*, 2> text_families;  ///< The first is the default, and the second is optional.
+  bool ties_by_default = false;                ///< Whatever the text family's default is.
+  const char* reward_class = nullptr;
 };
 
 }  // namespace onefit

@@ -4,19 +4,22 @@
 #include <strings.h>
 
 #include <algorithm>
+#include <set>
 
+#include "io/tensor_index.h"
 #include "model/families/builder.h"
 #include "model/heads/scalar.h"
 
 namespace onefit {
 
-extern const Family kGemma2, kGemma3, kGemma3Text, kGpt2, kLfm2, kLlama, kMistral, kOpt, kPhi3, kQwen2, kQwen3,
-    kSmolLm3;
+extern const Family kGemma2, kGemma3Text, kGpt2, kLfm2, kLlama, kMistral, kOpt, kPhi3, kQwen2, kQwen3, kSmolLm3;
+extern const Wrapper kGemma3;
 
 namespace {
 
-constexpr const Family* kFamilies[] = {&kGemma2,  &kGemma3, &kGemma3Text, &kGpt2,  &kLfm2,  &kLlama,
-                                       &kMistral, &kOpt,    &kPhi3,       &kQwen2, &kQwen3, &kSmolLm3};
+constexpr const Family* kFamilies[] = {&kGemma2, &kGemma3Text, &kGpt2,  &kLfm2,  &kLlama,  &kMistral,
+                                       &kOpt,    &kPhi3,       &kQwen2, &kQwen3, &kSmolLm3};
+constexpr const Wrapper* kWrappers[] = {&kGemma3};
 
 /// Fields by which other families and forks change the arithmetic. A config that turns one on is not what it says,
 /// unless its family has a default for it.
@@ -53,30 +56,49 @@ constexpr const char* kForeignFields[] = {
     "pruned_heads",
 };
 
-const Family& find_family(const JsonFile& config, Task task) {
+/// A saved model has neither the folder's code nor its names for files.
+std::string as_saved(Json config) {
+  for (const char* key : {"auto_map", "transformers_weights"}) config.erase(key);
+  return config.dump();
+}
+
+void check_class(const JsonFile& config, Task task, const char* prefix, const char* ending) {
+  if (ending == nullptr) config.refuse("model_type", "transformers has no reward model of it");
   const auto architectures = config.get<std::vector<std::string>>("architectures", {});
-  const auto* found = std::ranges::find(kFamilies, config.get<std::string>("model_type"), &Family::model_type);
-  if (found == std::end(kFamilies)) {
-    std::vector<const char*> known;
-    for (const Family* each : kFamilies) known.push_back(each->model_type);
-    config.refuse("model_type", concat(architectures.empty() ? "" : architectures[0] + " is not built. ",
-                                       "The families are: ", join(known)));
-  }
-  const Family& family = **found;
-  const std::string wanted =
-      concat(family.class_prefix, task == Task::reward ? family.reward_class : family.language_class);
+  const std::string wanted = concat(prefix, ending);
   // Early Llama files spell it LLaMAForCausalLM.
   if (!architectures.empty() && strcasecmp(architectures[0].c_str(), wanted.c_str()) != 0) {
     config.refuse("architectures", concat(task == Task::reward ? "a reward model" : "a model to train or generate with",
                                           " of this model_type must be a ", wanted));
   }
+}
+
+const Family& find_family(const JsonFile& config, Task task) {
+  const auto* found = std::ranges::find(kFamilies, config.get<std::string>("model_type"), &Family::model_type);
+  if (found == std::end(kFamilies)) {
+    const auto architectures = config.get<std::vector<std::string>>("architectures", {});
+    std::set<std::string> known;
+    for (const Family* each : kFamilies) known.insert(each->model_type);
+    for (const Wrapper* each : kWrappers) known.insert(each->model_type);
+    config.refuse("model_type", concat(architectures.empty() ? "" : architectures[0] + " is not built. ",
+                                       "The families are: ", join(known)));
+  }
+  const Family& family = **found;
+  check_class(config, task, family.class_prefix, task == Task::reward ? family.reward_class : family.language_class);
   return family;
 }
 
-}  // namespace
+const Family& find_text_family(const Wrapper& wrapper, const JsonFile& text) {
+  const auto [usual, other] = wrapper.text_families;
+  const auto type = text.get<std::string>("model_type", usual->model_type);
+  if (other == nullptr || type == usual->model_type) return *usual;
+  if (type != other->model_type)
+    text.refuse("model_type", concat("it must be ", usual->model_type, " or ", other->model_type));
+  return *other;
+}
 
-ModelSpec describe_family(const JsonFile& config, Task task, int64_t max_model_len) {
-  const Family& family = find_family(config, task);
+ModelSpec describe_text_model(const Family& family, const JsonFile& config, Task task, int64_t max_model_len,
+                              const char* prefix) {
   Json given = family.rewrite != nullptr ? family.rewrite(config) : config.object();
   const Json defaults = Json::parse(family.defaults);
   Json fields = defaults;
@@ -88,16 +110,40 @@ ModelSpec describe_family(const JsonFile& config, Task task, int64_t max_model_l
   }
   if (!completed.get("is_causal", true)) completed.refuse("is_causal", "attention is always causal");
 
-  SpecBuilder builder{completed, max_model_len};
-  // A saved model has neither the folder's code nor its names for files.
-  for (const char* key : {"auto_map", "transformers_weights"}) given.erase(key);
-  builder.spec.config = given.dump();
+  SpecBuilder builder{completed, max_model_len, prefix};
+  builder.spec.config = as_saved(std::move(given));
   family.describe(builder);
   if (task == Task::reward) {
     use_scalar_head(config, builder.spec);
     builder.spec.lookup.padding_token = completed.get("pad_token_id", -1);
   }
   return std::move(builder.spec);
+}
+
+ModelSpec describe_wrapper(const Wrapper& wrapper, const JsonFile& config, Task task, int64_t max_model_len) {
+  check_class(config, task, wrapper.class_prefix,
+              task == Task::reward ? wrapper.reward_class : "ForConditionalGeneration");
+  const std::string origin = config.origin() + ": text_config";
+  Json text = config.get<Json::object_t>("text_config");
+  const Family& family = find_text_family(wrapper, {origin, text});
+  text["model_type"] = family.model_type;
+  text["architectures"] = Json::array({concat(family.class_prefix, family.language_class)});
+  if (wrapper.ties_by_default) text.emplace("tie_word_embeddings", true);
+  for (const char* key : {"eos_token_id", "tie_word_embeddings", "quantization_config", "quantization",
+                          "compression_config", "dtype", "torch_dtype", "id2label", "num_labels"}) {
+    if (config.has(key)) text[key] = config.object()[key];
+  }
+  ModelSpec spec = describe_text_model(family, {origin, text}, task, max_model_len, kLanguageModelPrefix);
+  spec.wrapper_config = as_saved(config.object());
+  return spec;
+}
+
+}  // namespace
+
+ModelSpec describe_family(const JsonFile& config, Task task, int64_t max_model_len) {
+  const auto* wrapper = std::ranges::find(kWrappers, config.get<std::string>("model_type"), &Wrapper::model_type);
+  if (wrapper != std::end(kWrappers)) return describe_wrapper(**wrapper, config, task, max_model_len);
+  return describe_text_model(find_family(config, task), config, task, max_model_len, "model.");
 }
 
 }  // namespace onefit

@@ -1,6 +1,5 @@
 #include <cmath>
 
-#include "io/tensor_index.h"
 #include "model/families/llama.h"
 
 namespace onefit {
@@ -31,11 +30,10 @@ void gemma2(SpecBuilder& builder) {
   builder.add_rope(llama_like(builder, variant));
 }
 
-void gemma3_under(SpecBuilder& builder, const char* prefix) {
+void gemma3(SpecBuilder& builder) {
   const JsonFile& config = builder.config;
   LlamaVariant variant = gemma_variant(builder, size_field(config, "sliding_window_pattern"));
   variant.qk_norm = true;
-  variant.prefix = prefix;
   variant.adjust = [&](int64_t layer, SelfAttention& attention) {
     scale_scores(config, attention.heads);
     attention.rope_table = variant.is_sliding(config, layer) ? 1 : 0;
@@ -54,18 +52,6 @@ void gemma3_under(SpecBuilder& builder, const char* prefix) {
   add_rope("sliding_attention", "rope_local_base_freq", {});
 }
 
-void gemma3_text(SpecBuilder& builder) { gemma3_under(builder, "model."); }
-void gemma3(SpecBuilder& builder) { gemma3_under(builder, kLanguageModelPrefix); }
-
-Json gemma3_text_config(const JsonFile& config) {
-  Json fields = config.get<Json::object_t>("text_config");
-  fields.update({{"model_type", "gemma3_text"}, {"architectures", {"Gemma3ForCausalLM"}}});
-  for (const char* key : {"eos_token_id", "tie_word_embeddings", "quantization_config"}) {
-    if (config.has(key)) fields[key] = config.object()[key];
-  }
-  return fields;
-}
-
 constexpr const char* kGemma3Defaults = R"({"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4,
     "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 131072, "pad_token_id": 0,
     "tie_word_embeddings": true, "query_pre_attn_scalar": 256, "sliding_window": 4096, "sliding_window_pattern": 6,
@@ -79,17 +65,15 @@ extern const Family kGemma2{
         "max_position_embeddings": 8192, "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
         "sliding_window": 4096, "final_logit_softcapping": 30, "attn_logit_softcapping": 50})"};
 
-extern const Family kGemma3{.model_type = "gemma3",
-                            .class_prefix = "Gemma3",
-                            .describe = gemma3,
-                            .defaults = kGemma3Defaults,
-                            .language_class = "ForConditionalGeneration",
-                            .rewrite = gemma3_text_config};
-
 extern const Family kGemma3Text{.model_type = "gemma3_text",
                                 .class_prefix = "Gemma3",
-                                .describe = gemma3_text,
+                                .describe = gemma3,
                                 .defaults = kGemma3Defaults,
                                 .reward_class = "TextForSequenceClassification"};
+
+extern const Wrapper kGemma3{.model_type = "gemma3",
+                             .class_prefix = "Gemma3",
+                             .text_families = {&kGemma3Text},
+                             .reward_class = "ForSequenceClassification"};
 
 }  // namespace onefit

@@ -16,7 +16,7 @@ void add_layer(SpecBuilder& builder, const LlamaVariant& variant, const Heads& h
     mlp_options.in = {"mlp.gate_up_proj"};
   }
 
-  const TableWriter writer = builder.layer_writer(variant.prefix + "layers.");
+  const TableWriter writer = builder.layer_writer(builder.prefix + "layers.");
   const ModuleId attention_norm = writer.add_norm("input_layernorm");
   SelfAttention attention = SelfAttention::add(writer, heads, attention_options);
   const ModuleId mlp_norm =
@@ -60,13 +60,13 @@ int llama_like(SpecBuilder& builder, const LlamaVariant& variant) {
   const int64_t hidden = size_field(config, "hidden_size");
   Heads heads = heads_of(config, hidden);
   builder.norm.epsilon = config.get("rms_norm_eps", 1e-6F);
-  builder.begin(variant.prefix + "embed_tokens", hidden, hidden);
+  builder.begin(builder.prefix + "embed_tokens", hidden, hidden);
   for (int64_t layer = 0; layer < size_field(config, "num_hidden_layers", kMaxLayers); ++layer) {
     const bool windowed = variant.is_sliding(config, layer) && config.is_on("sliding_window");
     heads.window = windowed ? static_cast<int>(size_field(config, "sliding_window", kMaxTokens)) : 0;
     add_layer(builder, variant, heads);
   }
-  builder.end(variant.prefix + "norm");
+  builder.end(builder.prefix + "norm");
   return heads.dim;
 }
 

@@ -16,7 +16,6 @@ struct LlamaVariant {
   bool output_norms = false;  ///< Each branch has a norm at its end too.
   bool joined = false;        ///< Files have one matrix for q, k and v, and one for gate and up.
   const char* activation_key = "hidden_act";
-  std::string prefix = "model.";
   /// Which layers have the sliding window, if the config has no layer_types. Default: none, whatever it has.
   std::function<bool(int64_t)> windowed{};
   /// Last changes to a layer's attention, which has the model's first RoPE table.

@@ -13,8 +13,10 @@ ShardSpec shard_keys(const Heads& heads, int shards) {
   return {heads.kv_cols(), split_evenly(heads.kv, shards, "KV heads, or be a multiple of them").share * heads.dim};
 }
 
+/// In place, on [q, k, v] of the heads that the sublayer projects itself.
 Rope rope_of(const SelfAttention& attention, const Branch& branch, const Tensor& qkv) {
-  const Heads& heads = attention.heads;
+  Heads heads = attention.heads;
+  if (attention.kv_source) heads.kv = 0;
   const Tensor q = qkv.col_range(0, heads.query_cols());
   const Tensor k = qkv.col_range(q.cols, heads.kv_cols());
   Rope rope{qkv, q, k, qkv.col_range(q.cols + k.cols, k.cols), branch.batch.positions, {}, heads};
@@ -31,69 +33,155 @@ Rope rows_of(Rope rope, int64_t first, int64_t count) {
   return rope;
 }
 
-/// Over packed segments, in training and scoring.
-void attend(const Branch& branch, Value& out, Value& qkv, const Rope& rope, bool is_rotated) {
+KvAccess kv_of(const SelfAttention& attention, const Branch& branch) {
+  return branch.batch.cache->kv(attention.kv_source.value_or(branch.sublayer.index), attention.heads);
+}
+
+/// Otherwise RoPE is all that lies between the projection and attention, and is fused into one of the two.
+bool needs_norm_rope(const SelfAttention& attention) {
+  return (attention.query_norm && !attention.norms_across_heads) || attention.is_gated || attention.values_are_keys ||
+         attention.norms_values || attention.exports_kv || attention.kv_source || attention.temperature.beta != 0;
+}
+
+/// From the projection to [q, k, v] as attention reads them. It also writes the cache.
+Value& norm_and_rotate(const SelfAttention& attention, const Branch& branch, Value& x) {
+  Device& device = branch.context.device;
+  Tape& tape = branch.context.tape;
+  const Heads& heads = attention.heads;
+  const int64_t cols = heads.query_cols() + (attention.kv_source ? 0 : 2 * heads.kv_cols());
+  const bool in_place = !tape.is_recording() && !attention.is_gated && !attention.values_are_keys;
+  NormRope op{.rope = rope_of(attention, branch, in_place ? x.data : tape.take(x.data.rows, cols)),
+              .norms_values = attention.norms_values,
+              .temperature = attention.temperature};
+  Rope& rope = op.rope;
+  rope.q = x.data.col_range(0, (attention.is_gated ? 2 : 1) * heads.query_cols());
+  rope.k = x.data.col_range(rope.q.cols, rope.k.cols);
+  rope.v = x.data.col_range(x.data.cols - rope.k.cols, rope.k.cols);
+  if (branch.batch.cache && !attention.kv_source) {
+    const KvAccess kv = kv_of(attention, branch);
+    rope.cache = kv.cache;
+    rope.slots = kv.slots;
+  }
+  const auto use_norm = [&](const std::optional<ModuleId>& id, Tensor& weight) -> Tensor {
+    if (!id || attention.norms_across_heads) return {};
+    const Module& module = branch.model[*id];
+    weight = module.weight.matrix();
+    op.epsilon = module.spec->norm.epsilon;
+    op.gain_offset = module.spec->norm.gain_offset;
+    return module.weight_grad;
+  };
+  const Tensor d_query_weight = use_norm(attention.query_norm, op.query_weight);
+  const Tensor d_key_weight = use_norm(attention.key_norm, op.key_weight);
+  device.run(op);
+  Value& out = tape.make(rope.out, x.wants_grad || d_query_weight || d_key_weight);
+  tape.record(out, {&x}, [=, &device, &x, &out] {
+    Tape::gradient_over(x);
+    device.run(NormRopeBackward{d_query_weight, d_key_weight, out.grad, op});
+  });
+  return out;
+}
+
+/// Over packed segments, in training and scoring. The backward pass undoes `rope`, if that `is_own`.
+void attend(const SelfAttention& self, const Branch& branch, Value& out, Value& qkv, const Rope& rope, bool is_own) {
   Device& device = branch.context.device;
   const Batch& batch = branch.batch;
-  const Tensor lse = device.arena().take(Purpose::activations, DType::f32, batch.capacity, rope.heads.query);
-  const Attention attention{out.data, lse.head(out.data.rows), rope.q, rope.k, rope.v, batch.sequences, rope.heads};
-  if (rope.frequencies && !is_rotated) device.run(rope);
+  const int64_t kv_cols = self.heads.kv_cols();
+  const bool shares = self.kv_source || self.exports_kv;
+  const Export shared = shares ? branch.shared.exports.at(self.kv_source.value_or(branch.sublayer.index)) : Export{};
+  const Tensor kv = self.kv_source ? shared.data : qkv.data.col_range(rope.q.cols, 2 * kv_cols);
+  if (self.exports_kv && !branch.context.tape.is_recomputing()) device.run(Copy{shared.data, kv});
+  const Tensor lse = device.arena().take(Purpose::activations, DType::f32, batch.capacity, self.heads.query);
+  const Attention attention{out.data,
+                            lse.head(out.data.rows),
+                            rope.q,
+                            kv.col_range(0, kv_cols),
+                            kv.col_range(kv_cols, kv_cols),
+                            batch.sequences,
+                            self.heads};
   device.run(attention);
   out.is_saved = true;
-  branch.context.tape.record(out, {&qkv}, [=, &device, &qkv, &out] {
+  branch.context.tape.record(out, {&qkv}, [=, &self, &device, &batch, &qkv, &out] {
     Tape::gradient_over(qkv);
-    AttentionBackward backward{rope.q, rope.k, rope.v, out.grad, attention};
-    if (rope.frequencies) backward.rope = rope;
+    const Arena::Scope scope(device.arena());
+    const Tensor d_kv = self.kv_source
+                            ? device.arena().take(Purpose::activations, kv.dtype, batch.capacity, kv.cols).head(kv.rows)
+                            : kv;
+    AttentionBackward backward{rope.q, d_kv.col_range(0, kv_cols), d_kv.col_range(kv_cols, kv_cols), out.grad,
+                               attention};
+    if (is_own && rope.frequencies) backward.rope = rope;
     device.run(backward);
+    if (self.kv_source) device.run(Copy{.out = shared.grad, .in = d_kv, .add = true});
+    if (self.exports_kv) device.run(Copy{.out = d_kv, .in = shared.grad, .add = true});
   });
 }
 
-/// Through the KV cache, in prefill and decoding.
-void attend_cached(const Branch& branch, const Tensor& out, Rope rope) {
+/// Through the KV cache, in prefill and decoding. It runs `rope`, which writes the cache, if that `is_own`.
+void attend_cached(const SelfAttention& self, const Branch& branch, const Tensor& out, Rope rope, bool is_own) {
   Device& device = branch.context.device;
   const CacheAccess& cache = *branch.batch.cache;
-  const Heads& heads = rope.heads;
-  const KvAccess kv = cache.kv(branch.sublayer.index, heads);
+  const KvAccess kv = kv_of(self, branch);
   rope.cache = kv.cache;
   rope.slots = kv.slots;
 
   const int64_t decoding = cache.decoding_rows();
   const int64_t prefill = out.rows - decoding;
   // First, since a decoding row may share pages that a prompt of this step fills.
-  if (prefill > 0) device.run(rows_of(rope, decoding, prefill));
+  if (prefill > 0 && is_own) device.run(rows_of(rope, decoding, prefill));
   if (decoding > 0) {
     const Rope own = rows_of(rope, 0, decoding);
-    device.run(PagedAttention{out.head(decoding), own.q, kv.cache, own.positions, kv.decode_starts, kv.pages, heads,
-                              cache.max_length, own, kv.shared});
+    device.run(PagedAttention{out.head(decoding), own.q, kv.cache, own.positions, kv.decode_starts, kv.pages,
+                              self.heads, cache.max_length, is_own ? std::optional(own) : std::nullopt, kv.shared});
   }
   if (prefill == 0) return;
   const Rope own = rows_of(rope, decoding, prefill);
   device.run(PagedPrefill{out.row_range(decoding, prefill), own.q, kv.cache, own.positions, kv.prefill_starts, kv.pages,
-                          branch.batch.sequences, heads});
+                          branch.batch.sequences, self.heads});
+}
+
+/// The gates lie in the projection, where their gradient replaces them. `norm_and_rotate` then fills in the rest of it.
+Value& gate_heads(const NnContext& context, Value& mixed, const Tensor& projection, int head_dim) {
+  Tape& tape = context.tape;
+  Value& out =
+      tape.make(tape.is_recording() ? tape.take(mixed.data.rows, mixed.data.cols) : mixed.data, mixed.wants_grad);
+  const Glu op{out.data, mixed.data, projection.col_range(0, 2 * mixed.data.cols), head_dim};
+  context.device.run(op);
+  tape.record(out, {&mixed}, [op, &context, &mixed, &out] {
+    context.device.run(GluBackward{Tape::gradient_in(mixed, out.grad).tensor, out.grad, op});
+  });
+  return out;
 }
 
 }  // namespace
 
 SelfAttention SelfAttention::add(const TableWriter& writer, const Heads& heads, const Options& options) {
   const std::vector<std::string>& names = options.qkv;
-  std::vector<Slice> slices{{names[0], heads.query_cols() + 2 * heads.kv_cols()}};
-  if (names.size() > 1)
-    slices = {{names[0], heads.query_cols()}, {names[1], heads.kv_cols()}, {names[2], heads.kv_cols()}};
-  return {heads, writer.add_linear(slices, writer.hidden_size, options.qkv_bias),
-          writer.add_linear({{options.out, writer.hidden_size}}, heads.query_cols(), options.out_bias)};
+  std::vector<Slice> slices{{names[0], (options.gated ? 2 : 1) * heads.query_cols()}};
+  if (names.size() == 1) slices[0].rows += 2 * heads.kv_cols();
+  for (size_t i = 1; i < names.size() && !options.kv_source; ++i) slices.push_back({names[i], heads.kv_cols()});
+  return {.heads = heads,
+          .qkv = writer.add_linear(slices, writer.hidden_size, options.qkv_bias),
+          .out = writer.add_linear({{options.out, writer.hidden_size}}, heads.query_cols(), options.out_bias),
+          .is_gated = options.gated,
+          .values_are_keys = names.size() == 2,
+          .kv_source = options.kv_source};
 }
 
-void SelfAttention::add_qk_norm(const TableWriter& writer, const std::string& query_name, const std::string& key_name) {
-  query_norm = writer.add_norm(query_name, heads.dim);
-  key_norm = writer.add_norm(key_name, heads.dim);
+void SelfAttention::add_qk_norm(const TableWriter& writer, const std::string& query_name, const std::string& key_name,
+                                bool across_heads) {
+  norms_across_heads = across_heads;
+  query_norm = writer.add_norm(query_name, across_heads ? heads.query_cols() : heads.dim);
+  if (!kv_source) key_norm = writer.add_norm(key_name, across_heads ? heads.kv_cols() : heads.dim);
 }
 
 void SelfAttention::shard(ModuleTable& table, int shards) {
-  const ShardSpec queries{heads.query_cols(), split_evenly(heads.query, shards, "attention heads").share * heads.dim};
+  const int64_t pitch = int64_t{is_gated ? 2 : 1} * heads.dim;
+  const ShardSpec queries{heads.query * pitch, split_evenly(heads.query, shards, "attention heads").share * pitch};
   const ShardSpec keys = shard_keys(heads, shards);
   table[qkv].make_column_parallel({queries, keys, keys});
   table[out].make_row_parallel(shards);
-  if (query_norm) table[*query_norm].has_partial_gradient = table[*key_norm].has_partial_gradient = true;
+  for (const std::optional<ModuleId>& id : {query_norm, key_norm}) {
+    if (id) table[*id].has_partial_gradient = true;
+  }
   heads.query /= shards;
   heads.kv = static_cast<int>(keys.share / heads.dim);
 }
@@ -101,17 +189,24 @@ void SelfAttention::shard(ModuleTable& table, int shards) {
 Value& SelfAttention::forward(const Branch& branch) const {
   const NnContext& context = branch.context;
   const Model& model = branch.model;
+  const bool is_plain = !needs_norm_rope(*this);
   // With a cache, RoPE is fused into the op that writes it.
-  const bool rope_is_epilogue = rope_table && !query_norm && !branch.batch.cache;
-  Value* x = &linear(context, model[qkv], branch.input(), [&](const Tensor& product) {
+  const bool rope_is_epilogue = is_plain && rope_table && !query_norm && !branch.batch.cache;
+  Value& projection = linear(context, model[qkv], branch.input(), [&](const Tensor& product) {
     return rope_is_epilogue ? Epilogue{rope_of(*this, branch, product)} : Epilogue{};
   });
-  if (query_norm)
-    x = &norm_heads(context, model[*query_norm], model[*key_norm], *x, heads.query_cols(), heads.kv_cols());
+  Value* x = &projection;
+  if (norms_across_heads) x = &norm_projections(context, model[*query_norm], model[*key_norm], *model[qkv].spec, *x);
+  if (!is_plain) x = &norm_and_rotate(*this, branch, *x);
   const Rope rope = rope_of(*this, branch, x->data);
   Value& mixed = context.tape.make(context.tape.take(rope.q.rows, rope.q.cols), x->wants_grad);
-  branch.batch.cache ? attend_cached(branch, mixed.data, rope) : attend(branch, mixed, *x, rope, rope_is_epilogue);
-  return branch.output(out, mixed);
+  if (branch.batch.cache) {
+    attend_cached(*this, branch, mixed.data, rope, is_plain);
+  } else {
+    if (is_plain && rope_table && !rope_is_epilogue) context.device.run(rope);
+    attend(*this, branch, mixed, *x, rope, is_plain);
+  }
+  return branch.output(out, is_gated ? gate_heads(context, mixed, projection.data, heads.dim) : mixed);
 }
 
 }  // namespace onefit

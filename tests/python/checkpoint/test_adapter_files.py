@@ -8,7 +8,6 @@ import peft
 import pytest
 import tiny
 import torch
-import transformers
 from editing import fields_of, tensors_of
 from oracle import assert_close, make_adapter, our_logprobs, torch_logprobs, torch_model
 
@@ -99,14 +98,7 @@ def test_a_copy_of_the_head_must_be_that_of_the_base(tiny_model, make_llm, tmp_p
 @pytest.fixture(scope="module")
 def multimodal(tiny_model, tmp_path_factory):
     """A Gemma 3 with a vision tower, whose text model is the tiny one."""
-    text, folder = torch_model(tiny_model("gemma3")), tmp_path_factory.mktemp("multimodal")
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision)
-    whole = transformers.Gemma3ForConditionalGeneration(config)
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.save_pretrained(folder)
-    tiny.make_tokenizer().save_pretrained(folder)
-    return folder
+    return tiny.make_wrapper(tmp_path_factory.mktemp("multimodal"), tiny_model("gemma3"), "gemma3")
 
 
 def test_an_adapter_that_also_adapts_the_vision_tower(multimodal, make_llm, tmp_path, caplog):
@@ -115,7 +107,7 @@ def test_an_adapter_that_also_adapts_the_vision_tower(multimodal, make_llm, tmp_
     assert_close(our_logprobs(make_llm(adapter), IDS), expected)
     (line,) = unused_lines(caplog)
     tower = [name for name in oracle.saved_weights(adapter) if "language_model" not in name]
-    assert f"{len(tower)} tensors of the vision tower" in line
+    assert f"{len(tower)} tensors outside the text model" in line
     AutoModelForCausalLM.from_pretrained(adapter).save_pretrained(tmp_path / "again")
     assert_close(torch_logprobs(torch_model(multimodal, tmp_path / "again"), IDS), expected)
 

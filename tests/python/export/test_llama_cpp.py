@@ -6,7 +6,6 @@ import subprocess
 import oracle
 import pytest
 import tiny
-import transformers
 import vocabularies
 from llama_cpp_server import serving
 
@@ -99,13 +98,7 @@ def test_a_tiny_model_has_our_log_probabilities(name, tiny_model, make_llm, tmp_
 
 
 def test_a_gemma3_that_sees_images_gives_its_text_model(tiny_model, make_llm, tmp_path):
-    text, folder = oracle.torch_model(tiny_model("gemma3", **GEMMA3)), tmp_path / "model"
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision)
-    whole = transformers.Gemma3ForConditionalGeneration(config)
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.save_pretrained(folder)
-    tiny.make_tokenizer().save_pretrained(folder)
+    folder = tiny.make_wrapper(tmp_path / "model", tiny_model("gemma3", **GEMMA3), "gemma3")
     with serving(exported(folder, tmp_path / "model.gguf")) as post:
         assert largest_gap(post, make_llm(folder, max_logprobs=tiny.VOCAB)) < 0.02
 

@@ -5,12 +5,10 @@ import shutil
 
 import oracle
 import pytest
-import tiny
-import transformers
 from huggingface_hub import snapshot_download
 from oracle import assert_close
 
-from onefit import LoraConfig, OnefitError
+from onefit import OnefitError
 
 (IDS,) = oracle.random_ids([100])
 
@@ -95,30 +93,6 @@ def test_other_spellings_and_defaults_mean_what_they_mean_to_transformers(
 def test_what_would_change_the_arithmetic_is_refused_by_name(tiny_model, make_llm, tmp_path, family, field, value):
     with pytest.raises(OnefitError, match=field):
         make_llm(edited(tiny_model(family), tmp_path / "edited", **{field: value}))
-
-
-def test_the_text_model_of_a_gemma_3_that_also_sees_images(tiny_model, make_sft, tmp_path):
-    text = oracle.torch_model(tiny_model("gemma3"))
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision)
-    whole = transformers.Gemma3ForConditionalGeneration(config)
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.save_pretrained(tmp_path / "whole")
-    tiny.make_tokenizer().save_pretrained(tmp_path / "whole")
-
-    lora = LoraConfig(target_modules=["up_proj"])
-    trainer = make_sft(
-        [{"input_ids": IDS}], tmp_path / "whole", peft_config=lora, learning_rate=1e-2, max_model_len=128
-    )
-    assert_close(oracle.our_logprobs(trainer.llm, IDS), oracle.torch_logprobs(text, IDS))
-    trainer.train()
-    trainer.save_model(tmp_path / "adapter")
-    trainer.save_merged(tmp_path / "merged")
-    for theirs in (
-        oracle.torch_model(tmp_path / "whole", tmp_path / "adapter"),
-        oracle.torch_model(tmp_path / "merged"),
-    ):
-        assert_close(oracle.our_logprobs(trainer.llm, IDS), oracle.torch_logprobs(theirs, IDS))
 
 
 @pytest.mark.long

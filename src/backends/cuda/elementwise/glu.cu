@@ -1,0 +1,56 @@
+#include "backends/cuda/elementwise/activation.cuh"
+
+namespace onefit::cuda {
+namespace {
+
+template <class T, int N, bool kActivates, Activation kFunction>
+void glu(const Context& context, const Glu& op) {
+  const Matrix<T> out(op.out), in(op.in), gates(op.gate);
+  const int interleave = op.interleave;
+  const float scale = op.gate_scale;
+  for_packs<N>(context, op.out, [=] __device__(int64_t row, int col) {
+    const Floats<N> gate = load<N>(gates[row] + gate_col(col, interleave));
+    Floats<N> x = load<N>(in[row] + col);
+    for (int i = 0; i < N; ++i) x[i] *= glu_gate<kActivates, kFunction>(scale * gate[i], Sigmoid{}).factor;
+    store(out[row] + col, x);
+  });
+}
+
+template <class T, int N, bool kActivates, Activation kFunction>
+void glu_backward(const Context& context, const GluBackward& op) {
+  const Matrix<T> d_in(op.d_in), d_out(op.d_out), in(op.forward.in), gates(op.forward.gate);
+  const int interleave = op.forward.interleave;
+  const float scale = op.forward.gate_scale;
+  for_packs<N>(context, op.d_in, [=] __device__(int64_t row, int col) {
+    T* own = gates[row] + gate_col(col, interleave);
+    const Floats<N> x = load<N>(in[row] + col);
+    Floats<N> gate = load<N>(own), d = load<N>(d_out[row] + col);
+    for (int i = 0; i < N; ++i) {
+      const Gate f = glu_gate<kActivates, kFunction>(scale * gate[i], Sigmoid{});
+      gate[i] = d[i] * x[i] * f.slope * scale;
+      d[i] *= f.factor;
+    }
+    store(own, gate);
+    store(d_in[row] + col, d);
+  });
+}
+
+}  // namespace
+
+void run(const Context& context, const Glu& op) {
+  with_glu_function(op, [&]<bool kActivates, Activation kFunction>() {
+    with_packs(op.in.dtype, in_packs(op.in.cols | op.interleave, op.out, op.in, op.gate),
+               [&]<class T, int N>() { glu<T, N, kActivates, kFunction>(context, op); });
+  });
+}
+
+void run(const Context& context, const GluBackward& op) {
+  const Glu& forward = op.forward;
+  const bool aligned = in_packs(op.d_in.cols | forward.interleave, op.d_in, op.d_out, forward.in, forward.gate);
+  with_glu_function(forward, [&]<bool kActivates, Activation kFunction>() {
+    with_packs(op.d_in.dtype, aligned,
+               [&]<class T, int N>() { glu_backward<T, N, kActivates, kFunction>(context, op); });
+  });
+}
+
+}  // namespace onefit::cuda

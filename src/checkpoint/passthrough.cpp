@@ -1,0 +1,69 @@
+#include "checkpoint/passthrough.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+
+namespace onefit {
+namespace {
+
+/// With their projectors, and the drafting head.
+constexpr const char* kTowers[] = {"audio_tower",           "embed_audio",     "embed_vision", "mtp",
+                                   "multi_modal_projector", "vision_embedder", "vision_tower", "visual"};
+
+constexpr const char* kProcessorFiles[] = {"preprocessor_config.json", "processor_config.json",
+                                           "video_preprocessor_config.json"};
+
+bool lies_within(const std::string& name, const std::string& module) {
+  return ("." + name).find("." + module + ".") != std::string::npos;
+}
+
+std::string read_text(const fs::path& path) {
+  std::string text(file_size(path), ' ');
+  File(path, O_RDONLY).read(0, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+}  // namespace
+
+bool is_passed_through(const ModelSpec& spec, const std::string& tensor_name) {
+  const auto holds_it = [&tensor_name](const std::string& module) { return lies_within(tensor_name, module); };
+  return std::ranges::any_of(kTowers, holds_it) || std::ranges::any_of(spec.unused_modules, holds_it);
+}
+
+void open_passthrough(ModelSpec& spec, const fs::path& folder, const TensorIndex& weights) {
+  Passthrough passthrough;
+  std::vector<std::string> own_names;
+  std::map<fs::path, std::shared_ptr<const File>> files;
+  for (const auto& [name, stored] : weights.tensors) {
+    if (!is_passed_through(spec, name)) {
+      own_names.push_back(name);
+    } else if (stored.dtype && stored.is_dense() && !is_stored_quantized(weights, name)) {
+      std::shared_ptr<const File>& file = files[stored.file];
+      if (!file) file = std::make_shared<const File>(stored.file, O_RDONLY);
+      passthrough.tensors.push_back({stored, file});
+    } else if (!name.ends_with("position_ids")) {
+      spec.notes.push_back(concat("A merged or fully trained model will be saved as the text model alone, since ", name,
+                                  " is quantised or in a form that is not read."));
+      spec.wrapper_config.clear();
+      return;
+    }
+  }
+  passthrough.naming = Naming::of(own_names);
+  for (const char* name : kProcessorFiles) {
+    if (!spec.wrapper_config.empty() && is_regular_file(folder / name))
+      passthrough.texts[name] = read_text(folder / name);
+  }
+  spec.passthrough = std::make_shared<const Passthrough>(std::move(passthrough));
+}
+
+std::vector<std::string> tower_names(const Passthrough& passthrough) {
+  std::vector<std::string> names;
+  for (const char* tower : kTowers) {
+    const auto is_of_it = [tower](const FileTensor& each) { return lies_within(each.stored.name, tower); };
+    if (std::ranges::any_of(passthrough.tensors, is_of_it)) names.insert(names.end(), {tower, concat("model.", tower)});
+  }
+  return names;
+}
+
+}  // namespace onefit

@@ -1,0 +1,26 @@
+// What a model's files hold beside the text model: towers, a drafting head, the processor's settings. None of it is
+// loaded, and a save of the whole model passes it on as it is.
+#pragma once
+
+#include <map>
+
+#include "checkpoint/naming.h"
+#include "checkpoint/stream.h"
+
+namespace onefit {
+
+struct Passthrough {
+  std::vector<FileTensor> tensors;
+  std::map<std::string, std::string> texts;  ///< By the file's name.
+  Naming naming;                             ///< Of the text model in the files.
+};
+
+bool is_passed_through(const ModelSpec& spec, const std::string& tensor_name);
+
+/// Sets `spec.passthrough`. If a tensor cannot be passed on, none is, and the spec loses its `wrapper_config`.
+void open_passthrough(ModelSpec& spec, const fs::path& folder, const TensorIndex& weights);
+
+/// The towers that it holds, as transformers and vLLM name them.
+std::vector<std::string> tower_names(const Passthrough& passthrough);
+
+}  // namespace onefit

@@ -1,0 +1,108 @@
+"""Multimodal checkpoints: the text model is run, and a save passes the rest on."""
+
+import json
+import shutil
+
+import gguf
+import oracle
+import peft
+import pytest
+import tiny
+import torch
+import transformers
+from oracle import assert_close, our_logprobs, saved_weights, torch_logprobs
+from packing import is_projection, quantised, with_weights
+from sweep import NF4
+
+import onefit
+
+(IDS,) = oracle.random_ids([40])
+ROWS = [{"input_ids": IDS}]
+WRAPPERS = {"gemma3": "gemma3"}  # With the family of the text model.
+
+
+@pytest.fixture
+def wrapper(tiny_model, tmp_path):
+    def make(model_type="gemma3", **options):
+        text = tiny_model(WRAPPERS[model_type], **options)
+        return tiny.make_wrapper(tmp_path / "whole", text, model_type)
+
+    return make
+
+
+def opened(folder):
+    """It must have every tensor that transformers looks for."""
+    model, report = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    return model.eval()
+
+
+def outside_text_model(folder):
+    return {name: value for name, value in saved_weights(folder).items() if "language_model" not in name}
+
+
+@pytest.mark.parametrize("model_type", WRAPPERS)
+@pytest.mark.filterwarnings("error:.*missing adapter keys")
+def test_an_adapter_and_its_merge_open_as_the_wrapper_did(model_type, wrapper, make_sft, tmp_path):
+    folder = wrapper(model_type)
+    (folder / "preprocessor_config.json").write_text('{"do_resize": true}')
+    lora = onefit.LoraConfig(target_modules="all-linear")
+    trainer = make_sft(ROWS, folder, peft_config=lora, learning_rate=1e-2, max_model_len=64)
+    before = our_logprobs(trainer.llm, IDS)
+    assert_close(before, torch_logprobs(opened(folder), IDS))
+    trainer.train()
+    trainer.save_model(tmp_path / "adapter")
+    trainer.save_merged(merged := tmp_path / "merged")
+
+    after = our_logprobs(trainer.llm, IDS)
+    assert (after - before).abs().max() > 0.05
+    assert_close(after, torch_logprobs(peft.PeftModel.from_pretrained(opened(folder), tmp_path / "adapter"), IDS))
+    assert_close(after, torch_logprobs(opened(merged), IDS))
+    assert all(
+        name.startswith("base_model.model.model.language_model.") for name in saved_weights(tmp_path / "adapter")
+    )
+    assert saved_weights(merged).keys() == saved_weights(folder).keys()
+    assert outside_text_model(folder)
+    assert_close(outside_text_model(merged), outside_text_model(folder), 0)
+    assert (merged / "preprocessor_config.json").read_text() == '{"do_resize": true}'
+
+
+def test_full_training_keeps_towers_and_a_drafting_head_though_their_folder_goes(wrapper, make_sft, tmp_path):
+    whole = wrapper()
+    head = {"mtp.fc.weight": torch.randn(1100, 2000).bfloat16(), "mtp.scale": torch.tensor(3.0)}
+    folder = with_weights(whole, tmp_path / "drafting", saved_weights(whole) | head)
+    kept = {name: value.clone() for name, value in outside_text_model(folder).items()}
+    trainer = make_sft(ROWS, folder, max_model_len=64)
+    trainer.train()
+    shutil.rmtree(folder)
+    trainer.save_model(tmp_path / "trained")
+    assert_close(outside_text_model(tmp_path / "trained"), kept, 0)
+    assert_close(our_logprobs(trainer.llm, IDS), torch_logprobs(opened(tmp_path / "trained"), IDS))
+
+
+def test_a_four_bit_save_tells_transformers_that_the_towers_are_dense(wrapper, tmp_path):
+    folder = wrapper()
+    onefit.AutoModelForCausalLM.from_pretrained(folder, quantization_config=NF4).save_pretrained(tmp_path / "nf4")
+    model = opened(tmp_path / "nf4")
+    four_bit = [name for name, module in model.named_modules() if type(module).__name__ == "Linear4bit"]
+    assert len(four_bit) == 14
+    assert all("language_model" in name for name in four_bit)
+
+
+def test_with_quantised_towers_the_text_model_is_saved_alone(wrapper, make_sft, tmp_path, caplog):
+    whole = wrapper()
+    stored, _ = quantised(whole, wanted=lambda name, weight: is_projection(name, weight) and "_proj.w" in name)
+    folder = with_weights(whole, tmp_path / "nf4", stored)
+    trainer = make_sft(ROWS, folder, peft_config=onefit.LoraConfig(), max_model_len=64)
+    trainer.save_merged(merged := tmp_path / "merged")
+    assert "saved as the text model alone" in caplog.text
+    assert json.loads((merged / "config.json").read_text())["model_type"] == "gemma3_text"
+    assert_close(our_logprobs(trainer.llm, IDS), torch_logprobs(oracle.torch_model(merged), IDS), 0.1)  # in bf16
+
+
+def test_gguf_holds_the_text_model(wrapper, make_sft, tmp_path):
+    options = {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6}
+    make_sft(ROWS, wrapper(**options)).export(tmp_path / "model.gguf", format="gguf", quantization="f32")
+    assert len(gguf.GGUFReader(tmp_path / "model.gguf").tensors) == 2 + 2 * 13
