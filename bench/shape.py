@@ -10,7 +10,11 @@ FLOPS = 705e12
 BYTES_PER_SECOND = 3.15e12
 
 # For configs with no layer_types.
-_LAYER_PATTERNS = {"gemma2": ["sliding_attention", "full_attention"], "phi3": ["sliding_attention"]}
+_LAYER_PATTERNS = {
+    "gemma2": ["sliding_attention", "full_attention"],
+    "gemma4_text": ["sliding_attention"] * 5 + ["full_attention"],
+    "phi3": ["sliding_attention"],
+}
 
 
 class Attention(NamedTuple):

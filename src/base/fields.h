@@ -29,7 +29,7 @@ constexpr int count_fields() {
 template <class T, class Visit>
 void with_fields([[maybe_unused]] T& value, [[maybe_unused]] const Visit& visit) {
   constexpr int kCount = count_fields<std::remove_const_t<T>>();
-  static_assert(kCount <= 12);
+  static_assert(kCount <= 13);
   ONEFIT_FIELDS(1, a)
   ONEFIT_FIELDS(2, a, b)
   ONEFIT_FIELDS(3, a, b, c)
@@ -42,6 +42,7 @@ void with_fields([[maybe_unused]] T& value, [[maybe_unused]] const Visit& visit)
   ONEFIT_FIELDS(10, a, b, c, d, e, f, g, h, i, j)
   ONEFIT_FIELDS(11, a, b, c, d, e, f, g, h, i, j, k)
   ONEFIT_FIELDS(12, a, b, c, d, e, f, g, h, i, j, k, l)
+  ONEFIT_FIELDS(13, a, b, c, d, e, f, g, h, i, j, k, l, m)
 }
 
 #undef ONEFIT_FIELDS

@@ -15,6 +15,7 @@ void randomise(const Model& model, uint64_t seed, const std::function<bool(const
   std::map<std::string, float> means;
   for (const ModuleSpec& module : model.spec().table) {
     if (module.kind == ModuleKind::norm) means[module.name() + ".weight"] = 1 - module.norm.gain_offset;
+    if (module.is_buffer) means[module.name()] = 1;
   }
   const Loader loader(model.device(), tensors);
   std::map<std::string, uint64_t> keys;  // a head with its own copy of the embedding has the same name

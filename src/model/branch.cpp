@@ -6,9 +6,11 @@ namespace onefit {
 
 Value& Branch::output(ModuleId out, Value& x) const {
   if (!sublayer.norm_first)
-    return norm(context, model[sublayer.norm], add_linear(context, stream, model[out], x, false), true);
-  if (sublayer.out_norm)
-    return add_normed(context, stream, model[*sublayer.out_norm], linear(context, model[out], {x}));
+    return norm(context, model[*sublayer.norm], add_linear(context, stream, model[out], x, false), true);
+  if (sublayer.out_norm) {
+    return add_normed(context, stream, model[*sublayer.out_norm], linear(context, model[out], {x}),
+                      sublayer.factor ? model[*sublayer.factor].weight.matrix() : Tensor{});
+  }
   return add_linear(context, stream, model[out], x, ends_layer);
 }
 

@@ -16,7 +16,8 @@ struct Export {
 
 /// What passes between layers beside the residual stream. It lies outside their blocks, so it outlasts recomputation.
 struct SharedActivations {
-  std::map<size_t, Export> exports;  ///< By the sublayer's index.
+  std::map<size_t, Export> exports;   ///< By the sublayer's index.
+  Value* per_layer_inputs = nullptr;  ///< See `PerLayerEmbedding`.
 };
 
 /// One branch of the residual stream, as its kind of sublayer sees it. It lasts only for the forward pass; what it
@@ -30,7 +31,9 @@ struct Branch {
   Value& stream;
   bool ends_layer;
 
-  NormedInput input() const { return {stream, sublayer.norm_first ? &model[sublayer.norm] : nullptr}; }
+  NormedInput input() const {
+    return {stream, sublayer.norm && sublayer.norm_first ? &model[*sublayer.norm] : nullptr};
+  }
 
   /// The stream after the branch has added `out(x)` to it.
   Value& output(ModuleId out, Value& x) const;

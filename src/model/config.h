@@ -39,14 +39,23 @@ struct ModelConfig {
   }
 
   /// Whether training changes the module's own weights, and not only LoRA beside them.
-  bool changes(const ModuleSpec& module) const { return !adapter || adapter->whole.contains(module.name()); }
+  bool changes(const ModuleSpec& module) const {
+    return !module.is_buffer && (!adapter || adapter->whole.contains(module.name()));
+  }
 
   /// Whether the head is the embedding. As in PEFT, an adapter's copy of either is its own.
   bool is_tied() const { return spec.tied && (!adapter || (!changes(spec.embedding()) && !changes(spec.head()))); }
   bool is_tied_head(const ModuleSpec& module) const { return spec.is_head(module) && is_tied(); }
 
-  /// Whether `Offload::embedding` would move anything: a table that is only looked up in.
-  bool can_offload_embedding() const { return !is_tied() && !(trainable && changes(spec.embedding())); }
+  /// Whether `Offload::embedding` moves it: a table that is only looked up in.
+  bool can_offload(const ModuleSpec& module) const {
+    return spec.is_token_table(module) && !(&module == &spec.embedding() && is_tied()) &&
+           !(trainable && changes(module));
+  }
+
+  bool can_offload_embedding() const {
+    return can_offload(spec.embedding()) || (spec.per_layer && can_offload(spec.table[spec.per_layer->table]));
+  }
 
   CacheLayout cache_layout() const { return {spec.states(), compute_dtype}; }
 };

@@ -12,6 +12,10 @@ LoraRows lora_rows(const Model& model, const Batch& batch, const Tensor& dropout
           batch.cache.has_value()};
 }
 
+bool is_row_wise(const SublayerKind& kind) {
+  return std::visit([]<class Kind>(const Kind&) { return Kind::kIsRowWise; }, kind);
+}
+
 int64_t exported_cols(const SublayerKind& kind) {
   const auto of = [](const auto& own) -> int64_t {
     if constexpr (requires { own.exported_cols(); }) return own.exported_cols();
@@ -25,7 +29,8 @@ bool can_widen(const Model& model) {
   for (const Layer& layer : model.spec().layers) {
     for (const Sublayer& sublayer : layer) {
       const Module& out = model[std::visit([](const auto& kind) { return kind.out; }, sublayer.kind)];
-      if (!sublayer.norm_first || !out.weight.is_dense() || out.bias.value || out.gains()) return false;
+      if (!sublayer.norm || !sublayer.norm_first || !out.weight.is_dense() || out.bias.value || out.gains())
+        return false;
     }
   }
   return model.spec().final_norm.has_value();
@@ -90,6 +95,7 @@ Value& ForwardPass::embed() {
   Value* h = &embed_tokens(all_, model_.embedding(), spec.lookup, batch_.tokens, batch_.noises);
   if (spec.project_in) h = &linear(all_, model_[*spec.project_in], {*h});
   if (spec.positions) add_positions(all_, model_[*spec.positions], spec.position_offset, batch_.positions, *h);
+  if (spec.per_layer) shared_.per_layer_inputs = &spec.per_layer->forward(all_, model_, batch_.tokens, *h);
   return batch_.cache && h->data.dtype != DType::f32 && can_widen(model_) ? widened(*h) : *h;
 }
 
@@ -106,20 +112,23 @@ Value& ForwardPass::widened(Value& stream) {
   return tape_.make(wide.head(rows), false);
 }
 
+/// The row-wise sublayers at its end go through the tiles together.
 Value& ForwardPass::run_layer(const Layer& layer, Value& stream, int64_t tile) {
-  Value* h = &stream;
-  for (const Sublayer& sublayer : layer) {
-    const bool is_last = &sublayer == &layer.back();
-    const auto run = [this, &sublayer, is_last](Value& in) -> Value& {
-      return tape_.block(in, [&](Value& x) -> Value& {
-        const Branch branch{all_, model_, batch_, shared_, sublayer, x, is_last};
-        return std::visit([&branch](const auto& kind) -> Value& { return kind.forward(branch); }, sublayer.kind);
+  const auto run = [this, &layer](size_t first, size_t end, Value& in) -> Value& {
+    Value* h = &in;
+    for (size_t i = first; i < end; ++i) {
+      h = &tape_.block(*h, [&](Value& x) -> Value& {
+        const Branch branch{all_, model_, batch_, shared_, layer[i], x, i + 1 == layer.size()};
+        return std::visit([&branch](const auto& kind) -> Value& { return kind.forward(branch); }, layer[i].kind);
       });
-    };
-    const bool is_row_wise = std::visit([]<class Kind>(const Kind&) { return Kind::kIsRowWise; }, sublayer.kind);
-    h = is_last && is_row_wise ? &tape_.tiled(*h, tile, run) : &run(*h);
-  }
-  return *h;
+    }
+    return *h;
+  };
+  size_t tail = layer.size();
+  while (tail > 0 && is_row_wise(layer[tail - 1].kind)) --tail;
+  Value& mixed = run(0, tail, stream);
+  if (tail == layer.size()) return mixed;
+  return tape_.tiled(mixed, tile, [run, tail, end = layer.size()](Value& in) -> Value& { return run(tail, end, in); });
 }
 
 void ForwardPass::mark_layer(int layer) {

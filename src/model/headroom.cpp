@@ -9,13 +9,15 @@ void set_headroom(ModelSpec& spec, Headroom headroom) {
   spec.lookup.stream_scale = stream;
   bool only_norms_meet_stream = spec.final_norm && !spec.positions && !spec.project_in;
   if (spec.final_norm) spec.table[*spec.final_norm].norm.input_scale = stream;
+  if (spec.per_layer) spec.table[spec.per_layer->norm].norm.input_scale = stream;
   for (Layer& layer : spec.layers) {
     for (Sublayer& sublayer : layer) {
-      if (!sublayer.norm_first || !sublayer.out_norm) {
+      const bool undoes_scale = std::holds_alternative<PerLayerInput>(sublayer.kind);
+      if (!sublayer.norm_first || !sublayer.out_norm || !(sublayer.norm || undoes_scale)) {
         only_norms_meet_stream = false;
         continue;
       }
-      spec.table[sublayer.norm].norm.input_scale = stream;
+      if (sublayer.norm) spec.table[*sublayer.norm].norm.input_scale = stream;
       NormSpec& last = spec.table[*sublayer.out_norm].norm;
       last.output_scale = stream;
       const auto scale_product = [&](auto& kind) {

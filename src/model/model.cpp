@@ -54,9 +54,11 @@ Weight Model::take_weight(const ModuleSpec& row, DType dtype) {
   Arena& arena = device_.arena();
   const int64_t rows = row.padded_rows();
   if (config_.is_tied_head(row)) return embedding().weight;
-  if (&row == &spec().embedding() && config_.offload >= Offload::embedding && config_.can_offload_embedding()) {
-    offloaded_ = device_.offload(rows * row.cols * size_of(dtype));
-    return Weight({offloaded_.get(), dtype, rows, row.cols, row.cols});
+  if (config_.offload >= Offload::embedding && config_.can_offload(row)) {
+    const HostMemory memory = device_.offload(rows * row.cols * size_of(dtype));
+    const Tensor table{memory.get(), dtype, rows, row.cols, row.cols};
+    offloaded_.emplace_back(memory, table);
+    return Weight(table);
   }
   if (!is_quantized(config_, row)) return Weight(arena.take(Purpose::weights, dtype, rows, row.cols));
   std::vector<Weight::Slice> slices;
@@ -113,7 +115,7 @@ void Model::take_gradients() {
 }
 
 void Model::clear_offloaded() const {
-  if (offloaded_) device_.run(Fill{embedding().weight.matrix()});
+  for (const auto& [memory, table] : offloaded_) device_.run(Fill{table});
 }
 
 void Model::set_constants() const {

@@ -50,7 +50,7 @@ class Model {
   std::vector<Module> modules_;
   Parameter lora_masters_;
   std::vector<Tensor> frequencies_;
-  HostMemory offloaded_;
+  std::vector<std::pair<HostMemory, Tensor>> offloaded_;
   int64_t spare_cols_ = 0;
 };
 

@@ -72,9 +72,10 @@ ModelSpec read_model_spec(const ModelOptions& source, Task task, int64_t max_mod
 void shard_model(ModelSpec& spec, int shards) {
   if (shards == 1) return;
   spec.shards = shards;
-  const ShardSpec tokens{spec.vocabulary, round_up(ceil_div(spec.vocabulary, shards), kVocabularyStep)};
-  spec.table.front().make_column_parallel({tokens});
-  spec.table.back().make_column_parallel({tokens});
+  for (ModuleSpec& module : spec.table) {
+    if (spec.is_token_table(module) || spec.is_head(module))
+      module.make_column_parallel({{module.rows(), round_up(ceil_div(module.rows(), shards), kVocabularyStep)}});
+  }
   for (Layer& layer : spec.layers) {
     for (Sublayer& sublayer : layer) std::visit([&](auto& kind) { kind.shard(spec.table, shards); }, sublayer.kind);
   }

@@ -26,6 +26,7 @@ struct ModelSpec {
   ModuleTable table;              ///< The token embedding comes first, and the head last.
   std::vector<Layer> layers;
   std::optional<ModuleId> project_in, positions, final_norm, project_out;
+  std::optional<PerLayerEmbedding> per_layer;
   int shards = 1;
   int64_t vocabulary = 0;
   int64_t hidden_size = 0;
@@ -49,6 +50,11 @@ struct ModelSpec {
   const ModuleSpec& embedding() const { return table.front(); }
   const ModuleSpec& head() const { return table.back(); }
   bool is_head(const ModuleSpec& module) const { return &module == &head(); }
+
+  /// Whether it has a row for each token, which is looked up.
+  bool is_token_table(const ModuleSpec& module) const {
+    return &module == &embedding() || (per_layer && &module == &table[per_layer->table]);
+  }
 
   /// A head that is the embedding, or gives one value, stays dense.
   bool can_quantize(const ModuleSpec& module) const {

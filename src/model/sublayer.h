@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "model/ffn/mlp.h"
+#include "model/ffn/per_layer_input.h"
 #include "model/mixers/attention.h"
 #include "model/mixers/short_conv.h"
 
@@ -18,13 +19,14 @@ namespace onefit {
 ///   exported_cols()         optional: the width of an activation that later sublayers read. See `Export`
 ///   kIsRowWise              whether it treats each token alone, and so can run in tiles
 ///   out                     the linear module that writes to the residual stream
-using SublayerKind = std::variant<SelfAttention, ShortConvMixer, Mlp>;
+using SublayerKind = std::variant<SelfAttention, ShortConvMixer, Mlp, PerLayerInput>;
 
 struct Sublayer {
   SublayerKind kind;
-  ModuleId norm = 0;                   ///< At the start of the branch,
+  std::optional<ModuleId> norm{};      ///< At the start of the branch,
   bool norm_first = true;              ///< or else after the residual sum.
   std::optional<ModuleId> out_norm{};  ///< At the end of the branch.
+  std::optional<ModuleId> factor{};    ///< [1, 1], with `out_norm`: multiplies the stream after the sum.
   size_t index = 0;                    ///< Among all the model's.
 };
 

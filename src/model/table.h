@@ -39,6 +39,10 @@ struct TableWriter {
   ModuleId add_parameter(const std::string& name, int64_t width) const {
     return add({.kind = ModuleKind::parameter, .slices = {{name}}, .cols = width});
   }
+
+  ModuleId add_buffer(const std::string& name, int64_t width) const {
+    return add({.kind = ModuleKind::parameter, .slices = {{name}}, .cols = width, .is_buffer = true});
+  }
 };
 
 }  // namespace onefit

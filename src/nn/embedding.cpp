@@ -22,7 +22,7 @@ Value& embed_tokens(const NnContext& context, const Module& table, const Embeddi
     device.run(GatherRows{out.data, table.weight.matrix(), tokens, is_noisy, table.spec->first_row(shard)});
   });
   if (is_sharded) device.sum_over_shards(out.data);
-  const auto scale = [&device, factor = spec.scale * spec.stream_scale](const Tensor& t) {
+  const auto scale = [&device, factor = spec.scale * spec.stream_scale * spec.multiplier](const Tensor& t) {
     if (factor != 1) device.run(Copy{t, t, factor});
   };
   scale(out.data);

@@ -12,6 +12,7 @@ struct EmbeddingSpec {
   float scale = 1;
   int32_t padding_token = -1;  ///< Its row gets no gradient.
   float stream_scale = 1;      ///< Multiplies its output, noise included. See `Headroom`.
+  float multiplier = 1;        ///< Likewise, for the family.
 };
 
 /// NEFTune: uniform noise on the embeddings of some rows, of up to `size` over the root of their width.

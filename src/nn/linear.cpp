@@ -39,8 +39,7 @@ class Call {
         module_(module),
         norm_(in.norm),
         is_fused_(fuses(context, module, in.x)),
-        fuses_norm_(is_fused_ && norm_ != nullptr && !norm_->spec->norm.layer_norm &&
-                    norm_->spec->norm.gain_offset == 0),
+        fuses_norm_(is_fused_ && norm_ != nullptr && !norm_->spec->norm.layer_norm),
         x_(norm_ == nullptr || fuses_norm_ ? in.x : norm(context, *norm_, in.x)) {}
 
   bool is_fused() const { return is_fused_; }
@@ -49,12 +48,17 @@ class Call {
     return context_.tape.make(context_.tape.take(x_.data.rows, cols), x_.wants_grad || module_.is_trained());
   }
 
-  void run(Value& out, const Epilogue& epilogue) const {
+  /// A fused call whose output has half the columns applies `function` to the gate.
+  void run(Value& out, const Epilogue& epilogue, Activation function = Activation::silu) const {
     const LoraRows rows = context_.rows_of(x_);
     if (is_fused_) {
       FusedLinear op = as_fused(module_, out.data, x_.data, {}, rows.adapters);
-      if (fuses_norm_) op.norm_weight = norm_->weight.matrix();
-      if (norm_ != nullptr) op.epsilon = norm_->spec->norm.scaled_epsilon();
+      op.function = function;
+      if (fuses_norm_) {
+        op.norm_weight = norm_->weight.matrix();
+        op.epsilon = norm_->spec->norm.scaled_epsilon();
+        op.gain_offset = norm_->spec->norm.gain_offset;
+      }
       run_fused(context_.device, module_, op);
       return epilogue.run(context_.device);
     }
@@ -86,10 +90,10 @@ Value& linear_activate(const NnContext& context, const Module& module, NormedInp
                        float scale) {
   const Call call(context, module, in);
   const int64_t cols = module.spec->rows();
-  const bool fuses_swiglu = call.is_fused() && gated && function == Activation::silu && scale == 1;
-  Value& product = call.make_output(fuses_swiglu ? cols / 2 : cols);
-  if (fuses_swiglu) {
-    call.run(product, {});
+  const bool fuses_glu = call.is_fused() && gated && has_fused_glu(function) && scale == 1;
+  Value& product = call.make_output(fuses_glu ? cols / 2 : cols);
+  if (fuses_glu) {
+    call.run(product, {}, function);
     return product;
   }
   Value& out = call.make_output(gated ? cols / 2 : cols);

@@ -52,6 +52,7 @@ struct ModuleSpec {
   bool follows_layers = false;
   AxisSharding col_sharding{};
   bool has_partial_gradient = false;  ///< It is replicated, but each shard applies it to a part of the activations.
+  bool is_buffer = false;             ///< Never trained.
 
   const std::string& name() const { return slices[0].name; }
   std::string weight_name(const Slice& slice) const;

@@ -6,7 +6,8 @@ namespace onefit {
 namespace {
 
 /// Returns its backward pass, a function of where the input's gradient goes and of the output's.
-auto normalise(const NnContext& context, const Module& module, const Tensor& out, const Tensor& in) {
+auto normalise(const NnContext& context, const Module& module, const Tensor& out, const Tensor& in,
+               const Tensor& addend = {}, const Tensor& factor = {}) {
   Device& device = context.device;
   const NormSpec& spec = module.spec->norm;
   const Tensor& weight = module.weight.matrix();
@@ -16,7 +17,7 @@ auto normalise(const NnContext& context, const Module& module, const Tensor& out
     stats = device.arena().take(Purpose::activations, DType::f32, context.tape.capacity(), cols).head(in.rows);
   }
   device.run(Norm{out, in, weight, module.bias.value, stats, spec.scaled_epsilon(), spec.layer_norm, spec.gain_offset,
-                  spec.output_scale});
+                  spec.output_scale, addend, factor});
   return [=, &device, &module](const GradientOut& d_in, const Tensor& d_out) {
     device.run(NormBackward{d_in.tensor, module.weight_grad, module.bias.grad, d_out, in, weight, stats,
                             spec.layer_norm, d_in.add, spec.gain_offset, spec.output_scale});
@@ -69,17 +70,15 @@ Value& norm(const NnContext& context, const Module& module, Value& x, bool is_la
   return out;
 }
 
-Value& add_normed(const NnContext& context, Value& residual, const Module& module, Value& x) {
+Value& add_normed(const NnContext& context, Value& residual, const Module& module, Value& x, const Tensor& factor) {
   Tape& tape = context.tape;
-  const bool recording = tape.is_recording();
-  const Tensor normed = recording ? tape.take(x.data.rows, x.data.cols) : x.data;
-  Value& out =
-      tape.make(recording ? normed : residual.data, x.wants_grad || residual.wants_grad || module.is_trained());
-  const auto backward = normalise(context, module, normed, x.data);
-  context.device.run(Copy{.out = out.data, .in = recording ? residual.data : normed, .add = true});
-  tape.record(out, {&residual, &x}, [backward, &tape, &residual, &x, &out] {
-    backward(Tape::gradient_in(x, tape.take(x.data.rows, x.data.cols)), out.grad);
-    tape.accumulate(residual, out.grad);
+  Value& out = tape.make(tape.is_recording() ? tape.take(x.data.rows, x.data.cols) : residual.data,
+                         x.wants_grad || residual.wants_grad || module.is_trained());
+  const auto backward = normalise(context, module, out.data, x.data, residual.data, factor);
+  tape.record(out, {&residual, &x}, [backward, factor, &context, &residual, &x, &out] {
+    if (factor) context.device.run(Multiply{out.grad, out.grad, {factor.data, DType::f32, out.grad.rows, 1, 0}});
+    backward({Tape::gradient_over(x)}, out.grad);
+    context.tape.accumulate(residual, out.grad);
   });
   return out;
 }

@@ -66,7 +66,7 @@ Json rope_parameters(const JsonFile& config) {
 RopeTable make_rope_table(const JsonFile& rope, int head_dim, int64_t max_positions, int64_t max_model_len) {
   const auto type = rope.get<std::string>("rope_type", "default");
   // Dynamic scaling starts only past max_position_embeddings, where sequences end here.
-  constexpr std::array kTypes{"default", "linear", "dynamic", "llama3", "yarn", "longrope"};
+  constexpr std::array kTypes{"default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional"};
   if (std::ranges::find(kTypes, type) == kTypes.end())
     rope.refuse("rope_type", concat("the types are: ", join(kTypes)));
   const double share = rope.get("partial_rotary_factor", 1.0);
@@ -75,8 +75,11 @@ RopeTable make_rope_table(const JsonFile& rope, int head_dim, int64_t max_positi
 
   RopeTable table{.max_positions = max_positions};
   const float theta = rope.get("rope_theta", 10000.F);
-  for (int i = 0; i < dims; i += 2) {
-    float frequency = 1 / std::pow(theta, static_cast<float>(i) / static_cast<float>(dims));
+  // Proportional RoPE is that of the whole head, with the slow pairs at rest.
+  const int span = type == "proportional" ? head_dim : dims;
+  for (int i = 0; i < span; i += 2) {
+    float frequency = 1 / std::pow(theta, static_cast<float>(i) / static_cast<float>(span));
+    if (type == "proportional") frequency = i < dims ? frequency / rope.get("factor", 1.F) : 0;
     if (type == "linear") frequency /= rope.get<float>("factor");
     table.frequencies.push_back(type == "llama3" ? llama3_frequency(rope, frequency) : frequency);
   }

@@ -29,6 +29,7 @@ bool is_valid(const FusedLinear& op) {
          absent_or(op.out, op.in.rows, op.out.cols) && absent_or(op.bias, 1, op.weight.rows) &&
          absent_or(op.addend, op.out.rows, op.weight.rows) && absent_or(op.lora_a, op.lora_b.cols, op.in.cols) &&
          absent_or(op.lora_b, op.weight.rows, op.lora_a.rows) && absent_or(op.norm_weight, 1, op.in.cols) &&
+         has_fused_glu(op.function) && (op.gain_offset == 0 || op.gain_offset == 1) &&
          (!op.adapters.slots || valid_adapters(op.adapters, op.in.rows, op.lora_a.rows));
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ops/bnb4.h"
+#include "ops/formulas.h"
 #include "ops/op_info.h"
 
 namespace onefit {
@@ -42,7 +43,7 @@ struct KeepRanks {
 /// bytes. See `can_fuse`. All are in the compute dtype, and all but `out`, `in` and `weight` are optional:
 ///
 ///   x = RMSNorm(in);  y = x · weightᵀ + (x · lora_aᵀ) · lora_bᵀ + bias
-///   out = y + addend, or silu(gate) * up of y's halves.
+///   out = y + addend, or f(gate) * up of y's halves.
 struct FusedLinear {
   Tensor out;            ///< [M, N], or [M, N / 2] if gated
   Tensor in;             ///< [M, K]
@@ -56,11 +57,18 @@ struct FusedLinear {
   /// Up to `kMaxSlices` matrices that are stacked in the place of `weight`, which then has a shape but no data.
   /// Their codebooks have the same entries.
   std::vector<Bnb4Matrix> quantized{};
-  RowAdapters adapters{};  ///< For a `KeepRanks` of x · lora_aᵀ.
+  RowAdapters adapters{};                  ///< For a `KeepRanks` of x · lora_aᵀ.
+  float gain_offset = 0;                   ///< Added to each weight of the norm: zero or one.
+  Activation function = Activation::silu;  ///< f. See `has_fused_glu`.
 
   static constexpr int kMaxSlices = 4;
   bool gated() const { return weight.rows == 2 * out.cols; }
 };
+
+/// Whether GEMM kernels can apply it to a gate: SwiGLU and GeGLU.
+constexpr bool has_fused_glu(Activation function) {
+  return function == Activation::silu || function == Activation::gelu_tanh;
+}
 
 OpInfo op_info(const MatMul& op, const Target& target);
 OpInfo op_info(const KeepRanks& op, const Target& target);

@@ -32,8 +32,8 @@ bool suits_sm90a_gemm(const MatMul& op, const Target& target, KernelBuild build,
 EpilogueKernel fused_if(bool suits) { return suits ? EpilogueKernel::sm90a : EpilogueKernel::unfused; }
 
 template <class Next>
-bool is_swiglu(const Next& op) {
-  return op.gated() && op.function == Activation::silu && op.scale == 1;
+bool is_fusable_glu(const Next& op) {
+  return op.gated() && has_fused_glu(op.function) && op.scale == 1;
 }
 
 /// Whether the op only rotates, and rotates all of each head.
@@ -64,13 +64,13 @@ GemmKernel select_kernel(const MatMul& op, const Target& target, KernelBuild bui
 EpilogueKernel select_kernel(const GemmEpilogue<Activate>& op, const Target& target, KernelBuild build) {
   const Tensor& out = op.epilogue.out;
   // Half of a tile is the gate, and half is up.
-  return fused_if(is_swiglu(op.epilogue) && in_packs(out.cols, out) &&
+  return fused_if(is_fusable_glu(op.epilogue) && in_packs(out.cols, out) &&
                   suits_sm90a_gemm(op.gemm, target, build, Form::nt, out.cols, kSm90aTileCols / 2));
 }
 
 EpilogueKernel select_kernel(const GemmEpilogue<ActivateBackward>& op, const Target& target, KernelBuild build) {
   const Tensor& in = op.epilogue.in;
-  return fused_if(is_swiglu(op.epilogue) && in_packs(in.cols, in) &&
+  return fused_if(is_fusable_glu(op.epilogue) && in_packs(in.cols, in) &&
                   suits_sm90a_gemm(op.gemm, target, build, Form::nn, op.epilogue.d_out.cols));
 }
 

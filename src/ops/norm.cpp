@@ -16,10 +16,14 @@ bool valid_groups(const Tensor& in, const Tensor& weight, const Tensor& stats) {
 }  // namespace
 
 OpInfo op_info(const Norm& op, const Target& /*target*/) {
-  const bool valid = same_shape(op.out, op.in) && (op.in.dtype == op.out.dtype || op.in.dtype == DType::f32) &&
-                     valid_groups(op.out, op.weight, op.stats) &&
-                     (!op.bias || (alike(op.bias, op.weight) && op.scale == 1));
-  return {valid, kNoWorkspace, {2 * op.in.bytes()}};
+  const Tensor& narrow = op.addend ? op.in : op.out;
+  const Tensor& wide = op.addend ? op.out : op.in;
+  const bool valid = same_shape(op.out, op.in) && (wide.dtype == narrow.dtype || wide.dtype == DType::f32) &&
+                     valid_groups(narrow, op.weight, op.stats) &&
+                     (!op.bias || (alike(op.bias, op.weight) && op.scale == 1 && !op.addend)) &&
+                     (!op.addend || alike(op.addend, op.out)) &&
+                     (!op.factor || (op.addend && is(op.factor, DType::f32, 1, 1)));
+  return {valid, kNoWorkspace, {2 * op.in.bytes() + op.addend.bytes()}};
 }
 
 OpInfo op_info(const NormBackward& op, const Target& /*target*/) {

@@ -17,9 +17,12 @@ struct Norm {
   bool layer_norm = false;
   float gain_offset = 0;  ///< Added to each weight.
   float scale = 1;        ///< Multiplies the output before it is rounded. Not with a bias.
+  /// [rows, groups x width], optional: added to the output, and may be `out`. Both may then be fp32, if `in` is not.
+  Tensor addend{};
+  Tensor factor{};  ///< fp32 [1, 1], optional, with `addend`: multiplies the sum.
 };
 
-/// d_in = the gradient, or += with `add`; `d_in` may be `d_out`. `d_weight` and `d_bias` accumulate.
+/// d_in = the gradient, or += with `add`; `d_in` may be `d_out` or `in`. `d_weight` and `d_bias` accumulate.
 struct NormBackward {
   Tensor d_in;      ///< [rows, groups x width]
   Tensor d_weight;  ///< fp32 [1, width], optional

@@ -167,7 +167,8 @@ ParameterCount count_parameters(const ModelOptions& model) {
     for (const NamedTensor& named : tensors) total += names.insert(named.name).second ? named.tensor.count() : 0;
     return total;
   };
-  const int64_t base = count(base_tensors(dry));
+  int64_t base = count(base_tensors(dry));
+  for (const ModuleSpec& module : config.spec.table) base -= module.is_buffer ? module.cols : 0;
   const int64_t adapted = count(adapter_tensors(dry));
   return {.total = base + adapted, .trained = config.adapter ? adapted : base};
 }

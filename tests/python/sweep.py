@@ -23,6 +23,7 @@ MODELS = Path(__file__).parents[2] / "models"
 SHAPES = (
     *("llama-3.1-8b", "qwen3-0.6b", "llama-3.2-1b", "qwen2-0.5b", "gemma-2-2b", "phi-3-mini", "opt-350m"),
     *("gemma-3-27b", "qwen3-4b", "gpt2", "mistral-7b", "smollm3-3b", "smollm2-135m", "lfm2-1.2b"),
+    *("gemma-4-e4b", "gemma-4-31b", "granite-3.3-2b", "ministral-3-3b", "olmo-2-1b", "olmo-3-7b"),
 )
 WEIGHTS = ("lora", "qlora", "full")
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -56,7 +57,7 @@ class Job:
         choose = random.Random(seed)
         turn, index = divmod(seed, len(SHAPES))
         shape, method = SHAPES[index], list(METHODS)[(turn + index) % len(METHODS)]
-        config = transformers.AutoConfig.from_pretrained(MODELS / shape)
+        config = transformers.AutoConfig.from_pretrained(MODELS / shape).get_text_config()
         weights = choose.choice([each for each in WEIGHTS if each != "full" or config.hidden_size <= _WIDEST_IN_FULL])
         longest = 60 if narrow else min(2000, config.max_position_embeddings - 48)
         lengths = []
@@ -86,20 +87,29 @@ class Job:
 
     def config(self):
         fields = json.loads((MODELS / self.shape / "config.json").read_text())
+        fields = fields.get("text_config", fields)
+        kinds = ["sliding_attention", "full_attention"] * 2
         # Both kinds of layer come within the first two.
         fields |= {
             "gemma3_text": {"sliding_window_pattern": 2},
             "smollm3": {"no_rope_layer_interval": 2},
+            "olmo3": {"layer_types": kinds[: self.layers]},
+            "gemma4_text": {"layer_types": kinds[: self.layers]},
             "lfm2": {"full_attn_idxs": [1]},
         }.get(fields["model_type"], {})
         fields |= {"num_hidden_layers": self.layers, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+        if fields.get("num_kv_shared_layers"):
+            fields |= {"num_hidden_layers": self.layers + 1, "num_kv_shared_layers": self.layers - 1}
+            fields["layer_types"] = kinds[:2] + kinds[1 - self.layers :]
         if self.narrow:
             widths = {"hidden_size": 128, "intermediate_size": 192, "ffn_dim": 192, "word_embed_proj_dim": 64}
             widths |= {"n_embd": 128, "n_head": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
-            widths |= {"sliding_window": 16, "vocab_size": 300, "block_ff_dim": 192}
+            widths |= {"sliding_window": 16, "vocab_size": 300, "block_ff_dim": 192, "global_head_dim": 64}
             fields |= {name: width for name, width in widths.items() if name in fields}
         config = transformers.AutoConfig.for_model(**fields)
         config.vocab_size = min(config.vocab_size, int(_MOST_EMBEDDING[self.weights] / config.hidden_size) // 8 * 8)
+        if hasattr(config, "vocab_size_per_layer_input"):
+            config.vocab_size_per_layer_input = config.vocab_size
         return config
 
 

@@ -41,6 +41,12 @@ _GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
 }
+_GEMMA4 = _GATED | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 8, "tie_word_embeddings": True}
+_SMALL_GEMMA4 = {"hidden_size_per_layer_input": 8, "use_double_wide_mlp": True, "final_logit_softcapping": 5.0}
+_LARGE_GEMMA4 = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_OLMO3_ROPE = {"full_attention": _YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
+_MINISTRAL3_ROPE = _YARN | {"original_max_position_embeddings": 16, "factor": 32.0, "llama_4_scaling_beta": 0.3}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 1.5}
 _CONFIGS = {
     "llama": ("llama", _GATED),
     "llama3": ("llama", _GATED | {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True}),
@@ -62,12 +68,24 @@ _CONFIGS = {
     ),
     "smollm3": ("smollm3", _GATED | {"no_rope_layer_interval": 2}),
     "lfm2": ("lfm2", _GATED | {"full_attn_idxs": [1], "intermediate_size": 150, "block_multiple_of": 32}),
+    "gemma4": ("gemma4_text", _GEMMA4 | _SMALL_GEMMA4),
+    "gemma4_large": ("gemma4_text", _GEMMA4 | _LARGE_GEMMA4),
+    "granite": ("granite", _GATED | _GRANITE | {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
+    "ministral3": ("ministral3", _GATED | {"head_dim": 32, "rope_parameters": _MINISTRAL3_ROPE}),
+    "olmo2": ("olmo2", _GATED),
+    "olmo3": ("olmo3", _GATED | {"sliding_window": 8, "rope_parameters": _OLMO3_ROPE}),
 }
 FAMILIES = tuple(_CONFIGS)
 MODEL_TYPES = {model_type for model_type, _ in _CONFIGS.values()}
 
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-_TOWERS = {"gemma3": {"vision_config": _VISION}}
+_GEMMA4_VISION = _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}
+_TOWERS = {
+    "gemma3": {"vision_config": _VISION},
+    "gemma4": {"vision_config": _GEMMA4_VISION | {"use_clipped_linears": True}},
+    "gemma4_unified": {"vision_config": {"mm_embed_dim": 16, "output_proj_dims": 16, "patch_size": 2}},
+    "mistral3": {"vision_config": _VISION | {"head_dim": 8}, "image_token_index": VOCAB},
+}
 
 
 def make_tokenizer(merges=()):
@@ -95,8 +113,22 @@ def randomise(model, seed):
             weight.copy_(noise * 1.2 / weight.shape[1] ** 0.5)
         elif weight.ndim == 3:
             weight.copy_(noise * 0.5)
+        elif "gemma4" in model.config.model_type:  # Its scores have no scale but the gain of the queries.
+            weight.copy_((noise * 0.2 + 1) * (len(weight) ** -0.5 if "q_norm" in name else 1))
         else:  # Gemma adds one to its gains itself.
             weight.copy_(noise * 0.2 + (0 if name.endswith("bias") or "gemma" in model.config.model_type else 1))
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.4, 1.0, generator=generator)
+
+
+def _layers_of(family, layers, vocab):
+    """Fields by which every kind of layer comes within the first few."""
+    alternating = ["sliding_attention", "full_attention"] * layers
+    if family == "gemma4":  # As many layers again share their keys and values.
+        sharing = {"num_hidden_layers": 2 * layers, "num_kv_shared_layers": layers if layers > 1 else 0}
+        return sharing | {"layer_types": alternating, "vocab_size_per_layer_input": vocab}
+    return {"layer_types": alternating[-layers:]} if family in ("gemma4_large", "olmo3") else {}
 
 
 def make_model(folder, family, *, layers=2, vocab=VOCAB, dtype=torch.float32, seed=0, **config_overrides):
@@ -112,7 +144,8 @@ def make_model(folder, family, *, layers=2, vocab=VOCAB, dtype=torch.float32, se
         "eos_token_id": END_ID,
         "pad_token_id": PAD_ID,
     }
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(common | settings | config_overrides))
+    fields = common | settings | _layers_of(family, layers, vocab) | config_overrides
+    config = transformers.AutoConfig.for_model(**copy.deepcopy({"model_type": model_type} | fields))
     model = transformers.AutoModelForCausalLM.from_config(config)
     randomise(model, seed)
     model.to(dtype).save_pretrained(folder)

@@ -24,7 +24,7 @@ void run(const Context& context, const FusedLinear& op) {
   };
   const Tensor x = op.norm_weight ? take(op.in.cols) : op.in;
   const Tensor y = op.gated() ? take(op.weight.rows) : op.out;
-  if (op.norm_weight) run(context, Norm{x, op.in, op.norm_weight, {}, {}, op.epsilon});
+  if (op.norm_weight) run(context, Norm{x, op.in, op.norm_weight, {}, {}, op.epsilon, false, op.gain_offset});
   if (op.quantized.empty()) {
     run(context, MatMul{y, x, op.weight, Form::nt, op.addend, op.bias});
   } else {
@@ -36,7 +36,7 @@ void run(const Context& context, const FusedLinear& op) {
     if (op.adapters.slots) run(context, KeepRanks{ranks, op.adapters});
     run(context, MatMul{y, ranks, op.lora_b, Form::nt, y});
   }
-  if (op.gated()) run(context, Activate{op.out, y});
+  if (op.gated()) run(context, Activate{op.out, y, op.function});
 }
 
 }  // namespace onefit::cpu

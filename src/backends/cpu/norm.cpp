@@ -21,8 +21,15 @@ VECTORISED void normalise(const Norm& op, int64_t row, int64_t group) {
   for (int64_t i = 0; i < width; ++i) squares += (in[i] - mean) * (in[i] - mean);
   const float rstd = 1 / std::sqrt(squares / static_cast<float>(width) + op.epsilon);
   const float factor = rstd * op.scale;
+  if (op.addend) {
+    const float* addend = op.addend.row<float>(row) + group * width;
+    const float of_sum = op.factor ? *op.factor.row<float>() : 1;
 #pragma omp simd
-  for (int64_t i = 0; i < width; ++i) out[i] = (in[i] - mean) * factor * (weight[i] + offset);
+    for (int64_t i = 0; i < width; ++i) out[i] = (addend[i] + (in[i] - mean) * factor * (weight[i] + offset)) * of_sum;
+  } else {
+#pragma omp simd
+    for (int64_t i = 0; i < width; ++i) out[i] = (in[i] - mean) * factor * (weight[i] + offset);
+  }
   if (op.bias) convert(out, op.bias.row<float>(), width, 1, true);
   if (op.stats) op.stats.row<NormStats>(row)[group] = {mean, rstd};
 }

@@ -90,4 +90,14 @@ void SpecBuilder::add_rope(int head_dim) {
   add_rope(rope, head_dim);
 }
 
+void SpecBuilder::add_rope_of(const char* layer_type, double theta, const Json::object_t& scaling, int head_dim) {
+  const JsonFile by_type(config.origin() + ": rope_parameters", config.get<Json::object_t>("rope_parameters", {}));
+  Json rope{{"rope_theta", theta}};
+  rope.update(by_type.get<Json::object_t>(layer_type, {}));
+  rope.update(scaling);
+  if (rope.value("partial_rotary_factor", Json(1)) != 1 && rope.value("rope_type", Json()) != "proportional")
+    fail(config.origin(), ": partial_rotary_factor must be 1 in this family, unless RoPE is proportional.");
+  add_rope(rope_parameters({config.origin(), {{"rope_parameters", rope}}}), head_dim);
+}
+
 }  // namespace onefit

@@ -41,6 +41,9 @@ struct SpecBuilder {
   /// Both append to `ModelSpec::rope_tables`. The second takes the config's own, for whole heads.
   void add_rope(Json parameters, int head_dim);
   void add_rope(int head_dim);
+
+  /// The same where `rope_parameters` has an entry for each kind of layer. `theta` and `scaling` are of older configs.
+  void add_rope_of(const char* layer_type, double theta, const Json::object_t& scaling, int head_dim);
 };
 
 struct Family {

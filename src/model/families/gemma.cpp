@@ -39,17 +39,9 @@ void gemma3(SpecBuilder& builder) {
     attention.rope_table = variant.is_sliding(config, layer) ? 1 : 0;
   };
   const int head_dim = llama_like(builder, variant);
-
-  const JsonFile by_kind(concat(config.origin(), ": rope_parameters"),
-                         config.get<Json::object_t>("rope_parameters", {}));
-  const auto add_rope = [&](const char* kind, const char* theta_key, const Json::object_t& scaling) {
-    Json rope{{"rope_theta", config.get<double>(theta_key)}};
-    rope.update(by_kind.get<Json::object_t>(kind, {}));
-    rope.update(scaling);
-    builder.add_rope(rope_parameters({config.origin(), {{"rope_parameters", rope}}}), head_dim);
-  };
-  add_rope("full_attention", "rope_theta", config.get<Json::object_t>("rope_scaling", {}));
-  add_rope("sliding_attention", "rope_local_base_freq", {});
+  builder.add_rope_of("full_attention", config.get<double>("rope_theta"),
+                      config.get<Json::object_t>("rope_scaling", {}), head_dim);
+  builder.add_rope_of("sliding_attention", config.get<double>("rope_local_base_freq"), {}, head_dim);
 }
 
 constexpr const char* kGemma3Defaults = R"({"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4,

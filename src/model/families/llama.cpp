@@ -17,12 +17,15 @@ void add_layer(SpecBuilder& builder, const LlamaVariant& variant, const Heads& h
   }
 
   const TableWriter writer = builder.layer_writer(builder.prefix + "layers.");
-  const ModuleId attention_norm = writer.add_norm("input_layernorm");
+  const auto input_norm = [&](const char* name) {
+    return variant.input_norms ? std::optional(writer.add_norm(name)) : std::nullopt;
+  };
+  const auto attention_norm = input_norm("input_layernorm");
   SelfAttention attention = SelfAttention::add(writer, heads, attention_options);
-  const ModuleId mlp_norm =
-      writer.add_norm(variant.output_norms ? "pre_feedforward_layernorm" : "post_attention_layernorm");
+  const auto mlp_norm = input_norm(variant.output_norms ? "pre_feedforward_layernorm" : "post_attention_layernorm");
   const Mlp mlp = Mlp::add(writer, mlp_options);
-  if (variant.qk_norm) attention.add_qk_norm(writer, "self_attn.q_norm", "self_attn.k_norm");
+  if (variant.qk_norm)
+    attention.add_qk_norm(writer, "self_attn.q_norm", "self_attn.k_norm", variant.qk_norm_across_heads);
   attention.rope_table = 0;
   if (variant.adjust) variant.adjust(writer.layer, attention);
   Layer layer{{attention, attention_norm}, {mlp, mlp_norm}};

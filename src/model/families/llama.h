@@ -13,7 +13,9 @@ struct LlamaVariant {
   bool out_bias = false;
   bool mlp_bias = false;
   bool qk_norm = false;
-  bool output_norms = false;  ///< Each branch has a norm at its end too.
+  bool qk_norm_across_heads = false;
+  bool input_norms = true;    ///< Each branch starts with a norm.
+  bool output_norms = false;  ///< Each branch has a norm at its end.
   bool joined = false;        ///< Files have one matrix for q, k and v, and one for gate and up.
   const char* activation_key = "hidden_act";
   /// Which layers have the sliding window, if the config has no layer_types. Default: none, whatever it has.

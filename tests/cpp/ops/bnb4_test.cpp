@@ -123,6 +123,7 @@ TEST_P(OpTest, FusedLinearReadsFourBits) {
                      .epsilon = 1e-3F,
                      .quantized = slices};
       if (!fuses(op)) continue;
+      op.function = rows % 2 == 0 ? Activation::silu : Activation::gelu_tanh;
       (gated ? op.norm_weight : op.addend) = gated ? random(1, size_k) : op.out;
       const Table x = gated ? normalised(get(op.in), get(op.norm_weight), false) : get(op.in);
       Table y = matmul(x, weights);
@@ -135,7 +136,7 @@ TEST_P(OpTest, FusedLinearReadsFourBits) {
       }
       if (op.addend) add(y, get(op.addend));
       run(op);
-      EXPECT_TRUE(matches(op.out, gated ? activated(y, Activation::silu, true) : y, gated ? 8 : 3)) << rows << " rows";
+      EXPECT_TRUE(matches(op.out, gated ? activated(y, op.function, true) : y, gated ? 8 : 3)) << rows << " rows";
     }
   }
 }

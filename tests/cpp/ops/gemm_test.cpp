@@ -64,7 +64,11 @@ TEST_P(OpTest, FusedLinearEqualsItsParts) {
       if (!fuses(op)) continue;
       (gated ? op.norm_weight : op.addend) = gated ? random(1, size_k) : op.out;
       op.epsilon = 1e-3F;
-      const Table x = gated ? normalised(get(op.in), get(op.norm_weight), false) : get(op.in);
+      op.gain_offset = static_cast<float>(rows % 2);
+      op.function = rows > 2 ? Activation::gelu_tanh : Activation::silu;
+      Table gain = gated ? get(op.norm_weight) : Table(1, 1);
+      for (double& each : gain.values) each += op.gain_offset;
+      const Table x = gated ? normalised(get(op.in), gain, false) : get(op.in);
       Table y = matmul(x, get(op.weight));
       if (ranks > 0) {
         op.lora_a = random(ranks, size_k, small);
@@ -75,7 +79,7 @@ TEST_P(OpTest, FusedLinearEqualsItsParts) {
       }
       if (op.addend) add(y, get(op.addend));
       run(op);
-      EXPECT_TRUE(matches(op.out, gated ? activated(y, Activation::silu, true) : y, gated ? 6 : 2));
+      EXPECT_TRUE(matches(op.out, gated ? activated(y, op.function, true) : y, gated ? 6 : 2));
     }
   }
 }
@@ -87,7 +91,7 @@ TEST_P(OpTest, GemmAsWideAsTheHead) {
   EXPECT_TRUE(matches(out, matmul(get(x), get(weight))));
 }
 
-TEST_P(OpTest, GemmWithSwigluEpilogues) {
+TEST_P(OpTest, GemmWithGluEpilogues) {
   // The second is large enough for the sm_90a kernel, and no multiple of its tiles.
   const auto [rows, cols] = dtype() == DType::bf16 ? std::pair{2300, 4088} : std::pair{40, 24};
   constexpr int kSizeK = 328;
@@ -96,22 +100,22 @@ TEST_P(OpTest, GemmWithSwigluEpilogues) {
     return Tensor{t.data, t.dtype, ceil_div(t.rows, kEvery), t.cols, t.stride * kEvery};
   };
   const Tensor x = random(rows, kSizeK), forward = random(2 * cols, kSizeK, 0.1), back = random(kSizeK, cols, 0.1);
-  const Activate op{blank(rows, cols), blank(rows, 2 * cols)};
-  run(GemmEpilogue<Activate>{{op.in, x, forward}, op, true});
-  EXPECT_TRUE(matches(some(op.in), matmul(get(some(x)), get(forward))));
-  const Table in = get(some(op.in));
-  EXPECT_TRUE(matches(some(op.out), activated(in, Activation::silu, true)));
+  const Tensor gate_up = blank(rows, 2 * cols), out = blank(rows, cols);
+  const Table product = matmul(get(some(x)), get(forward)), d_out = matmul(get(some(x)), get(back), Form::nn);
+  for (const Activation function : {Activation::silu, Activation::gelu_tanh}) {
+    run(GemmEpilogue<Activate>{{gate_up, x, forward}, {out, gate_up, function}, true});
+    EXPECT_TRUE(matches(some(gate_up), product));
+    const Table in = get(some(gate_up));
+    EXPECT_TRUE(matches(some(out), activated(in, function, true)));
 
-  const Table d_out = matmul(get(some(x)), get(back), Form::nn);
-  run(GemmEpilogue<ActivateBackward>{{op.out, x, back, Form::nn}, {op.in, op.out}});
-  EXPECT_TRUE(matches(some(op.in),
-                      {in.rows, in.cols,
-                       [&, cols = cols](int64_t i, int64_t j) {
-                         const double gate = in(i, j % cols), sigmoid = 1 / (1 + std::exp(-gate));
-                         return d_out(i, j % cols) * sigmoid *
-                                (j < cols ? in(i, j + cols) * (1 + gate * (1 - sigmoid)) : gate);
-                       }},
-                      2));
+    run(GemmEpilogue<ActivateBackward>{{out, x, back, Form::nn}, {gate_up, out, function}});
+    const Table expected(in.rows, in.cols, [&, cols = cols](int64_t i, int64_t j) {
+      constexpr double kStep = 1e-6;
+      const auto f = [&](double shift) { return activation_of(in(i, j % cols) + shift, function); };
+      return d_out(i, j % cols) * (j < cols ? in(i, j + cols) * (f(kStep) - f(-kStep)) / (2 * kStep) : f(0));
+    });
+    EXPECT_TRUE(matches(some(gate_up), expected, 2));
+  }
 }
 
 // Real models have a few activations of 10,000, and embeddings of 0.01 under gains of 0.001.

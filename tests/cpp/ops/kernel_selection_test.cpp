@@ -92,6 +92,7 @@ TEST(KernelSelection, EpiloguesAreFusedIntoLargePlainGemms) {
   EXPECT_EQ(select_kernel(swiglu(2300), kH100, kPortable), EpilogueKernel::unfused);
   EXPECT_EQ(select_kernel(swiglu(2300), kA100), EpilogueKernel::unfused);
   EXPECT_EQ(select_kernel(swiglu(512), kH100), EpilogueKernel::unfused);
+  EXPECT_EQ(select_kernel(swiglu(2300, Activation::gelu_tanh), kH100), EpilogueKernel::sm90a);
   EXPECT_EQ(select_kernel(swiglu(2300, Activation::gelu), kH100), EpilogueKernel::unfused);
   GemmEpilogue<Activate> biased = swiglu(2300);
   biased.gemm.bias = shape(1, 8176);

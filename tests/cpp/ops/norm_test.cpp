@@ -50,6 +50,27 @@ TEST_P(OpTest, NormAndItsGradient) {
   }
 }
 
+TEST_P(OpTest, NormAddsToTheStreamAndScalesTheSum) {
+  for (const auto& [groups, width] : {std::array{1, 6}, {5, 8}, {1, 2560}}) {
+    for (const DType of_stream : {dtype(), DType::f32}) {
+      const Tensor stream = random(9, int64_t{groups} * width, 1, of_stream);
+      const Norm op{.out = stream,
+                    .in = random(9, stream.cols),
+                    .weight = random(1, width),
+                    .bias = {},
+                    .stats = {},
+                    .epsilon = 1e-3F,
+                    .addend = stream,
+                    .factor = records(std::vector{0.25F})};
+      Table expected = normalised(get(op.in), get(op.weight), false);
+      add(expected, get(stream));
+      for (double& value : expected.values) value /= 4;
+      run(op);
+      EXPECT_TRUE(matches(stream, expected));
+    }
+  }
+}
+
 TEST_P(OpTest, NormOfManyRowsInPlace) {
   const Tensor x = random(600, 896);
   const Tensor weight = random(1, 896);

@@ -16,7 +16,11 @@ import torch
 from sweep import Job
 
 ON_GPU = os.environ.get("ONEFIT_TEST_DEVICE", "cpu").startswith("cuda")
-SEEDS = range(*map(int, os.environ.get("ONEFIT_SWEEP", "0:56" if ON_GPU else "0:14").split(":")))
+SEEDS = range(
+    *map(
+        int, os.environ.get("ONEFIT_SWEEP", f"0:{len(sweep.SHAPES) * (len(sweep.METHODS) if ON_GPU else 1)}").split(":")
+    )
+)
 
 # Attention over a few short rows, and over very ragged ones.
 FIXED_JOBS = [

@@ -1,6 +1,7 @@
 """Multimodal checkpoints: the text model is run, and a save passes the rest on."""
 
 import json
+import re
 import shutil
 
 import gguf
@@ -18,12 +19,14 @@ import onefit
 
 (IDS,) = oracle.random_ids([40])
 ROWS = [{"input_ids": IDS}]
-WRAPPERS = {"gemma3": "gemma3"}  # With the family of the text model.
+# With the family of the text model.
+WRAPPERS = {"gemma3": "gemma3", "gemma4": "gemma4", "gemma4_unified": "gemma4_large", "mistral3": "ministral3"}
 
 
 @pytest.fixture
 def wrapper(tiny_model, tmp_path):
     def make(model_type="gemma3", **options):
+        options |= {"model_type": "gemma4_unified_text"} if model_type == "gemma4_unified" else {}
         text = tiny_model(WRAPPERS[model_type], **options)
         return tiny.make_wrapper(tmp_path / "whole", text, model_type)
 
@@ -40,7 +43,9 @@ def opened(folder):
 
 
 def outside_text_model(folder):
-    return {name: value for name, value in saved_weights(folder).items() if "language_model" not in name}
+    return {
+        name: value for name, value in saved_weights(folder).items() if not re.search("language_model|lm_head", name)
+    }
 
 
 @pytest.mark.parametrize("model_type", WRAPPERS)

@@ -61,6 +61,9 @@ def test_noise_and_a_gaussian_start_are_those_of_one_rank(tiny_model, placed, tm
         ("qwen2", (1, 4), "dora"),
         ("opt350", SHARDS, True),
         ("phi3", SHARDS, True),
+        ("gemma4", SHARDS, False),
+        ("gemma4_large", SHARDS, True),
+        ("olmo2", (1, 4), False),
         ("llama3", BOTH, False),
     ],
 )

@@ -32,6 +32,7 @@ def test_longrope_takes_its_long_factors_for_a_long_max_model_len(tiny_model, de
 
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+OLMO_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "attention_factor": 1.2}
 BEFORE_VERSION_5 = {"rope_parameters": ..., "layer_types": ...}
 
 
@@ -68,6 +69,14 @@ def test_hf_overrides_stretch_the_context_and_keep_ropes_base(tiny_model, make_l
             },
         ),
         ("smollm3", BEFORE_VERSION_5 | {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 9}),
+        ("gemma4", {"per_layer_config": ..., "global_head_dim": 32, "num_global_key_value_heads": 1}),
+        (
+            "gemma4_large",
+            {"per_layer_config": ..., "global_head_dim": 32, "num_global_key_value_heads": 1} | BEFORE_VERSION_5,
+        ),
+        ("olmo3", {"rope_parameters": ..., "rope_scaling": OLMO_YARN, "rope_theta": 500.0}),
+        ("ministral3", {"rope_parameters": ...}),
+        ("granite", {"attention_multiplier": ..., "residual_multiplier": ...}),
         ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu"}),
     ],
 )
@@ -87,6 +96,13 @@ def test_other_spellings_and_defaults_mean_what_they_mean_to_transformers(
         ("llama", "quantization_config", {"quant_method": "bitsandbytes", "load_in_8bit": True}),
         ("llama", "hidden_size", 64.5),
         ("gemma3", "use_bidirectional_attention", True),
+        ("gemma4", "use_bidirectional_attention", "all"),
+        ("gemma4", "enable_moe_block", True),
+        ("gemma4", "per_layer_config", {"1": {"intermediate_size": 8}}),
+        ("gemma4", "num_kv_shared_layers", 3),
+        ("gemma4", "vocab_size_per_layer_input", 100),
+        ("granite", "residual_multiplier", 0),
+        ("olmo2", "clip_qkv", 8),
         ("gpt2", "add_cross_attention", True),
     ],
 )

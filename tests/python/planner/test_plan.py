@@ -97,7 +97,7 @@ def test_generation_is_refused_one_byte_under_its_minimum(tiny_model, without_we
         oracle.engine(without_weights, device, memory_budget=minimum - 1)
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", range(len(tiny.FAMILIES)))
 def test_no_batch_goes_above_the_plan_and_no_budget_changes_the_result(tiny_model, device, tmp_path, seed):
     draw = random.Random(seed)
     folder = tiny_model(tiny.FAMILIES[seed % len(tiny.FAMILIES)])

@@ -27,7 +27,10 @@ def make_classifier(source, folder, labels=1):
     return model.eval()
 
 
-@pytest.mark.parametrize("family", [each for each in tiny.FAMILIES if each != "lfm2"])  # It has no classifier.
+WITHOUT_CLASSIFIER = ("lfm2", "gemma4", "gemma4_large", "granite")
+
+
+@pytest.mark.parametrize("family", [each for each in tiny.FAMILIES if each not in WITHOUT_CLASSIFIER])
 def test_rewards_equal_transformers(tiny_model, tmp_path, device, family):
     reference = make_classifier(tiny_model(family), tmp_path / "critic")
     tokenizer = tiny.make_tokenizer()

@@ -16,6 +16,12 @@ __device__ __forceinline__ Floats<N> activated(Floats<N> x, const Floats<N>& up)
   return x;
 }
 
+/// f(x), for a function with `has_fused_glu`.
+__device__ __forceinline__ float activated(float x, Activation function) {
+  if (function == Activation::silu) return x * sigmoid(x);
+  return x * gate_of<Activation::gelu_tanh>(x, Sigmoid{}).factor;
+}
+
 /// Replaces `x` and `up` with their gradients.
 template <Activation kFunction, int N>
 __device__ __forceinline__ void activation_backward(Floats<N>& x, Floats<N>& up, const Floats<N>& d_out) {

@@ -34,7 +34,9 @@ void multiply(const Context& context, const Multiply& op) {
   const Matrix<T> out(op.out), in(op.in), addend(op.addend), bias(op.bias);
   const Matrix<float> factors(op.factors);
   for_packs<N>(context, op.in, [=, by_row = op.by_row()] __device__(int64_t row, int64_t col) {
-    const Floats<N> values = load<N>(in[row] + col), scales = load<N>(by_row ? factors[row] : factors[0] + col);
+    const Floats<N> values = load<N>(in[row] + col);
+    Floats<N> scales = by_row ? Floats<N>{} : load<N>(factors[0] + col);
+    for (int i = 0; i < N && by_row; ++i) scales[i] = *factors[row];
     const Floats<N> shifts = bias ? load<N>(bias[0] + col) : Floats<N>{};
     Floats<N> result = addend ? load<N>(addend[row] + col) : Floats<N>{};
     for (int i = 0; i < N; ++i) result[i] += values[i] * scales[i] + shifts[i];
@@ -74,7 +76,7 @@ void run(const Context& context, const Power& op) {
 }
 
 void run(const Context& context, const Multiply& op) {
-  with_packs(op.in.dtype, !op.by_row() && in_packs(op.in.cols, op.out, op.in, op.factors, op.addend, op.bias),
+  with_packs(op.in.dtype, in_packs(op.in.cols, op.out, op.in, op.by_row() ? Tensor{} : op.factors, op.addend, op.bias),
              [&]<class T, int N>() { multiply<T, N>(context, op); });
 }
 

@@ -38,14 +38,19 @@ __device__ __forceinline__ Floats<N> load_gain(const T* weight, float offset) {
   return gain;
 }
 
-template <class In, class T, int N>
-__global__ void normalise(Groups groups, Matrix<T> out, Matrix<In> in, const T* weight, const T* bias, NormStats* stats,
-                          float epsilon, bool layer_norm, float gain_offset, float scale) {
+template <class In, class Out, class T, int N, bool kAdds>
+__global__ void normalise(Groups groups, Matrix<Out> out, Matrix<In> in, const T* weight, const T* bias,
+                          NormStats* stats, float epsilon, bool layer_norm, float gain_offset, float scale,
+                          Matrix<Out> addend, const float* factor) {
   if (!kIsCompiled<T>) return;
+  // In decoding, a miss on the gain would be most of the kernel's time.
+  if (N == 8 && blockIdx.x == 0 && threadIdx.x == 0) prefetch_l2(weight, groups.width * sizeof(T));
   pdl_wait();
   const int64_t group = groups.mine();
   if (group < 0) return;
   const In* x = groups.of(in, group);
+  const float of_sum = kAdds && factor != nullptr ? *factor : 1;
+  if (N == 8 && kAdds && threadIdx.x == 0) prefetch_l2(groups.of(addend, group), groups.width * sizeof(Out));
   const auto mean_of = [&](auto term) {
     float sum = 0;
 #pragma unroll 2
@@ -61,8 +66,10 @@ __global__ void normalise(Groups groups, Matrix<T> out, Matrix<In> in, const T* 
   for (int col = threadIdx.x * N; col < groups.width; col += blockDim.x * N) {
     const Floats<N> values = load<N>(x + col);
     const Floats<N> gain = load_gain<N>(weight + col, gain_offset);
-    Floats<N> result = bias != nullptr ? load<N>(bias + col) : Floats<N>{};
-    for (int i = 0; i < N; ++i) result[i] += (values[i] - mean) * (rstd * scale) * gain[i];
+    Floats<N> result = kAdds             ? load<N>(groups.of(addend, group) + col)
+                       : bias != nullptr ? load<N>(bias + col)
+                                         : Floats<N>{};
+    for (int i = 0; i < N; ++i) result[i] = (result[i] + (values[i] - mean) * (rstd * scale) * gain[i]) * of_sum;
     store(groups.of(out, group) + col, result);
   }
 }
@@ -162,13 +169,18 @@ void normalise_backward(const Context& context, const NormBackward& op) {
 
 void run(const Context& context, const Norm& op) {
   const Groups groups(op.in, op.weight);
-  with_packs(op.out.dtype, in_packs(groups.width, op.out, op.in, op.weight, op.bias), [&]<class T, int N>() {
-    const auto run_kernel = [&](auto kernel) {
-      launch(context, kernel, groups.grid(N), groups, op.out, op.in, op.weight.row<T>(), op.bias.row<T>(),
-             op.stats.row<NormStats>(), op.epsilon, op.layer_norm, op.gain_offset, op.scale);
-    };
-    op.in.dtype == DType::f32 ? run_kernel(normalise<float, T, N>) : run_kernel(normalise<T, T, N>);
-  });
+  with_packs(op.weight.dtype, in_packs(groups.width, op.out, op.in, op.weight, op.bias, op.addend),
+             [&]<class T, int N>() {
+               const auto run_kernel = [&](auto kernel) {
+                 launch(context, kernel, groups.grid(N), groups, op.out, op.in, op.weight.row<T>(), op.bias.row<T>(),
+                        op.stats.row<NormStats>(), op.epsilon, op.layer_norm, op.gain_offset, op.scale, op.addend,
+                        op.factor.row<float>());
+               };
+               const bool is_wide = (op.addend ? op.out : op.in).dtype == DType::f32;
+               if (op.addend)
+                 return is_wide ? run_kernel(normalise<T, float, T, N, true>) : run_kernel(normalise<T, T, T, N, true>);
+               is_wide ? run_kernel(normalise<float, T, T, N, false>) : run_kernel(normalise<T, T, T, N, false>);
+             });
 }
 
 void run(const Context& context, const NormBackward& op) {

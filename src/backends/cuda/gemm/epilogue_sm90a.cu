@@ -1,4 +1,4 @@
-// A persistent, warp-specialised GEMM for Hopper, whose epilogue is RoPE, SwiGLU, SwiGLU's backward pass or a store.
+// A persistent, warp-specialised GEMM for Hopper, whose epilogue is RoPE, a GLU, its backward pass or a store.
 //
 // A block stays on its SM and works through tiles of 128 x 256. A producer warp issues TMA loads, two consumer
 // warpgroups run wgmma, and three epilogue warps take each rounded tile from shared memory, half at a time, during the
@@ -86,7 +86,8 @@ struct StoreEpilogue {
 };
 
 /// A half is a panel of gates, and the panel that they multiply.
-struct SwigluEpilogue {
+template <Activation kFunction>
+struct GluEpilogue {
   static constexpr bool kMnMajor = false;
   static constexpr int kHalfCols = kSm90aTileCols / 4;
   Matrix<Bf16> gate_up, out;
@@ -102,12 +103,13 @@ struct SwigluEpilogue {
       if (row >= min(rows, first_row + kTileRows) || col >= cols) continue;
       const Pairs gate = half.load(pass, Half::col()), up = half.load(pass, kPanelCols + Half::col());
       if (gate_up) store_once(gate_up[row] + col, gate), store_once(gate_up[row] + cols + col, up);
-      store_once(out[row] + col, paired(activated<Activation::silu>(unpair(gate), unpair(up))));
+      store_once(out[row] + col, paired(activated<kFunction>(unpair(gate), unpair(up))));
     }
   }
 };
 
-struct SwigluBackwardEpilogue {
+template <Activation kFunction>
+struct GluBackwardEpilogue {
   static constexpr bool kMnMajor = true;
   static constexpr int kHalfCols = kSm90aTileCols / 2;
   Matrix<Bf16> in;
@@ -141,7 +143,7 @@ struct SwigluBackwardEpilogue {
       for_passes(batch, [&](int i, int pass, int col, Bf16* to, bool real) {
         if (!real) return;
         Floats<8> gate = unpair(inputs.gates[i]), up = unpair(inputs.ups[i]);
-        activation_backward<Activation::silu>(gate, up, unpair(half.load(pass, col)));
+        activation_backward<kFunction>(gate, up, unpair(half.load(pass, col)));
         store_once(to, paired(gate));
         store_once(to + cols, paired(up));
       });
@@ -292,6 +294,13 @@ void launch_gemm(const Context& context, const MatMul& gemm, const Epilogue& epi
          tensor_map(gemm.a), tensor_map(gemm.b), tiles, epilogue);
 }
 
+/// Calls `body.operator()<kFunction>()`, for a function with `has_fused_glu`.
+template <class Body>
+void with_fused_glu(Activation function, const Body& body) {
+  if (function == Activation::silu) return body.template operator()<Activation::silu>();
+  body.template operator()<Activation::gelu_tanh>();
+}
+
 }  // namespace
 
 void run_sm90a(const Context& context, const MatMul& op) {
@@ -300,13 +309,18 @@ void run_sm90a(const Context& context, const MatMul& op) {
 
 void run_sm90a(const Context& context, const GemmEpilogue<Activate>& op) {
   const Tensor& out = op.epilogue.out;
-  launch_gemm(context, op.gemm,
-              SwigluEpilogue{op.keeps_output ? op.epilogue.in : Tensor{}, out, narrow(out.rows), narrow(out.cols)});
+  const Tensor kept = op.keeps_output ? op.epilogue.in : Tensor{};
+  with_fused_glu(op.epilogue.function, [&]<Activation kFunction>() {
+    launch_gemm(context, op.gemm, GluEpilogue<kFunction>{kept, out, narrow(out.rows), narrow(out.cols)});
+  });
 }
 
 void run_sm90a(const Context& context, const GemmEpilogue<ActivateBackward>& op) {
   const Tensor& d_out = op.epilogue.d_out;
-  launch_gemm(context, op.gemm, SwigluBackwardEpilogue{op.epilogue.in, narrow(d_out.rows), narrow(d_out.cols)});
+  with_fused_glu(op.epilogue.function, [&]<Activation kFunction>() {
+    launch_gemm(context, op.gemm,
+                GluBackwardEpilogue<kFunction>{op.epilogue.in, narrow(d_out.rows), narrow(d_out.cols)});
+  });
 }
 
 void run_sm90a(const Context& context, const GemmEpilogue<Rope>& op) {

@@ -6,7 +6,7 @@
 // lacks the range for that, so there the norm runs first.
 #include <cooperative_groups.h>
 
-#include "backends/cuda/device.cuh"
+#include "backends/cuda/elementwise/activation.cuh"
 #include "backends/cuda/gemm/gemm.h"
 
 namespace onefit::cuda {
@@ -31,7 +31,7 @@ class TileGemm {
     fetch();
   }
 
-  __device__ __forceinline__ void run(const T* input, const T* gain, int splits) {
+  __device__ __forceinline__ void run(const T* input, const T* gain, bool adds_one, int splits) {
     while (k_ < size_k_) {
       Pairs inputs[2], gains[2];
       for (int half = 0; half < 2; ++half) {
@@ -39,7 +39,7 @@ class TileGemm {
         inputs[half] = input != nullptr ? load_pairs(input + k_ + 32 * half) : Pairs{};
       }
       for (int half = 0; half < 2; ++half) {
-        if constexpr (kGain) apply_gain(inputs[half], gains[half]);
+        if constexpr (kGain) apply_gain(inputs[half], gains[half], adds_one);
         add(weights_[half][0], weights_[half][1], inputs[half]);
       }
       k_ += splits * kWarps * kStepK;
@@ -74,12 +74,13 @@ class TileGemm {
     }
   }
 
-  __device__ __forceinline__ void apply_gain(Pairs& inputs, const Pairs& gain) {
+  __device__ __forceinline__ void apply_gain(Pairs& inputs, const Pairs& gain, bool adds_one) {
     for (int i = 0; i < 4; ++i) {
       const auto pair = same_bits<__nv_bfloat162>(inputs[i]);
       const float2 wide = __bfloat1622float2(pair);
       squares_ += wide.x * wide.x + wide.y * wide.y;
-      inputs[i] = same_bits<uint32_t>(__hmul2(pair, same_bits<__nv_bfloat162>(gain[i])));
+      inputs[i] = same_bits<uint32_t>(
+          __hfma2(pair, same_bits<__nv_bfloat162>(gain[i]), same_bits<__nv_bfloat162>(adds_one ? inputs[i] : 0U)));
     }
   }
 
@@ -109,7 +110,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   // The GEMM that follows may start at once, and prefetch its weights: it still waits for this kernel's end.
   pdl_launch_dependents();
   pdl_wait();
-  gemm.run(first_row + g < rows ? in[first_row + g] : nullptr, nullptr, splits);
+  gemm.run(first_row + g < rows ? in[first_row + g] : nullptr, nullptr, false, splits);
   float value = gemm.reduce().x;
   const int row = first_row + threadIdx.x / kTile, rank = first_rank + threadIdx.x % kTile;
   const bool real = threadIdx.x < kFusedRows * kTile && row < rows && rank < ranks;
@@ -151,6 +152,8 @@ struct Linear {
   bool gated;
   float epsilon;
   Lora<T> lora;
+  bool adds_one;  // to the gain
+  Activation function;
 
   /// A gated tile has 8 rows of the gate and the same 8 of up.
   __device__ int row_of(int i) const {
@@ -170,7 +173,7 @@ __device__ __forceinline__ void lora_shrink(const Linear<T>& op) {
   const int row = threadIdx.x / kTile, rank = first + threadIdx.x % kTile;
   const bool real = row < op.rows && rank < lora.ranks;
   const bool kept = real && (lora.slots == nullptr || lora.slots[row] == rank / lora.slot_ranks);
-  gemm.run(g < op.rows ? op.in[g] : nullptr, op.gain, lora.splits);
+  gemm.run(g < op.rows ? op.in[g] : nullptr, op.gain, op.adds_one, lora.splits);
   const float value = gemm.reduce().x;
   if (real) lora.partials[row][split * lora.ranks + rank] = kept ? value : 0;
   __syncthreads();
@@ -208,7 +211,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) fused_linear(const __grid_co
   const bool adapts = (kWarps - 1 - gemm.warp) * 32 < lora.splits * lora.ranks;
   const bool early = adapts && lora.is_ready();
   if (early) lora_expand(gemm, op);
-  gemm.run(g < op.rows ? op.in[g] : nullptr, op.gain, 1);
+  gemm.run(g < op.rows ? op.in[g] : nullptr, op.gain, op.adds_one, 1);
   if (adapts && !early) {
     while (!lora.is_ready()) {
     }
@@ -221,7 +224,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) fused_linear(const __grid_co
   if (kNorm) value *= rsqrtf(squares / op.size_k + op.epsilon);
   if (row < op.rows && op.bias != nullptr) value += static_cast<float>(op.bias[col]);
   if (row < op.rows && op.addend) value += static_cast<float>(op.addend[row][col]);
-  if (op.gated) value *= sigmoid(value) * __shfl_down_sync(kFullMask, value, kTile / 2);
+  if (op.gated) value = activated(value, op.function) * __shfl_down_sync(kFullMask, value, kTile / 2);
   if (row < op.rows && col < op.cols) op.out[row][col] = value;
 }
 
@@ -235,12 +238,20 @@ void launch_linear(const Context& context, const FusedLinear& op, const Tensor& 
                      ranks,           narrow(op.adapters.width),
                      splits,          splits * narrow(ceil_div(ranks, kTile)),
                      context.counters};
-  const Linear<T> linear{op.out,           in,
-                         op.weight,        op.addend,
-                         op.bias.row<T>(), op.norm_weight.row<T>(),
-                         narrow(in.rows),  narrow(op.out.cols),
-                         narrow(in.cols),  op.gated(),
-                         op.epsilon,       lora};
+  const Linear<T> linear{op.out,
+                         in,
+                         op.weight,
+                         op.addend,
+                         op.bias.row<T>(),
+                         op.norm_weight.row<T>(),
+                         narrow(in.rows),
+                         narrow(op.out.cols),
+                         narrow(in.cols),
+                         op.gated(),
+                         op.epsilon,
+                         lora,
+                         op.gain_offset != 0,
+                         op.function};
   launch(context, fused_linear<T, kNorm>, {lora.blocks + blocks_for(op.weight.rows, kTile), kWarps * kWarp}, linear);
 }
 
@@ -273,7 +284,7 @@ void run_dense(const Context& context, const FusedLinear& op) {
   if (op.in.dtype == DType::bf16)
     return (op.norm_weight ? launch_linear<Bf16, true> : launch_linear<Bf16, false>)(context, op, op.in, scratch);
   const Tensor normed{scratch, op.in.dtype, op.in.rows, op.in.cols, op.in.cols};
-  if (op.norm_weight) run(context, Norm{normed, op.in, op.norm_weight, {}, {}, op.epsilon});
+  if (op.norm_weight) run(context, Norm{normed, op.in, op.norm_weight, {}, {}, op.epsilon, false, op.gain_offset});
   launch_linear<Fp16, false>(context, op, op.norm_weight ? normed : op.in, scratch + normed.bytes());
 }
 

@@ -78,7 +78,7 @@ void run_linear(const Context& context, const FusedLinear& op) {
   const Tensor normed{context.workspace.data(), op.in.dtype, rows, op.in.cols, op.in.cols};
   const Tensor ranks{normed.data + normed.bytes(), op.in.dtype, rows, op.lora_a.rows, op.lora_a.rows};
   const Tensor& in = op.norm_weight ? normed : op.in;
-  if (op.norm_weight) run(context, Norm{normed, op.in, op.norm_weight, {}, {}, op.epsilon});
+  if (op.norm_weight) run(context, Norm{normed, op.in, op.norm_weight, {}, {}, op.epsilon, false, op.gain_offset});
   if (op.lora_a) run_skinny(context, ranks, in, op.lora_a);
   if (op.adapters.slots) run(context, KeepRanks{ranks, op.adapters});
 
@@ -95,7 +95,8 @@ void run_linear(const Context& context, const FusedLinear& op) {
                          narrow(op.out.cols),
                          narrow(op.weight.rows),
                          narrow(in.cols),
-                         narrow(ranks.cols)};
+                         narrow(ranks.cols),
+                         op.function};
     for (int i = 0, first_row = 0; i < FusedLinear::kMaxSlices; ++i) {
       linear.first_rows[i] = first_row;
       if (i >= std::ssize(op.quantized)) continue;

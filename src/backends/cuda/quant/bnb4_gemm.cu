@@ -320,7 +320,7 @@ void reduce_partials(const Context& context, const Linear<T>& op) {
     if (op.gated()) {
       Floats<4> up = op.stream_k.total(row, op.cols + col);
       if (op.bias != nullptr) add(up, load<4>(op.bias + op.cols + col));
-      for (int i = 0; i < 4; ++i) value[i] *= sigmoid(value[i]) * up[i];
+      for (int i = 0; i < 4; ++i) value[i] = activated(value[i], op.function) * up[i];
     }
     store(op.out[row] + col, value);
   });

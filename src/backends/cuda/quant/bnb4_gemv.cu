@@ -68,7 +68,7 @@ class Gemv {
           value += shared_.partials[warp + tile][row][i];
         }
       }
-      if (op_.gated()) value *= sigmoid(value) * __shfl_down_sync(kFullMask, value, kTile / 2);
+      if (op_.gated()) value = activated(value, op_.function) * __shfl_down_sync(kFullMask, value, kTile / 2);
       if (row < op_.rows && col < op_.cols) op_.out[row][col] = value;
     }
   }

@@ -4,7 +4,7 @@
 // accumulate over a group of weights that share a scale, which is then applied in fp32.
 #pragma once
 
-#include "backends/cuda/device.cuh"
+#include "backends/cuda/elementwise/activation.cuh"
 #include "ops/bnb4_codes.h"
 
 namespace onefit::cuda {
@@ -24,6 +24,7 @@ struct Bnb4Linear {
   Matrix<T> out, in, addend, lora_b, rank_values;
   const T* bias;
   int rows, cols, weight_rows, size_k, ranks;
+  Activation function;
   Bnb4View slices[FusedLinear::kMaxSlices];
   int first_rows[FusedLinear::kMaxSlices];
 
