@@ -12,7 +12,7 @@ namespace onefit::bench {
 
 class Timer {
  public:
-  explicit Timer(int64_t bytes = 8 * kGiB) : device_(cuda::make_backend(0), cuda::probe(0).target, bytes) {
+  explicit Timer(int64_t bytes = 8 * kGiB) : device_(open(bytes)) {
     require(device_.commit(bytes), "The GPU has too little free memory.");
   }
 
@@ -53,6 +53,11 @@ class Timer {
   }
 
  private:
+  static Device open(int64_t bytes) {
+    cuda::require_device(0);
+    return {cuda::make_backend(0), cuda::probe(0).target, bytes};
+  }
+
   Device device_;
   uint64_t key_ = 0;
   int64_t graphs_ = 0;
