@@ -1,23 +1,95 @@
 #include "cache/layout.h"
 
+#include <limits>
+#include <map>
+#include <numeric>
 #include <utility>
 
 namespace onefit {
+namespace {
 
-CacheLayout::CacheLayout(const std::vector<StateSpec>& states, DType dtype) : dtype_(dtype) {
-  offsets_.reserve(states.size());
-  for (const StateSpec& state : states)
-    offsets_.push_back(std::visit([this](const auto& kind) { return place(kind); }, state));
-  expect(page_elements_ > 0, "a sublayer with paged state");
+/// For each window, the elements that its sublayers take of a page.
+using SizesByWindow = std::map<int, std::vector<int64_t>>;
+
+/// Lays sublayers into pages in their order, and opens another page when one does not fit.
+struct PagePacker {
+  int64_t page_elements = 0;
+  int64_t pages = 1;
+  int64_t used = 0;  ///< Of the last page.
+
+  /// Returns its offset in the last page.
+  int64_t add(int64_t size) {
+    if (used + size > page_elements) {
+      ++pages;
+      used = 0;
+    }
+    return std::exchange(used, used + size);
+  }
+};
+
+/// The share of each group's pages that stays empty, summed, and a price for each page table that a step uploads.
+double packing_cost(const SizesByWindow& groups, int64_t page_elements) {
+  constexpr double kTableCost = 0.005;
+  double cost = 0;
+  for (const auto& [window, sizes] : groups) {
+    if (std::ranges::max(sizes) > page_elements) return std::numeric_limits<double>::infinity();
+    PagePacker packer{page_elements};
+    for (const int64_t size : sizes) packer.add(size);
+    const auto needed = static_cast<double>(std::reduce(sizes.begin(), sizes.end()));
+    cost += static_cast<double>(packer.pages) * (static_cast<double>(page_elements) / needed + kTableCost) - 1;
+  }
+  return cost;
 }
 
-int64_t CacheLayout::place(const PagedKv& state) {
-  return std::exchange(page_elements_, page_elements_ + state.heads.page_size());
+/// The cheapest of the sizes that the first sublayers of a group fill exactly. With one group that is all of them.
+int64_t choose_page_elements(const SizesByWindow& groups) {
+  std::pair<double, int64_t> best{std::numeric_limits<double>::infinity(), 0};
+  for (const auto& [window, sizes] : groups) {
+    int64_t elements = 0;
+    for (const int64_t size : sizes) {
+      elements += size;
+      best = std::min(best, {packing_cost(groups, elements), elements});
+    }
+  }
+  return best.second;
 }
 
-int64_t CacheLayout::place(const RecurrentState& state) {
-  constexpr int64_t kPack = 8;  // so that kernels may use vector accesses
-  return std::exchange(state_elements_, state_elements_ + round_up(state.elements, kPack));
+}  // namespace
+
+CacheLayout::CacheLayout(const std::vector<StateSpec>& states, DType dtype) : dtype_(dtype), places_(states.size()) {
+  const auto in_whole_rows = [dtype](int64_t bytes) { return round_up(bytes, kStateRowBytes) / size_of(dtype); };
+  SizesByWindow sizes;
+  std::map<int, std::vector<size_t>> members;
+  for (size_t sublayer = 0; sublayer < states.size(); ++sublayer) {
+    if (const auto* paged = std::get_if<PagedKv>(&states[sublayer])) {
+      sizes[paged->heads.window].push_back(paged->heads.page_size());
+      members[paged->heads.window].push_back(sublayer);
+    } else if (const auto* state = std::get_if<RecurrentState>(&states[sublayer])) {
+      places_[sublayer].offset = state_elements_;
+      state_elements_ +=
+          in_whole_rows(state->floats * size_of(DType::f32)) + in_whole_rows(state->elements * size_of(dtype));
+    }
+  }
+  expect(!sizes.empty(), "a sublayer with paged state");
+  page_elements_ = in_whole_rows(choose_page_elements(sizes) * size_of(dtype));
+
+  int64_t tables = 0;
+  for (const auto& [window, own] : sizes) {
+    PagePacker packer{page_elements_};
+    for (size_t i = 0; i < own.size(); ++i) {
+      const int64_t offset = packer.add(own[i]);
+      places_[members[window][i]] = {.table = tables + packer.pages - 1, .offset = offset};
+    }
+    groups_.push_back({.window = window, .width = packer.pages});
+    tables += packer.pages;
+    if (window == 0) full_attention_elements_ = std::ranges::max(own);
+  }
+}
+
+int64_t CacheLayout::sequence_pages(int64_t length, int64_t chunk) const {
+  int64_t pages = state_pages();
+  for (const PageGroup& group : groups_) pages += group.width * group.most_blocks(length, chunk);
+  return pages;
 }
 
 }  // namespace onefit

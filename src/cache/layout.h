@@ -1,6 +1,7 @@
 // Where each sublayer's state lies in the pages of the one pool.
 #pragma once
 
+#include <algorithm>
 #include <variant>
 #include <vector>
 
@@ -10,14 +11,18 @@ namespace onefit {
 
 struct NoState {};
 
-/// Keys and values for every token.
+/// Keys and values for every token that is in the window.
 struct PagedKv {
   Heads heads;
 };
 
-/// A fixed size for each sequence, whatever its length.
+/// A page, and each sublayer's recurrent state, are multiples of this. So an aligned row never crosses a page.
+constexpr int64_t kStateRowBytes = 512;
+
+/// A fixed size for each sequence, whatever its length. The floats come first, and the elements start on a new row.
 struct RecurrentState {
-  int64_t elements = 0;
+  int64_t elements = 0;  ///< In the pool's dtype.
+  int64_t floats = 0;    ///< In fp32.
 };
 
 /// What a sublayer keeps of a sequence between the steps of generation.
@@ -25,8 +30,26 @@ using StateSpec = std::variant<NoState, PagedKv, RecurrentState>;
 
 constexpr int64_t pages_for(int64_t tokens) { return ceil_div(tokens, kPageTokens); }
 
-/// A page holds either the keys and values of `kPageTokens` tokens, with every sublayer's part side by side, or a
-/// piece of one sequence's recurrent state, in which the sublayers' parts lie end to end over `state_pages` pages.
+/// The attention sublayers that have the same window. Their keys and values for one block of `kPageTokens` tokens fill
+/// `width` pages, which are taken and given back together. So a sequence has `width` page tables for the group.
+struct PageGroup {
+  int window = 0;  ///< Zero is full attention.
+  int64_t width = 0;
+
+  /// The first block that the tokens of `block` attend to.
+  int64_t first_visible(int64_t block) const {
+    return window > 0 ? std::max<int64_t>(0, block - pages_for(window - 1)) : 0;
+  }
+
+  /// The most blocks that a sequence of that length holds: in decoding, or to prefill `chunk` tokens at a time.
+  int64_t most_blocks(int64_t length, int64_t chunk = 0) const {
+    return std::min(pages_for(length), pages_for(window > 0 ? window - 1 : length) + 1 + pages_for(chunk));
+  }
+};
+
+/// All pages have one size. A page holds either the keys and values of `kPageTokens` tokens for some sublayers of one
+/// group, side by side, or a piece of one sequence's recurrent state, in which the sublayers' parts lie end to end over
+/// `state_pages` pages.
 class CacheLayout {
  public:
   /// One state for each sublayer, of which at least one is paged.
@@ -35,8 +58,17 @@ class CacheLayout {
   int64_t page_bytes() const { return page_elements_ * size_of(dtype_); }
   int64_t state_pages() const { return ceil_div(state_elements_, page_elements_); }
 
-  /// With which one sequence of that length can run. It may read a cached state while it writes its own.
-  int64_t least_pages(int64_t tokens) const { return pages_for(tokens) + 2 * state_pages(); }
+  /// Full attention, if there is any, comes first. Page tables are numbered through the groups in this order.
+  const std::vector<PageGroup>& groups() const { return groups_; }
+
+  /// What the largest sublayer with full attention reads of one page. Zero if there is none.
+  int64_t full_attention_bytes() const { return full_attention_elements_ * size_of(dtype_); }
+
+  /// The most that a sequence of that length holds: in decoding, or to prefill `chunk` tokens at a time.
+  int64_t sequence_pages(int64_t length, int64_t chunk = 0) const;
+
+  /// With which one such sequence can run. It may read a cached state while it writes its own.
+  int64_t least_pages(int64_t length, int64_t chunk = 0) const { return sequence_pages(length, chunk) + state_pages(); }
 
   /// [pages, page elements]
   Tensor pool_at(std::byte* address, int64_t pages) const {
@@ -44,17 +76,23 @@ class CacheLayout {
   }
 
   /// In elements: within a page for `PagedKv`, and within the whole state for `RecurrentState`.
-  int64_t offset_of(size_t sublayer) const { return offsets_.at(sublayer); }
+  int64_t offset_of(size_t sublayer) const { return places_.at(sublayer).offset; }
+
+  /// The page table of a sublayer with `PagedKv`.
+  int64_t table_of(size_t sublayer) const { return places_.at(sublayer).table; }
 
  private:
-  int64_t place(NoState /*state*/) { return 0; }
-  int64_t place(const PagedKv& state);
-  int64_t place(const RecurrentState& state);
+  struct Place {
+    int64_t table = 0;
+    int64_t offset = 0;
+  };
 
   DType dtype_;
   int64_t page_elements_ = 0;
   int64_t state_elements_ = 0;
-  std::vector<int64_t> offsets_;
+  int64_t full_attention_elements_ = 0;
+  std::vector<PageGroup> groups_;
+  std::vector<Place> places_;
 };
 
 /// The pages of some sequences' recurrent state, each i32 [sequences, state pages]. A step reads the state from the
@@ -63,7 +101,8 @@ struct StateTables {
   Tensor read, write;
 };
 
-/// What one attention sublayer reads and writes in a generation step. Index tensors are i32 [count, 1].
+/// What one attention sublayer reads and writes in a generation step. Index tensors are i32 [count, 1]. A page table
+/// has no entries behind the window, so it may start before `pages` does.
 struct KvAccess {
   Tensor cache;           ///< [pages, its page size]
   Tensor slots;           ///< [rows]: where each row's key and value go, as page x `kPageTokens` + token.
@@ -77,15 +116,15 @@ struct KvAccess {
 /// rest are prefill chunks.
 struct CacheAccess {
   const CacheLayout* layout = nullptr;
-  Tensor pool;  ///< [pages, page elements]
-  KvAccess tables;
+  Tensor pool;                   ///< [pages, page elements]
+  std::vector<KvAccess> tables;  ///< One for each page table, with no `cache` yet.
   StateTables decode_states, prefill_states;
   int64_t max_length = 0;
 
-  int64_t decoding_rows() const { return tables.decode_starts.rows; }
+  int64_t decoding_rows() const { return tables.front().decode_starts.rows; }
 
   KvAccess kv(size_t sublayer, const Heads& heads) const {
-    KvAccess own = tables;
+    KvAccess own = tables[layout->table_of(sublayer)];
     own.cache = pool.col_range(layout->offset_of(sublayer), heads.page_size());
     return own;
   }

@@ -1,37 +1,51 @@
 #include "cache/page_pool.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 namespace onefit {
 
+int64_t PagePool::unused() const {
+  return std::ssize(queues_[kEmpty]) + std::ssize(queues_[kUnlikely]) + std::ssize(queues_[kLikely]);
+}
+
 bool PagePool::grow_to(int64_t count) {
   if (count > limit_ || !commit_(count)) return false;
-  const auto first_old = unused_.begin();
+  const auto first_old = queues_[kEmpty].begin();
   for (auto page = static_cast<int32_t>(pages_.size()); page < count; ++page) {
-    pages_.push_back({.place = unused_.insert(first_old, page)});
+    pages_.push_back({.place = queues_[kEmpty].insert(first_old, page)});
   }
   return true;
 }
 
-void PagePool::share(PageTable& table, int32_t page) {
-  if (pages_[page].users++ == 0) unused_.erase(pages_[page].place);
+bool PagePool::has_room_for(int64_t count) {
+  const int64_t needed = held() + count;
+  if (needed <= std::ssize(pages_)) return true;
+  // Committing is slow, so take some ahead where the device has it.
+  return needed <= limit_ && (grow_to(std::min(limit_, needed + needed / 4)) || grow_to(needed));
+}
+
+void PagePool::hold(PageTable& table, int32_t page) {
+  if (pages_[page].users++ == 0) queues_[pages_[page].queue].erase(pages_[page].place);
   table.push_back(page);
+}
+
+void PagePool::share(PageTable& table, std::span<const int32_t> pages) {
+  for (const int32_t page : pages) hold(table, page);
 }
 
 /// An unused page, to be written.
 void PagePool::take(PageTable& table, int32_t page) {
-  share(table, page);
+  hold(table, page);
   if (const auto on_evict = std::exchange(pages_[page].on_evict, nullptr)) on_evict();
 }
 
 bool PagePool::extend(PageTable& table, int64_t count) {
-  const int64_t missing = count - std::ssize(table) - std::ssize(unused_);
-  if (const int64_t needed = std::ssize(pages_) + missing; missing > 0) {
-    // Committing is slow, so take some ahead where the device has it.
-    if (needed > limit_ || !(grow_to(std::min(limit_, needed + needed / 4)) || grow_to(needed))) return false;
+  if (!has_room_for(count - std::ssize(table))) return false;
+  while (std::ssize(table) < count) {
+    take(table, std::ranges::find_if(queues_, [](const auto& queue) { return !queue.empty(); })->front());
   }
-  while (std::ssize(table) < count) take(table, unused_.front());
   return true;
 }
 
@@ -46,17 +60,26 @@ bool PagePool::take_run(PageTable& table, int64_t count) {
 }
 
 void PagePool::release(PageTable& table) {
-  // Last page first: a cached page is of no use once the one before it has gone.
-  std::for_each(table.rbegin(), table.rend(), [this](int32_t index) {
-    Page& page = pages_[index];
-    if (--page.users == 0) page.place = unused_.insert(page.on_evict ? unused_.end() : unused_.begin(), index);
-  });
+  release(table, Reuse::likely);
   table.clear();
 }
 
-void PagePool::forget(int32_t page) {
-  pages_[page].on_evict = nullptr;
-  if (pages_[page].users == 0) unused_.splice(unused_.begin(), unused_, pages_[page].place);
+void PagePool::release(std::span<const int32_t> pages, Reuse reuse) {
+  // Last page first: a cached page is of no use once the one before it has gone.
+  for (const int32_t index : std::views::reverse(pages)) {
+    Page& page = pages_[index];
+    if (--page.users > 0) continue;
+    page.queue = !page.on_evict ? kEmpty : (reuse == Reuse::likely ? kLikely : kUnlikely);
+    std::list<int32_t>& queue = queues_[page.queue];
+    page.place = queue.insert(page.on_evict ? queue.end() : queue.begin(), index);
+  }
+}
+
+void PagePool::forget(int32_t index) {
+  Page& page = pages_[index];
+  page.on_evict = nullptr;
+  if (page.users > 0) return;
+  queues_[kEmpty].splice(queues_[kEmpty].begin(), queues_[std::exchange(page.queue, kEmpty)], page.place);
 }
 
 }  // namespace onefit

@@ -1,97 +1,202 @@
 #include "cache/prefix_cache.h"
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 namespace onefit {
+namespace {
 
-PrefixCache::Key PrefixCache::key_of(Prefix before, std::span<const int32_t> tokens, int64_t page) {
-  Key key{before, {}};
-  std::ranges::copy(tokens.subspan(page * kPageTokens, kPageTokens), key.second.begin());
-  return key;
+/// A branch that is nearer to the hit is not worth a snapshot. Each turn of a chat makes such a one.
+constexpr int64_t kLeastBranchTokens = int64_t{2} * kPageTokens;
+
+std::span<const int32_t> block_of(std::span<const int32_t> tokens, int64_t block) {
+  return tokens.subspan(block * kPageTokens, kPageTokens);
 }
 
-std::vector<PrefixCache::Entry> PrefixCache::match(Prefix root, std::span<const int32_t> tokens) const {
-  std::vector<Entry> matched;
-  while (std::ssize(matched) < std::ssize(tokens) / kPageTokens) {
-    const auto found =
-        entries_.find(key_of(matched.empty() ? root : matched.back().prefix, tokens, std::ssize(matched)));
-    if (found == entries_.end()) break;
-    matched.push_back(found->second);
-  }
-  return matched;
+std::span<const int32_t> pages_of(const BlockTable& table, const PageGroup& group, int64_t block) {
+  return std::span(table.pages).subspan((block - table.first) * group.width, group.width);
 }
 
-bool PrefixCache::is_worth_waiting(Prefix root, std::span<const int32_t> tokens) const {
-  if (promised_.empty()) return false;
-  const std::vector<Entry> matched = match(root, tokens);
-  for (const Entry& entry : std::views::reverse(matched)) {
-    if (snapshots_.contains(entry.prefix)) return false;
-    if (promised_.contains(entry.prefix)) return true;
-  }
-  return false;
+/// The size of the table if it reaches to block `end`. It never shrinks.
+int64_t size_up_to(const BlockTable& table, const PageGroup& group, int64_t end) {
+  return std::max(std::ssize(table.pages), (end - table.first) * group.width);
 }
 
-void PrefixCache::reuse(SequencePages& pages, Prefix root, std::span<const int32_t> tokens) {
-  std::vector<Entry> matched = match(root, tokens);
-  if (state_pages_ > 0 && is_on_) {
-    const int64_t branch = std::ssize(matched);
-    while (!matched.empty() && !snapshots_.contains(matched.back().prefix)) matched.pop_back();
-    for (const int64_t page : std::set<int64_t, std::greater<>>{std::ssize(tokens) / kPageTokens, branch}) {
-      if (page > std::ssize(matched)) pages.snapshot_points.push_back(page * kPageTokens);
+}  // namespace
+
+PrefixCache::Match PrefixCache::match(int64_t adapter, std::span<const int32_t> tokens) {
+  Match found;
+  Node* last = nullptr;
+  std::vector<int64_t> gap_ends(groups_.size());  // from these blocks on, each group has all
+  const auto can_compute = [&](int64_t block) {
+    for (size_t group = 0; group < groups_.size(); ++group) {
+      if (gap_ends[group] > groups_[group].first_visible(block)) return false;
     }
+    return true;
+  };
+  int64_t blocks = 0;
+  while (blocks < std::ssize(tokens) / kPageTokens) {
+    Node* node = tree_.find(adapter, last, block_of(tokens, blocks));
+    if (node == nullptr) break;
+    found.path.push_back(last = node);
+    ++blocks;
+    for (size_t group = 0; group < groups_.size(); ++group) {
+      if (node->kv[group].empty()) gap_ends[group] = blocks;
+    }
+    if (can_compute(blocks) && (state_pages_ == 0 || !node->snapshot.empty())) found.hit = blocks * kPageTokens;
   }
-  for (const Entry& entry : matched) pool_.share(pages.kv, entry.page);
-  pages.named = std::ssize(matched);
-  pages.prefix = matched.empty() ? root : matched.back().prefix;
-  if (const auto snapshot = snapshots_.find(pages.prefix); snapshot != snapshots_.end()) {
-    for (const int32_t page : snapshot->second) pool_.share(pages.parent, page);
+  if (state_pages_ == 0 || !can_compute(blocks)) return found;
+
+  const auto rest = tokens.subspan(blocks * kPageTokens);
+  for (int64_t count = std::min<int64_t>(std::ssize(rest), kPageTokens - 1); count > 0; --count) {
+    Node* ending = tree_.find(adapter, last, rest.first(count));
+    if (ending == nullptr || ending->snapshot.empty() || std::ranges::any_of(ending->kv, &PageTable::empty)) continue;
+    found.path.push_back(ending);
+    found.hit = blocks * kPageTokens + count;
+    break;
   }
+  return found;
 }
 
-bool PrefixCache::extend(SequencePages& pages, int64_t tokens) {
-  return pool_.extend(pages.state, state_pages_) && pool_.extend(pages.kv, pages_for(tokens));
+bool PrefixCache::is_worth_waiting(int64_t adapter, std::span<const int32_t> tokens) {
+  if (promised_.empty()) return false;
+  const auto [path, hit] = match(adapter, tokens);
+  return std::any_of(path.begin() + pages_for(hit), path.end(),
+                     [this](const Node* node) { return promised_.contains(node); });
+}
+
+int64_t PrefixCache::reuse(SequencePages& pages, int64_t adapter, std::span<const int32_t> tokens, int64_t common) {
+  pages.kv.resize(groups_.size());
+  if (!is_on_) return 0;
+  const auto [path, hit] = match(adapter, tokens);
+  pages.adapter = adapter;
+  pages.published = hit / kPageTokens;
+  pages.origin = pages.tip = pages.published > 0 ? path[pages.published - 1] : nullptr;
+  PrefixTree::pin(pages.tip);
+  if (hit % kPageTokens > 0) pages.ending = path.back();
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    BlockTable& table = pages.kv[group];
+    table.first = groups_[group].first_visible(pages.published);
+    for (int64_t block = table.first; block < pages_for(hit); ++block) pool_.share(table.pages, path[block]->kv[group]);
+  }
+  if (hit > 0) pool_.share(pages.parent, path[pages_for(hit) - 1]->snapshot);
+
+  const int64_t branch = std::ssize(path) * kPageTokens;
+  const int64_t last = common / kPageTokens * kPageTokens;
+  pages.checkpoints = {pages.published * kPageTokens};
+  if (branch >= hit + kLeastBranchTokens && branch < last) pages.checkpoints.push_back(branch);
+  if (last > hit) pages.checkpoints.push_back(last);
+  return hit;
+}
+
+bool PrefixCache::extend(SequencePages& pages, int64_t length) {
+  const auto size_of_group = [&](size_t group) {
+    const BlockTable& table = pages.kv[group];
+    const int64_t end = std::min(pages_for(length), table.first + groups_[group].most_blocks(length));
+    return size_up_to(table, groups_[group], end);
+  };
+  int64_t missing = state_pages_ - std::ssize(pages.state);
+  for (size_t group = 0; group < groups_.size(); ++group)
+    missing += size_of_group(group) - std::ssize(pages.kv[group].pages);
+  if (missing == 0) return true;
+  if (!pool_.has_room_for(missing)) return false;
+  pool_.extend(pages.state, state_pages_);
+  for (size_t group = 0; group < groups_.size(); ++group) pool_.extend(pages.kv[group].pages, size_of_group(group));
+  // Now that the sequence will run, the block that it continues is its own.
+  if (pages.ending != nullptr) tree_.remove(*std::exchange(pages.ending, nullptr));
+  return true;
+}
+
+int64_t PrefixCache::stretch(SequencePages& pages, int64_t end) {
+  int64_t blocks = pages_for(end);
+  int64_t held = blocks;
+  for (size_t group = 0; group < groups_.size(); ++group)
+    held = std::min(held, pages.kv[group].first + std::ssize(pages.kv[group].pages) / groups_[group].width);
+  for (; blocks > held; blocks = (held + blocks) / 2) {
+    int64_t missing = 0;
+    for (size_t group = 0; group < groups_.size(); ++group)
+      missing += size_up_to(pages.kv[group], groups_[group], blocks) - std::ssize(pages.kv[group].pages);
+    if (!pool_.has_room_for(missing)) continue;
+    for (size_t group = 0; group < groups_.size(); ++group)
+      pool_.extend(pages.kv[group].pages, size_up_to(pages.kv[group], groups_[group], blocks));
+    break;
+  }
+  return std::min(end, blocks * kPageTokens);
+}
+
+int64_t PrefixCache::stop_within(const SequencePages& pages, int64_t begin, int64_t end) const {
+  if (state_pages_ == 0) return end;
+  const auto next = std::ranges::upper_bound(pages.checkpoints, begin);
+  return next == pages.checkpoints.end() ? end : std::min(end, *next);
+}
+
+/// As that of the tip.
+void PrefixCache::offer_block(const SequencePages& pages, int64_t block) {
+  for (size_t group = 0; group < groups_.size(); ++group)
+    tree_.offer(*pages.tip, pages.tip->kv[group], pages_of(pages.kv[group], groups_[group], block));
 }
 
 void PrefixCache::publish(SequencePages& pages, std::span<const int32_t> tokens) {
-  for (; is_on_ && pages.named < std::ssize(tokens) / kPageTokens; ++pages.named) {
-    const int32_t page = pages.kv[pages.named];
-    const auto inserted = entries_.try_emplace(key_of(pages.prefix, tokens, pages.named), Entry{++last_prefix_, page});
-    pages.prefix = inserted.first->second.prefix;
-    if (!inserted.second) continue;
-    pool_.keep(page, [this, entry = inserted.first] {
-      drop_snapshot(entry->second.prefix);
-      entries_.erase(entry);
-    });
+  for (; is_on_ && pages.published < std::ssize(tokens) / kPageTokens; ++pages.published) {
+    pages.tip = &tree_.descend(pages.adapter, pages.tip, block_of(tokens, pages.published));
+    offer_block(pages, pages.published);
   }
 }
 
+bool PrefixCache::wants_snapshot(const SequencePages& pages, int64_t position) const {
+  return state_pages_ > 0 && position == pages.published * kPageTokens &&
+         std::ranges::binary_search(pages.checkpoints, position);
+}
+
 void PrefixCache::promise(const SequencePages& pages, int64_t position) {
-  const bool is_point = !pages.snapshot_points.empty() && pages.snapshot_points.back() == position;
-  if (is_point && pages.named * kPageTokens == position) promised_.insert(pages.prefix);
+  if (wants_snapshot(pages, position)) promised_.insert(pages.tip);
 }
 
 void PrefixCache::advance(SequencePages& pages, std::span<const int32_t> tokens) {
   pool_.release(pages.parent);
-  if (pages.snapshot_points.empty() || pages.snapshot_points.back() != std::ssize(tokens)) return;
-  pages.snapshot_points.pop_back();
   publish(pages, tokens);
-  PageTable fresh;
-  if (snapshots_.contains(pages.prefix) || !pool_.extend(fresh, state_pages_)) return;
-  pages.parent = std::exchange(pages.state, std::move(fresh));
-  snapshots_[pages.prefix] = pages.parent;
-  for (const int32_t page : pages.parent) pool_.keep(page, [this, prefix = pages.prefix] { drop_snapshot(prefix); });
+  for (size_t index = 0; index < groups_.size(); ++index) {
+    const PageGroup& group = groups_[index];
+    BlockTable& table = pages.kv[index];
+    const int64_t first = group.first_visible(std::ssize(tokens) / kPageTokens);
+    if (first == table.first) continue;
+    // Most of a long sequence's pages pass through here, and must not push the useful ones out of the cache.
+    for (int64_t block = table.first; block < first; ++block) {
+      const bool is_wanted = std::ranges::any_of(pages.checkpoints, [&](int64_t position) {
+        return group.first_visible(position / kPageTokens) <= block && block < position / kPageTokens;
+      });
+      pool_.release(pages_of(table, group, block), is_wanted ? Reuse::likely : Reuse::unlikely);
+    }
+    table.pages.erase(table.pages.begin(), table.pages.begin() + (first - table.first) * group.width);
+    table.first = first;
+  }
 }
 
-void PrefixCache::drop_snapshot(Prefix prefix) {
-  const auto snapshot = snapshots_.extract(prefix);
-  if (snapshot.empty()) return;
-  for (const int32_t page : snapshot.mapped()) pool_.forget(page);
+void PrefixCache::snapshot(SequencePages& pages, int64_t position) {
+  if (!wants_snapshot(pages, position)) return;
+  pages.origin = pages.tip;
+  PageTable fresh;
+  if (!pages.tip->snapshot.empty() || !pool_.extend(fresh, state_pages_)) return;
+  pages.parent = std::exchange(pages.state, std::move(fresh));
+  tree_.offer(*pages.tip, pages.tip->snapshot, pages.parent);
+}
+
+void PrefixCache::publish_ending(SequencePages& pages, std::span<const int32_t> tokens) {
+  if (!is_on_ || state_pages_ == 0 || tokens.empty()) return;
+  if (const auto rest = tokens.subspan(pages.published * kPageTokens); !rest.empty()) {
+    pages.tip = &tree_.descend(pages.adapter, pages.tip, rest);
+    offer_block(pages, pages.published);
+  }
+  tree_.offer(*pages.tip, pages.tip->snapshot, pages.state);
 }
 
 void PrefixCache::release(SequencePages& pages) {
-  for (PageTable* table : {&pages.kv, &pages.state, &pages.parent}) pool_.release(*table);
+  // What is released last is evicted last. The snapshot that it came from has been in use until now.
+  pool_.release(pages.state);
+  if (pages.origin != nullptr) pool_.share(pages.parent, pages.origin->snapshot);
+  pool_.release(pages.parent);
+  for (auto table = pages.kv.rbegin(); table != pages.kv.rend(); ++table) pool_.release(table->pages);
+  tree_.unpin(pages.tip);
   pages = {};
 }
 

@@ -1,51 +1,68 @@
 // Each sequence's pages, and the prefix cache through which sequences share them.
 #pragma once
 
-#include <array>
-#include <map>
 #include <set>
-#include <span>
 
 #include "cache/layout.h"
-#include "cache/page_pool.h"
+#include "cache/prefix_tree.h"
 
 namespace onefit {
 
-/// Names a run of full pages by their tokens. Names are never reused, so a match is exact. The empty run is zero or,
-/// under an adapter, minus its id.
-using Prefix = int64_t;
-
-struct SequencePages {
-  PageTable kv;
-  int64_t named = 0;  ///< The cache has seen this many of the first ones,
-  Prefix prefix = 0;  ///< and knows them by this name.
-  PageTable state;    ///< Its own recurrent state.
-  PageTable parent;   ///< After a fork: the snapshot that its next step starts from, in place of `state`.
-  /// The positions, from the last to the first, at which a prefill chunk is to end and leave a snapshot.
-  std::vector<int64_t> snapshot_points;
-
-  const PageTable& state_to_read() const { return parent.empty() ? state : parent; }
+/// A sequence's pages in one group.
+struct BlockTable {
+  int64_t first = 0;  ///< The blocks before this one are behind the window, and have been given back.
+  PageTable pages;    ///< [blocks from `first` on, the group's width]
 };
 
-/// Keys and values are shared page by page. Recurrent state exists only for the latest token, so it is shared through
-/// snapshots, which forks read and never write. A hit is the longest prefix for which both are there.
+struct SequencePages {
+  std::vector<BlockTable> kv;  ///< For each group.
+  PageTable state;             ///< Its own recurrent state.
+  PageTable parent;            ///< After a fork: the snapshot that its next step starts from, in place of `state`.
+
+  const PageTable& state_to_read() const { return parent.empty() ? state : parent; }
+
+  // The prefix cache's accounts.
+  int64_t adapter = 0;
+  int64_t published = 0;               ///< The tree has seen this many blocks,
+  PrefixTree::Node* tip = nullptr;     ///< and this, which is pinned, is the last of them.
+  PrefixTree::Node* origin = nullptr;  ///< The latest on that path whose snapshot it has used.
+  PrefixTree::Node* ending = nullptr;  ///< Another sequence's last tokens, which it is about to continue.
+  std::vector<int64_t> checkpoints;    ///< Ascending block boundaries, in tokens, where later hits are likely to end.
+};
+
+/// A hit is the longest prefix for which every group has what it needs: all blocks for full attention, the last window
+/// for sliding layers, and a snapshot for recurrent ones, whose state exists only for the latest token. Forks read a
+/// snapshot and never write it.
 class PrefixCache {
  public:
-  /// The pool must outlive it, and hand out no page after it has gone.
-  PrefixCache(PagePool& pool, int64_t state_pages, bool is_on)
-      : pool_(pool), state_pages_(state_pages), is_on_(is_on) {}
+  /// The pool and the layout must outlive it, and the pool must hand out no page after it has gone.
+  PrefixCache(PagePool& pool, const CacheLayout& layout, bool is_on)
+      : pool_(pool),
+        groups_(layout.groups()),
+        state_pages_(layout.state_pages()),
+        is_on_(is_on),
+        tree_(pool, groups_.size()) {}
 
-  /// Whether the next step will have a snapshot that takes these tokens further than any does now.
-  bool is_worth_waiting(Prefix root, std::span<const int32_t> tokens) const;
+  /// Whether the next step will have a snapshot that takes these tokens further than any hit does now.
+  bool is_worth_waiting(int64_t adapter, std::span<const int32_t> tokens);
 
-  /// Forks an empty sequence from the longest hit within `tokens`. It will leave snapshots at the end of their last
-  /// full page, and where they part from the cached keys, since other prompts are likely to part there too.
-  void reuse(SequencePages& pages, Prefix root, std::span<const int32_t> tokens);
+  /// Forks an empty sequence from the longest hit within `tokens`, and returns its length. The sequence gets a
+  /// checkpoint in the block boundary at or before `common`, and one where it parts from the cached tokens, since other
+  /// prompts are likely to part there too.
+  int64_t reuse(SequencePages& pages, int64_t adapter, std::span<const int32_t> tokens, int64_t common);
 
-  /// Makes room for so many tokens, and for the state. False if the pool has too few.
-  bool extend(SequencePages& pages, int64_t tokens);
+  /// Takes what the sequence cannot run without: the state, all blocks of `length` tokens for full attention, and a
+  /// window's worth for sliding layers. False, with nothing changed, if the pool has too few.
+  bool extend(SequencePages& pages, int64_t length);
 
-  /// Offers the pages that `tokens` fill. Their keys must be written before any later reader runs.
+  /// Takes the sliding layers' pages for a chunk that goes up to `end`, or as many as the pool has. Returns how far the
+  /// chunk can go, which after `extend` is at least one token.
+  int64_t stretch(SequencePages& pages, int64_t end);
+
+  /// How far a chunk from `begin` to `end` goes before it must stop for a snapshot.
+  int64_t stop_within(const SequencePages& pages, int64_t begin, int64_t end) const;
+
+  /// Offers the blocks that `tokens` fill. Their keys must be written before any later reader runs.
   void publish(SequencePages& pages, std::span<const int32_t> tokens);
 
   /// Says that a step under way takes the sequence up to `position`. See `is_worth_waiting`.
@@ -54,36 +71,40 @@ class PrefixCache {
   /// Starts the next step, for which each running sequence is then to `advance`.
   void begin_step() { promised_.clear(); }
 
-  /// The steps so far have taken the sequence through `tokens`. At a snapshot point its state goes to the cache, and
-  /// it forks from that, if there are pages for it.
+  /// The steps so far have taken the sequence through `tokens`. It gives back what no later step reads.
   void advance(SequencePages& pages, std::span<const int32_t> tokens);
+
+  /// After `advance` to a checkpoint: the state goes to the cache and the sequence forks from it, if there are pages.
+  void snapshot(SequencePages& pages, int64_t position);
+
+  /// Before the release of a sequence whose state is that after `tokens`: offers the state, with the last block even if
+  /// it is not full. Nothing is copied, so only one sequence can continue such a block.
+  void publish_ending(SequencePages& pages, std::span<const int32_t> tokens);
 
   /// Empties the sequence. Cached pages keep their content until they are needed.
   void release(SequencePages& pages);
 
   int64_t held_pages() const { return pool_.held(); }
+  int64_t known_blocks() const { return tree_.size(); }
 
  private:
-  using Key = std::pair<Prefix, std::array<int32_t, kPageTokens>>;
+  using Node = PrefixTree::Node;
 
-  struct Entry {
-    Prefix prefix;
-    int32_t page;
+  struct Match {
+    std::vector<Node*> path;  ///< The blocks that the tree knows, with pages or not.
+    int64_t hit = 0;          ///< In tokens.
   };
 
-  static Key key_of(Prefix before, std::span<const int32_t> tokens, int64_t page);
-
-  /// The cached pages that the tokens start with.
-  std::vector<Entry> match(Prefix root, std::span<const int32_t> tokens) const;
-  void drop_snapshot(Prefix prefix);
+  Match match(int64_t adapter, std::span<const int32_t> tokens);
+  bool wants_snapshot(const SequencePages& pages, int64_t position) const;
+  void offer_block(const SequencePages& pages, int64_t block);
 
   PagePool& pool_;
+  const std::vector<PageGroup>& groups_;
   int64_t state_pages_;
   bool is_on_;
-  std::map<Key, Entry> entries_;
-  std::map<Prefix, PageTable> snapshots_;
-  std::set<Prefix> promised_;
-  Prefix last_prefix_ = 0;
+  PrefixTree tree_;
+  std::set<const Node*> promised_;
 };
 
 }  // namespace onefit

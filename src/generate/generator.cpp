@@ -16,7 +16,7 @@ Generator::Generator(Device& device, const Model& model, const GenerationSetting
       pages_(layout_.pool_at(device.arena().open_tail(settings.cache_offset), settings.pages)),
       runner_(device, model, settings, vocabulary, layout_, pages_),
       pool_(settings.pages, [this](int64_t pages) { return commit(pages); }),
-      cache_(pool_, layout_.state_pages(), settings.prefix_caching),
+      cache_(pool_, layout_, settings.prefix_caching),
       slots_(device, model, pool_, pages_) {
   pool_.grow_to(
       std::clamp<int64_t>((device.committed() - settings.cache_offset) / layout_.page_bytes(), 0, settings.pages));
@@ -34,8 +34,8 @@ std::unique_ptr<Batcher> Generator::make_batcher(Distribution reported) {
   return std::make_unique<Batcher>(runner_, cache_, slots_, settings_, reported);
 }
 
-/// One step of that many tokens, shared evenly among `count` new sequences.
-void Generator::run_dummy_step(int64_t count, int64_t tokens) {
+/// One step of that many tokens, shared evenly among `count` sequences, which have `cached` tokens in common.
+void Generator::run_dummy_step(int64_t count, int64_t tokens, int64_t cached) {
   SamplingParams params;
   params.top_p = 0.5;
   params.logit_bias = {{0, 1}};
@@ -45,27 +45,38 @@ void Generator::run_dummy_step(int64_t count, int64_t tokens) {
   std::deque<Sequence> sequences;
   Step step;
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t size = (tokens + i) / count;
+    const int64_t size = cached + (tokens + i) / count;
     requests.push_back({Tokens(size), params});
     Sequence& sequence = sequences.emplace_back(i, requests.back(), results[i], 0, vocabulary_, settings_.length, 0);
-    sequence.held.kv.resize(pages_for(size));
+    for (const PageGroup& group : layout_.groups()) {
+      const int64_t first = group.first_visible(cached / kPageTokens);
+      sequence.held.kv.push_back({first, PageTable((pages_for(size) - first) * group.width)});
+    }
     sequence.held.state.resize(layout_.state_pages());
-    step.push_back({&sequence, 0, size});
+    step.push_back({&sequence, cached, size, cached});
   }
   runner_.launch(std::move(step), {vocabulary_.size}, slots_.model_of(kNoSlot));
 }
 
 void Generator::run_dummy_prompts(int64_t tokens) { run_dummy_step(ceil_div(tokens, settings_.length), tokens); }
 
+/// With a shared prefix too, if so many rows can have one that pays.
+void Generator::run_dummy_decoding(int64_t rows) {
+  run_dummy_step(rows, rows);
+  if ((rows - 1) * ((settings_.length - 1) / kPageTokens) < runner_.least_shared()) return;
+  run_dummy_step(rows, rows, ceil_div(runner_.least_shared(), rows - 1) * kPageTokens);
+}
+
 void Generator::run_dummy() {
   // Ops may take another path for few rows than for many.
   for (const int64_t tokens : {std::min<int64_t>(2, settings_.tokens), settings_.tokens}) run_dummy_prompts(tokens);
-  for (const int64_t rows : {int64_t{1}, settings_.sequences}) run_dummy_step(rows, rows);
+  for (const int64_t rows : {int64_t{1}, settings_.sequences}) run_dummy_decoding(rows);
 }
 
 void Generator::warm_up() {
   for (int64_t tokens = settings_.tokens; tokens > 1; tokens /= 2) run_dummy_prompts(tokens);
-  for (int64_t rows = 1; rows <= settings_.sequences; rows = runner_.padded_rows(rows) + 1) run_dummy_step(rows, rows);
+  for (int64_t rows = 1; rows <= settings_.sequences; rows = runner_.padded_rows(rows) + 1)
+    run_dummy_decoding(runner_.padded_rows(rows));
 }
 
 }  // namespace onefit

@@ -30,7 +30,8 @@ class Generator {
 
  private:
   bool commit(int64_t pages);
-  void run_dummy_step(int64_t count, int64_t tokens);
+  void run_dummy_step(int64_t count, int64_t tokens, int64_t cached = 0);
+  void run_dummy_decoding(int64_t rows);
   void run_dummy_prompts(int64_t tokens);
 
   Device& device_;

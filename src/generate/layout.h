@@ -14,8 +14,14 @@ struct LogitPosition {
 
 /// A step as the arrays that the device reads. The chunks that decode come first.
 struct StepLayout {
-  /// Starts sampling for the sequences that the step takes to their end.
-  explicit StepLayout(Step step);
+  /// The rows' places in one of the cache's page tables. See `KvAccess`.
+  struct Table {
+    std::vector<int32_t> slots, decode_starts, prefill_starts;
+  };
+
+  /// Starts sampling for the sequences that the step takes to their end. For `least_shared`, see
+  /// `find_shared_prefixes`.
+  StepLayout(Step step, const CacheLayout& cache, int64_t least_shared);
 
   /// Whether every row is a sequence that decodes. Such steps differ in nothing but their size.
   bool only_decodes() const { return tokens.size() == sampled.size(); }
@@ -24,12 +30,15 @@ struct StepLayout {
   void pad(int64_t rows);
 
   // One a row.
-  std::vector<int32_t> tokens, positions, slots, adapters;
+  std::vector<int32_t> tokens, positions, adapters;
   // One a decoding row. A source is the row of the last step's samples that holds its token, or -1.
-  std::vector<int32_t> sources, page_starts;
+  std::vector<int32_t> sources;
+  std::vector<SharedPrefix> shared;  ///< Empty unless it pays.
+  // `pages` has the entries of all tables.
+  std::vector<Table> tables;
   std::vector<int32_t> pages;
   // For the prefill chunks.
-  std::vector<int32_t> query_starts{0}, prefill_starts;
+  std::vector<int32_t> query_starts{0};
   // For each chunk in turn, the pages of its recurrent state. See `StateTables`.
   PageTable decode_reads, decode_writes, prefill_reads, prefill_writes;
   // The rows whose logits are needed: those that are sampled from, then those that are scored for a prompt's token.
@@ -42,6 +51,7 @@ struct StepLayout {
 
  private:
   void add_rows(const ScheduledChunk& chunk);
+  void add_pages(const ScheduledChunk& chunk, const std::vector<PageGroup>& groups);
 };
 
 }  // namespace onefit

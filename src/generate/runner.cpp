@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 
+#include "generate/shared_prefixes.h"
 #include "ops/ops.h"
 
 namespace onefit {
@@ -16,6 +18,16 @@ int64_t most_asked(const std::vector<LogitPosition>& positions, std::optional<in
   return most;
 }
 
+/// The most entries that the page tables of a step have together.
+int64_t most_entries(const CacheLayout& cache, const GenerationSettings& settings) {
+  int64_t entries = 0;
+  for (const PageGroup& group : cache.groups()) {
+    const int64_t windows = settings.sequences * group.most_blocks(settings.length, 1) + pages_for(settings.tokens);
+    entries += group.width * std::min(windows, settings.sequences * pages_for(settings.length));
+  }
+  return entries;
+}
+
 }  // namespace
 
 Runner::Runner(Device& device, const Model& model, const GenerationSettings& settings, const Vocabulary& vocabulary,
@@ -25,6 +37,8 @@ Runner::Runner(Device& device, const Model& model, const GenerationSettings& set
       settings_(settings),
       vocabulary_(vocabulary),
       cache_layout_(cache_layout),
+      least_shared_(device.target().is_gpu() && settings.prefix_caching ? least_shared_pages(cache_layout)
+                                                                        : std::numeric_limits<int64_t>::max()),
       pool_(pool) {
   Arena& arena = device.arena();
   edits_ = arena.take(Purpose::logits, DType::i32, settings.tokens, kWords<LogitEdit>);
@@ -41,11 +55,9 @@ int64_t Runner::padded_rows(int64_t rows) const {
   return std::min(settings_.sequences, rows <= 16 ? power : round_up(rows, power / 4));
 }
 
-Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
-  const int64_t tokens = settings_.tokens;
+/// The page tables' entries are the last that a CUDA graph reads, since only they vary in number.
+CacheAccess Runner::stage_cache(const StepLayout& layout, StagingBuffer& staging) const {
   const int64_t sequences = settings_.sequences;
-  const bool has_slots = model_.config().slots.count > 0;
-  StagingBuffer staging(device_);
   const auto add_states = [&](const PageTable& read, const PageTable& write) {
     const int64_t pages = cache_layout_.state_pages();
     if (pages == 0) return StateTables{};
@@ -55,7 +67,30 @@ Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
     return StateTables{add(read), add(write)};
   };
 
-  // What a CUDA graph reads comes first, where its place depends on the number of rows alone.
+  CacheAccess cache{.layout = &cache_layout_, .pool = pool_, .max_length = settings_.length};
+  const Tensor shared = staging.add(layout.shared, sequences);
+  cache.tables.reserve(layout.tables.size());
+  for (const StepLayout::Table& table : layout.tables) {
+    KvAccess& access = cache.tables.emplace_back();
+    access.slots = staging.add(table.slots, settings_.tokens);
+    access.decode_starts = staging.add(table.decode_starts, sequences);
+    access.prefill_starts = staging.add(table.prefill_starts, sequences);
+    if (shared.rows > 0 && std::ssize(cache.tables) <= cache_layout_.groups().front().width) access.shared = shared;
+  }
+  cache.decode_states = add_states(layout.decode_reads, layout.decode_writes);
+  cache.prefill_states = add_states(layout.prefill_reads, layout.prefill_writes);
+  const Tensor pages = staging.add(layout.pages, most_entries(cache_layout_, settings_));
+  for (KvAccess& access : cache.tables) access.pages = pages;
+  return cache;
+}
+
+Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
+  const int64_t tokens = settings_.tokens;
+  const int64_t sequences = settings_.sequences;
+  const bool has_slots = model_.config().slots.count > 0;
+  StagingBuffer staging(device_);
+
+  // What a CUDA graph reads comes first, where its place depends on the graph's key alone.
   Staged staged;
   Batch& batch = staged.batch;
   batch.capacity = tokens;
@@ -63,15 +98,8 @@ Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
   batch.positions = staging.add(layout.positions, tokens);
   staged.sources = staging.add(layout.sources, sequences);
   if (has_slots) batch.adapters = staging.add(layout.adapters, tokens);
-  CacheAccess& cache = batch.cache.emplace(CacheAccess{.layout = &cache_layout_, .pool = pool_});
-  cache.max_length = settings_.length;
-  cache.tables.slots = staging.add(layout.slots, tokens);
-  cache.tables.decode_starts = staging.add(layout.page_starts, sequences);
-  cache.decode_states = add_states(layout.decode_reads, layout.decode_writes);
-  cache.tables.pages = staging.add(layout.pages, sequences * pages_for(settings_.length));
+  batch.cache = stage_cache(layout, staging);
 
-  cache.tables.prefill_starts = staging.add(layout.prefill_starts, sequences);
-  cache.prefill_states = add_states(layout.prefill_reads, layout.prefill_writes);
   batch.sequences = {staging.add(layout.query_starts, sequences + 1), {}, settings_.attention()};
   const Tensor wanted = staging.add(layout.wanted, tokens);
   const Tensor wanted_adapters = has_slots ? staging.add(layout.wanted_adapters, tokens) : Tensor{};
@@ -86,7 +114,7 @@ Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
 }
 
 StepInFlight Runner::launch(Step step, Distribution reported, const Model& model) {
-  StepLayout layout(std::move(step));
+  StepLayout layout(std::move(step), cache_layout_, least_shared_);
   const int64_t samples = std::ssize(layout.sampled);
   const bool is_graph = layout.only_decodes() && &model == &model_;
   if (is_graph) layout.pad(padded_rows(samples));
@@ -105,7 +133,7 @@ StepInFlight Runner::launch(Step step, Distribution reported, const Model& model
       compute_logits(pass, logits_.head(rows), 0);
   };
   // A trainer has two sets of settings, of different lengths, and each has its own addresses.
-  const int64_t graph_key = settings_.length << 32 | batch.tokens.rows;
+  const int64_t graph_key = settings_.length << 32 | batch.tokens.rows << 1 | (layout.shared.empty() ? 0 : 1);
   is_graph ? device_.replay(graph_key, run_model) : run_model();
   if (samples > 0) sample(layout, staged.samplers, reported, launched);
   launched.sampled = std::move(layout.sampled);

@@ -34,6 +34,9 @@ class Runner {
   /// The rows with which a step that only decodes is run. A GPU replays one CUDA graph for each such size.
   int64_t padded_rows(int64_t rows) const;
 
+  /// The reads of a page that shared prefixes must save for a step to use them. Such steps have graphs of their own.
+  int64_t least_shared() const { return least_shared_; }
+
  private:
   /// A step's arrays on the device.
   struct Staged {
@@ -42,6 +45,7 @@ class Runner {
   };
 
   Staged stage(const StepLayout& layout, bool is_graph);
+  CacheAccess stage_cache(const StepLayout& layout, StagingBuffer& staging) const;
   ScoresInFlight score_prompts(const StepLayout& layout, const ForwardPass& pass, const Tensor& targets);
   void sample(const StepLayout& layout, const Tensor& samplers, Distribution reported, StepInFlight& step);
   void score(const Tensor& logits, const Tensor& targets, int64_t first_row, int64_t top, Distribution distribution);
@@ -52,6 +56,7 @@ class Runner {
   const GenerationSettings& settings_;
   const Vocabulary& vocabulary_;
   const CacheLayout& cache_layout_;
+  int64_t least_shared_;
   Tensor pool_;
   Tensor edits_;    // [tokens] LogitEdit
   Tensor logits_;   // [sequences, padded vocabulary]

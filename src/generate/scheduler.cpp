@@ -16,7 +16,7 @@ std::span<const int32_t> reusable_tokens(const Sequence& sequence) {
   return known_tokens(sequence, scoring ? sequence.furthest : sequence.length() - 1);
 }
 
-Prefix root_of(const Sequence& sequence) { return sequence.adapter() != nullptr ? -sequence.adapter()->id : 0; }
+int64_t adapter_of(const Sequence& sequence) { return sequence.adapter() != nullptr ? sequence.adapter()->id : 0; }
 
 }  // namespace
 
@@ -25,7 +25,9 @@ Scheduler::~Scheduler() {
 }
 
 void Scheduler::release(Sequence& sequence) {
-  cache_.publish(sequence.held, known_tokens(sequence, sequence.computed));
+  const std::span<const int32_t> tokens = known_tokens(sequence, sequence.computed);
+  cache_.publish(sequence.held, tokens);
+  if (std::ssize(tokens) == sequence.computed) cache_.publish_ending(sequence.held, tokens);
   cache_.release(sequence.held);
   slots_.release(std::exchange(sequence.slot, kNoSlot));
   sequence.computed = 0;
@@ -56,7 +58,7 @@ bool Scheduler::make_room(Sequence& sequence) {
 
 bool Scheduler::must_wait(const Sequence& sequence) const {
   return (sequence.adapter() != nullptr && !slots_.has_slot_for(*sequence.adapter())) ||
-         cache_.is_worth_waiting(root_of(sequence), reusable_tokens(sequence));
+         cache_.is_worth_waiting(adapter_of(sequence), reusable_tokens(sequence));
 }
 
 bool Scheduler::admit(Sequence& sequence) {
@@ -64,8 +66,8 @@ bool Scheduler::admit(Sequence& sequence) {
     sequence.slot = slots_.hold(*adapter);
     if (sequence.slot == kNoSlot) return false;
   }
-  cache_.reuse(sequence.held, root_of(sequence), reusable_tokens(sequence));
-  const int64_t cached = sequence.held.named * kPageTokens;
+  const int64_t cached =
+      cache_.reuse(sequence.held, adapter_of(sequence), reusable_tokens(sequence), sequence.common_tokens());
   if (!extend(sequence)) {
     release(sequence);
     return false;
@@ -94,8 +96,10 @@ bool Scheduler::start(Step& step, Sequence& sequence) {
 }
 
 void Scheduler::append(Step& step, Sequence& sequence, int64_t most_tokens) {
-  const std::vector<int64_t>& points = sequence.held.snapshot_points;
-  const int64_t end = std::min(points.empty() ? sequence.length() : points.back(), sequence.computed + most_tokens);
+  const int64_t wanted = cache_.stop_within(sequence.held, sequence.computed,
+                                            std::min(sequence.length(), sequence.computed + most_tokens));
+  const int64_t end = cache_.stretch(sequence.held, wanted);
+  lacks_pages_ = lacks_pages_ || end < wanted;
   const ScheduledChunk chunk{&sequence, sequence.computed, end, std::max(sequence.computed, sequence.furthest)};
   step.push_back(chunk);
   tokens_left_ -= chunk.size();
@@ -114,19 +118,22 @@ Step Scheduler::next() {
   });
   cache_.begin_step();
   for (Sequence* sequence : running_) cache_.advance(sequence->held, known_tokens(*sequence, sequence->computed));
-  tokens_left_ = settings_.tokens;
+  const size_t before = running_.size();
+  for (size_t at = 0; at < running_.size() && make_room(*running_[at]);) ++at;
+  for (Sequence* sequence : running_) cache_.snapshot(sequence->held, sequence->computed);
 
   Step step;
-  const size_t before = running_.size();
-  while (step.size() < running_.size() && make_room(*running_[step.size()])) {
+  tokens_left_ = settings_.tokens;
+  lacks_pages_ = false;
+  for (Sequence* sequence : running_) {
     const int64_t younger = running() - std::ssize(step) - 1;  // each gets at least one token
-    append(step, *running_[step.size()], tokens_left_ - younger);
+    append(step, *sequence, tokens_left_ - younger);
   }
   if (running_.size() < before) return step;
 
   constexpr int64_t kLookAhead = 1024;
   for (int64_t at = 0; at < std::min(waiting(), kLookAhead) && tokens_left_ > 0 && running() < settings_.sequences;) {
-    if (at > 0 && overtakers_ >= settings_.sequences) break;
+    if (lacks_pages_ || (at > 0 && overtakers_ >= settings_.sequences)) break;
     Sequence& sequence = *waiting_[at];
     if (must_wait(sequence)) {
       ++at;

@@ -25,6 +25,7 @@ struct ScheduledChunk {
 using Step = std::vector<ScheduledChunk>;
 
 /// First come, first served. When pages run out the youngest sequence gives its own back, and is computed again later.
+/// Longer chunks for sliding layers, and snapshots, only take the pages that the running sequences leave.
 /// A sequence that waits for an adapter slot or for a snapshot lets others go first, until a batch of them has.
 class Scheduler {
  public:
@@ -64,6 +65,7 @@ class Scheduler {
   std::deque<Sequence*> waiting_;
   std::vector<Sequence*> running_;  // oldest first
   int64_t tokens_left_ = 0;         // of the step being made
+  bool lacks_pages_ = false;        // whether a chunk of it was cut short for that
   std::vector<Sequence*> failed_;
   int64_t overtakers_ = 0;  // of the first that waits
   int64_t preemptions_ = 0;

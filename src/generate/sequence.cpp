@@ -45,6 +45,17 @@ int64_t Sequence::positions_to_score() const {
   return index_ == 0 && params().prompt_logprobs ? std::ssize(request_.prompt) - 1 : 0;
 }
 
+int64_t Sequence::common_tokens() const {
+  constexpr int64_t kLongestGenerationPrompt = 64;
+  const Tokens& prompt = request_.prompt;
+  const int64_t last = std::ssize(prompt) - 1;  // which each sequence computes itself
+  // A generation prompt is what follows the token that ends the last turn.
+  for (int64_t end = last; end > std::max<int64_t>(0, last - kLongestGenerationPrompt); --end) {
+    if (contains(vocabulary_.end_tokens, prompt[end - 1])) return end;
+  }
+  return last;
+}
+
 bool Sequence::is_penalised() const {
   return params().repetition_penalty != 1 || params().presence_penalty != 0 || params().frequency_penalty != 0;
 }

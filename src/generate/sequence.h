@@ -39,6 +39,10 @@ class Sequence {
   /// The positions below this are to be scored for the prompt token that follows each.
   int64_t positions_to_score() const;
 
+  /// How much of the prompt later sequences are likely to start with: the request's other completions, and the next
+  /// turn of a chat, whose template may write the generation prompt differently once it has been answered.
+  int64_t common_tokens() const;
+
   /// Whether sampling depends on the tokens before it, which the host must then have read.
   bool looks_back() const { return is_penalised() || TokenMasker::applies_to(params()); }
 

@@ -17,12 +17,13 @@ int64_t most_sequences(const Job& given, GenerationSettings settings) {
   const Job job = most_offloaded(given);
   const int64_t room = job.placement.budget() - job.placement.target().overhead();
   const CacheLayout cache = job.model_config.cache_layout();
-  const int64_t each = cache.least_pages(settings.length) * cache.page_bytes();
+  const int64_t each = cache.sequence_pages(settings.length) * cache.page_bytes();
+  const int64_t once = cache.least_pages(settings.length, kPageTokens) * cache.page_bytes() - each;
   DryRun dry_run(job);
   return last_that_holds(0, std::clamp<int64_t>(room / each, 0, kMost), [&](int64_t count) {
     settings.sequences = count;
     settings.tokens = std::max(count, std::min<int64_t>(kPageTokens, settings.length));
-    return dry_run.generation(settings).bytes + count * each <= room;
+    return dry_run.generation(settings).bytes + count * each + once <= room;
   });
 }
 

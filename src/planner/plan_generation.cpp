@@ -22,14 +22,29 @@ constexpr int64_t kStepShare = 4;
 /// For a trainer's `llm`. Each further batch size costs a GPU time at the start.
 constexpr int64_t kIncidentalSequences = 64;
 
+/// With which one sequence can run in steps of the full size.
+int64_t least_pages(const CacheLayout& cache, const GenerationSettings& settings) {
+  return cache.least_pages(settings.length, settings.tokens);
+}
+
 int64_t wanted_pages(const CacheLayout& cache, const GenerationWorkload& workload, const GenerationSettings& settings) {
+  const int64_t prompts = ceil_div(settings.sequences, workload.group);
   const int64_t shared = settings.prefix_caching ? std::max<int64_t>(0, workload.shared_prompt - 1) / kPageTokens : 0;
   // A shorter prompt may end later in its page, and so leave each sequence one more of its own.
   const int64_t own = pages_for(std::min(settings.length, workload.typical_length)) - shared + (shared > 0 ? 1 : 0);
-  const int64_t snapshot = settings.prefix_caching ? cache.state_pages() : 0;
-  const int64_t batch = ceil_div(settings.sequences, workload.group) * (shared + snapshot) +
-                        settings.sequences * (own + cache.state_pages());
-  return std::max(cache.least_pages(settings.length), batch) + workload.spare_pages;
+  const int64_t snapshots = settings.prefix_caching ? prompts : 0;
+  int64_t batch = (settings.sequences + snapshots) * cache.state_pages();
+  for (const PageGroup& group : cache.groups()) {
+    int64_t blocks = prompts * shared + settings.sequences * own;
+    if (group.window > 0) {
+      const int64_t window = group.most_blocks(settings.length);
+      const int64_t held =
+          std::min(settings.sequences * window, prompts * std::min(shared, window) + settings.sequences * own);
+      blocks = std::min(blocks, held + pages_for(settings.tokens));
+    }
+    batch += group.width * blocks;
+  }
+  return std::max(least_pages(cache, settings), batch) + workload.spare_pages;
 }
 
 class GenerationSearch {
@@ -49,10 +64,11 @@ class GenerationSearch {
       const int64_t stack = candidate.footprint.bytes;
       const int64_t pages = (room - stack) / cache_.page_bytes();
       const bool affordable =
-          pages >= cache_.least_pages(length) && stack - least_stack <= (room - least_stack) / kStepShare;
-      if (affordable || pages >= wanted_pages(cache_, workload_, candidate.settings)) {
-        return with_pages(candidate, std::min(pages, wanted_pages(cache_, workload_, candidate.settings)));
-      }
+          pages >= least_pages(cache_, candidate.settings) && stack - least_stack <= (room - least_stack) / kStepShare;
+      if (!affordable && pages < wanted_pages(cache_, workload_, candidate.settings)) continue;
+      const GenerationChoice chosen = limit_sequences(candidate, pages);
+      return with_pages(chosen, std::min((room - chosen.footprint.bytes) / cache_.page_bytes(),
+                                         wanted_pages(cache_, workload_, chosen.settings)));
     }
     return with_pages(smallest, 0);
   }
@@ -83,6 +99,19 @@ class GenerationSearch {
     return longest_within(room - (room - least().footprint.bytes) / kStepShare);
   }
 
+  /// A sequence takes all its recurrent state when it starts. If states filled the pool, the first that grew would
+  /// preempt another. So by default they leave the rest of the cache what it wants, or else half of the pages.
+  GenerationChoice limit_sequences(const GenerationChoice& candidate, int64_t pages) {
+    const GenerationSettings& settings = candidate.settings;
+    const int64_t wanted = wanted_pages(cache_, workload_, settings);
+    if (job_.options.max_num_seqs || cache_.state_pages() == 0 || pages >= wanted) return candidate;
+    const int64_t most =
+        std::max<int64_t>({1, pages / (2 * cache_.state_pages()), settings.sequences * pages / wanted});
+    if (most >= settings.sequences) return candidate;
+    const GenerationChoice fewer = measure({most, settings.tokens}, settings.length);
+    return fewer.footprint.bytes <= candidate.footprint.bytes ? fewer : candidate;
+  }
+
   /// With no pages yet.
   GenerationChoice measure(const StepSize& size, int64_t length) {
     const GenerationSettings settings{.length = length,
@@ -96,7 +125,7 @@ class GenerationSearch {
   /// It gets those of one whole sequence in any case.
   GenerationChoice with_pages(GenerationChoice candidate, int64_t pages) const {
     auto& [settings, footprint] = candidate;
-    settings.pages = std::max(pages, cache_.least_pages(settings.length));
+    settings.pages = std::max(pages, least_pages(cache_, settings));
     settings.cache_offset = footprint.bytes;
     footprint.bytes += footprint.parts["kv_cache"] = settings.pages * cache_.page_bytes();
     return candidate;

@@ -14,11 +14,14 @@ Sizes describe_settings(const PlannedJob& layout, const Job& job) {
   const CacheLayout cache = model_config.cache_layout();
   Sizes settings;
   if (const auto& generation = layout.generation) {
+    // In sequences of the full length, whose tokens cost less where layers have a window or recurrent state.
+    const int64_t each = cache.sequence_pages(generation->length);
     settings = {{"max_model_len", layout.longest_generation().length},
                 {"max_num_seqs", generation->sequences},
                 {"max_num_batched_tokens", generation->tokens},
-                {"kv_cache_tokens", generation->pages * kPageTokens},
-                {"full_length_sequences", generation->pages / cache.least_pages(generation->length)}};
+                {"kv_cache_tokens", generation->pages * round_up(generation->length, kPageTokens) / each},
+                {"full_length_sequences", generation->pages / each}};
+    if (cache.state_pages() > 0) settings["recurrent_state_bytes"] = cache.state_pages() * cache.page_bytes();
   }
   if (model_config.slots.count > 0) {
     settings.insert({{"max_loras", model_config.slots.count}, {"max_lora_rank", model_config.slots.rank}});
@@ -109,8 +112,8 @@ Rated lay_out_as_offloaded(const Job& job, DryRun& dry_run, int64_t minimum) {
       if (longer.length > settings.length) layout.long_generation = longer;
     }
     const CacheLayout cache = job.model_config.cache_layout();
-    layout.first_commit =
-        std::max(before, settings.cache_offset + cache.least_pages(settings.length) * cache.page_bytes());
+    layout.first_commit = std::max(
+        before, settings.cache_offset + cache.least_pages(settings.length, settings.tokens) * cache.page_bytes());
   }
   device.total = device.arena + device.overhead;
   layout.arena = device.arena;

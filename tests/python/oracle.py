@@ -161,6 +161,13 @@ def assert_close(ours, theirs, tolerance=1e-4):
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
 
 
+def assert_decoded_as_by(reference, outputs):
+    for output in outputs:
+        for completion in output.outputs:
+            theirs = torch_logprobs(reference, output.prompt_token_ids + completion.token_ids)
+            assert_close(drawn_logprobs(completion), theirs[-len(completion.token_ids) :])
+
+
 def assert_same_logs(ours, theirs, but=frozenset()):
     """Each step's entry has all that TRL's has, with the same values."""
     for our_entry, their_entry in zip(ours.state.log_history[:-1], theirs.state.log_history[:-1], strict=True):

@@ -5,6 +5,7 @@
 #include "backends/dry/dry.h"
 #include "base/json.h"
 #include "generate/generator.h"
+#include "generate/shared_prefixes.h"
 #include "model/families/families.h"
 #include "ops/ops.h"
 
@@ -16,6 +17,9 @@ class GraphChecker final : public Backend {
   explicit GraphChecker(const Target& target) : dry_(target) {}
 
   int replays = 0;
+  int shared_reads = 0;
+
+  size_t graphs() const { return graphs_.size(); }
 
   std::byte* reserve(int64_t bytes) override { return dry_.reserve(bytes); }
   bool commit(int64_t /*bytes*/) override { return true; }
@@ -26,7 +30,10 @@ class GraphChecker final : public Backend {
   void run(const Op& op, std::span<std::byte> workspace) override {
     Op captured = op;
     // The kernel finds the end of the page tables in device memory.
-    if (auto* paged = std::get_if<PagedAttention>(&captured)) paged->pages.rows = 1;
+    if (auto* paged = std::get_if<PagedAttention>(&captured)) {
+      paged->pages.rows = 1;
+      shared_reads += paged->shared ? 1 : 0;
+    }
     ops_.push_back(concat(format_op(captured), workspace.data()));
   }
 
@@ -74,6 +81,39 @@ TEST(CudaGraphs, AKeyAlwaysHasTheSameOpsAndAddresses) {
     while (!batcher->is_idle()) batcher->step([](const Sequence& /*sequence*/) {});
   }
   EXPECT_GT(checker.replays, 50);
+}
+
+TEST(CudaGraphs, WarmUpCapturesThoseOfSlidingLayersAndSharedPrompts) {
+  const JsonFile fields("config", Json::parse(R"({"model_type": "gemma3_text", "hidden_size": 128, "vocab_size": 256,
+      "num_hidden_layers": 3, "sliding_window_pattern": 3, "sliding_window": 40, "intermediate_size": 128,
+      "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128})"));
+  const ModelConfig config{describe_family(fields, Task::language, 0), {}, DType::bf16, DType::bf16};
+  const Target target = named_target("h100");
+  auto backend = std::make_unique<GraphChecker>(target);
+  GraphChecker& checker = *backend;
+  Device device(std::move(backend), target, DryBackend::kUnbounded);
+  const Model model(device, config);
+  const Vocabulary vocabulary{256, 256};
+  // Four further readers of the prompt save enough, and three do not.
+  const int64_t prompt = ceil_div(least_shared_pages(config.cache_layout()), 4) * kPageTokens + 1;
+  const GenerationSettings settings{
+      .length = prompt + 100, .sequences = 12, .tokens = 512, .pages = prompt, .cache_offset = kGiB};
+  Generator(device, model, settings, vocabulary).warm_up();
+  const size_t captured = checker.graphs();
+
+  Generator generator(device, model, settings, vocabulary);
+  for (const int n : {4, 5, 11}) {
+    checker.shared_reads = 0;
+    const Request request{Tokens(prompt, n), {.n = n, .max_tokens = 10 + 3 * (n - 4)}};
+    Result result;
+    std::deque<Sequence> sequences;
+    add_sequences(sequences, 0, request, result, vocabulary, settings.length, 0);
+    const std::unique_ptr<Batcher> batcher = generator.make_batcher({vocabulary.size});
+    for (Sequence& sequence : sequences) batcher->add(sequence);
+    while (!batcher->is_idle()) batcher->step([](const Sequence& /*sequence*/) {});
+    EXPECT_EQ(checker.shared_reads > 0, n > 4);
+  }
+  EXPECT_EQ(checker.graphs(), captured);
 }
 
 }  // namespace

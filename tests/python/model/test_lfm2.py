@@ -7,7 +7,7 @@ import oracle
 import pytest
 import tiny
 import torch
-from oracle import KEEP_GRADIENT, assert_close, assert_same_gradients, generate
+from oracle import KEEP_GRADIENT, assert_close, assert_decoded_as_by, assert_same_gradients, generate
 from packing import quantised, with_weights
 
 import onefit
@@ -22,13 +22,6 @@ SCORED = {"ignore_eos": True, "logprobs": 0}
 @pytest.fixture(autouse=True)
 def _stale_state_is_nan(monkeypatch):
     monkeypatch.setenv("ONEFIT_POISON", "1")
-
-
-def assert_decoded_as_by(reference, outputs):
-    for output in outputs:
-        for completion in output.outputs:
-            theirs = oracle.torch_logprobs(reference, output.prompt_token_ids + completion.token_ids)
-            assert_close(oracle.drawn_logprobs(completion), theirs[-len(completion.token_ids) :])
 
 
 @narrow_and_wide
@@ -81,7 +74,7 @@ def test_the_prefix_cache_hits_where_it_has_a_snapshot(tiny_model, make_llm, opt
     outputs = [run(first), run(first)]
     outputs.append(run(first + outputs[0].outputs[0].token_ids + [1]))  # A next turn.
     outputs += [run(first[:40] + second[40:]), run(first[:35] + third[35:])]  # The first leaves one where it parts.
-    assert [output.num_cached_tokens for output in outputs] == [0, 64, 64, 0, 32]
+    assert [output.num_cached_tokens for output in outputs] == [0, 64, 81, 0, 32]
     assert_decoded_as_by(oracle.torch_model(folder), outputs)
 
 
@@ -107,7 +100,7 @@ def test_chunks_preemption_and_eviction_change_no_result(tiny_model, make_llm, s
     plan = oracle.planned(make_llm(folder, **options))
     budget = max(plan.minimum, plan.total - int((1 - share) * plan.parts["kv_cache"])) if share else plan.minimum
     llm = make_llm(folder, memory_budget=budget, **options)
-    assert (llm.plan.settings["full_length_sequences"] < 3) == (share < 1)
+    assert (llm.plan.settings["full_length_sequences"] < 4) == (share < 1)
     assert_decoded_as_by(oracle.torch_model(folder), generate(llm, prompts, n=2, max_tokens=25, **SCORED))
 
 

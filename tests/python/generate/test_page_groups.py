@@ -1,0 +1,88 @@
+"""Sliding layers give back their pages, and recurrent state is cached between the turns of a chat."""
+
+import json
+import random
+from importlib.resources import files
+
+import oracle
+import pytest
+from oracle import assert_decoded_as_by, generate
+from paths import MODELS
+
+from onefit import SamplingParams
+from onefit.cli import main
+
+GIB = 2**30
+SCORED = {"ignore_eos": True, "logprobs": 0}
+SLIDING = {
+    "mistral": {"sliding_window": 24},
+    "gemma3": {"sliding_window": 20, "layers": 4, "sliding_window_pattern": 4},
+}
+
+
+@pytest.fixture(autouse=True)
+def _stale_pages_are_nan(monkeypatch):
+    monkeypatch.setenv("ONEFIT_POISON", "1")
+
+
+@pytest.mark.parametrize("family", SLIDING)
+@pytest.mark.parametrize(("chunk", "share"), [(7, 1), (40, 0.4), (64, 0)])
+def test_past_the_window_with_chunks_forks_preemption_and_eviction(tiny_model, make_llm, family, chunk, share):
+    folder = tiny_model(family, **SLIDING[family])
+    choose = random.Random(chunk)
+    (stem,) = oracle.random_ids([120], chunk)
+    tails = oracle.random_ids([choose.randint(1, 40) for _ in range(8)], chunk)
+    prompts = [stem[: choose.choice([0, 33, 80, 120])] + tail for tail in tails]
+    options = {"max_model_len": 224, "max_num_seqs": 6, "max_num_batched_tokens": chunk, "max_logprobs": 0}
+    plan = oracle.planned(make_llm(folder, **options))
+    budget = max(plan.minimum, plan.total - int((1 - share) * plan.parts["kv_cache"])) if share else plan.minimum
+    llm = make_llm(folder, memory_budget=budget, **options)
+    assert (llm.plan.settings["full_length_sequences"] < 6) == (share < 1)
+    assert_decoded_as_by(oracle.torch_model(folder), generate(llm, prompts, n=2, max_tokens=50, **SCORED))
+    assert oracle.used(llm)["peak"] <= oracle.planned(llm).arena
+
+
+@pytest.mark.parametrize("family", SLIDING)
+def test_the_prefix_cache_hits_past_the_window(tiny_model, make_llm, family):
+    folder = tiny_model(family, **SLIDING[family])
+    (prompt,) = oracle.random_ids([150])
+    llm = make_llm(folder, max_num_batched_tokens=64)
+    outputs = [generate(llm, [prompt], max_tokens=70, **SCORED)[0] for _ in range(2)]
+    outputs += generate(llm, [prompt + outputs[1].outputs[0].token_ids], max_tokens=9, **SCORED)
+    assert [output.num_cached_tokens for output in outputs] == [0, 144, 208]
+    assert_decoded_as_by(oracle.torch_model(folder), outputs)
+
+
+@pytest.mark.parametrize("thinks", [True, False])
+def test_a_further_turn_under_qwen_3_5s_template_starts_at_the_last_reply(tiny_model, make_llm, thinks):
+    folder = tiny_model("lfm2", max_position_embeddings=4400)
+    llm = make_llm(folder, max_model_len=4400)
+    template = (files("trl") / "chat_templates" / "qwen3_5_think.jinja").read_text()
+    options = {"chat_template": template, "chat_template_kwargs": {"enable_thinking": thinks}, "use_tqdm": False}
+    messages, outputs = [{"role": "user", "content": "".join(random.Random(0).choices("abc", k=4000))}], []
+    for turn in range(3):
+        outputs += llm.chat(messages, SamplingParams(max_tokens=20, **SCORED), **options)
+        messages += [
+            {"role": "assistant", "reasoning_content": "Hm.", "content": "An answer."},
+            {"role": "user", "content": "Why" + "?" * turn},
+        ]
+    for before, after in zip(outputs, outputs[1:], strict=False):
+        assert not after.prompt.startswith(before.prompt)
+        history = llm.get_tokenizer().encode(before.prompt.rpartition("<|im_start|>")[0])
+        assert after.num_cached_tokens >= len(history) - 16
+    assert_decoded_as_by(oracle.torch_model(folder), outputs[-1:])
+
+
+def plan(capsys, model, line):
+    assert main(["plan", "generate", "--model", str(MODELS / model), "--target", "h100", "--json", *line.split()]) == 0
+    found = json.loads(capsys.readouterr().out)
+    (device,) = found["devices"].values()
+    return found["settings"], device["parts"]["kv_cache"]
+
+
+def test_gemma_3s_27b_plans_for_its_windows(capsys):
+    line = "--max_model_len 131072 --max_num_seqs 1 --max_num_batched_tokens 2048"
+    settings, kv_cache = plan(capsys, "gemma-3-27b", line)
+    assert (settings["full_length_sequences"], settings["max_num_batched_tokens"]) == (1, 2048)
+    assert 10 * GIB < kv_cache < 12 * GIB
+    assert 131072 <= settings["kv_cache_tokens"] < 150000
