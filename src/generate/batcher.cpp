@@ -84,11 +84,7 @@ void Batcher::step(const Listener& listener) {
   const auto is_on_base = [&](const ScheduledChunk& chunk) { return &slots_.model_of(chunk.sequence->slot) == &base; };
   if (step.empty() || !std::ranges::all_of(step, is_on_base)) return run_apart(std::move(step), listener);
 
-  StepInFlight queued = runner_.launch(std::move(step), reported_, base);
-  const bool looks_back = std::ranges::any_of(queued.sampled, &Sequence::looks_back, &LogitPosition::sequence);
-  drain(listener);
-  running_ = std::move(queued);
-  if (looks_back) drain(listener);
+  running_ = runner_.launch(std::move(step), reported_, base, [&] { drain(listener); });
 }
 
 }  // namespace onefit

@@ -1,5 +1,5 @@
-// Takes sequences through steps. A step is queued before the tokens of the one before are read, so that the device
-// never waits for the host.
+// Takes sequences through steps. A step's forward pass is queued before the tokens of the one before are read, so that
+// the device never waits for the host.
 #pragma once
 
 #include <optional>

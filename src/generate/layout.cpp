@@ -23,7 +23,7 @@ StepLayout::StepLayout(Step step, const CacheLayout& cache, int64_t least_shared
       targets.push_back(sequence.tokens()[at + 1]);
     }
     if (chunk.end < sequence.length()) continue;
-    samplers.push_back(sequence.sample(size32(wanted), edits, masks));
+    samplers.push_back(sequence.sample(size32(wanted)));
     wanted.push_back(row_of(chunk.end - 1));
     sampled.push_back({&sequence, chunk.end - 1});
   }

@@ -45,8 +45,6 @@ struct StepLayout {
   std::vector<int32_t> wanted, wanted_adapters;
   std::vector<LogitPosition> sampled, scored;
   std::vector<Sampler> samplers;
-  std::vector<LogitEdit> edits;
-  std::vector<uint32_t> masks;
   std::vector<int32_t> targets;
 
  private:

@@ -113,7 +113,8 @@ Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
   return staged;
 }
 
-StepInFlight Runner::launch(Step step, Distribution reported, const Model& model) {
+StepInFlight Runner::launch(Step step, Distribution reported, const Model& model,
+                            const std::function<void()>& accept_last) {
   StepLayout layout(std::move(step), cache_layout_, least_shared_);
   const int64_t samples = std::ssize(layout.sampled);
   const bool is_graph = layout.only_decodes() && &model == &model_;
@@ -135,6 +136,7 @@ StepInFlight Runner::launch(Step step, Distribution reported, const Model& model
   // A trainer has two sets of settings, of different lengths, and each has its own addresses.
   const int64_t graph_key = settings_.length << 32 | batch.tokens.rows << 1 | (layout.shared.empty() ? 0 : 1);
   is_graph ? device_.replay(graph_key, run_model) : run_model();
+  if (accept_last) accept_last();
   if (samples > 0) sample(layout, staged.samplers, reported, launched);
   launched.sampled = std::move(layout.sampled);
   launched.scored = std::move(layout.scored);
@@ -155,12 +157,15 @@ void Runner::sample(const StepLayout& layout, const Tensor& samplers, Distributi
   const Tensor logits = logits_.head(samplers.rows);
   const Tensor tokens = samples_.head(samplers.rows);
   const int64_t top = most_asked(layout.sampled, &SamplingParams::logprobs);
+  std::vector<LogitEdit> all_edits;
+  std::vector<uint32_t> all_masks;
+  for (const LogitPosition& position : layout.sampled) position.sequence->steer(all_edits, all_masks);
 
   const Arena::Scope scope(device_.arena());
   const Tensor spare = device_.arena().take(Purpose::logits, logits.dtype, logits_.rows, logits.cols).head(logits.rows);
-  const Tensor unedited = top >= 0 && !(layout.edits.empty() && layout.masks.empty()) ? spare : logits;
+  const Tensor unedited = top >= 0 && !(all_edits.empty() && all_masks.empty()) ? spare : logits;
   if (unedited.data != logits.data) device_.run(Copy{unedited, logits});
-  for (std::span rest(layout.edits); !rest.empty();) {
+  for (std::span rest(all_edits); !rest.empty();) {
     const Tensor edits = edits_.head(std::min(edits_.rows, std::ssize(rest)));
     device_.upload(edits, rest.first(edits.rows));
     device_.run(EditLogits{logits, edits});
@@ -168,9 +173,9 @@ void Runner::sample(const StepLayout& layout, const Tensor& samplers, Distributi
   }
   const Tensor sampled = logits.col_range(0, vocabulary_.sampled);
   const Tensor masks = device_.arena().take(Purpose::logits, DType::i32, logits_.rows, MaskLogits::words(sampled.cols));
-  if (!layout.masks.empty()) {
-    device_.upload(masks, layout.masks);
-    device_.run(MaskLogits{sampled, masks.head(std::ssize(layout.masks) / masks.cols)});
+  if (!all_masks.empty()) {
+    device_.upload(masks, all_masks);
+    device_.run(MaskLogits{sampled, masks.head(std::ssize(all_masks) / masks.cols)});
   }
 
   const bool truncate = std::ranges::any_of(layout.samplers, [](const Sampler& each) { return each.truncates(); });

@@ -1,6 +1,7 @@
 // Runs the steps that the scheduler makes, without waiting for them.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "generate/layout.h"
@@ -28,8 +29,10 @@ class Runner {
          const CacheLayout& cache_layout, const Tensor& pool);
 
   /// `reported` is the distribution under which a sampled token's log-probability is given. `model` is the runner's
-  /// own, or a view of it for an adapter with whole modules.
-  StepInFlight launch(Step step, Distribution reported, const Model& model);
+  /// own, or a view of it for an adapter with whole modules. Penalties and masks depend on the tokens of the step
+  /// before: `accept_last` is called for those once the forward pass is queued, and so leaves the device no gap.
+  StepInFlight launch(Step step, Distribution reported, const Model& model,
+                      const std::function<void()>& accept_last = {});
 
   /// The rows with which a step that only decodes is run. A GPU replays one CUDA graph for each such size.
   int64_t padded_rows(int64_t rows) const;

@@ -1,14 +1,11 @@
 #include "generate/sequence.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "model/headroom.h"
 
 namespace onefit {
 namespace {
-
-constexpr double kLargestBias = 100;  // vLLM's
 
 bool contains(const Tokens& tokens, int32_t token) { return std::ranges::find(tokens, token) != tokens.end(); }
 
@@ -36,10 +33,7 @@ Sequence::Sequence(int64_t request_id, const Request& request, Result& result, i
       limit_(std::min(max_length,
                       std::ssize(request.prompt) + std::min(max_length, params().max_tokens.value_or(max_length)))),
       key_(derive_key(request_key(params(), key, request_id), index)),
-      tokens_(request.prompt) {
-  if (params().repetition_penalty == 1) return;
-  for (const int32_t token : tokens_) sampled_counts_[token] = 0;
-}
+      tokens_(request.prompt) {}
 
 int64_t Sequence::positions_to_score() const {
   return index_ == 0 && params().prompt_logprobs ? std::ssize(request_.prompt) - 1 : 0;
@@ -56,45 +50,36 @@ int64_t Sequence::common_tokens() const {
   return last;
 }
 
-bool Sequence::is_penalised() const {
-  return params().repetition_penalty != 1 || params().presence_penalty != 0 || params().frequency_penalty != 0;
-}
-
 /// The endings that `min_tokens` rules out for the next token.
 Tokens Sequence::held_back() const {
-  if (new_tokens() >= params().min_tokens) return {};
+  if (std::ssize(completion().tokens) >= params().min_tokens) return {};
   Tokens endings = vocabulary_.end_tokens;
   endings.insert(endings.end(), params().stop_token_ids.begin(), params().stop_token_ids.end());
+  std::ranges::sort(endings);
+  endings.erase(std::ranges::unique(endings).begin(), endings.end());
   return endings;
 }
 
-void Sequence::add_mask(int32_t row, std::vector<uint32_t>& masks) {
+void Sequence::add_mask(const Tokens& held_back, std::vector<uint32_t>& masks) {
   if (!masker_) masker_.emplace(params(), vocabulary_);
-  const auto [bits, dead_end] = masker_->next(completion().tokens, held_back());
+  const auto [bits, dead_end] = masker_->next(completion().tokens, held_back);
   dead_end_ = dead_end;
   if (!dead_end.empty()) return;
-  masks.push_back(row);
+  masks.push_back(sampled_row_);
   masks.insert(masks.end(), bits.begin(), bits.end());
 }
 
-Sampler Sequence::sample(int32_t row, std::vector<LogitEdit>& edits, std::vector<uint32_t>& masks) {
-  const SamplingParams& given = params();
-  if (TokenMasker::applies_to(given)) add_mask(row, masks);
-  std::map<int32_t, LogitEdit> own;
-  const auto edit = [&](int32_t token) -> LogitEdit& {
-    return own.try_emplace(token, LogitEdit{row, token}).first->second;
-  };
-  for (const auto& [token, count] : sampled_counts_) {
-    LogitEdit& seen = edit(token);
-    seen.repetition = static_cast<float>(given.repetition_penalty);
-    seen.penalty = count > 0 ? static_cast<float>(given.presence_penalty + count * given.frequency_penalty) : 0;
-  }
-  for (const auto& [token, bias] : given.logit_bias) {
-    edit(token).bias = static_cast<float>(std::clamp(bias, -kLargestBias, kLargestBias));
-  }
-  for (const int32_t token : held_back()) edit(token).bias = -std::numeric_limits<float>::infinity();
-  for (const auto& [token, change] : own) edits.push_back(change);
+void Sequence::steer(std::vector<LogitEdit>& edits, std::vector<uint32_t>& masks) {
+  if (finished()) return;  // its last token came while this step was already queued
+  const Tokens endings = held_back();
+  if (TokenMasker::applies_to(params())) add_mask(endings, masks);
+  if (!LogitEditor::applies_to(params())) return;
+  if (!editor_) editor_.emplace(params(), request_.prompt);
+  editor_->append(sampled_row_, completion().tokens, endings, edits);
+}
 
+Sampler Sequence::sample(int32_t row) {
+  const SamplingParams& given = params();
   const Sampler sampler{.key = derive_key(key_, length()),
                         .temperature = given.is_greedy() ? 0 : static_cast<float>(given.temperature),
                         .top_p = static_cast<float>(given.top_p),
@@ -135,7 +120,6 @@ void Sequence::accept(int32_t token, LogProbs logprobs) {
   tokens_.push_back(token);
   made.tokens.push_back(token);
   if (params().logprobs) made.logprobs.push_back(std::move(logprobs));
-  if (is_penalised()) ++sampled_counts_[token];
 
   const bool is_end = !params().ignore_eos && contains(vocabulary_.end_tokens, token);
   if (!is_end && contains(params().stop_token_ids, token)) made.stop_token = token;
@@ -145,7 +129,9 @@ void Sequence::accept(int32_t token, LogProbs logprobs) {
   } else if (std::ssize(tokens_) == limit_) {
     made.finish_reason = "length";
   }
-  if (finished()) masker_.reset();
+  if (!finished()) return;
+  editor_.reset();
+  masker_.reset();
 }
 
 }  // namespace onefit

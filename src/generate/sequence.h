@@ -1,11 +1,11 @@
 #pragma once
 
 #include <deque>
-#include <map>
 #include <string>
 #include <vector>
 
 #include "cache/prefix_cache.h"
+#include "generate/logit_editor.h"
 #include "generate/settings.h"
 #include "generate/slots.h"
 #include "generate/token_masker.h"
@@ -43,12 +43,12 @@ class Sequence {
   /// turn of a chat, whose template may write the generation prompt differently once it has been answered.
   int64_t common_tokens() const;
 
-  /// Whether sampling depends on the tokens before it, which the host must then have read.
-  bool looks_back() const { return is_penalised() || TokenMasker::applies_to(params()); }
+  /// Starts sampling the next token from row `row` of a step's logits.
+  Sampler sample(int32_t row);
 
-  /// Starts sampling the next token from row `row` of a step's logits, and appends the changes to that row, and its
-  /// row of a `MaskLogits` if some tokens are ruled out.
-  Sampler sample(int32_t row, std::vector<LogitEdit>& edits, std::vector<uint32_t>& masks);
+  /// Appends the changes to that row, and its row of a `MaskLogits` if some tokens are ruled out. All earlier tokens
+  /// must have been accepted by now.
+  void steer(std::vector<LogitEdit>& edits, std::vector<uint32_t>& masks);
 
   /// The row of the last sample.
   int32_t sampled_row() const { return sampled_row_; }
@@ -65,10 +65,8 @@ class Sequence {
   int64_t furthest = 0;  ///< The most that `computed` has been; a preemption does not undo it.
 
  private:
-  int64_t new_tokens() const { return length() - std::ssize(request_.prompt); }
-  bool is_penalised() const;
   Tokens held_back() const;
-  void add_mask(int32_t row, std::vector<uint32_t>& masks);
+  void add_mask(const Tokens& held_back, std::vector<uint32_t>& masks);
   std::optional<std::string> match_stop_string(int32_t token);
 
   int64_t request_id_;
@@ -81,8 +79,8 @@ class Sequence {
   Tokens tokens_;
   int in_flight_ = 0;
   int32_t sampled_row_ = -1;
-  std::map<int32_t, int> sampled_counts_;  // for penalties; a prompt's tokens are there with zero
-  std::string text_;                       // for stop strings
+  std::string text_;  // for stop strings
+  std::optional<LogitEditor> editor_;
   std::optional<TokenMasker> masker_;
   std::string dead_end_;  // why the sampling under way had no token to choose
 };

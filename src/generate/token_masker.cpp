@@ -17,7 +17,7 @@ void set(Bits& bits, int32_t token, bool allowed) {
   word = allowed ? word | 1U << token % 32 : word & ~(1U << token % 32);
 }
 
-bool none(const Bits& bits) { return std::ranges::count(bits, 0) == std::ssize(bits); }
+bool none(const Bits& bits) { return std::ranges::none_of(bits, std::identity()); }
 
 void keep_only(Bits& bits, const Bits& others) { std::ranges::transform(bits, others, bits.begin(), std::bit_and()); }
 

@@ -116,5 +116,37 @@ TEST(CudaGraphs, WarmUpCapturesThoseOfSlidingLayersAndSharedPrompts) {
   EXPECT_EQ(checker.graphs(), captured);
 }
 
+TEST(Batcher, TheNextForwardPassIsQueuedBeforeTheHostReadsATokenOrMakesAMask) {
+  const JsonFile fields("config", Json::parse(R"({"model_type": "llama", "hidden_size": 128, "num_hidden_layers": 1,
+      "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 256})"));
+  const ModelConfig config{describe_family(fields, Task::language, 0), {}, DType::bf16, DType::bf16};
+  const Target target = named_target("h100");
+  auto backend = std::make_unique<GraphChecker>(target);
+  GraphChecker& checker = *backend;
+  Device device(std::move(backend), target, DryBackend::kUnbounded);
+  const Model model(device, config);
+  const Vocabulary vocabulary{256, 256};
+  const GenerationSettings settings{.length = 16, .sequences = 1, .tokens = 16, .pages = 4, .cache_offset = kGiB};
+  Generator generator(device, model, settings, vocabulary);
+  generator.warm_up();
+  checker.replays = 0;
+
+  std::vector<int> at_masks, at_tokens;  // the forward passes that had been queued
+  const TokenFilter filter = [&](std::optional<int32_t> /*last*/) {
+    at_masks.push_back(checker.replays);
+    return TokenMask{.bits = {1}};
+  };
+  const Request request{{7}, {.presence_penalty = 1, .max_tokens = 4, .constraint = [&] { return filter; }}};
+  Result result;
+  std::deque<Sequence> sequences;
+  add_sequences(sequences, 0, request, result, vocabulary, settings.length, 0);
+  const std::unique_ptr<Batcher> batcher = generator.make_batcher({vocabulary.size});
+  batcher->add(sequences.front());
+  while (!batcher->is_idle())
+    batcher->step([&](const Sequence& /*sequence*/) { at_tokens.push_back(checker.replays); });
+  EXPECT_EQ(at_masks, (std::vector{1, 2, 3, 4}));
+  EXPECT_EQ(at_tokens, (std::vector{2, 3, 4, 4}));
+}
+
 }  // namespace
 }  // namespace onefit

@@ -312,3 +312,20 @@ def test_on_the_grpo_benchmark_sampler_and_trainer_agree_as_well_as_transformers
     ours, theirs = log_probability_gaps(tmp_path, prompts=8, group=8, length=256)
     print("gap", ours, "transformers", theirs)
     assert ours <= theirs
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("llama", {}), ("gemma3", {"sliding_window": 70, "sliding_window_pattern": 2})]
+)
+def test_completions_that_read_their_prompt_once(tiny_model, make_llm, family, options):
+    """Each prompt saves a layer 15 reads of 27 pages of 64 KiB. The short one shares nothing."""
+    folder = tiny_model(family, num_attention_heads=16, num_key_value_heads=8, head_dim=128, **options)
+    llm = make_llm(folder, dtype="bfloat16", max_model_len=512, max_num_seqs=48)
+    outputs = oracle.generate(llm, oracle.random_ids([440, 9, 447]), n=16, max_tokens=24, ignore_eos=True, logprobs=0)
+    rows = [output.prompt_token_ids + each.token_ids for output in outputs for each in output.outputs]
+    ours = torch.cat([oracle.drawn_logprobs(each) for output in outputs for each in output.outputs])
+    exact, theirs = (
+        torch.cat([oracle.torch_logprobs(model, ids)[-24:] for ids in rows[::4]])
+        for model in (oracle.torch_model(folder), oracle.torch_model(folder, dtype=torch.bfloat16))
+    )
+    assert (ours.view(-1, 24)[::4].flatten() - exact).norm() <= 2 * (theirs - exact).norm()

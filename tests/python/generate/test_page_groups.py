@@ -3,6 +3,7 @@
 import json
 import random
 from importlib.resources import files
+from itertools import pairwise
 
 import oracle
 import pytest
@@ -66,7 +67,7 @@ def test_a_further_turn_under_qwen_3_5s_template_starts_at_the_last_reply(tiny_m
             {"role": "assistant", "reasoning_content": "Hm.", "content": "An answer."},
             {"role": "user", "content": "Why" + "?" * turn},
         ]
-    for before, after in zip(outputs, outputs[1:], strict=False):
+    for before, after in pairwise(outputs):
         assert not after.prompt.startswith(before.prompt)
         history = llm.get_tokenizer().encode(before.prompt.rpartition("<|im_start|>")[0])
         assert after.num_cached_tokens >= len(history) - 16

@@ -107,6 +107,20 @@ def test_penalties_steer_the_draw_and_leave_the_log_probabilities_raw(llm, refer
     assert_close(oracle.drawn_logprobs(steered), oracle.torch_logprobs(reference, ids)[-40:])
 
 
+def test_penalties_and_masks_outlast_preemption(make_llm):
+    options = {"max_model_len": 96, "max_num_seqs": 4, "max_num_batched_tokens": 4, "max_logprobs": 0}
+    prompts = oracle.random_ids([5, 9, 14, 20])
+    params = {"seed": 0, "max_tokens": 70, "min_tokens": 40, "frequency_penalty": 1.5, "repetition_penalty": 1.2}
+    params |= {"allowed_token_ids": [*range(20), tiny.END_ID], "stop_token_ids": [3, tiny.END_ID]}
+    roomy = make_llm(**options)
+    plan = oracle.planned(roomy)
+    tight = make_llm(memory_budget=plan.total - plan.parts["kv_cache"] // 2, **options)
+    assert tight.plan.settings["max_num_seqs"] > tight.plan.settings["full_length_sequences"]
+    alone = [generate(roomy, [prompt], **params)[0].outputs[0].token_ids for prompt in prompts]
+    assert [output.outputs[0].token_ids for output in generate(tight, prompts, **params)] == alone
+    assert all(len(ids) > 40 and 3 not in ids[:40] for ids in alone)
+
+
 def test_allowed_ids_and_bad_words_give_the_text_of_transformers(llm, reference):
     allowed, words = list(b" abcdef"), []
     for _ in range(4):
