@@ -32,15 +32,25 @@ _ARCH = gguf.MODEL_ARCH
 _SCALED = ("default", "dynamic", "linear", "yarn")
 _GELU = ("hidden_activation", "gelu_pytorch_tanh")
 _LLAMA = Architecture(_ARCH.LLAMA, (*_SCALED, "llama3"), optional_biases=True, interleaved_rope=True)
+_GEMMA4 = Architecture(_ARCH.GEMMA4, ("proportional",), _GELU)
 _GEMMA3 = Architecture(_ARCH.GEMMA3, ("default", "linear"), _GELU, gain_offset=1)
 _FAMILIES = {
     "gemma2": Architecture(_ARCH.GEMMA2, activation=_GELU, gain_offset=1),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
+    "gemma4": _GEMMA4,
+    "gemma4_unified": _GEMMA4,
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
     "gpt2": Architecture(_ARCH.GPT2, (), ("activation_function", "gelu_new"), transposed=True),
+    "granite": Architecture(_ARCH.GRANITE, optional_biases=True, interleaved_rope=True),
     "lfm2": Architecture(_ARCH.LFM2),
     "llama": _LLAMA,
+    "ministral3": Architecture(_ARCH.MISTRAL3, ("yarn",), interleaved_rope=True),
     "mistral": _LLAMA,
+    "mistral3": _LLAMA,  # Or else its text model is a Ministral 3.
+    "olmo2": Architecture(_ARCH.OLMO2),
+    "olmo3": Architecture(_ARCH.OLMO2, ("default", "yarn")),
     "phi3": Architecture(_ARCH.PHI3, ("default", "longrope")),
     "qwen2": Architecture(_ARCH.QWEN2, _SCALED),
     "qwen3": Architecture(_ARCH.QWEN3, _SCALED),
@@ -54,10 +64,14 @@ def read_architecture(folder: Path) -> tuple[Architecture, Config]:
     model_type = read_json_object(folder / "config.json").get("model_type")
     if model_type not in _FAMILIES:
         raise OnefitError(f"the family {model_type} has no GGUF form. These have: {', '.join(_FAMILIES)}.")
-    return _FAMILIES[model_type], AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    return _FAMILIES[config.model_type if model_type == "mistral3" else model_type], config
 
 
 def head_dim(config: Config) -> int:
+    """Of the layers with full attention."""
+    if config.model_type.startswith("gemma4"):
+        config = config.per_layer_config[config.num_hidden_layers - 1]
     size: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return size
 
@@ -81,7 +95,10 @@ def add_hyperparameters(writer: gguf.GGUFWriter, architecture: Architecture, con
     writer.add_value_length(head_dim(config))
     if architecture.id in (_ARCH.GEMMA2, _ARCH.GEMMA3):
         _add_gemma(writer, config)
-    elif (window := _window(config)) and window < length:
+    elif config.model_type == "olmo3":
+        _require_pattern(config, 4)
+        writer.add_sliding_window(config.sliding_window)
+    elif architecture.id != _ARCH.GEMMA4 and (window := _window(config)) and window < length:
         log.warning("llama.cpp has no sliding window for %s, so the file's context is %d.", config.model_type, window)
         length = window
     writer.add_context_length(length)
@@ -90,9 +107,15 @@ def add_hyperparameters(writer: gguf.GGUFWriter, architecture: Architecture, con
         _add_gpt2(writer, config)
     elif architecture.id == _ARCH.LFM2:
         _add_lfm2(writer, config)
+    elif architecture.id == _ARCH.GEMMA4:
+        _add_gemma4(writer, config)
     else:
         writer.add_head_count_kv(config.num_key_value_heads)
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if architecture.id == _ARCH.GRANITE:
+        _add_granite(writer, config)
+    if architecture.id == _ARCH.MISTRAL3:
+        writer.add_attn_temperature_scale(config.rope_parameters["llama_4_scaling_beta"])
     if architecture.id == _ARCH.PHI3:
         writer.add_sliding_window(0)  # Earlier releases of llama.cpp demand the key.
     if architecture.id == _ARCH.SMOLLM3:
@@ -100,18 +123,26 @@ def add_hyperparameters(writer: gguf.GGUFWriter, architecture: Architecture, con
 
 
 def _window(config: Config) -> int | None:
-    slides = config.model_type in ("mistral", "phi3") or "sliding_attention" in getattr(config, "layer_types", ())
+    slides = config.model_type in ("ministral3", "mistral", "phi3") or "sliding_attention" in getattr(
+        config, "layer_types", ()
+    )
     return config.sliding_window if slides else None
+
+
+def _require_pattern(config: Config, period: int) -> None:
+    layers = range(1, config.num_hidden_layers + 1)
+    require(config, "layer_types", ["sliding_attention" if layer % period else "full_attention" for layer in layers])
 
 
 def _add_gemma(writer: gguf.GGUFWriter, config: Config) -> None:
     """llama.cpp knows the 27B models, whose scores have another scale, by their number of layers."""
     second = config.model_type == "gemma2"
     period, layers_of_27b = (2, 46) if second else (6, 62)
-    layers = range(1, config.num_hidden_layers + 1)
-    require(config, "layer_types", ["sliding_attention" if layer % period else "full_attention" for layer in layers])
+    _require_pattern(config, period)
     even_share = config.hidden_size // config.num_attention_heads
-    require(config, "query_pre_attn_scalar", even_share if len(layers) == layers_of_27b else head_dim(config))
+    require(
+        config, "query_pre_attn_scalar", even_share if config.num_hidden_layers == layers_of_27b else head_dim(config)
+    )
     for field in ("sliding_window", *(("attn_logit_softcapping", "final_logit_softcapping") if second else ())):
         if not getattr(config, field):
             raise OnefitError(f"the config has no {field}, which llama.cpp's {config.model_type} needs.")
@@ -120,6 +151,37 @@ def _add_gemma(writer: gguf.GGUFWriter, config: Config) -> None:
         writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
     if config.final_logit_softcapping:
         writer.add_final_logit_softcapping(config.final_logit_softcapping)
+
+
+def _add_gemma4(writer: gguf.GGUFWriter, config: Config) -> None:
+    """llama.cpp takes shared keys and values from the last two layers that have their own: a sliding and a full one."""
+    slides = [kind == "sliding_attention" for kind in config.layer_types]
+    first_shared = len(slides) - config.num_kv_shared_layers
+    if first_shared < 2 or True not in slides or slides[first_shared - 2 : first_shared] != [True, False]:
+        raise OnefitError(
+            f"llama.cpp's gemma4 cannot have these layer_types with num_kv_shared_layers={config.num_kv_shared_layers}."
+        )
+    layers = [config.per_layer_config[layer] for layer in range(len(slides))]
+    sliding_dim = layers[slides.index(True)].head_dim
+    writer.add_head_count_kv([layer.num_key_value_heads for layer in layers])
+    writer.add_key_length_swa(sliding_dim)
+    writer.add_value_length_swa(sliding_dim)
+    writer.add_rope_dimension_count_swa(sliding_dim)
+    writer.add_sliding_window(config.sliding_window)
+    writer.add_sliding_window_pattern(slides)
+    writer.add_shared_kv_layers(config.num_kv_shared_layers)
+    writer.add_embedding_length_per_layer_input(
+        config.hidden_size_per_layer_input if config.model_type == "gemma4_text" else 0
+    )
+    writer.add_final_logit_softcapping(config.final_logit_softcapping or 0.0)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+
+
+def _add_granite(writer: gguf.GGUFWriter, config: Config) -> None:
+    writer.add_embedding_scale(config.embedding_multiplier)
+    writer.add_attention_scale(config.attention_multiplier)
+    writer.add_residual_scale(config.residual_multiplier)
+    writer.add_logit_scale(config.logits_scaling)
 
 
 def _add_gpt2(writer: gguf.GGUFWriter, config: Config) -> None:

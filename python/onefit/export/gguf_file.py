@@ -47,7 +47,9 @@ class GgufFile:
         """`merged` is the engine's save of that model."""
         writer, tensors = self._writer, self._tensors(merged)
         add_end_tokens(writer, self._tokenizer, merged)
-        writer.add_feed_forward_length(next(each.shape[1] for each in tensors if each.name == "blk.0.ffn_down.weight"))
+        shapes = {each.name: each.shape for each in tensors}
+        widths = [shapes[f"blk.{layer}.ffn_down.weight"][1] for layer in range(self._config.num_hidden_layers)]
+        writer.add_feed_forward_length(widths if len(set(widths)) > 1 else widths[0])
         for tensor in tensors:
             kind = self._type_of(tensor)
             size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind))
@@ -71,6 +73,8 @@ class GgufFile:
         ]
         for source, stored in _text_tensors(merged).items():
             name = names.get_name(source, try_suffixes=(".weight", ".bias"))
+            if name is not None and source.endswith(".layer_scalar"):
+                name += ".weight"
             if name is None or (name == "output.weight" and architecture.id == gguf.MODEL_ARCH.GEMMA2):
                 raise OnefitError(f"llama.cpp's {architecture.name} has no place for the tensor {source}.")
             if architecture.transposed and name.startswith("blk.") and len(stored.shape) == 2:
@@ -78,6 +82,8 @@ class GgufFile:
             else:  # A depthwise filter is [channels, 1, taps].
                 shape = stored.shape[::2] if len(stored.shape) == 3 else stored.shape
                 tensors.append(_Tensor(name, shape, self._chunks(name, stored)))
+        if architecture.id == gguf.MODEL_ARCH.OLMO2 and all(each.name != "output.weight" for each in tensors):
+            raise OnefitError("the config has tie_word_embeddings, and llama.cpp's olmo2 needs a head of its own.")
         return tensors
 
     def _chunks(self, name: str, stored: StoredTensor) -> Iterator[Rows]:

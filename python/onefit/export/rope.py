@@ -12,7 +12,6 @@ from onefit.export.architectures import Architecture, Config, head_dim
 
 # What YaRN has in llama.cpp.
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale_all_dim": None}
-_GEMMA3_SLIDING = {"rope_type": "default", "rope_theta": 10000}
 
 
 class Positions(NamedTuple):
@@ -25,15 +24,16 @@ def add_rope(writer: gguf.GGUFWriter, architecture: Architecture, config: Config
     if not architecture.rope_types:
         return Positions(length, {})
     rope = config.rope_parameters
-    if architecture.id == gguf.MODEL_ARCH.GEMMA3:
-        _require(rope["sliding_attention"], _GEMMA3_SLIDING)
+    if "full_attention" in rope:
+        theta = rope["full_attention"]["rope_theta"] if config.model_type == "olmo3" else 10000
+        _require(rope["sliding_attention"], {"rope_type": "default", "rope_theta": theta})
         rope = rope["full_attention"]
     kind = rope["rope_type"]
     if kind not in architecture.rope_types:
         known = ", ".join(architecture.rope_types)
         raise OnefitError(f"rope_type={kind!r} has no GGUF form in {config.model_type}. These have: {known}.")
     dims = int(head_dim(config) * rope.get("partial_rotary_factor", 1))
-    writer.add_rope_dimension_count(dims)
+    writer.add_rope_dimension_count(head_dim(config) if kind == "proportional" else dims)
     writer.add_rope_freq_base(rope["rope_theta"])
 
     # Dynamic scaling needs nothing, since it starts only past max_position_embeddings.
@@ -42,6 +42,9 @@ def add_rope(writer: gguf.GGUFWriter, architecture: Architecture, config: Config
         writer.add_rope_scaling_factor(rope["factor"])
     elif kind == "llama3":
         return Positions(length, {"rope_freqs.weight": _llama3_divisors(rope, dims)})
+    elif kind == "proportional":  # A huge divisor brings a pair to rest.
+        turns = np.arange(head_dim(config) // 2) < dims // 2
+        return Positions(length, {"rope_freqs.weight": np.where(turns, rope.get("factor", 1.0), 1e30)})
     elif kind in ("yarn", "longrope"):
         original = getattr(config, "original_max_position_embeddings", None) or rope["original_max_position_embeddings"]
         factor = rope.get("factor") or length / original
@@ -51,11 +54,23 @@ def add_rope(writer: gguf.GGUFWriter, architecture: Architecture, config: Config
             writer.add_rope_scaling_attn_factors(rope.get("attention_factor") or amplitude)
             tables = {f"rope_factors_{size}.weight": np.array(rope[f"{size}_factor"]) for size in ("long", "short")}
             return Positions(length, tables)
-        _require(rope, _YARN)
+        _add_yarn_amplitude(writer, architecture, rope, factor)
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         writer.add_rope_scaling_factor(factor)
         length = max(length, int(factor * original))
     return Positions(length, {})
+
+
+def _add_yarn_amplitude(
+    writer: gguf.GGUFWriter, architecture: Architecture, rope: dict[str, Any], factor: float
+) -> None:
+    fixed = dict(_YARN)
+    if math.isclose(rope.get("attention_factor") or 0, 1 + 0.1 * math.log(factor)):  # The default, spelled out.
+        del fixed["attention_factor"]
+    if architecture.id == gguf.MODEL_ARCH.MISTRAL3 and rope.get("mscale") and rope.get("mscale_all_dim"):
+        fixed |= {"mscale": 1, "mscale_all_dim": 1, "attention_factor": None}
+        writer.add_rope_scaling_yarn_log_mul(1.0)
+    _require(rope, fixed)
 
 
 def _require(rope: dict[str, Any], fixed: dict[str, Any]) -> None:

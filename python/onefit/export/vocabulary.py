@@ -21,12 +21,18 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA3, _QWEN2 = "Split " + _WORDS % r"\p{N}{1,3}", "Split " + _WORDS % r"\p{N}"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (
+    rf"Split [^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # By the steps of the pipeline, and whether a word of the vocabulary is taken whole (`ignore_merges`).
 _PRE_TOKENIZERS = {
     (("ByteLevel with words",), False): "gpt-2",
     (("Digits", "ByteLevel with words"), False): "smollm",
     ((_LLAMA3, "ByteLevel"), True): "llama-bpe",
     ((_LLAMA3, "ByteLevel"), False): "dbrx",
+    ((_TEKKEN, "ByteLevel"), True): "tekken",
     ((_QWEN2, "ByteLevel"), False): "qwen2",
     (("NFC", _QWEN2, "ByteLevel"), False): "qwen2",
 }
@@ -76,6 +82,10 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> 
         writer.add_tokenizer_pre(_name_pre_tokenizer(steps, model))
         if "NFC" in steps:
             log.warning("In llama.cpp, give prompts in Unicode's NFC. The tokenizer would normalise them here.")
+        if _TEKKEN in steps:
+            log.warning(
+                "llama.cpp knows upper and lower case only in ASCII, and so splits a few other words differently."
+            )
         # llama.cpp demands a merge. With no others, nothing can make the two sides of this one.
         writer.add_token_merges([" ".join(pair) for pair in model["merges"]] or ["no merges"])
     _add_stripping(writer, added)
@@ -120,6 +130,8 @@ def _steps(step: Json | None) -> list[str]:
             return ["Digits"]
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
             return [f"Split {pattern}"]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:
+            return [f"Split {pattern}"]  # OLMo's spelling. No pattern that is known here leaves gaps to remove.
         case {"type": "Split", "pattern": {"String": " "}, "invert": False}:
             return ["Split at spaces"]
         case {"type": "Replace", "pattern": {"String": " "}, "content": space} if space == _SPACE:

@@ -136,6 +136,7 @@ def test_the_pre_tokenizer_is_named_by_its_pipeline(name, tmp_path, caplog):
     keys = fields(run(vocabularies.make_model(tmp_path / "model", tokenizer), tmp_path / "model.gguf"))
     assert (keys["tokenizer.ggml.pre"], keys["tokenizer.ggml.add_bos_token"]) == (name.split()[0], name == "llama-bpe")
     assert ("NFC" in caplog.text) == (name == "qwen2")
+    assert ("only in ASCII" in caplog.text) == (name == "tekken")
     tokens, kinds = keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.token_type"]
     assert tokens[: len(tokenizer)] == tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
     assert len(set(tokens)) == vocabularies.SIZE
@@ -195,6 +196,9 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_pos
         ("gemma2", {}, "query_pre_attn_scalar=24"),
         ("gemma2", {"query_pre_attn_scalar": 32, "tie_word_embeddings": False}, "lm_head.weight"),
         ("gemma3", {}, "layer_types"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers=1"),
+        ("olmo2", {"tie_word_embeddings": True}, "tie_word_embeddings"),
+        ("olmo3", {}, "rope_theta=100"),
         ("smollm3", {}, "no_rope_layers"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("llama", {"eos_token_id": [1, 2, 3]}, "eos_token_id"),

@@ -30,6 +30,12 @@ LLAMA3 = {"rope_parameters": YARN["rope_parameters"] | _BANDS}
 MISTRAL = {"sliding_window": None}
 SMOLLM3 = {"layers": 4, "no_rope_layer_interval": 4}
 GEMMA3 = {"layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 32}
+MINISTRAL3 = YARN["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+_OLMO3_ROPE = {
+    "full_attention": YARN["rope_parameters"] | {"attention_factor": 1.2079441541679836},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+OLMO3 = {"layers": 4, "layer_types": None, "rope_parameters": _OLMO3_ROPE}
 
 
 def longrope(original):
@@ -53,6 +59,14 @@ MODELS = {
     "gemma3-unscaled": ("gemma3", GEMMA3 | {"rope_parameters": None}),
     "gemma3-27b": ("gemma3", GEMMA3 | {"query_pre_attn_scalar": 16, "layers": 62}),
     "gemma3-untied": ("gemma3", GEMMA3 | {"tie_word_embeddings": False, "final_logit_softcapping": 5.0}),
+    "gemma4": ("gemma4", {}),
+    "gemma4-large": ("gemma4_large", {"layers": 4}),
+    "gemma4-unified": ("gemma4_large", {"model_type": "gemma4_unified_text", "tie_word_embeddings": False}),
+    "granite": ("granite", {}),
+    "ministral3": ("ministral3", {}),
+    "ministral3-published": ("ministral3", {"rope_parameters": MINISTRAL3}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", OLMO3),
     "phi3": ("phi3", {"sliding_window": 256}),
     "phi3-long": ("phi3", longrope(64)),
     "phi3-short": ("phi3", longrope(256)),
@@ -109,6 +123,8 @@ def test_a_tokenizer_gives_our_ids(name, tmp_path):
     folder = vocabularies.make_model(tmp_path / "model", made)
     tokenizer = onefit.AutoTokenizer.from_pretrained(folder)
     texts = vocabularies.texts(300, seed=1, extra=["zebra", "<think>", tiny.END, "ǅ"])
+    if name == "tekken":  # llama.cpp knows upper and lower case only in ASCII.
+        texts = [text.encode("ascii", "ignore").decode() for text in texts]
     with serving(exported(folder, tmp_path / "model.gguf")) as post:
         for text in texts:
             text = f" {text}" if name in ("first", "phi3") else text

@@ -82,12 +82,21 @@ def _phi3():
 
 
 _LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _ESCAPE = normalizers.Replace(" ", SPACE)
 BYTE_LEVEL = {
     "gpt-2": lambda: byte_level(ByteLevel(add_prefix_space=False)),
     "smollm": lambda: byte_level(Digits(individual_digits=True), ByteLevel(add_prefix_space=False)),
     "llama-bpe": lambda: with_regex(_LLAMA3, ignore_merges=True, adds_start=True),
     "dbrx": lambda: with_regex(_LLAMA3),
+    "dbrx as OLMo spells it": lambda: byte_level(
+        Split(Regex(_LLAMA3), "removed", invert=True), ByteLevel(add_prefix_space=False, use_regex=False)
+    ),
+    "tekken": lambda: with_regex(_TEKKEN, ignore_merges=True),
     "qwen2": lambda: with_regex(QWEN2, normalizer=normalizers.NFC()),
     "qwen2 without NFC": lambda: with_regex(QWEN2),
 }
