@@ -31,9 +31,13 @@ class Shape:
         config = config.get("text_config", config)
         self.widths: list[int] = []  # Each matrix of the layers has the hidden size on one side, and this on the other.
         self.attention: list[Attention] = []
+        self.state = 0  # The fp32 values of a sequence's recurrent state.
         pattern = config.get("layer_types") or _LAYER_PATTERNS.get(config["model_type"], ["full_attention"])
         for layer in range(config["num_hidden_layers"]):
-            self._add_attention(config, layer, pattern[layer % len(pattern)] == "full_attention")
+            if (kind := pattern[layer % len(pattern)]) == "linear_attention":
+                self._add_delta_net(config)
+            else:
+                self._add_attention(config, layer, kind == "full_attention")
             self.widths += [config["intermediate_size"]] * 3 + [config.get("hidden_size_per_layer_input", 0)] * 3
         hidden = config["hidden_size"]
         self.body = hidden * sum(self.widths)
@@ -46,9 +50,16 @@ class Shape:
         dim = (is_full and config.get("global_head_dim")) or config.get("head_dim", config["hidden_size"] // heads)
         kv_heads = (is_full and config.get("num_global_key_value_heads")) or config["num_key_value_heads"]
         self.attention.append(Attention(heads * dim, kv_heads * dim, math.inf if is_full else config["sliding_window"]))
-        self.widths += [heads * dim] * 2
+        self.widths += [heads * dim * (2 if config.get("attn_output_gate") else 1), heads * dim]
         if layer < config["num_hidden_layers"] - config.get("num_kv_shared_layers", 0):
             self.widths += [kv_heads * dim] * (1 if is_full and config.get("attention_k_eq_v") else 2)
+
+    def _add_delta_net(self, config: dict[str, Any]) -> None:
+        keys, values = (
+            config[f"linear_num_{part}_heads"] * config[f"linear_{part}_head_dim"] for part in ("key", "value")
+        )
+        self.widths += [2 * keys + values, values, values, *[config["linear_num_value_heads"]] * 2]
+        self.state += values * config["linear_key_head_dim"]
 
     def training_flops(self, context: float, adapter: bool) -> float:
         """A token's, with no recomputation: 4 for a frozen weight, 6 for a trained one, and attention."""
@@ -57,7 +68,7 @@ class Shape:
         return float(matmuls + sum(12 * each.query_cols * min(context, each.window) for each in self.attention))
 
     def generation_seconds(self, lengths: list[tuple[int, int]], group: int) -> float:
-        """Prefill, then one read of the weights and of the KV cache a step."""
+        """Prefill, then one read of the weights and of the KV cache a step, and two passes over recurrent state."""
         prefill = 2 * self.body * sum(prompt for prompt, _ in lengths) / FLOPS
         weights = self.bytes * max(new for _, new in lengths)
         cache = sum(
@@ -65,4 +76,5 @@ class Shape:
             for each in self.attention
             for prompt, new in lengths
         )
-        return float(prefill + (weights + cache) / BYTES_PER_SECOND)
+        state = 8 * self.state * group * sum(new for _, new in lengths)
+        return float(prefill + (weights + cache + state) / BYTES_PER_SECOND)

@@ -12,7 +12,7 @@ status=0
 
 "$op_tests" --gtest_brief=1 --gtest_filter='-Cpu/*:*/cpu_*' &
 python3 -m pytest -q -n "$workers" --dist worksteal -m 'not downloads and not alone' \
-  "$tests"/backends/test_{sweep,gpu}.py "$tests"/{model/test_{parity,lfm2},nn/test_dora,weights/test_quantized}.py \
+  "$tests"/backends/test_{sweep,gpu}.py "$tests"/{model/test_{parity,lfm2,qwen3_5},nn/test_dora,weights/test_quantized}.py \
   "$tests"/generate/test_page_groups.py "$tests"/train/test_{dpo,grpo,objectives,resume,master_weights,fp16}.py || status=1
 wait $! || status=1
 exit $status

@@ -27,7 +27,14 @@ void note_slow_kernels(Job& job) {
     if (!target.is_gpu() || paged == nullptr || has_flash_attention(dtype, paged->heads)) continue;
     job.notes.push_back(concat("Attention with heads of ", paged->heads.dim, " in ", name_of(dtype),
                                " has no kernel on tensor cores, and is much slower."));
-    return;
+    break;
+  }
+  for (const Layer& layer : job.model_config.spec.layers) {
+    const auto* mixer = std::get_if<DeltaNetMixer>(&layer.front().kind);
+    if (!target.is_gpu() || mixer == nullptr || has_fast_delta_net(dtype, mixer->heads)) continue;
+    job.notes.push_back(concat("Gated DeltaNet with these heads in ", name_of(dtype),
+                               " has no kernel on tensor cores, and is much slower."));
+    break;
   }
 }
 

@@ -8,6 +8,7 @@ namespace {
 /// The start of one of our names, and what a file may have in its place.
 constexpr std::pair<std::string_view, const char*> kOtherPrefixes[] = {{"", ""},
                                                                        {"model.", ""},
+                                                                       {"model.", kLanguageModelPrefix},
                                                                        {"transformer.", ""},
                                                                        {kLanguageModelPrefix, "language_model.model."},
                                                                        {kLanguageModelPrefix, "model."},

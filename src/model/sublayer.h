@@ -6,6 +6,7 @@
 #include "model/ffn/mlp.h"
 #include "model/ffn/per_layer_input.h"
 #include "model/mixers/attention.h"
+#include "model/mixers/delta_net.h"
 #include "model/mixers/short_conv.h"
 
 namespace onefit {
@@ -19,7 +20,7 @@ namespace onefit {
 ///   exported_cols()         optional: the width of an activation that later sublayers read. See `Export`
 ///   kIsRowWise              whether it treats each token alone, and so can run in tiles
 ///   out                     the linear module that writes to the residual stream
-using SublayerKind = std::variant<SelfAttention, ShortConvMixer, Mlp, PerLayerInput>;
+using SublayerKind = std::variant<SelfAttention, ShortConvMixer, DeltaNetMixer, Mlp, PerLayerInput>;
 
 struct Sublayer {
   SublayerKind kind;

@@ -24,6 +24,7 @@ SHAPES = (
     *("llama-3.1-8b", "qwen3-0.6b", "llama-3.2-1b", "qwen2-0.5b", "gemma-2-2b", "phi-3-mini", "opt-350m"),
     *("gemma-3-27b", "qwen3-4b", "gpt2", "mistral-7b", "smollm3-3b", "smollm2-135m", "lfm2-1.2b"),
     *("gemma-4-e4b", "gemma-4-31b", "granite-3.3-2b", "ministral-3-3b", "olmo-2-1b", "olmo-3-7b"),
+    *("qwen3.5-0.8b", "qwen3.5-27b"),
 )
 WEIGHTS = ("lora", "qlora", "full")
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -95,6 +96,7 @@ class Job:
             "smollm3": {"no_rope_layer_interval": 2},
             "olmo3": {"layer_types": kinds[: self.layers]},
             "gemma4_text": {"layer_types": kinds[: self.layers]},
+            "qwen3_5_text": {"layer_types": None, "full_attention_interval": 2},
             "lfm2": {"full_attn_idxs": [1]},
         }.get(fields["model_type"], {})
         fields |= {"num_hidden_layers": self.layers, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -105,6 +107,7 @@ class Job:
             widths = {"hidden_size": 128, "intermediate_size": 192, "ffn_dim": 192, "word_embed_proj_dim": 64}
             widths |= {"n_embd": 128, "n_head": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
             widths |= {"sliding_window": 16, "vocab_size": 300, "block_ff_dim": 192, "global_head_dim": 64}
+            widths |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32}
             fields |= {name: width for name, width in widths.items() if name in fields}
         config = transformers.AutoConfig.for_model(**fields)
         config.vocab_size = min(config.vocab_size, int(_MOST_EMBEDDING[self.weights] / config.hidden_size) // 8 * 8)

@@ -47,6 +47,12 @@ _LARGE_GEMMA4 = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "nu
 _OLMO3_ROPE = {"full_attention": _YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
 _MINISTRAL3_ROPE = _YARN | {"original_max_position_embeddings": 16, "factor": 32.0, "llama_4_scaling_beta": 0.3}
 _GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 1.5}
+_DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
 _CONFIGS = {
     "llama": ("llama", _GATED),
     "llama3": ("llama", _GATED | {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True}),
@@ -74,6 +80,7 @@ _CONFIGS = {
     "ministral3": ("ministral3", _GATED | {"head_dim": 32, "rope_parameters": _MINISTRAL3_ROPE}),
     "olmo2": ("olmo2", _GATED),
     "olmo3": ("olmo3", _GATED | {"sliding_window": 8, "rope_parameters": _OLMO3_ROPE}),
+    "qwen3_5": ("qwen3_5_text", _GATED | _DELTA_NET | {"head_dim": 32, "full_attention_interval": 2}),
 }
 FAMILIES = tuple(_CONFIGS)
 MODEL_TYPES = {model_type for model_type, _ in _CONFIGS.values()}
@@ -85,6 +92,7 @@ _TOWERS = {
     "gemma4": {"vision_config": _GEMMA4_VISION | {"use_clipped_linears": True}},
     "gemma4_unified": {"vision_config": {"mm_embed_dim": 16, "output_proj_dims": 16, "patch_size": 2}},
     "mistral3": {"vision_config": _VISION | {"head_dim": 8}, "image_token_index": VOCAB},
+    "qwen3_5": {"vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 64}},
 }
 
 
@@ -115,6 +123,10 @@ def randomise(model, seed):
             weight.copy_(noise * 0.5)
         elif "gemma4" in model.config.model_type:  # Its scores have no scale but the gain of the queries.
             weight.copy_((noise * 0.2 + 1) * (len(weight) ** -0.5 if "q_norm" in name else 1))
+        elif name.endswith("A_log"):  # A slow decay, so that the state lasts over several chunks of 64 tokens.
+            weight.copy_(noise * 0.5 - 4.5)
+        elif "qwen3_5" in model.config.model_type:  # It adds one to all its gains but those of linear attention.
+            weight.copy_(noise * 0.2 + name.endswith("linear_attn.norm.weight"))
         else:  # Gemma adds one to its gains itself.
             weight.copy_(noise * 0.2 + (0 if name.endswith("bias") or "gemma" in model.config.model_type else 1))
     for name, buffer in model.named_buffers():

@@ -34,6 +34,7 @@ _GELU = ("hidden_activation", "gelu_pytorch_tanh")
 _LLAMA = Architecture(_ARCH.LLAMA, (*_SCALED, "llama3"), optional_biases=True, interleaved_rope=True)
 _GEMMA4 = Architecture(_ARCH.GEMMA4, ("proportional",), _GELU)
 _GEMMA3 = Architecture(_ARCH.GEMMA3, ("default", "linear"), _GELU, gain_offset=1)
+_QWEN3_5 = Architecture(_ARCH.QWEN35, _SCALED, gain_offset=1)
 _FAMILIES = {
     "gemma2": Architecture(_ARCH.GEMMA2, activation=_GELU, gain_offset=1),
     "gemma3": _GEMMA3,
@@ -54,6 +55,8 @@ _FAMILIES = {
     "phi3": Architecture(_ARCH.PHI3, ("default", "longrope")),
     "qwen2": Architecture(_ARCH.QWEN2, _SCALED),
     "qwen3": Architecture(_ARCH.QWEN3, _SCALED),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
     "smollm3": Architecture(_ARCH.SMOLLM3, _SCALED, interleaved_rope=True),
 }
 
@@ -118,6 +121,8 @@ def add_hyperparameters(writer: gguf.GGUFWriter, architecture: Architecture, con
         writer.add_attn_temperature_scale(config.rope_parameters["llama_4_scaling_beta"])
     if architecture.id == _ARCH.PHI3:
         writer.add_sliding_window(0)  # Earlier releases of llama.cpp demand the key.
+    if architecture.id == _ARCH.QWEN35:
+        _add_qwen3_5(writer, config)
     if architecture.id == _ARCH.SMOLLM3:
         require(config, "no_rope_layers", [int(layer % 4 != 3) for layer in range(config.num_hidden_layers)])
 
@@ -195,3 +200,19 @@ def _add_lfm2(writer: gguf.GGUFWriter, config: Config) -> None:
     writer.add_head_count_kv([config.num_key_value_heads * (kind != "conv") for kind in config.layer_types])
     writer.add_shortconv_l_cache(config.conv_L_cache)
     writer.add_layer_norm_rms_eps(config.norm_eps)
+
+
+def _add_qwen3_5(writer: gguf.GGUFWriter, config: Config) -> None:
+    interval = config.layer_types.index("full_attention") + 1
+    layers = range(1, config.num_hidden_layers + 1)
+    require(config, "layer_types", ["linear_attention" if layer % interval else "full_attention" for layer in layers])
+    require(config, "linear_value_head_dim", config.linear_key_head_dim)
+    writer.add_full_attention_interval(interval)
+    writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+    writer.add_ssm_state_size(config.linear_key_head_dim)
+    writer.add_ssm_group_count(config.linear_num_key_heads)
+    writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+    writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+    # M-RoPE's three axes take the pairs in turn. llama.cpp would not rotate a pair that none of them has.
+    pairs = int(head_dim(config) * config.rope_parameters["partial_rotary_factor"]) // 2
+    writer.add_rope_dimension_sections([*(len(range(axis, pairs, 3)) for axis in range(3)), 0])

@@ -12,6 +12,7 @@ import numpy as np
 
 from onefit.errors import OnefitError
 from onefit.export.architectures import add_hyperparameters, head_dim, read_architecture
+from onefit.export.delta_net import delta_net_chunks
 from onefit.export.rope import add_rope
 from onefit.export.stored import Rows, StoredTensor, index_tensors
 from onefit.export.vocabulary import add_end_tokens, add_vocabulary
@@ -72,7 +73,7 @@ class GgufFile:
             _Tensor(name, table.shape, [table.astype(np.float32)]) for name, table in self._positions.divisors.items()
         ]
         for source, stored in _text_tensors(merged).items():
-            name = names.get_name(source, try_suffixes=(".weight", ".bias"))
+            name = names.get_name(source.replace(".dt_bias", ".dt_proj.bias"), try_suffixes=(".weight", ".bias"))
             if name is not None and source.endswith(".layer_scalar"):
                 name += ".weight"
             if name is None or (name == "output.weight" and architecture.id == gguf.MODEL_ARCH.GEMMA2):
@@ -81,7 +82,9 @@ class GgufFile:
                 tensors.append(_Tensor(name, stored.shape[::-1], _transposed(stored)))
             else:  # A depthwise filter is [channels, 1, taps].
                 shape = stored.shape[::2] if len(stored.shape) == 3 else stored.shape
-                tensors.append(_Tensor(name, shape, self._chunks(name, stored)))
+                is_delta_net = ".linear_attn." in source
+                chunks = delta_net_chunks(self._config, name, stored) if is_delta_net else self._chunks(name, stored)
+                tensors.append(_Tensor(name, shape, chunks))
         if architecture.id == gguf.MODEL_ARCH.OLMO2 and all(each.name != "output.weight" for each in tensors):
             raise OnefitError("the config has tie_word_embeddings, and llama.cpp's olmo2 needs a head of its own.")
         return tensors
@@ -97,7 +100,9 @@ class GgufFile:
 
     def _type_of(self, tensor: _Tensor) -> gguf.GGMLQuantizationType:
         """llama.cpp has only fp32 kernels for vectors, learned positions and filters."""
-        if len(tensor.shape) == 1 or tensor.name.endswith(("position_embd.weight", "shortconv.conv.weight")):
+        if len(tensor.shape) == 1 or tensor.name.endswith(
+            ("position_embd.weight", "shortconv.conv.weight", "ssm_conv1d.weight")
+        ):
             return _Type.F32
         if tensor.shape[1] % gguf.GGML_QUANT_SIZES[self._type][0] != 0:  # A row must be whole blocks.
             return _Type.F16

@@ -26,6 +26,7 @@ _TEKKEN = (
     rf"Split [^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN3_5 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")  # Marks join letters.
 # By the steps of the pipeline, and whether a word of the vocabulary is taken whole (`ignore_merges`).
 _PRE_TOKENIZERS = {
     (("ByteLevel with words",), False): "gpt-2",
@@ -35,6 +36,7 @@ _PRE_TOKENIZERS = {
     ((_TEKKEN, "ByteLevel"), True): "tekken",
     ((_QWEN2, "ByteLevel"), False): "qwen2",
     (("NFC", _QWEN2, "ByteLevel"), False): "qwen2",
+    (("NFC", _QWEN3_5, "ByteLevel"), False): "qwen35",
 }
 # SentencePiece's pipelines, each with whether a space is put before the text and after every added token.
 _SPACE_PREFIX = {

@@ -20,7 +20,13 @@ import onefit
 (IDS,) = oracle.random_ids([40])
 ROWS = [{"input_ids": IDS}]
 # With the family of the text model.
-WRAPPERS = {"gemma3": "gemma3", "gemma4": "gemma4", "gemma4_unified": "gemma4_large", "mistral3": "ministral3"}
+WRAPPERS = {
+    "gemma3": "gemma3",
+    "gemma4": "gemma4",
+    "gemma4_unified": "gemma4_large",
+    "mistral3": "ministral3",
+    "qwen3_5": "qwen3_5",
+}
 
 
 @pytest.fixture

@@ -64,6 +64,7 @@ def test_noise_and_a_gaussian_start_are_those_of_one_rank(tiny_model, placed, tm
         ("gemma4", SHARDS, False),
         ("gemma4_large", SHARDS, True),
         ("olmo2", (1, 4), False),
+        ("qwen3_5", SHARDS, True),
         ("llama3", BOTH, False),
     ],
 )

@@ -120,6 +120,9 @@ def test_each_familys_tensors_are_as_llama_cpp_has_them(tiny_model, tmp_path):
     ours, stored = both("lfm2")
     assert (ours["blk.0.shortconv.conv.weight"] == stored["model.layers.0.conv.conv.weight"][:, 0]).all()
     assert fields(tmp_path / "lfm2.gguf")["lfm2.attention.head_count_kv"] == [0, 2]
+    ours, stored = both("qwen3_5", linear_value_head_dim=16)
+    assert ours["blk.0.ssm_a"] == pytest.approx(-np.exp(stored["model.layers.0.linear_attn.A_log"][[0, 2, 1, 3]]))
+    assert (ours["blk.0.ssm_norm.weight"] == stored["model.layers.0.linear_attn.norm.weight"]).all()
     ours, _ = both("llama3")
     theirs = oracle.torch_model(tiny_model("llama3")).model.rotary_emb.inv_freq
     assert 500000 ** -(np.arange(8) / 8) / ours["rope_freqs.weight"] == pytest.approx(theirs.numpy(), rel=1e-5)
@@ -203,6 +206,8 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_pos
         ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("llama", {"eos_token_id": [1, 2, 3]}, "eos_token_id"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("qwen3_5", {}, "linear_value_head_dim=24"),
+        ("qwen3_5", {"layers": 3, "layer_types": ["linear_attention", *["full_attention"] * 2]}, "layer_types"),
         ("lfm2", {"rope_parameters": YARN}, "rope_type='yarn'"),
         ("qwen2", {"rope_parameters": YARN | {"beta_fast": 16}}, "beta_fast=16"),
     ],

@@ -29,6 +29,7 @@ _BANDS = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0
 LLAMA3 = {"rope_parameters": YARN["rope_parameters"] | _BANDS}
 MISTRAL = {"sliding_window": None}
 SMOLLM3 = {"layers": 4, "no_rope_layer_interval": 4}
+QWEN3_5 = {"layers": 4, "full_attention_interval": 4, "linear_num_value_heads": 6, "linear_value_head_dim": 16}
 GEMMA3 = {"layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 32}
 MINISTRAL3 = YARN["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 _OLMO3_ROPE = {
@@ -36,6 +37,7 @@ _OLMO3_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
 }
 OLMO3 = {"layers": 4, "layer_types": None, "rope_parameters": _OLMO3_ROPE}
+SCALED = {"llama": {}, "mistral": MISTRAL, "qwen2": {}, "qwen3": {}, "qwen3_5": QWEN3_5, "smollm3": SMOLLM3}
 
 
 def longrope(original):
@@ -52,6 +54,8 @@ MODELS = {
     "mistral-llama3": ("mistral", MISTRAL | LLAMA3),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
+    "qwen3_5": ("qwen3_5", QWEN3_5),
+    "qwen3_5-tied": ("qwen3_5", QWEN3_5 | {"tie_word_embeddings": True, "linear_num_value_heads": 2, "head_dim": 256}),
     "smollm3": ("smollm3", SMOLLM3),
     "gemma2": ("gemma2", {"query_pre_attn_scalar": 32}),
     "gemma2-27b": ("gemma2", {"query_pre_attn_scalar": 16, "layers": 46}),
@@ -76,7 +80,7 @@ MODELS = {
     "lfm2-tied": ("lfm2", {"tie_word_embeddings": True, "layers": 3}),
     **{
         f"{family}-{rope['rope_parameters']['rope_type']}": (family, options | rope)
-        for family, options in {"llama": {}, "mistral": MISTRAL, "qwen2": {}, "qwen3": {}, "smollm3": SMOLLM3}.items()
+        for family, options in SCALED.items()
         for rope in (LINEAR, DYNAMIC, YARN)
     },
 }

@@ -8,12 +8,14 @@ import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Sequence, Split
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN3_5
 from transformers.tokenization_utils_base import generate_merges
 
 SIZE = 1024  # No vocabulary here is larger.
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _PIECES = [
     *("The", "sea", "wide", "it's", "WE'LL", "'re", "naïve", "Straße", "море", "海洋", "🌊", "x_1", "camelCase"),
+    "हिंदी",  # It has marks that NFC leaves apart.
     *("1", "2024", "1234567", "3.14", "²", ".", "...", "!?", "(", ")", "$", " ", " ", " ", "   ", "\n", "\n\n", "\t"),
 ]
 
@@ -99,6 +101,7 @@ BYTE_LEVEL = {
     "tekken": lambda: with_regex(_TEKKEN, ignore_merges=True),
     "qwen2": lambda: with_regex(QWEN2, normalizer=normalizers.NFC()),
     "qwen2 without NFC": lambda: with_regex(QWEN2),
+    "qwen35": lambda: with_regex(QWEN3_5, normalizer=normalizers.NFC()),
 }
 SENTENCEPIECE = {
     "gemma": lambda: sentencepiece(_ESCAPE, Split(" ", "merged_with_previous"), adds_start=True),

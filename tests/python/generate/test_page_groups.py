@@ -56,7 +56,7 @@ def test_the_prefix_cache_hits_past_the_window(tiny_model, make_llm, family):
 
 @pytest.mark.parametrize("thinks", [True, False])
 def test_a_further_turn_under_qwen_3_5s_template_starts_at_the_last_reply(tiny_model, make_llm, thinks):
-    folder = tiny_model("lfm2", max_position_embeddings=4400)
+    folder = tiny_model("qwen3_5", max_position_embeddings=4400)
     llm = make_llm(folder, max_model_len=4400)
     template = (files("trl") / "chat_templates" / "qwen3_5_think.jinja").read_text()
     options = {"chat_template": template, "chat_template_kwargs": {"enable_thinking": thinks}, "use_tqdm": False}

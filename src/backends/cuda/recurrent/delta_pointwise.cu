@@ -193,7 +193,7 @@ __global__ void __launch_bounds__(kNormWarps* kWarp)
     Pack<T, 4> z[kNormRun];
 #pragma unroll
     for (int i = 0; i < kNormRun; ++i) {
-      x[i] = load_raw<4>(readout[run.row(i)] + run.col);
+      x[i] = load_quad(run.is_real(i) ? readout[run.row(i)] + run.col : nullptr);
       z[i] = load_raw<4>(inputs.at(run.row(i), run.z_col));
     }
     const Quad gain = load<4>(inputs.norm + 4 * lane());
