@@ -16,7 +16,8 @@ import onefit
     "targets", [["k_proj"], ["per_layer_model_projection"], ["layers.3.per_layer_input_gate"]], ids=lambda each: each[0]
 )
 @pytest.mark.parametrize("tight", [False, True], ids=["kept", "recomputed"])
-def test_a_gradient_that_comes_only_by_a_side_path(tiny_model, device, tmp_path, targets, tight):
+def test_a_gradient_that_comes_only_by_a_side_path(tiny_model, device, tmp_path, monkeypatch, targets, tight):
+    monkeypatch.setenv("ONEFIT_PARK_ON_CPU", "1")
     folder = tiny_model("gemma4", intermediate_size=512)
     adapter = oracle.make_adapter(folder, tmp_path / "adapter", targets)
     rows = oracle.random_rows([500, 30])
@@ -27,7 +28,9 @@ def test_a_gradient_that_comes_only_by_a_side_path(tiny_model, device, tmp_path,
     with make_trainer(memory_budget=planned(make_trainer()).minimum if tight else None) as trainer:
         trainer.train()
         oracle.assert_exact(trainer)
-        if tight and targets == ["k_proj"]:
+        if tight and targets != ["layers.3.per_layer_input_gate"]:
+            assert trainer.plan.settings["parked_embedding"] == 1
+            assert trainer.plan.settings["parked_layer_inputs"] > 0
             assert trainer.plan.settings["recomputed_layers"] == 4
             assert trainer.plan.settings["mlp_tile_rows"] > 0
     reference = oracle.torch_model(folder, adapter)
