@@ -10,7 +10,8 @@ card_mib=$(nvidia-smi --id=0 --query-gpu=memory.total --format=csv,noheader,noun
 workers=$((card_mib / 10000 > 1 ? card_mib / 10000 : 1))
 status=0
 
-"$op_tests" --gtest_brief=1 --gtest_filter='-Cpu/*:*/cpu_*' &
+# Most of their time goes into the formulas on the host.
+seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P 4 -I @ env GTEST_SHARD_INDEX=@ "$op_tests" --gtest_brief=1 --gtest_filter='-Cpu/*:*/cpu_*' &
 python3 -m pytest -q -n "$workers" --dist worksteal -m 'not downloads and not alone' \
   "$tests"/backends/test_{sweep,gpu}.py "$tests"/{model/test_{parity,lfm2,qwen3_5},nn/test_dora,weights/test_quantized}.py \
   "$tests"/generate/test_page_groups.py "$tests"/train/test_{dpo,grpo,objectives,resume,master_weights,fp16}.py || status=1

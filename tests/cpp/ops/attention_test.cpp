@@ -163,6 +163,20 @@ class AttentionTest : public OpTest {
     return is_hopper && has_size ? AttentionKernel::sm90a : AttentionKernel::flash;
   }
 
+  /// A few elements are far off, so `matches` alone would pass an error of a few percent in all of them.
+  testing::AssertionResult matches_overall(const Tensor& actual, const Table& expected, double slack) {
+    const Table found = get(actual);
+    double errors = 0;
+    double squares = 0;
+    for (size_t i = 0; i < found.values.size(); ++i) {
+      errors += std::pow(found.values[i] - expected.values[i], 2);
+      squares += std::pow(expected.values[i], 2);
+    }
+    const double error = std::sqrt(errors / squares);
+    const double bound = dtype() == DType::bf16 ? 0x1p-7 : dtype() == DType::f16 ? 0x1p-9 : 1e-5;
+    return error <= bound ? matches(actual, expected, slack) : testing::AssertionFailure() << "off by " << error;
+  }
+
   Tensor sinks_for(const Shape& shape) {
     return shape.has_sinks ? random(1, shape.heads.query, 2, DType::f32) : Tensor{};
   }
@@ -248,19 +262,19 @@ void AttentionTest::compare_packed(const Shape& shape, const Packing& packing) {
   run(op);
   run(backward);
   const double of_fp32 = dtype() == DType::f32 ? 1 : 400;
-  EXPECT_TRUE(matches(op.out, expected.out, 4));
+  EXPECT_TRUE(matches_overall(op.out, expected.out, 4));
   EXPECT_TRUE(matches(op.lse, expected.lse, of_fp32 / 4 + 1));
   // dS has dO · O taken from the rounded O, which weighs most in a row that sees few keys.
-  EXPECT_TRUE(matches(backward.d_q, columns(expected.d_qkv, 0, op.q.cols), 32));
-  EXPECT_TRUE(matches(backward.d_k, columns(expected.d_qkv, op.q.cols, op.k.cols), 32));
-  EXPECT_TRUE(matches(backward.d_v, columns(expected.d_qkv, op.q.cols + op.k.cols, op.v.cols), 16));
+  EXPECT_TRUE(matches_overall(backward.d_q, columns(expected.d_qkv, 0, op.q.cols), 32));
+  EXPECT_TRUE(matches_overall(backward.d_k, columns(expected.d_qkv, op.q.cols, op.k.cols), 32));
+  EXPECT_TRUE(matches_overall(backward.d_v, columns(expected.d_qkv, op.q.cols + op.k.cols, op.v.cols), 16));
   if (sinks) {
     EXPECT_TRUE(matches(backward.d_sinks, expected.d_sinks, 16 * of_fp32));
   }
 
   run(AttentionBackward{op.q, op.k, op.v, d_out, op, rope});
   for (int& position : positions) position = -position;
-  EXPECT_TRUE(matches(qkv, with_rope(shape, expected.d_qkv, positions), 32)) << "in place, through RoPE";
+  EXPECT_TRUE(matches_overall(qkv, with_rope(shape, expected.d_qkv, positions), 32)) << "in place, through RoPE";
 }
 
 void AttentionTest::compare_prefill(const Shape& shape, bool has_spans) {
@@ -279,7 +293,9 @@ void AttentionTest::compare_prefill(const Shape& shape, bool has_spans) {
   const Table qkv = get(random(std::ssize(cached.slots), heads.query_cols() + 2 * heads.kv_cols()));
   const Tensor sinks = sinks_for(shape);
   const std::vector<int> lookahead = has_spans ? spans_in(starts) : std::vector<int>(rows.size());
-  Reference expected(get(put(with_rope(shape, qkv, cached.positions))), {0, 0}, heads, get_if(sinks));
+  const Rope rope = rope_for(shape, put(qkv), cached.positions);
+  run(rope);
+  Reference expected(get(rope.out), {0, 0}, heads, get_if(sinks));
   for (size_t i = 0; i < chunks.size(); ++i) {
     for (int at = starts[i]; at < starts[i + 1]; ++at) {
       const int position = cached.positions[rows[at]];
@@ -299,7 +315,7 @@ void AttentionTest::compare_prefill(const Shape& shape, bool has_spans) {
                         .lookahead = has_spans ? records(lookahead) : Tensor{}};
   EXPECT_EQ(select_kernel(op, device().target()), expected_kernel(heads, !has_spans));
   run(op);
-  EXPECT_TRUE(matches(op.out, pick(expected.out, rows), 12));
+  EXPECT_TRUE(matches_overall(op.out, pick(expected.out, rows), 8));
 }
 
 /// A query is a sequence and a position. If the op `appends`, their keys reach the cache through its RoPE.
@@ -333,7 +349,7 @@ void AttentionTest::compare_decoding(const Shape& shape, Cached cached, const st
   appends ? void(op.rope = rope) : run(rope);
   EXPECT_EQ(select_kernel(op), expected_kernel(heads, false));
   run(op);
-  EXPECT_TRUE(matches(op.out, pick(expected.out, rows), 8));
+  EXPECT_TRUE(matches_overall(op.out, pick(expected.out, rows), 8));
 }
 
 TEST_P(AttentionTest, PackedRowsAndTheirGradient) {
