@@ -12,8 +12,8 @@ void set_headroom(ModelSpec& spec, Headroom headroom) {
   if (spec.per_layer) spec.table[spec.per_layer->norm].norm.input_scale = stream;
   for (Layer& layer : spec.layers) {
     for (Sublayer& sublayer : layer) {
-      const bool undoes_scale = std::holds_alternative<PerLayerInput>(sublayer.kind);
-      if (!sublayer.norm_first || !sublayer.out_norm || !(sublayer.norm || undoes_scale)) {
+      // The branch that gates a per-layer input has no norm, and undoes the scale itself.
+      if (!sublayer.norm_first || !sublayer.out_norm || !(sublayer.norm || spec.per_layer)) {
         only_norms_meet_stream = false;
         continue;
       }
