@@ -18,6 +18,8 @@ SCORED = {"ignore_eos": True, "logprobs": 0}
 SLIDING = {
     "mistral": {"sliding_window": 24},
     "gemma3": {"sliding_window": 20, "layers": 4, "sliding_window_pattern": 4},
+    "gemma4": {"sliding_window": 20},
+    "gemma4_large": {"sliding_window": 33, "layers": 3},
 }
 
 
@@ -81,9 +83,13 @@ def plan(capsys, model, line):
     return found["settings"], device["parts"]["kv_cache"]
 
 
-def test_gemma_3s_27b_plans_for_its_windows(capsys):
-    line = "--max_model_len 131072 --max_num_seqs 1 --max_num_batched_tokens 2048"
-    settings, kv_cache = plan(capsys, "gemma-3-27b", line)
-    assert (settings["full_length_sequences"], settings["max_num_batched_tokens"]) == (1, 2048)
-    assert 10 * GIB < kv_cache < 12 * GIB
-    assert 131072 <= settings["kv_cache_tokens"] < 150000
+@pytest.mark.parametrize(
+    ("model", "length", "chunk", "least", "most"),
+    [("gemma-3-27b", 131072, 2048, 10, 12), ("gemma-4-31b", 32768, 512, 3.2, 4), ("gemma-4-e4b", 32768, 512, 0.5, 0.6)],
+)
+def test_gemma_plans_for_its_windows(capsys, model, length, chunk, least, most):
+    line = f"--max_model_len {length} --max_num_seqs 1 --max_num_batched_tokens {chunk}"
+    settings, kv_cache = plan(capsys, model, line)
+    assert (settings["full_length_sequences"], settings["max_num_batched_tokens"]) == (1, chunk)
+    assert least * GIB < kv_cache < most * GIB
+    assert length <= settings["kv_cache_tokens"] < 1.15 * length
