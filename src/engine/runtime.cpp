@@ -29,12 +29,14 @@ void note_slow_kernels(Job& job) {
                                " has no kernel on tensor cores, and is much slower."));
     break;
   }
-  for (const Layer& layer : job.model_config.spec.layers) {
-    const auto* mixer = std::get_if<DeltaNetMixer>(&layer.front().kind);
-    if (!target.is_gpu() || mixer == nullptr || has_fast_delta_net(dtype, mixer->heads)) continue;
+  const auto is_slow_delta_net = [dtype](const auto& kind) {
+    if constexpr (requires { has_fast_delta_net(dtype, kind.heads); }) return !has_fast_delta_net(dtype, kind.heads);
+    return false;
+  };
+  const auto has_one = [&](const Layer& layer) { return std::visit(is_slow_delta_net, layer.front().kind); };
+  if (target.is_gpu() && std::ranges::any_of(job.model_config.spec.layers, has_one)) {
     job.notes.push_back(concat("Gated DeltaNet with these heads in ", name_of(dtype),
                                " has no kernel on tensor cores, and is much slower."));
-    break;
   }
 }
 

@@ -138,7 +138,7 @@ def test_the_pre_tokenizer_is_named_by_its_pipeline(name, tmp_path, caplog):
     tokenizer = vocabularies.BYTE_LEVEL[name]()
     keys = fields(run(vocabularies.make_model(tmp_path / "model", tokenizer), tmp_path / "model.gguf"))
     assert (keys["tokenizer.ggml.pre"], keys["tokenizer.ggml.add_bos_token"]) == (name.split()[0], name == "llama-bpe")
-    assert ("NFC" in caplog.text) == (name == "qwen2")
+    assert ("NFC" in caplog.text) == (name in ("qwen2", "qwen35"))
     assert ("only in ASCII" in caplog.text) == (name == "tekken")
     tokens, kinds = keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.token_type"]
     assert tokens[: len(tokenizer)] == tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
