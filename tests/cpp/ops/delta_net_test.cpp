@@ -120,13 +120,18 @@ class DeltaNetTest : public OpTest {
                                      {ones(filter), ones(a_log), ones(dt_bias), ones(norm)},
                                      random(op.out.rows, op.out.cols),
                                      op};
-    const DeltaNetTables expected = reference.gradients(get(back.d_out));
+    const Table d_out = get(back.d_out);
+    const DeltaNetTables expected = reference.gradients(d_out);
+    const GatedDeltaNetBackward frozen{.d_in = blank(op.in.rows, op.in.cols), .d_out = put(d_out), .forward = op};
     run(back);
-    const Table d_in = get(back.d_in);
+    run(frozen);
     const double limit = slack * tolerance();
     const std::array edges{
         0, heads.k_col(0), heads.v_col(0), heads.z_col(0), heads.b_col(0), heads.a_col(0), heads.projected_cols()};
-    for (int i = 0; i < 6; ++i) EXPECT_LT(delta_error(d_in, expected.in, edges[i], edges[i + 1]), limit) << "qkvzba"[i];
+    for (const Table& d_in : {get(back.d_in), get(frozen.d_in)}) {
+      for (int i = 0; i < 6; ++i)
+        EXPECT_LT(delta_error(d_in, expected.in, edges[i], edges[i + 1]), limit) << "qkvzba"[i];
+    }
     EXPECT_LT(delta_error(added(back.d_weights.filter), expected.filter), limit);
     EXPECT_LT(delta_error(added(back.d_weights.norm), expected.norm), limit);
     // A few sums, whose terms cancel.
@@ -169,6 +174,12 @@ TEST_P(DeltaNetTest, PackedRowsStartFromZero) {
 TEST_P(DeltaNetTest, ChildrenStartFromTheirParentsEnd) {
   const DeltaBatch batch{{65, -1}, {70, 0}, {1, 0}, {2, 0}, {3, -1}, {1, -1}, {4, 5}, {34, -1}, {5, 7}, {3, 7}};
   for (const DeltaHeads& heads : {kQwenHeads, kOddHeads}) check_both_passes(make_op(heads, batch), batch);
+}
+
+TEST_P(DeltaNetTest, GroupsOfOneAndOfManyValueHeads) {
+  const DeltaBatch batch{{70, -1}};
+  for (const DeltaHeads& heads : {DeltaHeads{2, 2, 128, 128, 4}, {1, 6, 128, 128, 4}})
+    check_both_passes(make_op(heads, batch), batch);
 }
 
 TEST_P(DeltaNetTest, AlikeKeysAndExtremeGates) {

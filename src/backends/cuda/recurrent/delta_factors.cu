@@ -9,16 +9,21 @@ constexpr int kThreads = kSquares * kWarp;
 /// A gate is shut below e to this. The bound keeps differences of γ precise, and 1 / β finite.
 constexpr float kLeastLog = -30;
 
+/// Of one value head.
+struct TokenGates {
+  float cumulative[kChunk], beta[kChunk];
+};
+
 struct Shared {
   Tile<kChunk, kDim> q, k;
   Triangle system;  // fp16: the squares below the diagonal, and the inverses of those on it
   alignas(16) float diagonal[kSquares][16][16];
-  float cumulative[kChunk], beta[kChunk];
+  TokenGates gates[kSquares];  // Each warp opens those of one head.
 };
 
 /// By one warp, two tokens a lane. Those that the chunk lacks neither decay nor write.
 template <class In>
-__device__ __forceinline__ void open_gates(Shared& shared, Decays& decays, Gates* kept,
+__device__ __forceinline__ void open_gates(TokenGates& shared, Decays& decays, Gates* kept,
                                            const DeltaNetInputs<In>& inputs, const Chunk& chunk, int head) {
   DeltaGates gates[2];
 #pragma unroll
@@ -99,6 +104,58 @@ __device__ __forceinline__ WarpTile<16, kChunk> inverse_rows(const Shared& share
   return x;
 }
 
+/// For the value heads from `first_head` on, whose gates are in shared memory.
+template <class T>
+__device__ __forceinline__ void write_factors(Shared& shared, const Pass<T>& pass, int slot, int first_head,
+                                              int heads) {
+  const int w = warp();
+  WarpTile<16, kChunk> qk, kk;
+#pragma unroll
+  for (int d = 0; d < kDim; d += 16) {
+    const Pairs q = shared.q.load_a<Major::k>(16 * w, d), k = shared.k.load_a<Major::k>(16 * w, d);
+#pragma unroll
+    for (int j = 0; j < kSquares; ++j) {
+      if (j > w) break;
+      const Pairs keys = shared.k.load_b<Major::k>(16 * j, d);
+      add_square<T>(qk, j, q, keys);
+      add_square<T>(kk, j, k, keys);
+    }
+  }
+
+#pragma unroll 1
+  for (int member = 0; member < heads; ++member) {
+    Factors& factors = pass.factors(slot, first_head + member);
+    const TokenGates& gates = shared.gates[member];
+    const auto decayed = [&](float value, int row, int col) {
+      const float decay = fast_exp2(gates.cumulative[16 * w + row] - gates.cumulative[col]);
+      return col <= 16 * w + row ? value * decay : 0;
+    };
+#pragma unroll
+    for (int j = 0; j < kSquares; ++j) {
+      if (j > w) break;
+      factors.scores.at(w, j).store(map_square<T>(qk, j, decayed));
+      const Pairs square = map_square<Fp16>(kk, j, [&](float value, int row, int col) {
+        value = decayed(value, row, col) * gates.beta[16 * w + row];
+        if (j == w) shared.diagonal[w][row][col % 16] = value;
+        return value;
+      });
+      if (j < w) shared.system.at(w, j).store(square);
+    }
+    invert(shared.diagonal[w]);
+    shared.system.at(w, w).store(
+        map_square<Fp16>({}, 0, [&](float, int row, int col) { return shared.diagonal[w][row][col]; }));
+    __syncthreads();
+    const WarpTile<16, kChunk> x = inverse_rows(shared);
+#pragma unroll
+    for (int j = 0; j < kSquares; ++j) {
+      if (j > w) break;
+      factors.solve.at(w, j).store(
+          map_square<T>(x, j, [&](float value, int, int col) { return value * gates.beta[col]; }));
+    }
+    __syncthreads();
+  }
+}
+
 template <class In, class T>
 __global__ void __launch_bounds__(kThreads, 4)
     delta_factors(const __grid_constant__ Pass<T> pass, const __grid_constant__ DeltaNetInputs<In> inputs,
@@ -106,61 +163,20 @@ __global__ void __launch_bounds__(kThreads, 4)
   if constexpr (kIsCompiled<In>) {
     auto& shared = shared_as<Shared>();
     const int slot = blockIdx.x / pass.key_heads, group = pass.heads.group();
-    const int first_head = blockIdx.x % pass.key_heads * group, w = warp();
+    const int first_head = blockIdx.x % pass.key_heads * group, end = first_head + group;
     pdl_wait();
     const Chunk chunk = Chunk::in_slot(pass.segments, slot);
     if (chunk.tokens() <= 0) return;
     fill_rows<kThreads>(shared.q, pass.q(chunk.row(), first_head), pass.qkv.stride, chunk.tokens());
     fill_rows<kThreads>(shared.k, pass.k(chunk.row(), first_head), pass.qkv.stride, chunk.tokens());
-    wait_for_copies();
-    __syncthreads();
-
-    WarpTile<16, kChunk> qk, kk;
-#pragma unroll
-    for (int d = 0; d < kDim; d += 16) {
-      const Pairs q = shared.q.load_a<Major::k>(16 * w, d), k = shared.k.load_a<Major::k>(16 * w, d);
-#pragma unroll
-      for (int j = 0; j < kSquares; ++j) {
-        if (j > w) break;
-        const Pairs keys = shared.k.load_b<Major::k>(16 * j, d);
-        add_square<T>(qk, j, q, keys);
-        add_square<T>(kk, j, k, keys);
+    for (int first = first_head; first < end; first += kSquares) {
+      if (const int head = first + warp(); head < end) {
+        open_gates(shared.gates[warp()], pass.factors(slot, head).decays,
+                   keeps_gates ? &pass.gates(slot, head) : nullptr, inputs, chunk, pass.first_head + head);
       }
-    }
-
-    for (int head = first_head; head < first_head + group; ++head) {
-      Factors& factors = pass.factors(slot, head);
-      if (head > first_head) __syncthreads();
-      if (w == 0) {
-        open_gates(shared, factors.decays, keeps_gates ? &pass.gates(slot, head) : nullptr, inputs, chunk,
-                   pass.first_head + head);
-      }
+      wait_for_copies();
       __syncthreads();
-      const auto decayed = [&](float value, int row, int col) {
-        return col <= 16 * w + row ? value * fast_exp2(shared.cumulative[16 * w + row] - shared.cumulative[col]) : 0;
-      };
-#pragma unroll
-      for (int j = 0; j < kSquares; ++j) {
-        if (j > w) break;
-        factors.scores.at(w, j).store(map_square<T>(qk, j, decayed));
-        const Pairs square = map_square<Fp16>(kk, j, [&](float value, int row, int col) {
-          value = decayed(value, row, col) * shared.beta[16 * w + row];
-          if (j == w) shared.diagonal[w][row][col % 16] = value;
-          return value;
-        });
-        if (j < w) shared.system.at(w, j).store(square);
-      }
-      invert(shared.diagonal[w]);
-      shared.system.at(w, w).store(
-          map_square<Fp16>({}, 0, [&](float, int row, int col) { return shared.diagonal[w][row][col]; }));
-      __syncthreads();
-      const WarpTile<16, kChunk> x = inverse_rows(shared);
-#pragma unroll
-      for (int j = 0; j < kSquares; ++j) {
-        if (j > w) break;
-        factors.solve.at(w, j).store(
-            map_square<T>(x, j, [&](float value, int, int col) { return value * shared.beta[col]; }));
-      }
+      write_factors(shared, pass, slot, first, min(kSquares, end - first));
     }
   }
 }

@@ -17,10 +17,10 @@ using Quad = Floats<4>;
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
 __device__ __forceinline__ int warp() { return threadIdx.x / kWarp; }
 
-/// Zeros for null.
+/// Zeros otherwise.
 template <class T>
-__device__ __forceinline__ Pack<T, 4> load_quad(const T* from) {
-  return same_bits<Pack<T, 4>>(from != nullptr ? *reinterpret_cast<const uint64_t*>(from) : uint64_t{0});
+__device__ __forceinline__ Pack<T, 4> load_quad_if(bool real, const T* from) {
+  return same_bits<Pack<T, 4>>(real ? *reinterpret_cast<const uint64_t*>(from) : uint64_t{0});
 }
 
 template <class T>
@@ -72,8 +72,10 @@ struct Convolution {
   __device__ __forceinline__ void seek(const DeltaNetInputs<T>& inputs, const Segment& segment, int token,
                                        int channel) {
 #pragma unroll
-    for (int tap = 1; tap < kTaps; ++tap)
-      window[tap] = widen(load_quad(inputs.find(segment, token - kTaps + tap, channel)));
+    for (int tap = 1; tap < kTaps; ++tap) {
+      const T* from = inputs.find(segment, token - kTaps + tap, channel);
+      window[tap] = widen(load_quad_if(from != nullptr, from));
+    }
   }
 
   __device__ __forceinline__ Quad next(const Quad& input) {

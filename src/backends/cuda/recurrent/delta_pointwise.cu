@@ -66,10 +66,13 @@ __device__ __forceinline__ Quad activate_back(const Quad& x, Quad d, bool is_nor
     y[i] = x[i] * gate;
     slope[i] = gate + y[i] * (1 - gate);
   }
-  const float inverse_length = rsqrtf(head_dot(y, y) + kL2Epsilon), projection = head_dot(y, d);
-  const float scale = is_normed ? inverse_length : 1, along = is_normed ? projection * scale * scale : 0;
+  if (is_normed) {
+    const float scale = rsqrtf(head_dot(y, y) + kL2Epsilon), along = head_dot(y, d) * scale * scale;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) d[i] = (d[i] - along * y[i]) * scale * slope[i];
+    for (int i = 0; i < 4; ++i) d[i] = (d[i] - along * y[i]) * scale;
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) d[i] *= slope[i];
   return d;
 }
 
@@ -105,8 +108,8 @@ __device__ __forceinline__ void add_children(const Matrix<T>& d_in, const Matrix
 #pragma unroll
     for (int i = 0; i < kTaps - 1; ++i) {
       const bool real = i < child.length;
-      const Quad x = widen(load_quad(real ? inputs.at(child.begin + i, run.channel) : nullptr));
-      const Quad d = widen(load_quad(real ? d_qkv[child.begin + i] + run.channel : nullptr));
+      const Quad x = widen(load_quad_if(real, inputs.at(child.begin + i, run.channel)));
+      const Quad d = widen(load_quad_if(real, d_qkv[child.begin + i] + run.channel));
       const Quad part = transposed.next(convolution, activate_back(convolution.next(x), d, run.is_normed));
 #pragma unroll
       for (int e = 0; e < 4; ++e) sums[i][e] += part[e];
@@ -122,35 +125,31 @@ __device__ __forceinline__ void add_children(const Matrix<T>& d_in, const Matrix
   }
 }
 
-template <class T>
-__global__ void __launch_bounds__(kChunk / kConvBackwardRun * kWarp, 8)
-    delta_conv_backward(Matrix<T> d_in, float* d_filter, Matrix<T> d_qkv,
-                        const __grid_constant__ DeltaNetInputs<T> inputs) {
-  if constexpr (kIsCompiled<T>) {
-    pdl_wait();
-    const ConvRun run(inputs, kConvBackwardRun);
-    const int tokens = run.segment.length - run.first, row = run.segment.begin + run.first;
-    if (tokens <= 0) return;
-    Convolution convolution;
-    convolution.load_taps(inputs, run.channel);
-    convolution.seek(inputs, run.segment, run.first, run.channel);
-    TransposedConvolution transposed;
-    Quad d_taps[4] = {};
+/// A run, but for what its children add. The filter's gradient and the L2 norm each cost a fifth of the instructions.
+template <bool kTrainsFilter, bool kIsNormed, class T>
+__device__ __forceinline__ void convolve_run_back(const Matrix<T>& d_in, float* d_filter, const Matrix<T>& d_qkv,
+                                                  const DeltaNetInputs<T>& inputs, const ConvRun& run,
+                                                  Convolution& convolution) {
+  const int tokens = run.segment.length - run.first, row = run.segment.begin + run.first;
+  const T *from = inputs.at(row, run.channel), *d_from = d_qkv[row] + run.channel;
+  T* to = d_in[row] + run.channel;
+  TransposedConvolution transposed;
+  Quad d_taps[4] = {};
 #pragma unroll 1
-    for (int first = 0; first < min(tokens, kConvBackwardRun) + kTaps - 1; first += kConvBackwardBatch) {
-      Pack<T, 4> x[kConvBackwardBatch], d[kConvBackwardBatch];
+  for (int first = 0; first < min(tokens, kConvBackwardRun) + kTaps - 1; first += kConvBackwardBatch) {
+    Pack<T, 4> x[kConvBackwardBatch], d[kConvBackwardBatch];
 #pragma unroll
-      for (int i = 0; i < kConvBackwardBatch; ++i) {
-        const bool real = first + i < tokens;
-        x[i] = load_quad(real ? inputs.at(row + first + i, run.channel) : nullptr);
-        d[i] = load_quad(real ? d_qkv[row + first + i] + run.channel : nullptr);
-      }
+    for (int i = 0; i < kConvBackwardBatch; ++i, from += inputs.stride, d_from += d_qkv.stride) {
+      x[i] = load_quad_if(first + i < tokens, from);
+      d[i] = load_quad_if(first + i < tokens, d_from);
+    }
 #pragma unroll
-      for (int i = 0; i < kConvBackwardBatch; ++i) {
-        const Quad d_output = activate_back(convolution.next(widen(x[i])), widen(d[i]), run.is_normed);
-        const Quad d_input = transposed.next(convolution, d_output);
-        const int done = first + i - (kTaps - 1);
-        if (done >= 0 && done < tokens) store_quad(d_in[row + done] + run.channel, d_input);
+    for (int i = 0; i < kConvBackwardBatch; ++i) {
+      const Quad d_output = activate_back(convolution.next(widen(x[i])), widen(d[i]), kIsNormed);
+      const Quad d_input = transposed.next(convolution, d_output);
+      const int done = first + i - (kTaps - 1);
+      if (done >= 0 && done < tokens) store_quad(to + done * d_in.stride, d_input);
+      if constexpr (kTrainsFilter) {
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
           const float own = first + i < kConvBackwardRun ? d_output[e] : 0;
@@ -159,9 +158,29 @@ __global__ void __launch_bounds__(kChunk / kConvBackwardRun * kWarp, 8)
         }
       }
     }
-    if (d_filter != nullptr) {
+  }
+  if constexpr (kTrainsFilter) {
 #pragma unroll
-      for (int e = 0; e < 4; ++e) atomic_add(d_filter + (run.channel + e) * kTaps, d_taps[e]);
+    for (int e = 0; e < 4; ++e) atomic_add(d_filter + (run.channel + e) * kTaps, d_taps[e]);
+  }
+}
+
+template <class T, bool kTrainsFilter>
+__global__ void __launch_bounds__(kChunk / kConvBackwardRun * kWarp, kTrainsFilter ? 6 : 8)
+    delta_conv_backward(Matrix<T> d_in, float* d_filter, Matrix<T> d_qkv,
+                        const __grid_constant__ DeltaNetInputs<T> inputs) {
+  if constexpr (kIsCompiled<T>) {
+    pdl_wait();
+    const ConvRun run(inputs, kConvBackwardRun);
+    const int tokens = run.segment.length - run.first;
+    if (tokens <= 0) return;
+    Convolution convolution;
+    convolution.load_taps(inputs, run.channel);
+    convolution.seek(inputs, run.segment, run.first, run.channel);
+    if (run.is_normed) {
+      convolve_run_back<kTrainsFilter, true>(d_in, d_filter, d_qkv, inputs, run, convolution);
+    } else {
+      convolve_run_back<kTrainsFilter, false>(d_in, d_filter, d_qkv, inputs, run, convolution);
     }
     if (tokens < kConvBackwardRun + kTaps - 1 && inputs.segments.parent_of(run.segment.index + 1) == run.segment.index)
       add_children(d_in, d_qkv, inputs, run, convolution);
@@ -193,7 +212,7 @@ __global__ void __launch_bounds__(kNormWarps* kWarp)
     Pack<T, 4> z[kNormRun];
 #pragma unroll
     for (int i = 0; i < kNormRun; ++i) {
-      x[i] = load_quad(run.is_real(i) ? readout[run.row(i)] + run.col : nullptr);
+      x[i] = load_quad_if(run.is_real(i), readout[run.row(i)] + run.col);
       z[i] = load_raw<4>(inputs.at(run.row(i), run.z_col));
     }
     const Quad gain = load<4>(inputs.norm + 4 * lane());
@@ -219,7 +238,7 @@ __global__ void __launch_bounds__(kNormWarps* kWarp, 2)
     for (int i = 0; i < kNormRun; ++i) {
       xs[i] = load_raw<4>(readout[run.row(i)] + run.col);
       zs[i] = load_raw<4>(inputs.at(run.row(i), run.z_col));
-      ds[i] = load_quad(run.is_real(i) ? d_out[run.row(i)] + run.col : nullptr);
+      ds[i] = load_quad_if(run.is_real(i), d_out[run.row(i)] + run.col);
     }
     const Quad gain = load<4>(inputs.norm + 4 * lane());
     Quad sum{};
@@ -284,8 +303,9 @@ void convolve_qkv(const Context& context, const GatedDeltaNet& op, const Tensor&
 
 void convolve_qkv_backward(const Context& context, const GatedDeltaNetBackward& op, const Tensor& d_qkv) {
   with_16_bits(op.d_in.dtype, [&]<class T>() {
-    launch(context, delta_conv_backward<T>, conv_grid(op.forward, kConvBackwardRun), op.d_in,
-           op.d_weights.filter.row<float>(), d_qkv, DeltaNetInputs<T>(op.forward));
+    const auto kernel = op.d_weights.filter ? delta_conv_backward<T, true> : delta_conv_backward<T, false>;
+    launch(context, kernel, conv_grid(op.forward, kConvBackwardRun), op.d_in, op.d_weights.filter.row<float>(), d_qkv,
+           DeltaNetInputs<T>(op.forward));
   });
 }
 
