@@ -39,7 +39,7 @@ class TileGemm {
         inputs[half] = input != nullptr ? load_pairs(input + k_ + 32 * half) : Pairs{};
       }
       for (int half = 0; half < 2; ++half) {
-        if constexpr (kGain) apply_gain(inputs[half], gains[half], adds_one);
+        if constexpr (kGain && kIsCompiled<T>) apply_gain(inputs[half], gains[half], adds_one);
         add(weights_[half][0], weights_[half][1], inputs[half]);
       }
       k_ += splits * kWarps * kStepK;
