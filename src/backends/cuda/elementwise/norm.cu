@@ -5,6 +5,8 @@
 namespace onefit::cuda {
 namespace {
 
+constexpr int kMostThreads = 1024;
+
 struct Groups {
   int64_t count;
   int per_row;
@@ -43,8 +45,6 @@ __global__ void normalise(Groups groups, Matrix<Out> out, Matrix<In> in, const T
                           NormStats* stats, float epsilon, bool layer_norm, float gain_offset, float scale,
                           Matrix<Out> addend, const float* factor) {
   if (!kIsCompiled<T>) return;
-  // In decoding, a miss on the gain would be most of the kernel's time.
-  if (N == 8 && blockIdx.x == 0 && threadIdx.x == 0) prefetch_l2(weight, groups.width * sizeof(T));
   pdl_wait();
   const int64_t group = groups.mine();
   if (group < 0) return;
@@ -72,6 +72,47 @@ __global__ void normalise(Groups groups, Matrix<Out> out, Matrix<In> in, const T
     for (int i = 0; i < N; ++i) result[i] = (result[i] + (values[i] - mean) * (rstd * scale) * gain[i]) * of_sum;
     store(groups.of(out, group) + col, result);
   }
+}
+
+/// RMSNorm in decoding, where only latency counts: a block takes a row and a thread one pack, and all that it reads is
+/// in flight at once.
+template <class In, class Out, class T>
+__global__ void __launch_bounds__(kMostThreads)
+    normalise_few(int width, Matrix<Out> out, Matrix<In> in, const T* weight, float epsilon, float gain_offset,
+                  float scale, Matrix<Out> addend, const float* factor) {
+  if (!kIsCompiled<T>) return;
+  if (blockIdx.x == 0 && threadIdx.x == 0) prefetch_l2(weight, width * sizeof(T));
+  if (factor != nullptr && threadIdx.x == 0) prefetch_l2(factor, 16);
+  // The GEMM that follows may start at once, and prefetch its weights: it still waits for this kernel's end.
+  if (gridDim.x <= kFusedRows) pdl_launch_dependents();
+  pdl_wait();
+  const bool is_real = threadIdx.x * 8 < width;
+  const int row = blockIdx.x, col = is_real ? threadIdx.x * 8 : 0;
+  const Floats<8> x = load<8>(in[row] + col), gain = load_gain<8>(weight + col, gain_offset);
+  Floats<8> result = addend ? load<8>(addend[row] + col) : Floats<8>{};
+  const float of_sum = factor != nullptr ? *factor : 1;
+  float squares = 0;
+  for (int i = 0; i < 8; ++i) squares += x[i] * x[i];
+  const float rstd = rsqrtf(block_reduce(is_real ? squares : 0) / width + epsilon);
+  for (int i = 0; i < 8; ++i) result[i] = (result[i] + x[i] * (rstd * scale) * gain[i]) * of_sum;
+  if (is_real) store(out[row] + col, result);
+}
+
+template <class In, class Out, class T, int N, bool kAdds>
+void launch_norm(const Context& context, const Norm& op) {
+  const Groups groups(op.in, op.weight);
+  if constexpr (N == 8) {
+    const auto threads = static_cast<unsigned>(round_up(groups.width / 8, kWarp));
+    const bool is_plain = !op.layer_norm && !op.bias && !op.stats && groups.per_row == 1;
+    if (is_plain && groups.count <= context.target.processors && threads <= kMostThreads) {
+      return launch(context, normalise_few<In, Out, T>, {static_cast<unsigned>(groups.count), threads}, groups.width,
+                    op.out, op.in, op.weight.row<T>(), op.epsilon, op.gain_offset, op.scale, op.addend,
+                    op.factor.row<float>());
+    }
+  }
+  launch(context, normalise<In, Out, T, N, kAdds>, groups.grid(N), groups, op.out, op.in, op.weight.row<T>(),
+         op.bias.row<T>(), op.stats.row<NormStats>(), op.epsilon, op.layer_norm, op.gain_offset, op.scale, op.addend,
+         op.factor.row<float>());
 }
 
 template <class T>
@@ -168,19 +209,12 @@ void normalise_backward(const Context& context, const NormBackward& op) {
 }  // namespace
 
 void run(const Context& context, const Norm& op) {
-  const Groups groups(op.in, op.weight);
-  with_packs(op.weight.dtype, in_packs(groups.width, op.out, op.in, op.weight, op.bias, op.addend),
-             [&]<class T, int N>() {
-               const auto run_kernel = [&](auto kernel) {
-                 launch(context, kernel, groups.grid(N), groups, op.out, op.in, op.weight.row<T>(), op.bias.row<T>(),
-                        op.stats.row<NormStats>(), op.epsilon, op.layer_norm, op.gain_offset, op.scale, op.addend,
-                        op.factor.row<float>());
-               };
-               const bool is_wide = (op.addend ? op.out : op.in).dtype == DType::f32;
-               if (op.addend)
-                 return is_wide ? run_kernel(normalise<T, float, T, N, true>) : run_kernel(normalise<T, T, T, N, true>);
-               is_wide ? run_kernel(normalise<float, T, T, N, false>) : run_kernel(normalise<T, T, T, N, false>);
-             });
+  const bool aligned = in_packs(op.weight.cols, op.out, op.in, op.weight, op.bias, op.addend);
+  const bool is_wide = (op.addend ? op.out : op.in).dtype == DType::f32;
+  with_packs(op.weight.dtype, aligned, [&]<class T, int N>() {
+    if (op.addend) return (is_wide ? launch_norm<T, float, T, N, true> : launch_norm<T, T, T, N, true>)(context, op);
+    (is_wide ? launch_norm<float, T, T, N, false> : launch_norm<T, T, T, N, false>)(context, op);
+  });
 }
 
 void run(const Context& context, const NormBackward& op) {
