@@ -99,6 +99,11 @@ class DeltaStatePages {
   DeltaHeads heads_;
 };
 
+/// A value head's parameters.
+struct DeltaDecay {
+  float a_log, dt_bias;
+};
+
 struct DeltaGates {
   float log_decay;  ///< g
   float a_slope;    ///< dg / da
@@ -147,9 +152,12 @@ struct DeltaNetInputs {
     }
   }
 
-  ONEFIT_SHARED DeltaGates gates(int row, int head) const {
-    const float a = static_cast<float>(*at(row, heads.a_col(head))) + dt_bias[head];
-    const float rate = -expf(a_log[head]);
+  ONEFIT_SHARED DeltaDecay decay(int head) const { return {a_log[head], dt_bias[head]}; }
+  ONEFIT_SHARED DeltaGates gates(int row, int head) const { return gates(row, head, decay(head)); }
+
+  ONEFIT_SHARED DeltaGates gates(int row, int head, const DeltaDecay& decay) const {
+    const float a = static_cast<float>(*at(row, heads.a_col(head))) + decay.dt_bias;
+    const float rate = -expf(decay.a_log);
     return {rate * (a > 20 ? a : log1pf(expf(a))), rate / (1 + expf(-a)),
             1 / (1 + expf(-static_cast<float>(*at(row, heads.b_col(head)))))};
   }

@@ -144,7 +144,7 @@ __device__ __forceinline__ void copy_record(Record& to, const void* from) {
 
 /// A chunk's rows of a matrix, from `first` on, with zeros for the tokens that it lacks.
 template <int kThreads, int kCols, class T>
-__device__ __forceinline__ void fill_rows(Tile<kChunk, kCols>& tile, const T* first, int64_t stride, int tokens) {
+__device__ __forceinline__ void fill_rows(Tile<kChunk, kCols>& tile, const T* first, int stride, int tokens) {
   tile.template fill<kThreads>([=](int row) { return first + row * stride; }, tokens, kCols);
 }
 

@@ -215,7 +215,7 @@ __device__ __forceinline__ void write_gate_gradients(const Outputs<T>& outputs, 
 
 /// Through the warp's own part of a tile, so that it writes whole lines.
 template <class T>
-__device__ __forceinline__ void store_part(T* first, int64_t stride, int tokens, Part& part, Tile<kChunk, kDim>& tile,
+__device__ __forceinline__ void store_part(T* first, int stride, int tokens, Part& part, Tile<kChunk, kDim>& tile,
                                            int first_token, int first_col) {
   part.for_pairs([&](float even, float odd, int row, int col) {
     tile.pair(first_token + lane_row() + row, first_col + lane_col() + col) = pair_of<T>(even, odd);
@@ -228,30 +228,10 @@ __device__ __forceinline__ void store_part(T* first, int64_t stride, int tokens,
   }
 }
 
-/// Asks the L2 cache for what a block reads of one member of its group. An SM has room for one block alone, so its
-/// loads would otherwise pause whenever it starts or finishes a head.
-template <class T>
-__device__ __forceinline__ void prefetch_head(const Pass<T>& pass, const Matrix<T>& d_readout, int block, int member) {
-  if (kCapability < 90 || block >= gridDim.x) return;
-  const int slot = block / pass.key_heads, head = block % pass.key_heads * pass.heads.group() + member;
-  const Chunk chunk = Chunk::in_slot(pass.segments, slot);
-  const int token = threadIdx.x % kChunk, row = chunk.row() + token, part = threadIdx.x / kChunk;
-  if (token >= chunk.tokens()) return;
-  const auto prefetch_row = [](const T* from) { prefetch_l2(from, kDim * sizeof(T)); };
-  if (part == 0) prefetch_row(d_readout[row] + (pass.first_head + head) * kDim);
-  if (part == 1) prefetch_row(pass.v(row, head));
-  if (part == 2) prefetch_row(pass.updates(row, head));
-  if (part < 3) return;
-  if (member == 0) prefetch_row(pass.q(row, head)), prefetch_row(pass.k(row, head));
-  if (token > 0) return;
-  prefetch_l2(&pass.state(slot, head), sizeof(SavedState));
-  prefetch_l2(&pass.d_state(slot, head), sizeof(SavedState));
-}
-
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
     delta_gradients(const __grid_constant__ Outputs<T> outputs, Matrix<T> d_readout,
-                    const __grid_constant__ Pass<T> pass, int processors) {
+                    const __grid_constant__ Pass<T> pass) {
   if constexpr (kIsCompiled<T>) {
     auto& shared = shared_as<Shared>();
     const int slot = blockIdx.x / pass.key_heads, group = pass.heads.group();
@@ -276,8 +256,6 @@ __global__ void __launch_bounds__(kThreads, 1)
 
     Part d_q, d_k;
     for (int member = 0; member < group; ++member) {
-      const bool is_last = member + 1 == group;
-      prefetch_head(pass, d_readout, blockIdx.x + (is_last ? processors : 0), is_last ? 0 : member + 1);
       HeadSums<T> sums;
       Stage<kSliceCols>* stage = nullptr;
 #pragma unroll 1
@@ -296,7 +274,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         d_q.at[0][i / 4][i % 4] += sums.d_q.at[0][i / 4][i % 4];
         d_k.at[0][i / 4][i % 4] += sums.d_reader.at[0][i / 4][i % 4] + sums.d_writer.at[0][i / 4][i % 4];
       }
-      if (!is_last) continue;
+      if (member + 1 < group) continue;
       store_part(pass.q(row, first_head), pass.qkv.stride, tokens, d_q, shared.q, 16 * sums.square, sums.half * kHalf);
       store_part(pass.k(row, first_head), pass.qkv.stride, tokens, d_k, shared.k, 16 * sums.square, sums.half * kHalf);
     }
@@ -309,7 +287,7 @@ template <class T>
 void compute_gradients(const Context& context, const GatedDeltaNetBackward& op, const Pass<T>& pass) {
   const Grid grid{slots_of(op.forward) * pass.key_heads, kThreads, shared_bytes(context.build.capability)};
   const Outputs<T> outputs{op.d_in, op.d_weights.a_log.row<float>(), op.d_weights.dt_bias.row<float>()};
-  launch(context, delta_gradients<T>, grid, outputs, op.d_out, pass, context.target.processors);
+  launch(context, delta_gradients<T>, grid, outputs, op.d_out, pass);
 }
 
 template void compute_gradients(const Context&, const GatedDeltaNetBackward&, const Pass<Fp16>&);

@@ -56,12 +56,12 @@ template <class T>
 struct FetchedStrip {
   Pack<uint32_t, 2> quads[kChunk / 8];
 
-  __device__ __forceinline__ void fetch(const T* first, int64_t stride, int tokens) {
+  /// The last token stands in for those that the chunk lacks, whose factors are zero.
+  __device__ __forceinline__ void fetch(const T* first, int stride, int tokens) {
 #pragma unroll
     for (int n = 0; n < kChunk / 8; ++n) {
-      const int token = 8 * n + lane_row();
-      const auto* from = reinterpret_cast<const uint32_t*>(first + token * stride + 2 * lane_col());
-      quads[n] = token < tokens ? load_raw<2>(from) : Pack<uint32_t, 2>{};
+      const int offset = min(8 * n + lane_row(), tokens - 1) * stride + 2 * lane_col();
+      quads[n] = load_raw<2>(reinterpret_cast<const uint32_t*>(first + offset));
     }
   }
 
@@ -74,13 +74,13 @@ struct FetchedStrip {
 };
 
 template <class T>
-__device__ __forceinline__ void store_strip(T* first, int64_t stride, int tokens, const Rounded<T, kChunk>& x) {
+__device__ __forceinline__ void store_strip(T* first, int stride, int tokens, const Rounded<T, kChunk>& x) {
+  T* to = first + (lane_row() * stride + 2 * lane_col());
 #pragma unroll
-  for (int n = 0; n < kChunk / 8; ++n) {
+  for (int n = 0; n < kChunk / 8; ++n, to += 8 * stride) {
     const Pairs& square = x.squares[n / 2];
     const Pack<uint32_t, 2> quad{transposed(square[n % 2 * 2]), transposed(square[n % 2 * 2 + 1])};
-    const int token = 8 * n + lane_row();
-    if (token < tokens) store_raw(reinterpret_cast<uint32_t*>(first + token * stride + 2 * lane_col()), quad);
+    if (8 * n + lane_row() < tokens) store_raw(reinterpret_cast<uint32_t*>(to), quad);
   }
 }
 
@@ -145,6 +145,7 @@ struct Scan {
   Segment segment;
   int head, col;  // The first of its columns, within the head.
   int parent, chunks;
+  int q_col;
 
   __device__ explicit Scan(const Pass<T>& pass)
       : pass(pass),
@@ -152,16 +153,18 @@ struct Scan {
         head(blockIdx.x / kBlocksPerHead % pass.value_heads),
         col((blockIdx.x % kBlocksPerHead * kWarps + warp()) * 16),
         parent(pass.segments.parent_of(segment.index)),
-        chunks((segment.length + kChunk - 1) / kChunk) {}
+        chunks((segment.length + kChunk - 1) / kChunk),
+        q_col(pass.heads.q_col((pass.first_head + head) / pass.heads.group())) {}
 
   __device__ bool has_children() const { return pass.segments.parent_of(segment.index + 1) == segment.index; }
   __device__ int value_col() const { return (pass.first_head + head) * kDim + col; }
   __device__ Chunk chunk(int index) const { return {segment, index * kChunk}; }
 
   __device__ __forceinline__ void fetch(Stage& stage, const Chunk& chunk, bool with_queries) const {
-    fill_rows<kThreads>(stage.k, pass.k(chunk.row(), head), pass.qkv.stride, chunk.tokens());
+    const T* q = pass.qkv[chunk.row()] + q_col;
+    fill_rows<kThreads>(stage.k, q + pass.heads.key_cols(), pass.qkv.stride, chunk.tokens());
     copy_record<kThreads>(stage.factors, &pass.factors(chunk.slot(), head));
-    if (with_queries) fill_rows<kThreads>(stage.q, pass.q(chunk.row(), head), pass.qkv.stride, chunk.tokens());
+    if (with_queries) fill_rows<kThreads>(stage.q, q, pass.qkv.stride, chunk.tokens());
   }
 
   /// Calls `body(even, odd, address)` for a state in fp32, where `row_at(i)` is the row of the warp's column i.
@@ -211,7 +214,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const auto fetch_values = [&](const Chunk& chunk) {
       values.fetch(pass.v(chunk.row(), scan.head) + scan.col, pass.qkv.stride, chunk.tokens());
     };
-    fetch_values(scan.chunk(0));
+    if (scan.chunks > 0) fetch_values(scan.chunk(0));
     for (int index = 0; index < scan.chunks; ++index) {
       const Chunk chunk = scan.chunk(index);
       const Stage& stage =
@@ -222,7 +225,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
       const Strip recalled = scaled(times_rows(before, stage.k), decays.from_start);
       Strip errors = values.strip().widened();
-      fetch_values(scan.chunk(index + 1));
+      fetch_values(scan.chunk(min(index + 1, scan.chunks - 1)));
       errors.for_pairs([&](float& even, float& odd, int row, int col) {
         even -= recalled.at[0][col / 8][row / 4], odd -= recalled.at[0][col / 8][row / 4 + 1];
       });
@@ -264,7 +267,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const auto chunk_at = [&](int step) { return scan.chunk(scan.chunks - 1 - step); };
     FetchedStrip<T> fetched;
     const auto fetch_gradient = [&](const Chunk& chunk) {
-      fetched.fetch(d_readout[chunk.row()] + scan.value_col(), d_readout.stride, chunk.first < 0 ? 0 : chunk.tokens());
+      fetched.fetch(d_readout[chunk.row()] + scan.value_col(), d_readout.stride, chunk.tokens());
     };
     fetch_gradient(chunk_at(0));
     for (int step = 0; step < scan.chunks; ++step) {
@@ -277,7 +280,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
       const Strip carried = scaled(times_rows(after, stage.k), decays.to_end);
       const Rounded<T, kChunk> d_outputs = fetched.strip();
-      fetch_gradient(chunk_at(step + 1));
+      fetch_gradient(chunk_at(min(step + 1, scan.chunks - 1)));
       const auto d_updates = add_triangle<Major::mn>(carried, d_outputs, stage.factors.scores);
       const auto d_values = add_triangle<Major::mn>({}, d_updates, stage.factors.solve);
       store_strip(pass.v(chunk.row(), scan.head) + scan.col, pass.qkv.stride, chunk.tokens(), d_values);

@@ -12,7 +12,7 @@ constexpr int kRows = kDim / kRowsAtOnce, kQuads = kDim / 4 / kRowLanes;  // of 
 
 struct Token {
   Quad qkv[3][kWarp];
-  Quad readout[kWarp];
+  Quad z[kWarp], readout[kWarp];
   float decay, beta;
 };
 
@@ -20,60 +20,55 @@ __device__ __forceinline__ float dot(const Quad& a, const Quad& b) {
   return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3];
 }
 
-/// Warps 0 to 2 convolve q, k and v, the next three keep their tails, and the last opens the gates.
-template <class T>
-__device__ __forceinline__ void read_token(Token& token, const DeltaNetInputs<T>& inputs, const Segment& segment,
-                                           int head) {
-  const DeltaHeads& heads = inputs.heads;
-  const int part = warp() % 3, key_head = head / heads.group();
-  const int channel = 4 * lane() + (part == 0   ? heads.q_col(key_head)
-                                    : part == 1 ? heads.k_col(key_head)
-                                                : heads.v_col(head));
-  if (warp() < 3) {
-    Convolution convolution;
-    convolution.load_taps(inputs, channel);
-    convolution.seek(inputs, segment, 0, channel);
-    token.qkv[part][lane()] = activate(convolution.next(load<4>(inputs.at(segment.begin, channel))), part < 2);
-  } else if (warp() < 6) {
-    if (part == 2 || head % heads.group() == 0) inputs.template keep_tail<Pack<T, 4>>(segment, channel);
-  } else if (threadIdx.x == kThreads - 1) {
-    const DeltaGates gates = inputs.gates(segment.begin, head);
-    token.decay = expf(gates.log_decay);
-    token.beta = gates.beta;
-  }
+/// The first of a lane's channels of q, k or v.
+__device__ __forceinline__ int channel_of(const DeltaHeads& heads, int head, int part) {
+  const int key_head = head / heads.group();
+  return 4 * lane() + (part == 0 ? heads.q_col(key_head) : part == 1 ? heads.k_col(key_head) : heads.v_col(head));
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    delta_step(Matrix<T> out, const __grid_constant__ DeltaNetInputs<T> inputs, bool prefetches) {
+    delta_step(Matrix<T> out, const __grid_constant__ DeltaNetInputs<T> inputs) {
   if constexpr (kIsCompiled<T>) {
     __shared__ Token token;
+    const DeltaHeads& heads = inputs.heads;
     const DeltaStatePages& pages = inputs.state;
-    const int row = blockIdx.x / inputs.heads.value, head = blockIdx.x % inputs.heads.value;
+    const int row = blockIdx.x / heads.value, head = blockIdx.x % heads.value;
     const Segment segment{row, row, 1};
     const int first_row = threadIdx.x / kRowLanes, first_quad = threadIdx.x % kRowLanes;
-    // Page tables and positions are uploaded, which no launch overlaps.
-    const bool is_read = pages.is_read(segment), is_written = pages.is_written(segment);
-    if (prefetches && is_read && threadIdx.x < kDim)
-      prefetch_l2(pages.matrix(segment, false, head * kDim + threadIdx.x, 0), kDim * sizeof(float));
     const auto state_row = [&](int i, bool written) {
       float* first = pages.matrix(segment, written, head * kDim + first_row + i * kRowsAtOnce, 0);
-      return reinterpret_cast<Quad*>(first) + first_quad;
+      return reinterpret_cast<float4*>(first) + first_quad;
     };
-    const Quad* from[kRows];
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) from[i] = is_read ? state_row(i, false) : nullptr;
-    pdl_wait();
 
+    // All but the projected row is fetched while its GEMM still runs. The weights and the state were written before
+    // this step's page tables were uploaded, and no launch overlaps an upload.
+    const bool is_read = pages.is_read(segment), is_written = pages.is_written(segment);
     Quad state[kRows][kQuads];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
+      const float4* from = is_read ? state_row(i, false) : nullptr;
 #pragma unroll
-      for (int j = 0; j < kQuads; ++j) state[i][j] = is_read ? from[i][j * kRowLanes] : Quad{};
+      for (int j = 0; j < kQuads; ++j) state[i][j] = is_read ? same_bits<Quad>(__ldcs(from + j * kRowLanes)) : Quad{};
     }
-    const Pack<T, 4> z = load_raw<4>(inputs.at(row, inputs.heads.z_col(head) + 4 * lane()));
     const Pack<T, 4> gain = load_raw<4>(inputs.norm + 4 * lane());
-    read_token(token, inputs, segment, head);
+    if (warp() < 3) {
+      const int channel = channel_of(heads, head, warp());
+      Convolution convolution;
+      convolution.load_taps(inputs, channel);
+      convolution.seek(inputs, segment, 0, channel);
+      pdl_wait();
+      token.qkv[warp()][lane()] = activate(convolution.next(load<4>(inputs.at(row, channel))), warp() < 2);
+    } else {
+      const DeltaDecay decay = inputs.decay(head);
+      pdl_wait();
+      if (warp() == 3) token.z[lane()] = load<4>(inputs.at(row, heads.z_col(head) + 4 * lane()));
+      if (threadIdx.x == kThreads - 1) {
+        const DeltaGates gates = inputs.gates(row, head, decay);
+        token.decay = expf(gates.log_decay);
+        token.beta = gates.beta;
+      }
+    }
     __syncthreads();
 
     const Quad *q = token.qkv[0] + first_quad, *k = token.qkv[1] + first_quad;
@@ -85,22 +80,25 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
       for (int j = 0; j < kQuads; ++j) recalled += dot(state[i][j], k[j * kRowLanes]);
       const float update = token.beta * (token.qkv[2][col / 4][col % 4] - decay * warp_reduce<kRowLanes>(recalled));
-      Quad* to = is_written ? state_row(i, true) : nullptr;
+      float4* to = is_written ? state_row(i, true) : nullptr;
 #pragma unroll
       for (int j = 0; j < kQuads; ++j) {
         const Quad key = k[j * kRowLanes];
 #pragma unroll
         for (int e = 0; e < 4; ++e) state[i][j][e] = decay * state[i][j][e] + update * key[e];
-        if (is_written) to[j * kRowLanes] = state[i][j];
+        if (is_written) __stcs(to + j * kRowLanes, same_bits<float4>(state[i][j]));
         readout += dot(state[i][j], q[j * kRowLanes]);
       }
       readout = warp_reduce<kRowLanes>(readout);
       if (first_quad == 0) token.readout[col / 4][col % 4] = readout;
     }
     __syncthreads();
-    if (warp() > 0) return;
-    store_quad(out[row] + head * kDim + 4 * lane(),
-               gated_norm(token.readout[lane()], widen(z), widen(gain), inputs.norm_epsilon));
+    if (const int part = warp(); part == 3) {
+      store_quad(out[row] + head * kDim + 4 * lane(),
+                 gated_norm(token.readout[lane()], token.z[lane()], widen(gain), inputs.norm_epsilon));
+    } else if (part == 2 || (part < 2 && head % heads.group() == 0)) {
+      inputs.template keep_tail<Pack<T, 4>>(segment, channel_of(heads, head, part));
+    }
   }
 }
 
@@ -111,10 +109,8 @@ namespace onefit::cuda {
 
 void run_delta_net_step(const Context& context, const GatedDeltaNet& op) {
   const unsigned blocks = op.in.rows * op.heads.value;
-  // Blocks of the first wave start while the projection still runs, and fetch their state meanwhile.
-  const bool prefetches = narrow(blocks) <= 2 * context.target.processors;
   with_16_bits(op.in.dtype, [&]<class T>() {
-    launch(context, delta::delta_step<T>, {blocks, delta::kThreads}, op.out, DeltaNetInputs<T>(op), prefetches);
+    launch(context, delta::delta_step<T>, {blocks, delta::kThreads}, op.out, DeltaNetInputs<T>(op));
   });
 }
 
