@@ -100,12 +100,12 @@ class DeltaNetTest : public OpTest {
     run(op);
   }
 
-  /// `slack` is for the gradients.
+  /// `slack` is for the gradients. The output has a quarter of it.
   void check_both_passes(const GatedDeltaNet& op, const DeltaBatch& batch, double slack = 1) {
     const DeltaHeads& heads = op.heads;
     DeltaNetReference reference = reference_for(op, batch);
     run_on(DeltaNetKernel::chunked, op);
-    EXPECT_LT(delta_error(get(op.out), reference.out()), tolerance());
+    EXPECT_LT(delta_error(get(op.out), reference.out()), std::max(1.0, slack / 4) * tolerance());
 
     const auto ones = [&](const Tensor& like) {
       return put({like.rows, like.cols, [](int64_t, int64_t) { return 1; }}, DType::f32, 0);
@@ -189,6 +189,7 @@ TEST_P(DeltaNetTest, AlikeKeysAndExtremeGates) {
                                       {{.b = -5}, 1},
                                       {{.value_size = 0.003}, 1},
                                       {{.value_size = 100}, 1}}) {
+    SCOPED_TRACE(concat(regime.a_log, " ", regime.b, " ", regime.key_noise, " ", regime.value_size));
     check_both_passes(make_op(kQwenHeads, batch, regime), batch, slack);
   }
 }

@@ -17,8 +17,6 @@ from onefit import LoraConfig, OnefitError
 
 (IDS,) = oracle.random_ids([200])
 SCORED = {"ignore_eos": True, "logprobs": 0}
-# Heads that a GPU gives to its fast kernels, in 16 bits.
-REAL_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "layers": 4, "full_attention_interval": 4}
 
 
 @pytest.fixture(autouse=True)
@@ -97,26 +95,40 @@ def test_chunks_forks_preemption_and_eviction_change_no_result(folder, make_llm,
     assert_decoded_as_by(oracle.torch_model(folder), outputs)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_sampler_and_trainer_differ_no_more_than_in_transformers(tiny_model, device, tmp_path, dtype):
-    if device == "cpu":
-        pytest.skip("the CPU computes in fp32")
-    folder, prompts = tiny_model("qwen3_5", **REAL_HEADS), oracle.random_ids([70, 70])
-    options = {"dtype": dtype, "max_completion_length": 64, "generation_kwargs": {"ignore_eos": True}, "max_steps": 1}
-    with oracle.grpo_trainer(folder, oracle.id_sum, prompts, tmp_path, device, **options) as trainer:
+def sampling_gaps(config, folder, device, dtype):
+    """The mean difference of a token's log-probability between decoding and training: ours, and transformers'."""
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
+    tiny.randomise(model, 0)
+    model.save_pretrained(folder)
+    prompts = oracle.random_ids([70] * 4)
+    options = {"max_completion_length": 64, "generation_kwargs": {"ignore_eos": True}, "max_steps": 1}
+    options |= {"dtype": dtype, "lora": LoraConfig(target_modules="all-linear"), "memory_budget": "6GiB"}
+    with oracle.grpo_trainer(
+        folder, oracle.id_sum, prompts, folder / "out", device, per_device_train_batch_size=16, **options
+    ) as trainer:
         trainer.train()
     (ours,) = oracle.logged(trainer, "sampling/sampling_logp_difference/mean")
 
-    model = oracle.torch_model(folder, dtype=getattr(torch, dtype)).to(device)
-    sampling = {"do_sample": True, "min_new_tokens": 64, "max_new_tokens": 64, "top_k": 0}
     torch.manual_seed(0)
+    sampling = {"do_sample": True, "min_new_tokens": 64, "max_new_tokens": 64, "top_k": 0, "num_return_sequences": 4}
     sampled = model.generate(
-        torch.tensor(prompts).to(device), **sampling, output_logits=True, return_dict_in_generate=True
+        torch.tensor(prompts, device=device), **sampling, output_logits=True, return_dict_in_generate=True
     )
     with torch.no_grad():
         both = torch.stack([torch.stack(sampled.logits, 1), model(sampled.sequences).logits[:, 69:-1].float()])
     decoded, scored = both.log_softmax(-1).take_along_dim(sampled.sequences[None, :, 70:, None], -1)
-    theirs = float((decoded - scored).abs().mean())
+    return ours, float((decoded - scored).abs().mean())
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sampler_and_trainer_differ_no_more_than_in_transformers(device, tmp_path, dtype):
+    """At a real size, since in a tiny model transformers' two passes mostly round alike."""
+    if device == "cpu":
+        pytest.skip("the CPU computes in fp32")
+    config = transformers.AutoConfig.from_pretrained(MODELS / "qwen3.5-0.8b").get_text_config()
+    config.update({"vocab_size": 4096, "eos_token_id": 2, "tie_word_embeddings": False})
+    ours, theirs = sampling_gaps(config, tmp_path, device, dtype)
     assert 0 < ours <= theirs
 
 
