@@ -138,7 +138,7 @@ def test_the_masters_of_fp16_weights_resume_exactly(train, base, device, tmp_pat
     low_bits = [load_file(each / "optimizer.safetensors")[EMBEDDING + ".fp16.low_bits"] for each in (found, expected)]
     assert low_bits[0].any()
     assert torch.equal(*low_bits)
-    with pytest.raises(OnefitError, match="Resume with the dtype"):
+    with pytest.raises(OnefitError, match=r"Resume with the .*dtype"):
         train(base, "other", checkpoint, dtype="bfloat16", on="cpu", **options)
 
 
