@@ -14,7 +14,8 @@ void randomise(const Model& model, uint64_t seed, const std::function<bool(const
   const std::vector<NamedTensor> tensors = base_tensors(model);
   std::map<std::string, float> means;
   for (const ModuleSpec& module : model.spec().table) {
-    if (module.kind == ModuleKind::norm) means[module.name() + ".weight"] = 1 - module.norm.gain_offset;
+    if (module.kind == ModuleKind::norm)
+      means[module.name() + ".weight"] = module.norm.dummy_gain - module.norm.gain_offset;
     if (module.is_buffer) means[module.name()] = 1;
   }
   const Loader loader(model.device(), tensors);

@@ -71,6 +71,18 @@ void StepLayout::add_pages(const ScheduledChunk& chunk, const std::vector<PageGr
   }
 }
 
+std::vector<int32_t> StepLayout::wanted_starts() const {
+  std::vector<int32_t> starts;
+  for (const Table& table : tables) {
+    const int32_t decoding = size32(table.decode_starts);
+    for (const int32_t row : wanted) {
+      const auto chunks_begun = std::ranges::upper_bound(query_starts, row - decoding) - query_starts.begin();
+      starts.push_back(row < decoding ? table.decode_starts[row] : table.prefill_starts[chunks_begun - 1]);
+    }
+  }
+  return starts;
+}
+
 void StepLayout::pad(int64_t rows) {
   for (PageTable* table : {&decode_reads, &decode_writes}) table->resize(table->size() / tokens.size() * rows, -1);
   for (std::vector<int32_t>* zeros : {&tokens, &positions}) zeros->resize(rows, 0);

@@ -26,6 +26,9 @@ struct StepLayout {
   /// Whether every row is a sequence that decodes. Such steps differ in nothing but their size.
   bool only_decodes() const { return tokens.size() == sampled.size(); }
 
+  /// See `Batch::wanted_starts`.
+  std::vector<int32_t> wanted_starts() const;
+
   /// Adds decoding rows that write nothing, up to `rows`.
   void pad(int64_t rows);
 

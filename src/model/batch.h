@@ -22,6 +22,9 @@ struct Batch {
   std::optional<CacheAccess> cache;
   Tensor dropout_keys, wanted_dropout_keys;  ///< [rows], [wanted]. Absent turns dropout off.
   Tensor adapters, wanted_adapters;          ///< [rows], [wanted]: a slot, or -1. Absent if the model has no slots.
+  /// [page tables x wanted], optional: where each wanted row's page table starts. The last layers, if they keep no
+  /// state, then run on those rows alone.
+  Tensor wanted_starts{};
   std::span<const Noise> noises{};
   /// Gradient-ready hook: called in the backward pass once this layer and all later ones are done.
   std::function<void(int)> on_gradients{};

@@ -54,18 +54,20 @@ ForwardPass::ForwardPass(const Model& model, const Batch& batch, bool recording,
   const ModelSpec& spec = model.spec();
   if (!batch.cache) take_exports();
   Value* h = &embed();
+  const int first_stateless = batch.cache ? spec.first_stateless_layer() : -1;
   int index = 0;
   for (const Layer& layer : spec.layers) {
     const auto body = [this, &layer, tile = recompute.mlp_tile](Value& x) -> Value& {
       return run_layer(layer, x, tile);
     };
     mark_layer(index);
+    if (index == first_stateless) h = &keep_wanted_rows(*h);
     std::byte* host =
         index < recompute.offloaded_layers ? offload + index * offloaded_layer_bytes(model, batch.capacity) : nullptr;
     h = index++ < recompute.recomputed_layers ? &tape_.recomputed(*h, host, body) : &tape_.block(*h, body);
   }
   mark_layer(index);
-  if (batch.wanted) h = &select_rows(all_, *h, batch.wanted);
+  if (batch.wanted && !wanted_batch_) h = &select_rows(all_, *h, batch.wanted);
   if (spec.final_norm) h = &norm(wanted_, model[*spec.final_norm], *h, true);
   if (spec.project_out) h = &linear(wanted_, model[*spec.project_out], {*h});
   hidden_ = h;
@@ -112,13 +114,41 @@ Value& ForwardPass::widened(Value& stream) {
   return tape_.make(wide.head(rows), false);
 }
 
+/// Goes on as a step in which the wanted rows decode, if the batch allows that.
+Value& ForwardPass::keep_wanted_rows(Value& stream) {
+  Device& device = model_.device();
+  const auto gather = [&](const Tensor& from, DType dtype, int64_t spare_cols) {
+    // Taken in every step, so that the plan does not depend on the kind of step.
+    const Tensor room =
+        device.arena().take(Purpose::activations, dtype, batch_.sequences.limits.sequences, from.cols, spare_cols);
+    if (!batch_.wanted_starts) return from;
+    device.run(GatherRows{room.head(batch_.wanted.rows), from, batch_.wanted});
+    return room.head(batch_.wanted.rows);
+  };
+  const DType dtype = model_.config().compute_dtype;
+  if (Value*& inputs = shared_.per_layer_inputs) inputs = &tape_.make(gather(inputs->data, dtype, 0), false);
+  const Tensor positions = gather(batch_.positions, DType::i32, 0);
+  Value& kept = tape_.make(gather(stream.data, dtype, model_.spare_cols()), false);
+  if (!batch_.wanted_starts) return kept;
+  wanted_batch_ = batch_;
+  wanted_batch_->positions = positions;
+  for (int64_t first = 0; KvAccess & table : wanted_batch_->cache->tables) {
+    table.decode_starts = batch_.wanted_starts.row_range(first, positions.rows);
+    table.shared = {};
+    first += positions.rows;
+  }
+  return kept;
+}
+
 /// The row-wise sublayers at its end go through the tiles together.
 Value& ForwardPass::run_layer(const Layer& layer, Value& stream, int64_t tile) {
   const auto run = [this, &layer](size_t first, size_t end, Value& in) -> Value& {
     Value* h = &in;
     for (size_t i = first; i < end; ++i) {
       h = &tape_.block(*h, [&](Value& x) -> Value& {
-        const Branch branch{all_, model_, batch_, shared_, layer[i], x, i + 1 == layer.size()};
+        const Branch branch{
+            wanted_batch_ ? wanted_ : all_, model_, wanted_batch_ ? *wanted_batch_ : batch_, shared_, layer[i], x,
+            i + 1 == layer.size()};
         return std::visit([&branch](const auto& kind) -> Value& { return kind.forward(branch); }, layer[i].kind);
       });
     }

@@ -34,6 +34,7 @@ class ForwardPass {
   void take_exports();
   Value& embed();
   Value& widened(Value& stream);
+  Value& keep_wanted_rows(Value& stream);
   Value& run_layer(const Layer& layer, Value& stream, int64_t tile);
   void mark_layer(int layer);
 
@@ -42,6 +43,7 @@ class ForwardPass {
   Tape tape_;
   NnContext all_, wanted_;  // for those rows
   SharedActivations shared_;
+  std::optional<Batch> wanted_batch_;  // once the layers run on the wanted rows alone
   Value* hidden_ = nullptr;
 };
 

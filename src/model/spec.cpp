@@ -42,6 +42,15 @@ std::vector<StateSpec> ModelSpec::states() const {
   return all;
 }
 
+int ModelSpec::first_stateless_layer() const {
+  const auto is_stateless = [](const Sublayer& sublayer) {
+    return std::visit([](const auto& kind) { return std::holds_alternative<NoState>(kind.state()); }, sublayer.kind);
+  };
+  auto first = static_cast<int>(layers.size());
+  while (first > 0 && std::ranges::all_of(layers[first - 1], is_stateless)) --first;
+  return first;
+}
+
 ModelSpec read_model_spec(const ModelOptions& source, Task task, int64_t max_model_len) {
   const JsonFile config = overridden(JsonFile(source.folder / "config.json"), source.config_overrides);
   ModelSpec spec = describe_family(config, task, max_model_len);

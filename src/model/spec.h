@@ -63,6 +63,9 @@ struct ModelSpec {
 
   /// One for each sublayer.
   std::vector<StateSpec> states() const;
+
+  /// The layers from this one on keep no state, so generation needs them only for the rows that it wants logits of.
+  int first_stateless_layer() const;
 };
 
 /// What the head gives: logits for the next token, or one value for the sequence.

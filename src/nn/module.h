@@ -32,6 +32,7 @@ struct NormSpec {
   float gain_offset = 0;    ///< Added to the weights.
   float input_scale = 1;    ///< Its input comes multiplied by this,
   float output_scale = 1;   ///< and it multiplies its output by this. See `Headroom`.
+  float dummy_gain = 1;     ///< In a model with random weights.
 
   float scaled_epsilon() const { return epsilon * input_scale * input_scale; }
 };

@@ -117,6 +117,8 @@ class Gemma4Layers {
     }
     SelfAttention attention = SelfAttention::add(writer, type.heads, options);
     attention.add_qk_norm(writer, "self_attn.q_norm", "self_attn.k_norm");
+    // The scores have no scale but the gains. With gains of one, attention would be so sharp that gradients explode.
+    writer.table[*attention.query_norm].norm.dummy_gain = 1 / std::sqrt(static_cast<float>(type.heads.dim));
     attention.norms_values = true;
     attention.rope_table = type.rope_table;
     return attention;

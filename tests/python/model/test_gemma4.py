@@ -38,6 +38,22 @@ def test_a_gradient_that_comes_only_by_a_side_path(tiny_model, device, tmp_path,
     assert_same_gradients(oracle.our_gradients(tmp_path), oracle.torch_gradients(reference))
 
 
+@pytest.mark.parametrize("chunk", [16, 256])
+def test_prefill_that_leaves_rows_out_of_the_sharing_layers_samples_the_same(tiny_model, make_llm, tmp_path, chunk):
+    folder = tiny_model("gemma4")
+    adapter = oracle.make_adapter(folder, tmp_path / "adapter")
+    llm = make_llm(folder, max_num_batched_tokens=chunk, enable_lora=True)
+    prompts = oracle.random_ids([70, 2, 17, 1, 40])
+    requests = [onefit.LoRARequest("own", 1, str(adapter)) if index % 2 == 0 else None for index in range(len(prompts))]
+    params = onefit.SamplingParams(n=2, seed=0, max_tokens=6, ignore_eos=True, logprobs=0)
+    outputs = llm.generate(prompts, params, lora_request=requests, use_tqdm=False)
+    references = oracle.torch_model(folder, adapter), oracle.torch_model(folder)
+    for index, output in enumerate(outputs):
+        for completion in output.outputs:
+            expected = oracle.torch_logprobs(references[index % 2], output.prompt_token_ids + completion.token_ids)
+            assert_close(oracle.drawn_logprobs(completion), expected[-6:])
+
+
 def test_the_scales_that_keep_fp16_in_range_change_no_result(tiny_model, tmp_path):
     folder = tiny_model("gemma4", dtype=torch.float16)
     rows = oracle.random_rows([40, 9])
