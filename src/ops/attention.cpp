@@ -11,13 +11,6 @@ using namespace shapes;
 
 namespace {
 
-bool is_cache(const Tensor& t, DType dtype, const Heads& heads) { return is(t, dtype, t.rows, heads.page_size()); }
-
-bool valid_heads(const Tensor& q, const Tensor& k, const Tensor& v, const Heads& heads) {
-  return q.cols == heads.query_cols() && is(k, q.dtype, q.rows, heads.kv_cols()) && alike(k, v) &&
-         heads.dim <= kMaxHeadDim;
-}
-
 bool valid_queries(const Tensor& out, const Tensor& q, const Tensor& sinks, const Heads& heads) {
   return alike(out, q) && q.cols == heads.query_cols() && heads.query % heads.kv == 0 && heads.dim <= kMaxHeadDim &&
          (!sinks || is(sinks, DType::f32, 1, heads.query));
@@ -53,31 +46,10 @@ int64_t gpu_backward_workspace(const Attention& op, const Target& target) {
 
 }  // namespace
 
-Rope rope_alone(const Rope& like, const Tensor& out, const Tensor& in, bool inverse) {
-  return {.out = out,
-          .q = in,
-          .k = in.col_range(0, 0),
-          .v = in.col_range(0, 0),
-          .positions = like.positions,
-          .frequencies = like.frequencies,
-          .heads = {static_cast<int>(in.cols / like.heads.dim), 0, like.heads.dim},
-          .inverse = inverse,
-          .amplitude = like.amplitude};
-}
-
-OpInfo op_info(const Rope& op, const Target& /*target*/) {
-  const int64_t rows = op.q.rows;
-  const bool valid =
-      valid_heads(op.q, op.k, op.v, op.heads) && op.heads.dim % 2 == 0 &&
-      is(op.out, op.q.dtype, rows, op.q.cols + 2 * op.k.cols) && indexes(op.positions, rows) &&
-      (!op.frequencies || (op.frequencies.dtype == DType::f32 && op.frequencies.cols <= op.heads.dim / 2)) &&
-      (!op.cache || (is_cache(op.cache, op.q.dtype, op.heads) && indexes(op.slots, rows)));
-  return {valid, kNoWorkspace, {2 * op.out.bytes()}};
-}
-
 OpInfo op_info(const Attention& op, const Target& target) {
   const SequenceLimits& limits = op.sequences.limits;
-  const bool valid = valid_queries(op.out, op.q, op.sinks, op.heads) && valid_heads(op.q, op.k, op.v, op.heads) &&
+  const bool valid = valid_queries(op.out, op.q, op.sinks, op.heads) &&
+                     is(op.k, op.q.dtype, op.q.rows, op.heads.kv_cols()) && alike(op.k, op.v) &&
                      valid_segments(op.sequences, op.q, op.lookahead) &&
                      is_dense(op.lse, DType::f32, op.q.rows, op.heads.query);
   const int64_t scores = kCpuQueryBlock * limits.length;
@@ -100,7 +72,7 @@ OpInfo op_info(const AttentionBackward& op, const Target& target) {
 
 OpInfo op_info(const PagedPrefill& op, const Target& target) {
   const SequenceLimits& limits = op.sequences.limits;
-  const bool valid = valid_queries(op.out, op.q, op.sinks, op.heads) && is_cache(op.cache, op.q.dtype, op.heads) &&
+  const bool valid = valid_queries(op.out, op.q, op.sinks, op.heads) && op.heads.is_cache(op.cache, op.q.dtype) &&
                      valid_segments(op.sequences, op.q, op.lookahead) && !op.sequences.parents &&
                      indexes(op.positions, op.q.rows) && indexes(op.page_starts, op.sequences.count());
   const int64_t floats = kCpuQueryBlock * limits.length + kCpuKeyBlock * op.heads.dim;
@@ -111,10 +83,10 @@ OpInfo op_info(const PagedPrefill& op, const Target& target) {
 OpInfo op_info(const PagedAttention& op, const Target& target) {
   const Heads& heads = op.heads;
   const bool valid =
-      valid_queries(op.out, op.q, op.sinks, heads) && is_cache(op.cache, op.q.dtype, heads) &&
+      valid_queries(op.out, op.q, op.sinks, heads) && heads.is_cache(op.cache, op.q.dtype) &&
       indexes(op.positions, op.q.rows) && indexes(op.page_starts, op.q.rows) &&
       (!op.shared || (is_dense(op.shared, DType::i32, op.q.rows, kWords<SharedPrefix>) && heads.window == 0)) &&
-      (!op.rope || (op_info(*op.rope, target).valid && op.rope->q.data == op.q.data && op.rope->out.data == op.q.data));
+      (!op.rope || (op_info(*op.rope, target).valid && op.rope->rope.out.data == op.q.data));
   if (!target.is_gpu())
     return {valid, round_up(op.max_length, kPageTokens) * target.processors * heads.group() * kFloat, kLaunchOnly};
   // A partial result is a vector, its maximum and its sum. The bound grows with the rows, and holds with or without

@@ -1,7 +1,7 @@
 // QK-norm fused with RoPE and the write to the KV cache.
 #pragma once
 
-#include "ops/attention.h"
+#include "ops/rope.h"
 
 namespace onefit {
 

@@ -296,11 +296,14 @@ __device__ __forceinline__ Pairs paired(const Floats<8>& wide) {
 
 template <class T = Bf16>
 __device__ __forceinline__ Floats<8> unpair(const Pairs& pairs) {
-  if constexpr (!std::is_same_v<T, Bf16>) return widen(same_bits<Pack<T, 8>>(pairs));
-  Floats<8> wide;
+  if constexpr (std::is_same_v<T, Bf16>) {
+    Floats<8> wide;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) wide[i] = __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xFFFF0000U);
-  return wide;
+    for (int i = 0; i < 8; ++i) wide[i] = __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xFFFF0000U);
+    return wide;
+  } else {
+    return widen(same_bits<Pack<T, 8>>(pairs));
+  }
 }
 
 /// Zeros otherwise.

@@ -27,12 +27,6 @@ Rope rope_of(const SelfAttention& attention, const Branch& branch, const Tensor&
   return rope;
 }
 
-Rope rows_of(Rope rope, int64_t first, int64_t count) {
-  for (Tensor* t : {&rope.out, &rope.q, &rope.k, &rope.v, &rope.positions, &rope.slots})
-    *t = t->row_range(first, count);
-  return rope;
-}
-
 KvAccess kv_of(const SelfAttention& attention, const Branch& branch) {
   return branch.batch.cache->kv(attention.kv_source.value_or(branch.sublayer.index), attention.heads);
 }
@@ -43,37 +37,39 @@ bool needs_norm_rope(const SelfAttention& attention) {
          attention.norms_values || attention.exports_kv || attention.kv_source || attention.temperature.beta != 0;
 }
 
-/// From the projection to [q, k, v] as attention reads them. It also writes the cache.
-Value& norm_and_rotate(const SelfAttention& attention, const Branch& branch, Value& x) {
-  Device& device = branch.context.device;
+/// From the projection to [q, k, v] as attention reads them.
+NormRope norm_rope_of(const SelfAttention& attention, const Branch& branch, const Tensor& projection) {
   Tape& tape = branch.context.tape;
   const Heads& heads = attention.heads;
   const int64_t cols = heads.query_cols() + (attention.kv_source ? 0 : 2 * heads.kv_cols());
   const bool in_place = !tape.is_recording() && !attention.is_gated && !attention.values_are_keys;
-  NormRope op{.rope = rope_of(attention, branch, in_place ? x.data : tape.take(x.data.rows, cols)),
+  NormRope op{.rope = rope_of(attention, branch, in_place ? projection : tape.take(projection.rows, cols)),
               .norms_values = attention.norms_values,
               .temperature = attention.temperature};
   Rope& rope = op.rope;
-  rope.q = x.data.col_range(0, (attention.is_gated ? 2 : 1) * heads.query_cols());
-  rope.k = x.data.col_range(rope.q.cols, rope.k.cols);
-  rope.v = x.data.col_range(x.data.cols - rope.k.cols, rope.k.cols);
-  if (branch.batch.cache && !attention.kv_source) {
-    const KvAccess kv = kv_of(attention, branch);
-    rope.cache = kv.cache;
-    rope.slots = kv.slots;
-  }
-  const auto use_norm = [&](const std::optional<ModuleId>& id, Tensor& weight) -> Tensor {
-    if (!id || attention.norms_across_heads) return {};
+  rope.q = projection.col_range(0, (attention.is_gated ? 2 : 1) * heads.query_cols());
+  rope.k = projection.col_range(rope.q.cols, rope.k.cols);
+  rope.v = projection.col_range(projection.cols - rope.k.cols, rope.k.cols);
+  const auto use_norm = [&](const std::optional<ModuleId>& id, Tensor& weight) {
+    if (!id || attention.norms_across_heads) return;
     const Module& module = branch.model[*id];
     weight = module.weight.matrix();
     op.epsilon = module.spec->norm.epsilon;
     op.gain_offset = module.spec->norm.gain_offset;
-    return module.weight_grad;
   };
-  const Tensor d_query_weight = use_norm(attention.query_norm, op.query_weight);
-  const Tensor d_key_weight = use_norm(attention.key_norm, op.key_weight);
+  use_norm(attention.query_norm, op.query_weight);
+  use_norm(attention.key_norm, op.key_weight);
+  return op;
+}
+
+Value& norm_and_rotate(const SelfAttention& attention, const Branch& branch, Value& x) {
+  Device& device = branch.context.device;
+  Tape& tape = branch.context.tape;
+  const NormRope op = norm_rope_of(attention, branch, x.data);
+  const Tensor d_query_weight = op.query_weight ? Tensor(branch.model[*attention.query_norm].weight_grad) : Tensor{};
+  const Tensor d_key_weight = op.key_weight ? Tensor(branch.model[*attention.key_norm].weight_grad) : Tensor{};
   device.run(op);
-  Value& out = tape.make(rope.out, x.wants_grad || d_query_weight || d_key_weight);
+  Value& out = tape.make(op.rope.out, x.wants_grad || d_query_weight || d_key_weight);
   tape.record(out, {&x}, [=, &device, &x, &out] {
     Tape::gradient_over(x);
     device.run(NormRopeBackward{d_query_weight, d_key_weight, out.grad, op});
@@ -81,15 +77,21 @@ Value& norm_and_rotate(const SelfAttention& attention, const Branch& branch, Val
   return out;
 }
 
-/// Over packed segments, in training and scoring. The backward pass undoes `rope`, if that `is_own`.
-void attend(const SelfAttention& self, const Branch& branch, Value& out, Value& qkv, const Rope& rope, bool is_own) {
+/// From the projection on, over packed segments, in training and scoring. Its RoPE may have been the GEMM's epilogue.
+Value& attend(const SelfAttention& self, const Branch& branch, Value& projection, bool is_rotated) {
   Device& device = branch.context.device;
+  Tape& tape = branch.context.tape;
   const Batch& batch = branch.batch;
+  Value& qkv = needs_norm_rope(self) ? norm_and_rotate(self, branch, projection) : projection;
+  const Rope rope = rope_of(self, branch, qkv.data);
+  const bool has_own_rope = !needs_norm_rope(self) && rope.frequencies;
+  Value& out = tape.make(tape.take(rope.q.rows, rope.q.cols), qkv.wants_grad);
+  if (has_own_rope && !is_rotated) device.run(rope);
   const int64_t kv_cols = self.heads.kv_cols();
   const bool shares = self.kv_source || self.exports_kv;
   const Export shared = shares ? branch.shared.exports.at(self.kv_source.value_or(branch.sublayer.index)) : Export{};
   const Tensor kv = self.kv_source ? shared.data : qkv.data.col_range(rope.q.cols, 2 * kv_cols);
-  if (self.exports_kv && !branch.context.tape.is_recomputing()) device.run(Copy{shared.data, kv});
+  if (self.exports_kv && !tape.is_recomputing()) device.run(Copy{shared.data, kv});
   const Tensor lse = device.arena().take(Purpose::activations, DType::f32, batch.capacity, self.heads.query);
   const Attention attention{out.data,
                             lse.head(out.data.rows),
@@ -100,7 +102,7 @@ void attend(const SelfAttention& self, const Branch& branch, Value& out, Value& 
                             self.heads};
   device.run(attention);
   out.is_saved = true;
-  branch.context.tape.record(out, {&qkv}, [=, &self, &device, &batch, &qkv, &out] {
+  tape.record(out, {&qkv}, [=, &self, &device, &batch, &qkv, &out] {
     Tape::gradient_over(qkv);
     const Arena::Scope scope(device.arena());
     const Tensor d_kv = self.kv_source
@@ -108,34 +110,43 @@ void attend(const SelfAttention& self, const Branch& branch, Value& out, Value& 
                             : kv;
     AttentionBackward backward{rope.q, d_kv.col_range(0, kv_cols), d_kv.col_range(kv_cols, kv_cols), out.grad,
                                attention};
-    if (is_own && rope.frequencies) backward.rope = rope;
+    if (has_own_rope) backward.rope = rope;
     device.run(backward);
     if (self.kv_source) device.run(Copy{.out = shared.grad, .in = d_kv, .add = true});
     if (self.exports_kv) device.run(Copy{.out = d_kv, .in = shared.grad, .add = true});
   });
+  return out;
 }
 
-/// Through the KV cache, in prefill and decoding. It runs `rope`, which writes the cache, if that `is_own`.
-void attend_cached(const SelfAttention& self, const Branch& branch, const Tensor& out, Rope rope, bool is_own) {
+/// From the projection on, through the KV cache. A step that only decodes is one op.
+Value& attend_cached(const SelfAttention& self, const Branch& branch, const Tensor& projection) {
   Device& device = branch.context.device;
+  Tape& tape = branch.context.tape;
   const CacheAccess& cache = *branch.batch.cache;
   const KvAccess kv = kv_of(self, branch);
-  rope.cache = kv.cache;
-  rope.slots = kv.slots;
+  NormRope first = norm_rope_of(self, branch, projection);
+  if (!self.kv_source) {
+    first.rope.cache = kv.cache;
+    first.rope.slots = kv.slots;
+  }
+  const Tensor q = first.rope.out.col_range(0, self.heads.query_cols());
+  const Tensor& positions = branch.batch.positions;
+  Value& out = tape.make(tape.take(q.rows, q.cols), false);
 
   const int64_t decoding = cache.decoding_rows();
-  const int64_t prefill = out.rows - decoding;
-  // First, since a decoding row may share pages that a prompt of this step fills.
-  if (prefill > 0 && is_own) device.run(rows_of(rope, decoding, prefill));
+  const int64_t prefill = q.rows - decoding;
+  if (prefill > 0) needs_norm_rope(self) ? device.run(first) : device.run(first.rope);
   if (decoding > 0) {
-    const Rope own = rows_of(rope, 0, decoding);
-    device.run(PagedAttention{out.head(decoding), own.q, kv.cache, own.positions, kv.decode_starts, kv.pages,
-                              self.heads, cache.max_length, is_own ? std::optional(own) : std::nullopt, kv.shared});
+    device.run(PagedAttention{out.data.head(decoding), q.head(decoding), kv.cache, positions.head(decoding),
+                              kv.decode_starts, kv.pages, self.heads, cache.max_length,
+                              prefill > 0 ? std::nullopt : std::optional(first), kv.shared});
   }
-  if (prefill == 0) return;
-  const Rope own = rows_of(rope, decoding, prefill);
-  device.run(PagedPrefill{out.row_range(decoding, prefill), own.q, kv.cache, own.positions, kv.prefill_starts, kv.pages,
-                          branch.batch.sequences, self.heads});
+  if (prefill > 0) {
+    device.run(PagedPrefill{out.data.row_range(decoding, prefill), q.row_range(decoding, prefill), kv.cache,
+                            positions.row_range(decoding, prefill), kv.prefill_starts, kv.pages, branch.batch.sequences,
+                            self.heads});
+  }
+  return out;
 }
 
 /// The gates lie in the projection, where their gradient replaces them. `norm_and_rotate` then fills in the rest of it.
@@ -189,23 +200,15 @@ void SelfAttention::shard(ModuleTable& table, int shards) {
 Value& SelfAttention::forward(const Branch& branch) const {
   const NnContext& context = branch.context;
   const Model& model = branch.model;
-  const bool is_plain = !needs_norm_rope(*this);
   // With a cache, RoPE is fused into the op that writes it.
-  const bool rope_is_epilogue = is_plain && rope_table && !query_norm && !branch.batch.cache;
+  const bool rope_is_epilogue = !needs_norm_rope(*this) && rope_table && !query_norm && !branch.batch.cache;
   Value& projection = linear(context, model[qkv], branch.input(), [&](const Tensor& product) {
     return rope_is_epilogue ? Epilogue{rope_of(*this, branch, product)} : Epilogue{};
   });
   Value* x = &projection;
   if (norms_across_heads) x = &norm_projections(context, model[*query_norm], model[*key_norm], *model[qkv].spec, *x);
-  if (!is_plain) x = &norm_and_rotate(*this, branch, *x);
-  const Rope rope = rope_of(*this, branch, x->data);
-  Value& mixed = context.tape.make(context.tape.take(rope.q.rows, rope.q.cols), x->wants_grad);
-  if (branch.batch.cache) {
-    attend_cached(*this, branch, mixed.data, rope, is_plain);
-  } else {
-    if (is_plain && rope_table && !rope_is_epilogue) context.device.run(rope);
-    attend(*this, branch, mixed, *x, rope, is_plain);
-  }
+  Value& mixed =
+      branch.batch.cache ? attend_cached(*this, branch, x->data) : attend(*this, branch, *x, rope_is_epilogue);
   return branch.output(out, is_gated ? gate_heads(context, mixed, projection.data, heads.dim) : mixed);
 }
 

@@ -346,7 +346,7 @@ void AttentionTest::compare_decoding(const Shape& shape, Cached cached, const st
                     .max_length = 2048,
                     .shared = shared.empty() || heads.window > 0 ? Tensor{} : records(shared),
                     .sinks = sinks};
-  appends ? void(op.rope = rope) : run(rope);
+  appends ? void(op.rope = NormRope{rope}) : run(rope);
   EXPECT_EQ(select_kernel(op), expected_kernel(heads, false));
   run(op);
   EXPECT_TRUE(matches_overall(op.out, pick(expected.out, rows), 8));

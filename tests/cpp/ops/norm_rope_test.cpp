@@ -120,6 +120,43 @@ TEST_P(OpTest, NormRopeInPlaceWritesTheCache) {
   }
 }
 
+TEST_P(OpTest, NormRopeInDecodingEqualsTheTwoOpsInTurn) {
+  for (const NormRopeCase& each : {NormRopeCase{{10, 1, 128}, 64},
+                                   {{4, 2, 256}, 32, true},
+                                   {{8, 1, 512}, 256, false, true},
+                                   {{2, 0, 256}, 128},
+                                   {{3, 3, 96}, 48, false, false, false, 0.3F}}) {
+    const Heads heads{each.heads.query, std::max(each.heads.kv, 1), each.heads.dim};
+    const Tensor qkv = blank(3, heads.query_cols() + 2 * each.heads.kv_cols());
+    NormRope first = make_norm_rope(each, qkv, random(3, each.cols()), records(std::vector{16, 31, 100}),
+                                    records(frequencies_of(each.pairs)));
+    if (each.has_weights) {
+      first.query_weight = random(1, heads.dim, 0.3);
+      first.key_weight = random(1, heads.dim, 0.3);
+    }
+    first.rope.slots = records(std::vector{16, 47, 132});
+    const Table before = get(random(9, heads.page_size()));
+    const auto decode = [&](bool is_fused) {
+      PagedAttention op{.out = blank(3, heads.query_cols()),
+                        .q = qkv.col_range(0, heads.query_cols()),
+                        .cache = put(before),
+                        .positions = first.rope.positions,
+                        .page_starts = records(std::vector{0, 2, 4}),
+                        .pages = records(std::vector{0, 1, 0, 2, 0, 3, 4, 5, 6, 7, 8}),
+                        .heads = heads,
+                        .max_length = 128,
+                        .shared = records(std::vector(3, SharedPrefix{0, 3, 1}))};
+      if (each.heads.kv > 0) first.rope.cache = op.cache;
+      is_fused ? void(op.rope = first) : run(first);
+      run(op);
+      return op;
+    };
+    const PagedAttention fused = decode(true), apart = decode(false);
+    EXPECT_TRUE(matches(fused.out, get(apart.out), 2)) << heads.dim;
+    EXPECT_TRUE(matches(fused.cache, get(apart.cache))) << heads.dim;
+  }
+}
+
 TEST_P(OpTest, GluAndItsGradient) {
   for (const auto& [cols, interleave] : {std::pair{6, 3}, {32, 16}, {24, 0}}) {
     const bool is_sigmoid = interleave > 0;

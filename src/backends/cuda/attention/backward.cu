@@ -77,7 +77,8 @@ __global__ void convert_dq(const __grid_constant__ Backward op, Matrix<T> d_q, R
 }  // namespace
 
 Backward::Backward(const Context& context, const AttentionBackward& op, int tile_keys, int tile_queries)
-    : division{Segments(op.forward), tile_keys, tile_queries},
+    : division{Segments(op.forward), tile_keys, tile_queries,
+               op.forward.heads.window > 0 && op.forward.heads.window < op.forward.sequences.limits.length},
       scheduler(context, BackwardDivision::first_number(division.segments.count, narrow(op.d_k.rows), tile_keys),
                 op.forward.heads.kv * backward_head_splits(context.target, op.forward)),
       heads(op.forward.heads),

@@ -39,6 +39,7 @@ struct alignas(16) QueryRange {
 struct BackwardDivision {
   Segments segments;
   int tile_keys, tile_queries;
+  bool heads_are_slowest;
 
   ONEFIT_SHARED static int first_number(int segment, int row, int size) { return row / size + segment; }
 
@@ -118,10 +119,16 @@ struct Backward {
 struct BlockWork : BackwardWork {
   int kv_head, first_head, end_head;
 
-  __device__ explicit BlockWork(const Backward& op)
-      : BackwardWork(op.scheduler.work_tiles[blockIdx.x / op.head_splits / op.heads.kv]),
-        kv_head(blockIdx.x / op.head_splits % op.heads.kv) {
-    const int group = op.heads.group(), split = blockIdx.x % op.head_splits;
+  __device__ explicit BlockWork(const Backward& op) {
+    // The tiles of a run read the same queries, so they start together, for one head after another. The last tiles keep
+    // the scheduler's order, in which they end together.
+    constexpr int kRun = 8, kInOrder = 40;
+    const int each = op.heads.kv * op.head_splits, first = blockIdx.x / (kRun * each) * kRun;
+    const int run = first + kRun + kInOrder + op.division.segments.count <= op.scheduler.count ? kRun : 1;
+    const int own = blockIdx.x / run % each;
+    static_cast<BackwardWork&>(*this) = op.scheduler.work_tiles[blockIdx.x / (run * each) * run + blockIdx.x % run];
+    kv_head = own / op.head_splits;
+    const int group = op.heads.group(), split = own % op.head_splits;
     first_head = kv_head * group + group * split / op.head_splits;
     end_head = kv_head * group + group * (split + 1) / op.head_splits;
   }
@@ -158,7 +165,8 @@ struct BlockWork : BackwardWork {
 };
 
 /// Walks through the segments that see a block's keys; in each through the tiles of queries from the last, so that
-/// blocks which start together read the same; and through the heads.
+/// blocks which start together read the same; and through the heads. Under a window each block has other queries, so
+/// there the heads count slowest, and the L2 cache need hold only one of them.
 template <int kQueries>
 class QueryCursor {
  public:
@@ -176,14 +184,21 @@ class QueryCursor {
   }
 
   __device__ __forceinline__ void operator++() {
-    if (++head_ < work_.end_head) return;
-    head_ = work_.first_head, query_ -= kQueries;
+    if (!division_.heads_are_slowest) {
+      if (++head_ < work_.end_head) return;
+      head_ = work_.first_head;
+    }
+    query_ -= kQueries;
     next_segment();
   }
 
  private:
   __device__ __forceinline__ void next_segment() {
-    while (query_ < 0 && ++segment_ < work_.end_segment) {
+    while (query_ < 0) {
+      if (++segment_ == work_.end_segment) {
+        if (!division_.heads_are_slowest || ++head_ == work_.end_head) return;
+        segment_ = work_.segment;
+      }
       range_ = division_.queries(work_, segment_);
       query_ = (range_.count + kQueries - 1) / kQueries * kQueries - kQueries;
     }

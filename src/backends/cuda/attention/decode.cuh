@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/attention/attention.h"
-#include "backends/cuda/attention/rope.cuh"
+#include "backends/cuda/attention/norm_rope.cuh"
 #include "backends/cuda/attention/scores.cuh"
 #include "ops/attention_tiles.h"
 
@@ -32,40 +32,44 @@ struct PrefixChunk {
 /// Page tables, positions and `shared` are uploaded, which no kernel overlaps, so they can be read before `pdl_wait`.
 template <class T>
 struct Decode {
-  static constexpr int kLeastPrefixPages = 8;  // with fewer, another block does not repay its merging
+  static constexpr int kPrefetchBytes = 12 * kMiB;  // in all; more would leave the L2 cache before it is read
+  static constexpr int kLeastPrefixPages = 8;       // with fewer, another block does not repay its merging
 
-  Matrix<T> out, q, k, v, cache;  ///< With `k`, the kernels also do RoPE and append to the cache.
-  const int32_t *positions, *page_starts, *pages, *slots;
+  Matrix<T> out, q, cache;
+  const int32_t *positions, *page_starts, *pages;
+  const int32_t* slots;  ///< With these, the main kernel appends to the cache.
   const SharedPrefix* shared;
   const float* sinks;
-  Rotation rotation;
+  bool is_fused;
+  HeadOp<T, 8> rope;  ///< If it is fused.
   Heads heads;
   ScoreScale scale;
   DecodeTiles tiles;
   float* split_partials;   ///< [block][split][head of the slice]
   float* prefix_partials;  ///< [row][head][split]
   unsigned* counters;
+  int page_bytes;  ///< Of one head's keys.
 
-  /// `rope` is empty unless it is fused.
-  Decode(const Context& context, const PagedAttention& op, const Rope& rope)
+  /// The op has a `rope` only if that can be fused.
+  Decode(const Context& context, const PagedAttention& op)
       : out(op.out),
         q(op.q),
-        k(rope.k),
-        v(rope.v),
         cache(op.cache),
         positions(op.positions.row<int32_t>()),
         page_starts(op.page_starts.row<int32_t>()),
         pages(op.pages.row<int32_t>()),
-        slots(rope.slots.row<int32_t>()),
+        slots(op.rope && op.rope->rope.cache ? op.rope->rope.slots.row<int32_t>() : nullptr),
         shared(op.shared.row<SharedPrefix>()),
         sinks(op.sinks.row<float>()),
-        rotation(rope),
+        is_fused(op.rope),
+        rope(op.rope.value_or(NormRope{{.heads = op.heads}})),
         heads(op.heads),
         scale(op.heads),
         tiles(context.target, op),
         split_partials(context.scratch<float>()),
         prefix_partials(split_partials + tiles.split_partials * partial_floats(heads.dim)),
-        counters(context.counters) {}
+        counters(context.counters),
+        page_bytes(narrow(kPageTokens * heads.dim * sizeof(T))) {}
 
   __device__ HeadSlice head_slice() const {
     const int slice = blockIdx.x % tiles.slices, pair = blockIdx.x / tiles.slices, kv_head = pair % heads.kv;
@@ -87,26 +91,40 @@ struct Decode {
     return prefix_partials + ((row * heads.query + head) * tiles.prefix_splits + split) * partial_floats(heads.dim);
   }
 
-  /// Starts to fetch the keys and values of `count` pages into the L2 cache.
-  __device__ __forceinline__ void prefetch(const int32_t* table, int count, int kv_head) const {
-    if (threadIdx.x >= 2 * count) return;
-    prefetch_l2(cache[table[threadIdx.x / 2]] + heads.page_offset(kv_head + threadIdx.x % 2 * heads.kv, 0),
-                kPageTokens * heads.dim * sizeof(T));
+  /// Starts to fetch the norms' weights into the L2 cache, and the first of `count` pages. About so many `blocks` do
+  /// this.
+  __device__ __forceinline__ void prefetch(const int32_t* table, int count, int kv_head, int blocks) const {
+    const T* weight = threadIdx.x == 0 ? rope.query_weight : rope.key_weight;
+    if (blockIdx.x == 0 && threadIdx.x < 2 && weight != nullptr) prefetch_l2(weight, heads.dim * sizeof(T));
+    if (threadIdx.x >= min(2 * count, kPrefetchBytes / page_bytes / blocks)) return;
+    prefetch_l2(cache[table[threadIdx.x / 2]] + heads.page_offset(kv_head + threadIdx.x % 2 * heads.kv, 0), page_bytes);
   }
 
-  /// Calls `put(col, pairs)` for one pair of packs of a head in that row, rotated unless it is of a value.
-  template <class Put>
-  __device__ __forceinline__ void rotate(const T* vector, int row, int index, bool is_value, const Put& put) const {
-    const PackPair at = rotation.pack_pair<8>(index, heads.dim);
-    const bool has_second = at.second < heads.dim;
-    Floats<8> x = load<8>(vector + at.first), y = load<8>(vector + (has_second ? at.second : at.first));
-    if (!is_value) rotation.apply(x, y, row, at);
-    put(at.first, paired<T>(x));
-    if (has_second) put(at.second, paired<T>(y));
+  /// By the whole block: calls `put(index, col, pairs)` for the chunks of `count` heads, after `rope`. `where(index)`
+  /// is the row and the head, counted through q, k and v.
+  template <class Where, class Put>
+  __device__ __forceinline__ void read_heads(int count, const Where& where, const Put& put) const {
+    if (!is_fused) {
+      for (int i = 8 * threadIdx.x; i < count * heads.dim; i += 8 * blockDim.x) {
+        const auto [row, head] = where(i / heads.dim);
+        put(i / heads.dim, i % heads.dim, load_pairs(q[row] + head * heads.dim + i % heads.dim));
+      }
+      return;
+    }
+    for (int first = threadIdx.x / kWarp * kWarp; first < count * rope.lanes; first += blockDim.x) {
+      const int index = (first + threadIdx.x % kWarp) / rope.lanes;
+      const auto [row, head] = where(min(index, count - 1));
+      const LanePairs result = rope.forward(row, head);
+      if (index >= count) continue;
+      rope.for_own([&](int, const PackPair& at) {
+        put(index, at.first, paired<T>(result.x));
+        put(index, at.second, paired<T>(result.y));
+      });
+    }
   }
 };
 
 /// Leaves the partial results of the op's shared prefixes in the workspace.
-void run_shared_prefixes(const Context& context, const PagedAttention& op, const Rope& fused);
+void run_shared_prefixes(const Context& context, const PagedAttention& op);
 
 }  // namespace onefit::cuda

@@ -6,8 +6,6 @@
 namespace onefit::cuda {
 namespace {
 
-constexpr int kPagesPerWarp = 4;  // with fewer, another block does not repay its merging
-
 /// Four columns of several partial results of one head, merged.
 struct Merged {
   Floats<4> acc{};
@@ -133,17 +131,17 @@ template <class T, int kDim>
 __device__ __forceinline__ void prepare(const Decode<T>& op, const HeadSlice& slice, int slot,
                                         Queries<T, kDim>& queries) {
   const Heads& heads = op.heads;
-  const int per_head = Rotation::pack_pairs<8>(heads.dim);
-  for (int item = threadIdx.x; item < (slice.heads + (slot >= 0 ? 2 : 0)) * per_head; item += blockDim.x) {
-    const int head = item / per_head;
-    const bool is_query = head<slice.heads, is_value = head> slice.heads;
-    const T* in = is_query ? op.q[slice.row] + (slice.first_head + head) * heads.dim
-                           : (is_value ? op.v : op.k)[slice.row] + slice.kv_head * heads.dim;
-    T* to = is_query
-                ? queries[head]
-                : op.cache[slot / kPageTokens] + heads.page_offset(slice.kv_head + (is_value ? heads.kv : 0), slot);
-    op.rotate(in, slice.row, item % per_head, is_value, [to](int col, const Pairs& x) { store_pairs(to + col, x); });
-  }
+  const auto of_cache = [&](int index) { return slice.kv_head + (index - slice.heads) * heads.kv; };
+  op.read_heads(
+      slice.heads + (slot >= 0 ? 2 : 0),
+      [&](int index) {
+        return int2{slice.row, index < slice.heads ? slice.first_head + index : heads.query + of_cache(index)};
+      },
+      [&](int index, int col, const Pairs& x) {
+        T* to = index < slice.heads ? queries[index]
+                                    : op.cache[slot / kPageTokens] + heads.page_offset(of_cache(index), slot);
+        store_pairs(to + col, x);
+      });
   __syncthreads();
 }
 
@@ -184,7 +182,7 @@ __device__ __forceinline__ void merge(const Decode<T>& op, const HeadSlice& slic
 }
 
 template <class T, int kDim>
-__device__ __forceinline__ void attend(const Decode<T>& op) {
+__device__ __forceinline__ void attend(const Decode<T>& op, int split_pages) {
   __shared__ alignas(16) Queries<T, kDim> queries;
   extern __shared__ __align__(16) float of_warps[];
   const Heads& heads = op.heads;
@@ -195,13 +193,13 @@ __device__ __forceinline__ void attend(const Decode<T>& op) {
   const int end = op.positions[slice.row] + 1, begin = max(heads.first_visible(end - 1), prefix.pages * kPageTokens);
   const int32_t* pages = op.pages + op.page_starts[slice.row];
   const int first_page = begin / kPageTokens, page_count = (end - 1) / kPageTokens + 1 - first_page;
-  const int splits = min(static_cast<int>(gridDim.y), (page_count - 1) / (warps * kPagesPerWarp) + 1);
+  const int splits = min(static_cast<int>(gridDim.y), (page_count - 1) / split_pages + 1);
   if (split >= splits) return pdl_wait();
   const int from = first_page + page_count * split / splits, to = first_page + page_count * (split + 1) / splits;
-  op.prefetch(pages + from, min(to - from, warps * kPagesPerWarp), slice.kv_head);
+  op.prefetch(pages + from, to - from, slice.kv_head, gridDim.x * splits);
   int page = from + warp;
   int next = page < to ? pages[page] : 0;
-  const int slot = op.k && split == splits - 1 ? op.slots[slice.row] : -1;
+  const int slot = op.slots != nullptr && split == splits - 1 ? op.slots[slice.row] : -1;
   for (int i = threadIdx.x; i < sizeof(queries) / sizeof(Pairs); i += blockDim.x)
     reinterpret_cast<Pairs*>(queries)[i] = {};
   __syncthreads();
@@ -225,40 +223,45 @@ __device__ __forceinline__ void attend(const Decode<T>& op) {
 }
 
 template <class T, int kDim>
-__global__ void __launch_bounds__(256, kDim > 128 ? 1 : 2) flash_decode(const __grid_constant__ Decode<T> op) {
-  if constexpr (kIsCompiled<T>) attend<T, kDim>(op);
+__global__ void __launch_bounds__(256, kDim > 128 ? 1 : 2)
+    flash_decode(const __grid_constant__ Decode<T> op, int split_pages) {
+  if constexpr (kIsCompiled<T>) attend<T, kDim>(op, split_pages);
 }
 
 template <class T, int kDim>
-void launch_decode(const Context& context, const PagedAttention& op, const Rope& fused) {
-  const Decode<T> decode(context, op, fused);
+void launch_decode(const Context& context, const PagedAttention& op) {
+  const Decode<T> decode(context, op);
   const int64_t blocks = op.q.rows * op.heads.kv * decode.tiles.slices;
   const int64_t warp_bytes = decode.tiles.slice_heads * partial_floats(op.heads.dim) * int64_t{sizeof(float)};
   const int64_t room = shared_memory_limit(context.build.capability) - int64_t{sizeof(Queries<T, kDim>)};
   const int64_t warps = std::min<int64_t>(blocks <= 2 * context.target.processors ? 8 : 4, room / warp_bytes);
-  const int64_t splits =
-      std::min<int64_t>(decode.tiles.splits, ceil_div(op.max_length, kPageTokens * warps * kPagesPerWarp));
+  // A further block repays its merging only with some pages for each warp, unless pages are large and SMs are idle.
+  const int64_t split_pages = warps * (kDim > 128 && 8 * blocks <= context.target.processors ? 1 : 4);
+  const int64_t splits = std::min<int64_t>(decode.tiles.splits, ceil_div(op.max_length, kPageTokens * split_pages));
   launch(context, flash_decode<T, kDim>,
          {{blocks_for(blocks, 1), blocks_for(splits, 1)},
           blocks_for(warps * kWarp, 1),
           static_cast<size_t>(warps * warp_bytes)},
-         decode);
+         decode, split_pages);
 }
 
 }  // namespace
 
 void run_flash(const Context& context, const PagedAttention& op) {
   const int dim = op.heads.dim;
-  const bool fuses = op.rope && rotates_packs(*op.rope) && in_packs(dim, op.rope->k, op.rope->v);
-  if (op.rope && !fuses) run(context, *op.rope);
-  const Rope fused = fuses ? *op.rope : Rope{};
-  if (op.shared) run_shared_prefixes(context, op, fused);
+  if (op.rope && !is_in_packs(*op.rope, op.q)) {
+    run(context, *op.rope);
+    PagedAttention rest = op;
+    rest.rope.reset();
+    return run_flash(context, rest);
+  }
+  if (op.shared) run_shared_prefixes(context, op);
   with_16_bits(op.q.dtype, [&]<class T>() {
     const auto launcher = dim <= 64    ? launch_decode<T, 64>
                           : dim <= 128 ? launch_decode<T, 128>
                           : dim <= 256 ? launch_decode<T, 256>
                                        : launch_decode<T, 512>;
-    launcher(context, op, fused);
+    launcher(context, op);
   });
 }
 

@@ -20,17 +20,16 @@ __device__ __forceinline__ void attend(const Decode<T>& op) {
   if (split >= chunk.splits) return pdl_wait();
   const int from = chunk.pages * split / chunk.splits, count = chunk.pages * (split + 1) / chunk.splits - from;
   const int32_t* pages = op.pages + op.page_starts[slice.row] + from;
-  op.prefetch(pages, min(count, 8), slice.kv_head);
+  op.prefetch(pages, count, slice.kv_head, gridDim.x * gridDim.y);
   for (int i = threadIdx.x; i < sizeof(shared.q) / sizeof(Pairs); i += Own::kThreads) (&shared.q.chunk(0, 0))[i] = {};
   __syncthreads();
 
   pdl_wait();
-  const int queries = chunk.rows * slice.heads, per_head = Rotation::pack_pairs<8>(heads.dim);
-  for (int item = threadIdx.x; item < queries * per_head; item += Own::kThreads) {
-    const int query = item / per_head, row = chunk.first_row + query / slice.heads;
-    op.rotate(op.q[row] + (slice.first_head + query % slice.heads) * heads.dim, row, item % per_head, false,
-              [&](int col, const Pairs& pairs) { shared.q.chunk(query, col / 8) = pairs; });
-  }
+  const int queries = chunk.rows * slice.heads;
+  const auto where = [&](int query) {
+    return int2{chunk.first_row + query / slice.heads, slice.first_head + query % slice.heads};
+  };
+  op.read_heads(queries, where, [&](int query, int col, const Pairs& x) { shared.q.chunk(query, col / 8) = x; });
 
   const int keys = count * kPageTokens;
   const auto fill = [&](typename Own::Keys& to, int index, bool is_values) {
@@ -53,7 +52,7 @@ __device__ __forceinline__ void attend(const Decode<T>& op) {
   for (int half = 0; half < 2; ++half) {
     const int query = own.first_query + lane_row() + 8 * half, col = own.first_col + lane_col();
     if (query >= queries) break;
-    float* to = op.prefix_partial(chunk.first_row + query / slice.heads, slice.first_head + query % slice.heads, split);
+    float* to = op.prefix_partial(where(query).x, where(query).y, split);
     if (col == 0) store_raw(to + heads.dim, Floats<2>{softmax.row_max[half], softmax.row_sum[half]});
 #pragma unroll
     for (int n = 0; n < own.out.kN; ++n) {
@@ -70,13 +69,13 @@ __global__ void __launch_bounds__(Warp<T, kDim>::kThreads) flash_prefix(const __
 
 }  // namespace
 
-void run_shared_prefixes(const Context& context, const PagedAttention& op, const Rope& fused) {
+void run_shared_prefixes(const Context& context, const PagedAttention& op) {
   const DecodeTiles tiles(context.target, op);
   const dim3 blocks(blocks_for(op.q.rows * op.heads.kv * tiles.slices, 1), tiles.splits);
   with_padded_head(op.q.dtype, op.heads, [&]<class T, int kDim>() {
     using Own = Warp<T, kDim>;
     launch(context, flash_prefix<T, kDim>, {blocks, Own::kThreads, sizeof(typename Own::Shared)},
-           Decode<T>(context, op, fused));
+           Decode<T>(context, op));
   });
 }
 

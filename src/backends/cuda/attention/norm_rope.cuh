@@ -1,13 +1,13 @@
-// QK-norm with RoPE and the write to the KV cache, and its backward pass. A group of lanes takes a head, and each lane
+// QK-norm with RoPE, for its own kernels and for decoding's attention. A group of lanes takes a head, and each lane
 // keeps eight pairs in registers: pairs that rotate together or, after those, elements that pass through.
+#pragma once
+
 #include <bit>
 
 #include "backends/cuda/attention/rope.cuh"
 
 namespace onefit::cuda {
-namespace {
 
-constexpr int kThreads = 256;
 constexpr int kLanePairs = 8;
 
 struct LanePairs {
@@ -129,6 +129,12 @@ struct HeadOp {
     return head < heads.query && temperature.beta != 0 ? pairs.times(temperature.factor(position)) : pairs;
   }
 
+  /// All lanes of a warp call it together.
+  __device__ __forceinline__ LanePairs forward(int row, int head) const {
+    const LanePairs in = read(input(row, head));
+    return rotated(row, head, with_gain(head, in).times(inverse_rms(head, in)), 1);
+  }
+
   /// Of the input. `d_weight` gets this head's part of the weight's gradient.
   __device__ __forceinline__ LanePairs gradient(int row, int head, const LanePairs& in, const LanePairs& d_out,
                                                 LanePairs& d_weight) const {
@@ -141,94 +147,10 @@ struct HeadOp {
   }
 };
 
-template <class T, int N>
-__global__ void __launch_bounds__(kThreads)
-    norm_rope(const __grid_constant__ HeadOp<T, N> op, Matrix<T> out, Matrix<T> cache, const int32_t* slots, int rows) {
-  if (!kIsCompiled<T>) return;
-  const Heads& heads = op.heads;
-  const unsigned count = heads.query + 2 * heads.kv;
-  const unsigned item = blockIdx.x * (kThreads / op.lanes) + threadIdx.x / op.lanes;
-  // From the last row, which the GEMM left in the L2 cache.
-  const int row = rows - 1 - static_cast<int>(item / count), head = item % count;
-  pdl_wait();
-  const LanePairs in = row >= 0 ? op.read(op.input(row, head)) : LanePairs{};
-  const int slot = row >= 0 && cache && head >= heads.query ? slots[row] : -1;
-  const LanePairs normed = op.with_gain(head, in).times(op.inverse_rms(head, in));
-  if (row < 0) return;
-  const LanePairs result = op.rotated(row, head, normed, 1);
-  op.write(out[row] + head * heads.dim, result);
-  if (slot >= 0) op.write(cache[slot / kPageTokens] + heads.page_offset(head - heads.query, slot), result);
-}
-
-/// With `kSums`, a block takes many heads, and each group keeps its sums for the two weights in shared memory.
-template <class T, int N, bool kSums>
-__global__ void __launch_bounds__(kThreads) norm_rope_backward(const __grid_constant__ HeadOp<T, N> op, Matrix<T> d_out,
-                                                               float* d_query_weight, float* d_key_weight, int rows) {
-  extern __shared__ __align__(16) float all_sums[];  // [groups, 2, head size]
-  if (!kIsCompiled<T>) return;
-  const Heads& heads = op.heads;
-  const bool has_one_source = heads.kv > 0 && op.v.data == op.k.data;
-  const unsigned count = heads.query + (has_one_source ? 1 : 2) * heads.kv;
-  const int groups = kThreads / op.lanes, group = threadIdx.x / op.lanes;
-  float* sums = all_sums + 2 * group * heads.dim;
-  if (kSums) op.write(sums, LanePairs{}), op.write(sums + heads.dim, LanePairs{});
-  pdl_wait();
-  for (unsigned first = blockIdx.x * groups; first < rows * count; first += gridDim.x * groups) {
-    const bool is_real = first + group < rows * count;
-    const int row = is_real ? (first + group) / count : 0, head = (first + group) % count;
-    const auto read_if = [&op](bool wanted, const T* from) { return wanted ? op.read(from) : LanePairs{}; };
-    const auto add = [](float a, float b) { return a + b; };
-    const LanePairs in = read_if(is_real, op.input(row, head));
-    LanePairs d_weight;
-    LanePairs d_in = op.gradient(row, head, in, read_if(is_real, d_out[row] + head * heads.dim), d_weight);
-    if (kSums && is_real && !op.is_value(head)) {
-      float* own = head < heads.query ? sums : sums + heads.dim;
-      op.write(own, op.read(own).with(d_weight, add));
-    }
-    if (has_one_source) {
-      const LanePairs d_value = read_if(is_real && head >= heads.query, d_out[row] + (head + heads.kv) * heads.dim);
-      d_in = d_in.with(op.gradient(row, heads.query + heads.kv, in, d_value, d_weight), add);
-    }
-    if (is_real) op.write(op.input(row, head), d_in);
-  }
-  if (!kSums) return;
-  __syncthreads();
-  for (int col = threadIdx.x; col < 2 * heads.dim; col += kThreads) {
-    float sum = 0;
-    for (int each = 0; each < groups; ++each) sum += all_sums[2 * each * heads.dim + col];
-    float* d_weight = col < heads.dim ? d_query_weight : d_key_weight;
-    if (d_weight != nullptr) atomicAdd(d_weight + col % heads.dim, sum);
-  }
-}
-
-bool is_in_packs(const NormRope& op, const Tensor& out) {
+inline bool is_in_packs(const NormRope& op, const Tensor& out) {
   const Rope& rope = op.rope;
   return in_packs(rope.heads.dim / 2 | rope.frequencies.cols, out, rope.q, rope.k, rope.v, rope.cache, op.query_weight,
                   op.key_weight);
-}
-
-}  // namespace
-
-void run(const Context& context, const NormRope& op) {
-  const Rope& rope = op.rope;
-  with_packs(rope.q.dtype, is_in_packs(op, rope.out), [&]<class T, int N>() {
-    const HeadOp<T, N> heads(op);
-    const unsigned blocks = blocks_for(rope.out.count() / rope.heads.dim, kThreads / heads.lanes);
-    launch(context, norm_rope<T, N>, {blocks, kThreads}, heads, rope.out, rope.cache, rope.slots.row<int32_t>(),
-           rope.out.rows);
-  });
-}
-
-void run(const Context& context, const NormRopeBackward& op) {
-  with_packs(op.d_out.dtype, is_in_packs(op.forward, op.d_out), [&]<class T, int N>() {
-    const HeadOp<T, N> heads(op.forward);
-    const int dim = op.forward.rope.heads.dim, groups = kThreads / heads.lanes;
-    const bool sums = op.d_query_weight || op.d_key_weight;
-    Grid grid{blocks_for(op.d_out.count() / dim, groups), kThreads, sums ? 2 * groups * dim * sizeof(float) : 0};
-    if (sums) grid.blocks.x = std::min<unsigned>(grid.blocks.x, 3 * context.target.processors);
-    launch(context, sums ? norm_rope_backward<T, N, true> : norm_rope_backward<T, N, false>, grid, heads, op.d_out,
-           op.d_query_weight.row<float>(), op.d_key_weight.row<float>(), op.d_out.rows);
-  });
 }
 
 }  // namespace onefit::cuda
