@@ -22,17 +22,18 @@ class Generator {
 
   // These two run made-up sequences that ask for all that a request can. They overwrite the first page.
 
-  /// The smallest and the largest steps, which between them reach the peak.
+  /// The smallest and the largest steps of each kind, which between them reach the peak.
   void run_dummy();
 
-  /// Prompts of every order of size, and each step that becomes a CUDA graph.
+  /// Prompts of every order of size, alone and beside decoding rows, and each step that becomes a CUDA graph.
   void warm_up();
 
  private:
   bool commit(int64_t pages);
-  void run_dummy_step(int64_t count, int64_t tokens, int64_t cached = 0);
+  void run_dummy_step(const std::vector<int64_t>& chunks, int64_t cached = 0);
   void run_dummy_decoding(int64_t rows);
-  void run_dummy_prompts(int64_t tokens);
+  void run_dummy_prompts(int64_t tokens, int64_t decoding = 0);
+  void run_dummy_mixed();
 
   Device& device_;
   const GenerationSettings& settings_;

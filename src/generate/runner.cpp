@@ -108,7 +108,7 @@ Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
     batch.wanted_adapters = wanted_adapters;
   }
   if (model_.spec().first_stateless_layer() < std::ssize(model_.spec().layers)) {
-    const bool skips_rows = !layout.only_decodes() && layout.scored.empty();
+    const bool skips_rows = !is_graph && !layout.only_decodes() && layout.scored.empty();
     const Tensor starts = staging.add(skips_rows ? layout.wanted_starts() : std::vector<int32_t>(),
                                       sequences * std::ssize(layout.tables));
     if (skips_rows) batch.wanted_starts = starts;

@@ -116,6 +116,39 @@ TEST(CudaGraphs, WarmUpCapturesThoseOfSlidingLayersAndSharedPrompts) {
   EXPECT_EQ(checker.graphs(), captured);
 }
 
+TEST(Generator, PaddedAndMixedStepsStayWithinTheDryRun) {
+  const JsonFile fields("config", Json::parse(R"({"model_type": "gemma4_text", "hidden_size": 128, "vocab_size": 256,
+      "vocab_size_per_layer_input": 256, "num_hidden_layers": 12, "num_kv_shared_layers": 6, "intermediate_size": 128,
+      "num_attention_heads": 8, "num_key_value_heads": 2})"));
+  const ModelConfig config{describe_family(fields, Task::language, 0), {}, DType::bf16, DType::bf16};
+  const Target target = named_target("h100");
+  const Vocabulary vocabulary{256, 256};
+  for (const auto& [most_sequences, most_tokens] : {std::pair{2, 16}, {4, 16}, {8, 128}, {24, 2048}}) {
+    SCOPED_TRACE(most_sequences);
+    GenerationSettings settings{
+        .length = 100, .sequences = most_sequences, .tokens = most_tokens, .cache_offset = kGiB};
+    Device dry(std::make_unique<DryBackend>(target), target, DryBackend::kUnbounded);
+    Generator(dry, Model(dry, config), settings, vocabulary).run_dummy();
+    settings.cache_offset = dry.arena().peak();
+    settings.pages = 1000;
+
+    Device device(std::make_unique<GraphChecker>(target), target, DryBackend::kUnbounded);
+    const Model model(device, config);
+    Generator generator(device, model, settings, vocabulary);
+    std::deque<Request> requests;
+    std::deque<Result> results;
+    std::deque<Sequence> sequences;
+    const std::unique_ptr<Batcher> batcher = generator.make_batcher({vocabulary.size});
+    for (int id = 0; id <= most_sequences; ++id) {
+      const Request& request = requests.emplace_back(Request{Tokens(2 + 7 * (id % 3), id), {.max_tokens = 2 + id}});
+      add_sequences(sequences, id, request, results.emplace_back(), vocabulary, settings.length, 0);
+      batcher->add(sequences.back());
+    }
+    EXPECT_NO_THROW(while (!batcher->is_idle()) batcher->step([](const Sequence& /*sequence*/) {}));
+    EXPECT_TRUE(std::ranges::all_of(sequences, &Sequence::finished));
+  }
+}
+
 TEST(Batcher, TheNextForwardPassIsQueuedBeforeTheHostReadsATokenOrMakesAMask) {
   const JsonFile fields("config", Json::parse(R"({"model_type": "llama", "hidden_size": 128, "num_hidden_layers": 1,
       "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 256})"));
