@@ -18,6 +18,14 @@ constexpr const char* kStateFile = "trainer_state.json";
 constexpr const char* kOptimizerFile = "optimizer.safetensors";
 constexpr const char* kReferenceFile = "reference.safetensors";
 
+/// That of the weights whose low bits are in this state of an optimiser.
+std::optional<DType> dtype_of_low_bits(const TensorIndex& index) {
+  for (const std::string& name : std::views::keys(index.tensors)) {
+    if (name.ends_with(kLowBits)) return name.ends_with(kFp16LowBits) ? DType::f16 : DType::bf16;
+  }
+  return {};
+}
+
 }  // namespace
 
 void write_checkpoint(TrainContext& context, const ModelOptions& source, const Method& method, const Progress& progress,
@@ -92,8 +100,8 @@ std::optional<Progress> find_progress(const fs::path& folder) {
 
 void load_checkpoint(TrainContext& context, const TrainOptions& options, const fs::path& folder) {
   const TensorIndex index = index_file(folder / kOptimizerFile);
-  const bool has_low_bits = std::ranges::any_of(std::views::keys(index.tensors),
-                                                [](const std::string& name) { return name.ends_with(kLowBits); });
+  const std::optional<DType> stored = dtype_of_low_bits(index);
+  const bool has_low_bits = stored.has_value();
   // A run that did not sync its reference has no such file: that is then still the model at the start.
   const std::optional<TensorIndex> reference = options.sync_ref_model && exists(folder / kReferenceFile)
                                                    ? std::optional(index_file(folder / kReferenceFile))
@@ -102,12 +110,12 @@ void load_checkpoint(TrainContext& context, const TrainOptions& options, const f
     std::vector<NamedTensor> state;
     for (const Replica& replica : learner.replicas)
       std::ranges::move(replica.optimizer.state_tensors(has_low_bits), std::back_inserter(state));
+    if (stored && stored != learner.replicas.front().model.config().weight_dtype) {
+      fail(folder.string(), " holds weights that were trained in ", name_of(*stored), ". Resume with dtype=\"",
+           name_of(*stored), "\".");
+    }
     require(index.tensors.size() == state.size(), index.origin, " holds ", index.tensors.size(),
             " tensors, but this run has ", state.size(), ". Resume with the same model, adapter, dtype and optim.");
-    for (const NamedTensor& named : state) {
-      require(!named.name.ends_with(kLowBits) || index.find(named.name) != nullptr, index.origin, " has no ",
-              named.name, ". Resume with the dtype that the run was given.");
-    }
     check_tensors(index, state);
     if (reference) check_tensors(*reference, base_tensors(*learner.replicas.front().reference));
     learner.on_each([&](const Replica& replica) {

@@ -96,6 +96,11 @@ def test_weights_that_the_scores_decide_are_scaled_too(base, device, tolerance, 
     assert relative_error(found, exact) < tolerance
 
 
+def test_the_fp16_flag_scales_the_loss_on_a_gpu_only(train, base, device):
+    trainer = train(base, dtype="auto", fp16=True, max_steps=1)
+    assert logged(trainer, "loss_scale") == ([] if device == "cpu" else [512])
+
+
 def test_an_overflow_skips_the_step_and_is_counted(train, base, steep, tolerance, tmp_path, caplog):
     adapter, options = steep
     trainer = train(oracle.our_model(base, adapter), **options)
@@ -138,7 +143,7 @@ def test_the_masters_of_fp16_weights_resume_exactly(train, base, device, tmp_pat
     low_bits = [load_file(each / "optimizer.safetensors")[EMBEDDING + ".fp16.low_bits"] for each in (found, expected)]
     assert low_bits[0].any()
     assert torch.equal(*low_bits)
-    with pytest.raises(OnefitError, match=r"Resume with the .*dtype"):
+    with pytest.raises(OnefitError, match='Resume with dtype="float16"'):
         train(base, "other", checkpoint, dtype="bfloat16", on="cpu", **options)
 
 
@@ -161,6 +166,28 @@ def test_a_row_that_overflows_the_forward_pass_costs_one_step(train, with_bad_to
     assert [math.isnan(loss) for loss in logged(trainer, "loss")] == [False, True, False]
     assert math.isfinite(*logged(trainer, "train_loss"))
     assert flat(oracle.saved_weights(tmp_path / "out")).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [(1, {}), (1, {"optim": "adamw_8bit"}), (2, {}), (2, {"tensor_parallel_size": 2})],
+    ids=["alone", "8bit", "replicas", "shards"],
+)
+def test_a_skipped_step_leaves_no_trace_in_full_training(
+    train, with_bad_token, devices, tolerance, tmp_path, count, options
+):
+    replicas = count // options.get("tensor_parallel_size", 1)
+    options = options | oracle.IN_ORDER | {"on": devices(count), "per_device_train_batch_size": 1}
+    options |= {"num_train_epochs": 1, "lr_scheduler_type": "constant", "learning_rate": 1e-3, "adam_epsilon": 1e-2}
+    first, last = [ROWS[0]] * replicas, [ROWS[1]] * replicas
+    bad = [ROWS[2]] * (replicas - 1) + [{"input_ids": [1, 200, 3], "labels": [1, 200, 3]}]
+    assert logged(train(with_bad_token, "with", rows=first + bad + last, **options), "skipped_steps") == [0, 1, 1]
+    train(with_bad_token, "without", rows=first + last, **options)
+    found, expected, start = (
+        flat(oracle.saved_weights(folder)).float().nan_to_num(0, 0, 0)
+        for folder in (tmp_path / "with", tmp_path / "without", with_bad_token)
+    )
+    assert relative_error(found - start, expected - start) < 5 * tolerance
 
 
 def test_a_model_that_always_overflows_is_told_what_to_use(train, with_bad_token, make_sft, make_llm):
