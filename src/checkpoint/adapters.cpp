@@ -85,6 +85,8 @@ void read_selection(const JsonFile& config, const char* key, std::vector<std::st
   }
 }
 
+bool is_wrapped(const ModelSpec& spec) { return spec.embedding().name().starts_with(kLanguageModelPrefix); }
+
 /// The shortest list that selects exactly the adapter's modules. In a wrapper, endings would select the towers' too.
 std::set<std::string> target_list(const ModelSpec& spec, const AdapterSpec& adapter) {
   const auto ending = [](const std::string& name) { return name.substr(name.rfind('.') + 1); };
@@ -94,11 +96,24 @@ std::set<std::string> target_list(const ModelSpec& spec, const AdapterSpec& adap
       if (!adapter.modules.contains(slice.name)) incomplete.insert(ending(slice.name));
     }
   }
-  const bool is_wrapped = spec.embedding().name().starts_with(kLanguageModelPrefix);
   std::set<std::string> targets;
   for (const auto& [name, shape] : adapter.modules)
-    targets.insert(is_wrapped || incomplete.contains(ending(name)) ? name : ending(name));
+    targets.insert(is_wrapped(spec) || incomplete.contains(ending(name)) ? name : ending(name));
   return targets;
+}
+
+/// In a wrapper by their full names, or PEFT would look in the file for the towers' modules of the same ending.
+Json modules_to_save(const ModelSpec& spec, const AdapterSpec& adapter) {
+  if (adapter.whole.empty()) return nullptr;
+  if (!is_wrapped(spec)) return adapter.options.modules_to_save;
+  std::set<std::string> parents;
+  for (const std::string& name : adapter.whole) {
+    for (const std::string& ending : adapter.options.modules_to_save) {
+      if (const size_t first = concat(".", name, ".").find(concat(".", ending, ".")); first != std::string::npos)
+        parents.insert(name.substr(0, first + ending.size()));
+    }
+  }
+  return parents;
 }
 
 /// In the order of the file, since the first that matches counts.
@@ -225,7 +240,7 @@ void write_adapter_config(const Model& model, const ModelOptions& source, const 
               {"fan_in_fan_out", std::ranges::any_of(model.spec().table, &ModuleSpec::is_transposed)},
               {"rank_pattern", write_overrides<int64_t>(adapter, &LoraShape::rank, adapter.options.r)},
               {"alpha_pattern", write_overrides(adapter, &LoraShape::alpha, adapter.options.lora_alpha)},
-              {"modules_to_save", adapter.whole.empty() ? Json() : Json(adapter.options.modules_to_save)},
+              {"modules_to_save", modules_to_save(model.spec(), adapter)},
               {"target_modules", target_list(model.spec(), adapter)}});
 }
 

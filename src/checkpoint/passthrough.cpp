@@ -18,6 +18,13 @@ bool lies_within(const std::string& name, const std::string& module) {
   return ("." + name).find("." + module + ".") != std::string::npos;
 }
 
+/// Its codes or their scales. They would mean nothing in a merged model, and no loader needs them.
+bool is_of_unused_quantized_module(const ModelSpec& spec, const TensorIndex& weights, const std::string& name) {
+  const auto holds_it = [&name](const std::string& module) { return lies_within(name, module); };
+  return std::ranges::any_of(spec.unused_modules, holds_it) &&
+         is_stored_quantized(weights, name.substr(0, name.rfind(".weight")) + ".weight");
+}
+
 std::string read_text(const fs::path& path) {
   std::string text(file_size(path), ' ');
   File(path, O_RDONLY).read(0, std::as_writable_bytes(std::span(text)));
@@ -36,6 +43,7 @@ void open_passthrough(ModelSpec& spec, const fs::path& folder, const TensorIndex
   std::vector<std::string> own_names;
   std::map<fs::path, std::shared_ptr<const File>> files;
   for (const auto& [name, stored] : weights.tensors) {
+    if (is_of_unused_quantized_module(spec, weights, name)) continue;
     if (!is_passed_through(spec, name)) {
       own_names.push_back(name);
     } else if (stored.dtype && stored.is_dense() && !is_stored_quantized(weights, name)) {

@@ -80,6 +80,29 @@ def test_an_adapter_and_its_merge_open_as_the_wrapper_did(model_type, wrapper, m
     assert (merged / "preprocessor_config.json").read_text() == '{"do_resize": true}'
 
 
+def test_modules_to_save_leaves_out_the_towers_modules_of_that_name(wrapper, make_sft, make_llm, tmp_path):
+    folder = wrapper("qwen3_5")
+    lora = onefit.LoraConfig(target_modules=["q_proj"], modules_to_save=["norm", "mlp", "lm_head"])
+    trainer = make_sft(ROWS, folder, peft_config=lora, learning_rate=1e-2, max_model_len=64)
+    trainer.train()
+    trainer.save_model(adapter := tmp_path / "adapter")
+    trained = our_logprobs(trainer.llm, IDS)
+    assert_close(trained, torch_logprobs(peft.PeftModel.from_pretrained(opened(folder), adapter), IDS))
+    assert_close(trained, our_logprobs(make_llm(adapter), IDS))
+
+
+def test_quantised_projections_of_sharing_layers_do_not_cost_a_merge_its_towers(wrapper, make_sft, tmp_path):
+    whole = wrapper("gemma4")
+    unused = {"model.language_model.layers.2.self_attn.k_proj.weight": torch.randn(32, 64)}
+    dense = with_weights(whole, tmp_path / "dense", saved_weights(whole) | unused)
+    stored, _ = quantised(dense, wanted=lambda name, _: re.search(r"language_model.*\.[qkv]_proj", name))
+    folder = with_weights(whole, tmp_path / "nf4", stored)
+    make_sft(ROWS, folder, peft_config=onefit.LoraConfig(), max_model_len=64).save_merged(merged := tmp_path / "merged")
+    assert saved_weights(merged).keys() == saved_weights(whole).keys()
+    assert_close(outside_text_model(merged), outside_text_model(whole), 0)
+    assert opened(merged).config.model_type == "gemma4"
+
+
 def test_full_training_keeps_towers_and_a_drafting_head_though_their_folder_goes(wrapper, make_sft, tmp_path):
     whole = wrapper()
     head = {"mtp.fc.weight": torch.randn(1100, 2000).bfloat16(), "mtp.scale": torch.tensor(3.0)}
