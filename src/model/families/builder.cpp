@@ -92,6 +92,10 @@ void SpecBuilder::add_rope(int head_dim) {
 
 void SpecBuilder::add_rope_of(const char* layer_type, double theta, const Json::object_t& scaling, int head_dim) {
   const JsonFile by_type(config.origin() + ": rope_parameters", config.get<Json::object_t>("rope_parameters", {}));
+  for (const auto& [key, value] : by_type.object().items()) {
+    if (!value.is_object() && !value.is_null())
+      config.refuse("rope_parameters", "in this family its fields must be under full_attention or sliding_attention");
+  }
   Json rope{{"rope_theta", theta}};
   rope.update(by_type.get<Json::object_t>(layer_type, {}));
   rope.update(scaling);

@@ -53,6 +53,12 @@ def test_hf_overrides_stretch_the_context_and_keep_ropes_base(tiny_model, make_l
         make_llm(folder, hf_overrides={"hidden_size": "wide"})
 
 
+@pytest.mark.parametrize("family", ["gemma3", "olmo3"])
+def test_rope_for_no_layer_type_is_refused_where_each_type_has_its_own(tiny_model, make_llm, family):
+    with pytest.raises(OnefitError, match=r"rope_parameters.*under full_attention"):
+        make_llm(tiny_model(family), hf_overrides={"rope_parameters": YARN})
+
+
 @pytest.mark.parametrize(
     ("family", "fields"),
     [
