@@ -26,6 +26,8 @@ bool PagePool::has_room_for(int64_t count) {
   return needed <= limit_ && (grow_to(std::min(limit_, needed + needed / 4)) || grow_to(needed));
 }
 
+void PagePool::reserve(int64_t count) { has_room_for(std::min(count, limit_ - held())); }
+
 void PagePool::hold(PageTable& table, int32_t page) {
   if (pages_[page].users++ == 0) queues_[pages_[page].queue].erase(pages_[page].place);
   table.push_back(page);

@@ -30,6 +30,9 @@ class PagePool {
   /// Whether so many more pages can be taken. It grows if it must.
   bool has_room_for(int64_t count);
 
+  /// Grows towards so many pages beside those that are held, if the limit and the device allow it.
+  void reserve(int64_t count);
+
   /// Gives the table pages to write until it has `count`, or returns false with nothing changed.
   bool extend(PageTable& table, int64_t count);
 

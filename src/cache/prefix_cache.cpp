@@ -9,6 +9,9 @@ namespace {
 /// A branch that is nearer to the hit is not worth a snapshot. Each turn of a chat makes such a one.
 constexpr int64_t kLeastBranchTokens = int64_t{2} * kPageTokens;
 
+/// Beside its own state and window, a sequence wants those that it started from and those at the end of its prompt.
+constexpr int64_t kWantedCheckpoints = 2;
+
 std::span<const int32_t> block_of(std::span<const int32_t> tokens, int64_t block) {
   return tokens.subspan(block * kPageTokens, kPageTokens);
 }
@@ -89,6 +92,17 @@ int64_t PrefixCache::reuse(SequencePages& pages, int64_t adapter, std::span<cons
   return hit;
 }
 
+/// The pool grows only for pages that are held, so sequences would otherwise evict each other's checkpoints.
+void PrefixCache::reserve(SequencePages& pages, int64_t missing) {
+  int64_t wanted = kWantedCheckpoints * state_pages_;
+  for (size_t index = 0; index < groups_.size(); ++index) {
+    const PageGroup& group = groups_[index];
+    wanted += group.width * std::min(pages.kv[index].first, kWantedCheckpoints * pages_for(group.window));
+  }
+  reserved_ += wanted - std::exchange(pages.reserved, wanted);
+  pool_.reserve(missing + reserved_);
+}
+
 bool PrefixCache::extend(SequencePages& pages, int64_t length) {
   const auto size_of_group = [&](size_t group) {
     const BlockTable& table = pages.kv[group];
@@ -100,6 +114,7 @@ bool PrefixCache::extend(SequencePages& pages, int64_t length) {
     missing += size_of_group(group) - std::ssize(pages.kv[group].pages);
   if (missing == 0) return true;
   if (!pool_.has_room_for(missing)) return false;
+  if (is_on_) reserve(pages, missing);
   pool_.extend(pages.state, state_pages_);
   for (size_t group = 0; group < groups_.size(); ++group) pool_.extend(pages.kv[group].pages, size_of_group(group));
   // Now that the sequence will run, the block that it continues is its own.
@@ -191,6 +206,7 @@ void PrefixCache::publish_ending(SequencePages& pages, std::span<const int32_t> 
 }
 
 void PrefixCache::release(SequencePages& pages) {
+  reserved_ -= pages.reserved;
   // What is released last is evicted last. The snapshot that it came from has been in use until now.
   pool_.release(pages.state);
   if (pages.origin != nullptr) pool_.share(pages.parent, pages.origin->snapshot);

@@ -23,6 +23,7 @@ struct SequencePages {
 
   // The prefix cache's accounts.
   int64_t adapter = 0;
+  int64_t reserved = 0;                ///< Pages for what it leaves in the cache and does not hold.
   int64_t published = 0;               ///< The tree has seen this many blocks,
   PrefixTree::Node* tip = nullptr;     ///< and this, which is pinned, is the last of them.
   PrefixTree::Node* origin = nullptr;  ///< The latest on that path whose snapshot it has used.
@@ -97,11 +98,13 @@ class PrefixCache {
 
   Match match(int64_t adapter, std::span<const int32_t> tokens);
   bool wants_snapshot(const SequencePages& pages, int64_t position) const;
+  void reserve(SequencePages& pages, int64_t missing);
   void offer_block(const SequencePages& pages, int64_t block);
 
   PagePool& pool_;
   const std::vector<PageGroup>& groups_;
   int64_t state_pages_;
+  int64_t reserved_ = 0;  // for all sequences
   bool is_on_;
   PrefixTree tree_;
   std::set<const Node*> promised_;

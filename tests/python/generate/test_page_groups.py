@@ -76,6 +76,27 @@ def test_a_further_turn_under_qwen_3_5s_template_starts_at_the_last_reply(tiny_m
     assert_decoded_as_by(oracle.torch_model(folder), outputs[-1:])
 
 
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("qwen3_5", {}),
+        (
+            "gemma4_large",
+            {"sliding_window": 64, "layers": 4, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]},
+        ),
+    ],
+)
+@pytest.mark.parametrize("reply", [10, 100])
+def test_chats_that_run_side_by_side_keep_their_states_and_windows(tiny_model, make_llm, family, fields, reply):
+    folder = tiny_model(family, **fields)
+    llm = make_llm(folder, max_num_batched_tokens=64, max_model_len=512, max_num_seqs=16)
+    chats = oracle.random_ids([300] * 4)
+    for length, cached in ((200, 0), (250, 192), (300, 240)):
+        outputs = generate(llm, [chat[:length] for chat in chats], max_tokens=reply, **SCORED)
+        assert [output.num_cached_tokens for output in outputs] == [cached] * 4
+    assert_decoded_as_by(oracle.torch_model(folder), outputs)
+
+
 def plan(capsys, model, line):
     assert main(["plan", "generate", "--model", str(MODELS / model), "--target", "h100", "--json", *line.split()]) == 0
     found = json.loads(capsys.readouterr().out)
