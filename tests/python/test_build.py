@@ -15,7 +15,12 @@ def configure(tmp_path, release, *defines):
     nvcc.parent.mkdir(parents=True)
     nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.1'\n")
     nvcc.chmod(0o755)
-    defines += (f"CMAKE_CUDA_COMPILER={nvcc}", f"Python_EXECUTABLE={sys.executable}", f"CUBLAS_HEADERS={tmp_path}")
+    defines = (
+        f"CMAKE_CUDA_COMPILER={nvcc}",
+        f"Python_EXECUTABLE={sys.executable}",
+        f"CUBLAS_HEADERS={tmp_path}",
+        *defines,
+    )
     cmake = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake"
     command = [cmake, "-S", ROOT, "-B", tmp_path / "build", *(f"-D{each}" for each in defines)]
     return subprocess.run(command, capture_output=True, text=True)
