@@ -14,8 +14,7 @@ namespace {
 
 constexpr int kTile = 16;
 constexpr int kWarps = 16;
-constexpr int kStepK = kDecodeTileK;        // of K: a cache line of each row
-constexpr int64_t kEarlyWeights = 8 << 20;  // that the L2 cache holds until they are read
+constexpr int kStepK = kDecodeTileK;  // of K: a cache line of each row
 
 /// A lane's share of a block's GEMM. It has weight rows g and g + 8, and input row g, which may be null.
 template <class T, bool kGain>
@@ -155,8 +154,6 @@ struct Linear {
   Lora<T> lora;
   bool adds_one;  // to the gain
   Activation function;
-  /// So many blocks can start while the kernel before still runs, and prefetch so much of each row meanwhile.
-  int early_blocks, early_bytes;
 
   /// A gated tile has 8 rows of the gate and the same 8 of up.
   __device__ int row_of(int i) const {
@@ -208,8 +205,6 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) fused_linear(const __grid_co
   TileGemm<T, kNorm> gemm;
   const int g = gemm.g;
   gemm.start(op.weight[op.row_of(g)], op.weight[op.row_of(g + 8)], op.size_k, 0);
-  if (threadIdx.x < kTile && blockIdx.x < op.early_blocks && op.early_bytes > 0)
-    prefetch_l2(op.weight[op.row_of(threadIdx.x)] + kWarps * kStepK, op.early_bytes);
   if (threadIdx.x < kTile && lora.ranks > 0) prefetch_l2(lora.lora_b[op.row_of(threadIdx.x)], lora.ranks * sizeof(T));
   pdl_wait();
 
@@ -243,11 +238,6 @@ void launch_linear(const Context& context, const FusedLinear& op, const Tensor& 
                      ranks,           narrow(op.adapters.width),
                      splits,          splits * narrow(ceil_div(ranks, kTile)),
                      context.counters};
-  const unsigned blocks = lora.blocks + blocks_for(op.weight.rows, kTile);
-  const int64_t early_blocks = std::min<int64_t>(blocks, 2 * context.target.processors);
-  // Past the first step, which goes straight into registers.
-  const int64_t early_cols =
-      std::min(in.cols, kEarlyWeights / (early_blocks * kTile) / kStepK * kStepK) - kWarps * kStepK;
   const Linear<T> linear{op.out,
                          in,
                          op.weight,
@@ -261,10 +251,8 @@ void launch_linear(const Context& context, const FusedLinear& op, const Tensor& 
                          op.epsilon,
                          lora,
                          op.gain_offset != 0,
-                         op.function,
-                         narrow(early_blocks),
-                         narrow(early_cols * size_of(in.dtype))};
-  launch(context, fused_linear<T, kNorm>, {blocks, kWarps * kWarp}, linear);
+                         op.function};
+  launch(context, fused_linear<T, kNorm>, {lora.blocks + blocks_for(op.weight.rows, kTile), kWarps * kWarp}, linear);
 }
 
 template <class T>
