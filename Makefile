@@ -88,9 +88,7 @@ lint: .venv/group-lint build-tests
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	@.venv/bin/clang-format --dry-run --Werror $(NATIVE)
-	@.venv/bin/cmake -S . -B build/lint -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python \
-		$(foreach each,ONEFIT_TESTS=ON ONEFIT_UNITY=OFF $(DEFINES),'-D$(each)')
-	.venv/bin/run-clang-tidy.py -quiet -j $(JOBS) -p build/lint '^$(CURDIR)/(bench|bindings|examples|programs|src|tests)/.*\.cpp$$'
+	.venv/bin/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD) '^$(CURDIR)/((bench|bindings|examples|programs|src|tests)/.*\.cpp|$(BUILD)/.*/Unity/.*)$$'
 
 format: .venv/group-lint
 	.venv/bin/ruff check --fix-only

@@ -30,7 +30,7 @@ void make_hooks(Hooks* self, const Listener& listener, const decltype(Hooks::on_
   new (self) Hooks{on_event, on_checkpoint, reward, judge, tools, on_advantages, signal_poller(), evaluate_set};
 }
 
-void bind_options(nb::module_& module) {
+void bind_training_options(nb::module_& module) {
   {
     using Bound = TrainOptions;
     nb::class_<Bound>(module, "TrainOptions")
@@ -268,7 +268,7 @@ void add_factory(nb::class_<Trainer>& trainer, const char* name,
 }  // namespace
 
 void bind_trainer(nb::module_& module) {
-  bind_options(module);
+  bind_training_options(module);
   bind_hooks(module);
   bind_data(module);
   nb::class_<Trainer> trainer(module, "Trainer");

@@ -17,7 +17,7 @@ Table convolved(const Table& in, const Table& weight, const Table& bias, const s
           }};
 }
 
-struct Packing {
+struct ConvPacking {
   std::vector<int32_t> starts{0}, parents, positions;
   std::vector<std::vector<int>> history;
 
@@ -37,7 +37,7 @@ struct Packing {
 
 TEST_P(OpTest, ShortConvAndItsGradientOverPackedRowsAndSharedPrompts) {
   for (const auto& [channels, taps, longest] : {std::array{8, 3, 70}, {3, 4, 5}, {16, 2, 2}}) {
-    Packing packing;
+    ConvPacking packing;
     for (const auto& [rows, parent] :
          {std::pair{longest, -1}, {1, -1}, {3, 1}, {1, 1}, {4, -1}, {1, 4}, {2, 4}, {5, 4}, {2, -1}}) {
       packing.add(rows, parent);
@@ -67,7 +67,7 @@ TEST_P(OpTest, ShortConvAndItsGradientOverPackedRowsAndSharedPrompts) {
 
 TEST_P(OpTest, ShortConvInChunksThroughPagesEqualsTheWhole) {
   for (const auto& [channels, taps] : {std::array{16, 3}, {5, 4}}) {
-    Packing packing;
+    ConvPacking packing;
     packing.add(12, -1);
     const ShortConv whole{blank(12, channels), random(12, 3 * channels), random(channels, taps, 1, dtype(), 0),
                           random(1, channels), records(packing.positions)};
