@@ -31,6 +31,10 @@ set_target_properties(onefit PROPERTIES INSTALL_RPATH "$ORIGIN")
 # Most of a file's time goes into headers that its neighbours share. The CPU's kernels have little in common.
 set_target_properties(onefit PROPERTIES UNITY_BUILD ${ONEFIT_UNITY} UNITY_BUILD_MODE GROUP)
 list(FILTER engine_sources EXCLUDE REGEX "src/backends/cpu/")
+# The sanitizers' builds are not optimised, but for the code where their tests spend the time.
+set(hot_options $<$<CONFIG:None>:-O1>)
+file(GLOB cpu_sources src/backends/cpu/*.cpp)
+set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS ${hot_options})
 foreach(source ${engine_sources})
   cmake_path(GET source PARENT_PATH folder)
   cmake_path(RELATIVE_PATH folder)
