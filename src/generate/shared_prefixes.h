@@ -9,7 +9,8 @@
 namespace onefit {
 
 /// Shared pages are read by a further launch in each layer, which pays only if it saves the reading of this much.
-constexpr int64_t kLeastSharedBytes = 24 * kMiB;
+/// Up to about here the repeated reads are cheaper on an H100.
+constexpr int64_t kLeastSharedBytes = 64 * kMiB;
 
 /// The reads of a page that make `kLeastSharedBytes`. None would do for a model with no full attention.
 int64_t least_shared_pages(const CacheLayout& cache);

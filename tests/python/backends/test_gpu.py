@@ -318,10 +318,10 @@ def test_on_the_grpo_benchmark_sampler_and_trainer_agree_as_well_as_transformers
     ("family", "options"), [("llama", {}), ("gemma3", {"sliding_window": 70, "sliding_window_pattern": 2})]
 )
 def test_completions_that_read_their_prompt_once(tiny_model, make_llm, family, options):
-    """Each prompt saves a layer 15 reads of 27 pages of 64 KiB. The short one shares nothing."""
+    """Each prompt saves a layer 23 reads of 27 pages of 64 KiB. The short one shares nothing."""
     folder = tiny_model(family, num_attention_heads=16, num_key_value_heads=8, head_dim=128, **options)
-    llm = make_llm(folder, dtype="bfloat16", max_model_len=512, max_num_seqs=48)
-    outputs = oracle.generate(llm, oracle.random_ids([440, 9, 447]), n=16, max_tokens=24, ignore_eos=True, logprobs=0)
+    llm = make_llm(folder, dtype="bfloat16", max_model_len=512, max_num_seqs=72)
+    outputs = oracle.generate(llm, oracle.random_ids([440, 9, 447]), n=24, max_tokens=24, ignore_eos=True, logprobs=0)
     rows = [output.prompt_token_ids + each.token_ids for output in outputs for each in output.outputs]
     ours = torch.cat([oracle.drawn_logprobs(each) for output in outputs for each in output.outputs])
     exact, theirs = (
