@@ -6,6 +6,12 @@
 namespace onefit::cuda {
 namespace {
 
+/// A further block repays its merging only with four pages for each warp, or with one while there are idle SMs.
+ONEFIT_SHARED int splits_for(int pages, int warps, int idle_splits) {
+  const int of_one = (pages - 1) / warps + 1;
+  return std::max((of_one + 3) / 4, std::min(of_one, idle_splits));
+}
+
 /// Four columns of several partial results of one head, merged.
 struct Merged {
   Floats<4> acc{};
@@ -182,7 +188,7 @@ __device__ __forceinline__ void merge(const Decode<T>& op, const HeadSlice& slic
 }
 
 template <class T, int kDim>
-__device__ __forceinline__ void attend(const Decode<T>& op, int split_pages) {
+__device__ __forceinline__ void attend(const Decode<T>& op, int idle_splits) {
   __shared__ alignas(16) Queries<T, kDim> queries;
   extern __shared__ __align__(16) float of_warps[];
   const Heads& heads = op.heads;
@@ -193,7 +199,7 @@ __device__ __forceinline__ void attend(const Decode<T>& op, int split_pages) {
   const int end = op.positions[slice.row] + 1, begin = max(heads.first_visible(end - 1), prefix.pages * kPageTokens);
   const int32_t* pages = op.pages + op.page_starts[slice.row];
   const int first_page = begin / kPageTokens, page_count = (end - 1) / kPageTokens + 1 - first_page;
-  const int splits = min(static_cast<int>(gridDim.y), (page_count - 1) / split_pages + 1);
+  const int splits = min(static_cast<int>(gridDim.y), splits_for(page_count, warps, idle_splits));
   if (split >= splits) return pdl_wait();
   const int from = first_page + page_count * split / splits, to = first_page + page_count * (split + 1) / splits;
   op.prefetch(pages + from, to - from, slice.kv_head, gridDim.x * splits);
@@ -224,8 +230,8 @@ __device__ __forceinline__ void attend(const Decode<T>& op, int split_pages) {
 
 template <class T, int kDim>
 __global__ void __launch_bounds__(256, kDim > 128 ? 1 : 2)
-    flash_decode(const __grid_constant__ Decode<T> op, int split_pages) {
-  if constexpr (kIsCompiled<T>) attend<T, kDim>(op, split_pages);
+    flash_decode(const __grid_constant__ Decode<T> op, int idle_splits) {
+  if constexpr (kIsCompiled<T>) attend<T, kDim>(op, idle_splits);
 }
 
 template <class T, int kDim>
@@ -235,14 +241,14 @@ void launch_decode(const Context& context, const PagedAttention& op) {
   const int64_t warp_bytes = decode.tiles.slice_heads * partial_floats(op.heads.dim) * int64_t{sizeof(float)};
   const int64_t room = shared_memory_limit(context.build.capability) - int64_t{sizeof(Queries<T, kDim>)};
   const int64_t warps = std::min<int64_t>(blocks <= 2 * context.target.processors ? 8 : 4, room / warp_bytes);
-  // A further block repays its merging only with some pages for each warp, unless pages are large and SMs are idle.
-  const int64_t split_pages = warps * (kDim > 128 && 8 * blocks <= context.target.processors ? 1 : 4);
-  const int64_t splits = std::min<int64_t>(decode.tiles.splits, ceil_div(op.max_length, kPageTokens * split_pages));
+  const int idle_splits = narrow(context.target.processors / blocks);
+  const int splits = std::min(decode.tiles.splits,
+                              splits_for(narrow(ceil_div(op.max_length, kPageTokens)), narrow(warps), idle_splits));
   launch(context, flash_decode<T, kDim>,
          {{blocks_for(blocks, 1), blocks_for(splits, 1)},
           blocks_for(warps * kWarp, 1),
           static_cast<size_t>(warps * warp_bytes)},
-         decode, split_pages);
+         decode, idle_splits);
 }
 
 }  // namespace
