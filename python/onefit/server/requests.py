@@ -28,6 +28,7 @@ from onefit.server.protocol import (
 from onefit.server.reasoning import EffortTranslator
 from onefit.server.registry import ModelRegistry, ServedAdapter
 from onefit.server.reply_plan import ReplyPlan, ReplyPlanner
+from onefit.server.tool_calls import read_tools
 
 
 @dataclass
@@ -192,6 +193,7 @@ class RequestProcessor:
             *inspect.signature(tokenizer.apply_chat_template).parameters,
         }:
             raise OnefitError(f"chat_template_kwargs cannot set {min(taken)}.")
+        read_tools(conversation.tools or [])  # Or the template would be blamed for bad ones.
         own = adapter.chat.variables(tokenizer, with_tools=bool(conversation.tools)) if adapter else {}
         template = Template(
             tokenizer,
