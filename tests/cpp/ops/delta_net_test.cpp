@@ -142,8 +142,6 @@ class DeltaNetTest : public OpTest {
 
 INSTANTIATE_TEST_SUITE_P(, DeltaNetTest, testing::ValuesIn(settings()), name_of_setting);
 
-}  // namespace
-
 TEST(DeltaNetReference, HasTheGradientsOfItsForwardPass) {
   constexpr DeltaHeads kHeads{1, 2, 3, 2, 3};
   const DeltaBatch batch{{3, -1}, {2, 0}, {1, 0}, {2, -1}};
@@ -251,4 +249,5 @@ TEST_P(DeltaNetTest, ADecodingStepLeavesThePoolAloneForAPaddingRow) {
   EXPECT_TRUE(page(0) == before[0] && page(1) == before[1] && page(2) != before[2]);
 }
 
+}  // namespace
 }  // namespace onefit::test
