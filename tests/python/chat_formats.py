@@ -46,9 +46,15 @@ _LFM_TAGS = ("call", "list", "response")
 # The special tokens, with the end token first, and the other added ones.
 _TOKENS = {
     "qwen": ([tiny.END], ["<think>", "</think>", "<tool_call>", "</tool_call>"]),
-    "gemma": (["<eos>", '<|"|>', "<|think|>", *(each for tag in _GEMMA_TAGS for each in (f"<|{tag}>", f"<{tag}|>"))], []),
+    "gemma": (
+        ["<eos>", '<|"|>', "<|think|>", *(each for tag in _GEMMA_TAGS for each in (f"<|{tag}>", f"<{tag}|>"))],
+        [],
+    ),
     "lfm": ([tiny.END, *(f"<|tool_{tag}_{side}|>" for tag in _LFM_TAGS for side in ("start", "end"))], []),
-    "ministral": (["</s>", "[TOOL_CALLS]", "[ARGS]", *(f"[{end}{tag}]" for tag in _MISTRAL_TAGS for end in ("", "/"))], []),
+    "ministral": (
+        ["</s>", "[TOOL_CALLS]", "[ARGS]", *(f"[{end}{tag}]" for tag in _MISTRAL_TAGS for end in ("", "/"))],
+        [],
+    ),
     "olmo": ([tiny.PAD], ["<function_calls>", "</function_calls>"]),
     "granite": (["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"], []),
 }

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from onefit.data.chat import REASONING_KEYS, Message, Span, Template, read_json
-from onefit.data.template_inputs import text_of
 from onefit.data.omissions import Omission, find_omissions
+from onefit.data.template_inputs import text_of
 from onefit.data.tokenizing import Text
 from onefit.data.turn_layout import PLACEHOLDER, USER, TurnLayout
 from onefit.errors import OnefitError

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from onefit.data import conversations
 from onefit.data.chat import is_conversation, read_messages
-from onefit.data.template_inputs import text_of
 from onefit.data.conversations import ConversationWriter, is_weighted, refuse_unused_system
 from onefit.data.records import Record, missing_columns
 from onefit.data.streams import in_batches
+from onefit.data.template_inputs import text_of
 from onefit.data.tokenizing import Ids, Text, TextEncoder
 from onefit.errors import OnefitError, blame
 from onefit.models.tokenizer import Tokenizer, check_text, require, shared_prefix, token_ids

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from onefit import _core
 from onefit.data.chat import Message, is_conversation, read_messages
-from onefit.data.template_inputs import text_of
 from onefit.data.conversations import ConversationWriter, system_turn
 from onefit.data.records import Data, Record, missing_columns
 from onefit.data.streams import index_records
+from onefit.data.template_inputs import text_of
 from onefit.data.tokenizing import Text, TextEncoder
 from onefit.data.turn_layout import CALL, RESULT
 from onefit.errors import OnefitError, blame
@@ -107,8 +107,7 @@ class Prompts:
             [""] * len(ids) if self._tokenizer is None else self._tokenizer.batch_decode(ids, skip_special_tokens=True)
         )
         return [
-            _sample(self.row(each.row), text, tokens)
-            for each, text, tokens in zip(rollouts, texts, ids, strict=True)
+            _sample(self.row(each.row), text, tokens) for each, text, tokens in zip(rollouts, texts, ids, strict=True)
         ]
 
     def _encode(self, record: Record) -> list[int]:

@@ -92,7 +92,9 @@ def _with_named_results(messages: list[Message]) -> list[Message]:
     for message in messages:
         if message["role"] != "tool":
             calls, position = message.get("tool_calls", []), 0
-            named.append(message | {"tool_calls": [call | {"id": _NO_RESULTS_ID} for call in calls]} if calls else message)
+            named.append(
+                message | {"tool_calls": [call | {"id": _NO_RESULTS_ID} for call in calls]} if calls else message
+            )
             continue
         by_id = [call for call in calls if "id" in call and call["id"] == message.get("tool_call_id")]
         answered = by_id or ([] if "name" in message else calls[position : position + 1])

@@ -1,7 +1,7 @@
 """How a model marks reasoning and tool calls, as a response template of transformers.
 
-The chat template shows which format a model has. A tokenizer's own `response_template` takes the place of ours. The name
-of a field that holds calls starts with `tool_calls`; if it is text, the calls in it are read as JSON.
+The chat template shows which format a model has. A tokenizer's own `response_template` takes the place of ours. The
+name of a field that holds calls starts with `tool_calls`; if it is text, the calls in it are read as JSON.
 """
 
 import re
@@ -97,7 +97,9 @@ class ReplyFormat:
         if tags is reasoning_tags.GRANITE_3_3:
             fields["content_tagged"] = {"open_pattern": f"{at_answer}<response>", "close": "</response>"}
         if json_answer and self.tags_calls:
-            fields["content_in_json"] = {"open_pattern": rf'{at_answer}(?=[{{"]|\[[^T])'}  # Not [THINK] or [TOOL_CALLS].
+            fields["content_in_json"] = {
+                "open_pattern": rf'{at_answer}(?=[{{"]|\[[^T])'
+            }  # Not [THINK] or [TOOL_CALLS].
         elif not self.notation:
             # Llama 3, and forced calls: objects that start the answer, joined by semicolons.
             fields[BARE_CALLS] = {

@@ -15,7 +15,7 @@ from onefit.config.options import Options, unknown
 from onefit.console import log
 from onefit.errors import OnefitError
 
-# TRL's command reads one file for both the script and `accelerate launch`, which is why its scripts let other keys pass.
+# TRL's command reads one file for both the script and `accelerate launch`, so its scripts let other keys pass.
 _LAUNCHER_KEYS = frozenset(
     {"accelerate_config", "config_file", "gpu_ids", "machine_rank", "main_process_ip", "main_process_port", "multi_gpu"}
     | {"num_cpu_threads_per_process", "num_machines", "num_processes", "rdzv_backend", "rdzv_conf", "same_network"}
@@ -99,7 +99,9 @@ class TrlParser(HfArgumentParser):
         os.environ.update({str(name): str(value) for name, value in environment.items()})
         extra = self.set_defaults_with_config(**values)
         if not return_remaining_strings:
-            self._check_extra([flag[2:] for flag in extra[::2]], allowed=() if fail_with_unknown_args else _LAUNCHER_KEYS)
+            self._check_extra(
+                [flag[2:] for flag in extra[::2]], allowed=() if fail_with_unknown_args else _LAUNCHER_KEYS
+            )
             return self.parse_args_into_dataclasses(flags)
         *objects, remaining = self.parse_args_into_dataclasses(flags, return_remaining_strings=True)
         return (*objects, extra, remaining) if separate_remaining_strings else (*objects, extra + remaining)

@@ -220,7 +220,9 @@ class ChatChoice(Choice):
         )
         # A forced call that is cut short has its arguments so far, which a stream has put into JSON.
         streams = body.stream or bool(forced and output_format.notation)
-        self._parser = OutputParser(output_format, skip_special_tokens=params.skip_special_tokens, streams_calls=streams)
+        self._parser = OutputParser(
+            output_format, skip_special_tokens=params.skip_special_tokens, streams_calls=streams
+        )
         self._body = body
         self._forced = forced
         self._notation = output_format.notation

@@ -18,8 +18,9 @@ def arranged(messages: list[Message], template: Template) -> list[Message]:
 def _with_results_in_order(messages: list[Message]) -> list[Message]:
     """The APIs pair a result with its call by id. Most templates write no ids, so the model pairs them by position."""
     ordered: list[Message] = []
-    for are_results, turns in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        ordered += _in_order_of(ordered[-1].get("tool_calls", []), list(turns)) if are_results and ordered else turns
+    for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        turns = list(group)
+        ordered += _in_order_of(ordered[-1].get("tool_calls", []), turns) if are_results and ordered else turns
     return ordered
 
 

@@ -78,7 +78,9 @@ class ContextManagement(Options):
         kept = None
         for edit in self.edits or ():
             if edit.get("type") != "clear_thinking_20251015":
-                raise unsupported("context_management", edit.get("type"), "Only clear_thinking_20251015 is an edit here.")
+                raise unsupported(
+                    "context_management", edit.get("type"), "Only clear_thinking_20251015 is an edit here."
+                )
             match without_nulls(edit).get("keep", {"type": "thinking_turns", "value": 1}):
                 case "all" | {"type": "all"}:
                     kept = sys.maxsize

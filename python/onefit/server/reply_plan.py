@@ -103,7 +103,9 @@ class ReplyPlanner:
         if params.min_tokens or params.ignore_eos:
             raise OnefitError("min_tokens and ignore_eos do not go with a thinking budget, or an effort that sets one.")
         (closing,) = encode(self._tokenizer, [tags.close], templated=True)
-        return ThinkingBudget(tokens, Reasoning(tags, begun), closing, self._vocabulary.token_text, self._vocabulary_size)
+        return ThinkingBudget(
+            tokens, Reasoning(tags, begun), closing, self._vocabulary.token_text, self._vocabulary_size
+        )
 
 
 def _reasoning_ahead(

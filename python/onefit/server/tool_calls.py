@@ -1,6 +1,5 @@
 """A request's tools, and the constraints that hold calls to their schemas."""
 
-import json
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar

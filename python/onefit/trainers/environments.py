@@ -100,7 +100,9 @@ class Environments:
 
         def start(instance: Any, row: Row) -> object:
             try:
-                return instance.reset(**{key: row[key] for key in row if not (self._is_routed and key == "environment")})
+                return instance.reset(
+                    **{key: row[key] for key in row if not (self._is_routed and key == "environment")}
+                )
             except Exception as error:  # Raised below, as that of a coroutine is.
                 return error
 

@@ -42,7 +42,9 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
             None if environment_factory is None else Environments(environment_factory, tools or (), self._async_runner)
         )
         if environments and train_dataset is None:
-            raise OnefitError("environment_factory needs a train_dataset, with a row for each task. It may lack prompts.")
+            raise OnefitError(
+                "environment_factory needs a train_dataset, with a row for each task. It may lack prompts."
+            )
         toolsets = environments.toolsets if environments else {"": list(tools or ())}
         schemas = next((describe_tools(each) for each in toolsets.values() if each), None)
         added_rewards = environments.reward_functions() if environments else ()
@@ -64,7 +66,9 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
         return super()._read(name, data, self._environments.amend if self._environments else amend)
 
     def _reward_extras(self, evaluating: bool, state: object) -> dict[str, object]:
-        return super()._reward_extras(evaluating, state) | ({"environments": self.environments} if self._environments else {})
+        return super()._reward_extras(evaluating, state) | (
+            {"environments": self.environments} if self._environments else {}
+        )
 
     def _respond(self, rollouts: Sequence[_core.Rollout]) -> list[list[int]]:
         assert self._tool_executor

@@ -45,7 +45,9 @@ class OnlineTrainer(Trainer[Config]):
         self._eval_prompts = self._eval_sets[0] if self._eval_sets else None  # Those being evaluated.
         self._logged: dict[bool, defaultdict[str, list[float]]] = {False: defaultdict(list), True: defaultdict(list)}
         self._extra_columns: defaultdict[str, list[object]] = defaultdict(list)
-        self._rewards = reward_sources and Rewards(*reward_sources, self._template_variables, self._async_runner, added_rewards)
+        self._rewards = reward_sources and Rewards(
+            *reward_sources, self._template_variables, self._async_runner, added_rewards
+        )
         for prompts in (self._train_prompts, *self._eval_sets):
             if self._rewards:
                 self._rewards.check(prompts, self._new_tokens, self._reward_extras(False, state=None))

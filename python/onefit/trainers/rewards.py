@@ -25,7 +25,12 @@ RewardSource: TypeAlias = RewardFunction | StrPath | RewardModel
 
 class Rewards:
     def __init__(
-        self, sources: object, tokenizers: object, variables: Mapping[str, Any], async_runner: AsyncRunner, added: Sequence[RewardFunction] = ()
+        self,
+        sources: object,
+        tokenizers: object,
+        variables: Mapping[str, Any],
+        async_runner: AsyncRunner,
+        added: Sequence[RewardFunction] = (),
     ) -> None:
         """Each of the first two is one item or a list. A tokenizer serves the reward model at its place.
 

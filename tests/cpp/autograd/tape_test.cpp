@@ -34,7 +34,8 @@ TEST_P(OpTest, TwoAdaptedLinearModulesReadOneValue) {
     lora.slices = {
         {.a = lora.stacked_a, .b = {put(get(lora.b), DType::f32, 0), {put({kWidth, kRank}, DType::f32, 0)}}}};
     const Tensor weight = random(kWidth, kWidth, 0.25, dtype(), 0);
-    modules.push_back({.spec = &spec, .weight = Weight(weight), .lora = lora});
+    const Module module{.spec = &spec, .weight = Weight(weight), .lora = lora};
+    modules.push_back(module);
     host.push_back({get(weight), get(lora.a), get(lora.b)});
   }
 

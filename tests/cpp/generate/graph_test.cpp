@@ -165,7 +165,7 @@ TEST(Batcher, TheNextForwardPassIsQueuedBeforeTheHostReadsATokenOrMakesAMask) {
   checker.replays = 0;
 
   std::vector<int> at_masks, at_tokens;  // the forward passes that had been queued
-  const TokenFilter filter = [&](std::optional<int32_t> /*last*/) {
+  TokenFilter filter = [&](std::optional<int32_t> /*last*/) {
     at_masks.push_back(checker.replays);
     return TokenMask{.bits = {1}};
   };

@@ -19,7 +19,9 @@ AGENT = [
     user("More"),
     assistant("No"),
 ]
-THINKING_AGENT = [turn | {"reasoning_content": f"R{index}"} if index in (1, 4, 6) else turn for index, turn in enumerate(AGENT)]
+THINKING_AGENT = [
+    turn | {"reasoning_content": f"R{index}"} if index in (1, 4, 6) else turn for index, turn in enumerate(AGENT)
+]
 TOOLS = [tool("weather", "city"), tool("time", "zone")]
 for each in TOOLS:
     each["function"]["description"] = "Tells."
@@ -38,7 +40,9 @@ def tagged_row(name, messages):
     return ids, [token if kept else -100 for token, kept in zip(ids, whole["assistant_masks"], strict=True)]
 
 
-@pytest.mark.parametrize(("name", "tagged"), [*((each, f"{each}_training") for each in (*QWEN, "lfm2_v2")), ("lfm2_2_5",) * 2])
+@pytest.mark.parametrize(
+    ("name", "tagged"), [*((each, f"{each}_training") for each in (*QWEN, "lfm2_v2")), ("lfm2_2_5",) * 2]
+)
 def test_tokens_and_labels_are_trls(name, tagged):
     tokenizer = tokenizer_of(name)
     for messages in (TURNS, AGENT, *([APART, THINKING_AGENT] if name in QWEN else [])):
@@ -55,11 +59,15 @@ def test_a_think_block_in_the_content_is_the_reasoning(name):
         assert trained(name, INLINE, **options) == trained(name, APART, **options)
 
 
-GEMMA_CALLS = '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|><|tool_call>call:time{}<tool_call|><|tool_response>'
+GEMMA_CALLS = (
+    '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|><|tool_call>call:time{}<tool_call|><|tool_response>'
+)
 LFM_CALLS = "Wait.<|tool_call_start|>[weather(city='Oslo'), time()]<|tool_call_end|><|im_end|>\n"
 MISTRAL_CALLS = 'Wait.[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]time[ARGS]{}</s>'
 OLMO_CALLS = 'Wait.<function_calls>weather(city="Oslo")\ntime()</function_calls><|im_end|>\n'
-GRANITE_CALLS = 'Wait.<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "time", "arguments": {}}]'
+GRANITE_CALLS = (
+    'Wait.<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "time", "arguments": {}}]'
+)
 
 
 @pytest.mark.parametrize(

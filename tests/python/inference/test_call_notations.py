@@ -37,8 +37,13 @@ EDIT = described(
     note={"anyOf": [STRING, {"type": "null"}]},
     ratio={"type": "number"},
 )
-TOOLS = {"fs.edit-file": {"name": "fs.edit-file", "parameters": EDIT}, "now": {"name": "now", "parameters": described()}}
-CODE = "\n  if a < b:\n\tsay(\"it's\", r'\\d', {é: [1]})  # </parameter> </tool_call> <tool_call|> </function_calls>\n\n"
+TOOLS = {
+    "fs.edit-file": {"name": "fs.edit-file", "parameters": EDIT},
+    "now": {"name": "now", "parameters": described()},
+}
+CODE = (
+    "\n  if a < b:\n\tsay(\"it's\", r'\\d', {é: [1]})  # </parameter> </tool_call> <tool_call|> </function_calls>\n\n"
+)
 ARGUMENTS = {"code": CODE, "count": -3, "digits": "007", "dry": False, "lines": [{"at": 1, "text": "a, b: }"}]}
 CALLS = [("fs.edit-file", ARGUMENTS | {"note": None, "ratio": 1e-07}), ("now", {}), ("fs.edit-file", {"digits": "3"})]
 
@@ -122,13 +127,29 @@ def in_xml(*parameters):
     ("name", "text", "arguments"),
     [
         ("qwen3_8", in_xml(("digits", "null"), ("code", "")), {"digits": "null", "code": ""}),
-        ("qwen3_8", in_xml(("count", "many"), ("note", "12"), ("ratio", "NaN")), {"count": "many", "note": "12", "ratio": "NaN"}),
+        (
+            "qwen3_8",
+            in_xml(("count", "many"), ("note", "12"), ("ratio", "NaN")),
+            {"count": "many", "note": "12", "ratio": "NaN"},
+        ),
         ("qwen3_8", in_xml(("unlisted", "[1, 2]"), ("other", "a")), {"unlisted": [1, 2], "other": "a"}),
         ("qwen3_8", in_xml(("code", "a"), ("count", "1"), ("code", "b")), {"code": "b", "count": 1}),
         ("qwen3_8", '<tool_call>{"name": "fs.edit-file", "arguments": {"count": 1}}</tool_call>', {"count": 1}),
-        ("qwen3_8", "<tool_call><function=fs.edit-file><parameter=code>a</parameter></function></tool_call>", {"code": "a"}),
-        ("gemma4", '<|tool_call>call:fs.edit-file{ count : 1, <|"|>a b<|"|>:"c"}<tool_call|>', {"count": 1, "a b": "c"}),
-        ("lfm2", '<|tool_call_start|>[fs.edit-file(code="a\\x41", lines=(1, None))]<|tool_call_end|>', {"code": "aA", "lines": [1, None]}),
+        (
+            "qwen3_8",
+            "<tool_call><function=fs.edit-file><parameter=code>a</parameter></function></tool_call>",
+            {"code": "a"},
+        ),
+        (
+            "gemma4",
+            '<|tool_call>call:fs.edit-file{ count : 1, <|"|>a b<|"|>:"c"}<tool_call|>',
+            {"count": 1, "a b": "c"},
+        ),
+        (
+            "lfm2",
+            '<|tool_call_start|>[fs.edit-file(code="a\\x41", lines=(1, None))]<|tool_call_end|>',
+            {"code": "aA", "lines": [1, None]},
+        ),
     ],
 )
 def test_other_ways_to_write_a_call(name, text, arguments):
@@ -197,7 +218,9 @@ def walk(tokenizer, token_filter, chance):
             assert allowed, tokenizer.decode(tokens)
             ways = [each for each in spelt if each[0] in allowed]
             # Whole characters, and no exponent, which might pass a float's range.
-            plain = [token for token in allowed if not 128 <= token < 256 and token not in (ord("e"), ord("E"))] or allowed
+            plain = [
+                token for token in allowed if not 128 <= token < 256 and token not in (ord("e"), ord("E"))
+            ] or allowed
             planned = list(chance.choice(ways)) if ways and chance.random() < 0.3 else [chance.choice(plain)]
         tokens.append(planned.pop(0))
         mask = token_filter(tokens[-1])
@@ -210,7 +233,10 @@ def test_any_forced_call_fits_its_schema(name):
     compiler, form = GrammarCompiler(tokenizer), ReplyFormat.find(tokenizer.chat_template)
     for schema in SCHEMAS:
         tools = {tool: {"name": tool, "parameters": schema} for tool in ("f", "f-2")}
-        start, reader = compiler.compile(CallConstraints(tokenizer).forced(tools, form)), OutputFormat(form, {}, tools=tools)
+        start, reader = (
+            compiler.compile(CallConstraints(tokenizer).forced(tools, form)),
+            OutputFormat(form, {}, tools=tools),
+        )
         texts = list(filter(None, (walk(tokenizer, start(), chance) for _ in range(3))))
         assert texts
         for text in texts:

@@ -60,11 +60,20 @@ SCRIPTS = {
     ),
     "lfm2_2_5": Script(
         "Ċ",
-        ["<think>Hm", " hm.</th", "ink>", "<|tool_call_start|>", "[rhyme(count=2, word='12')]", "<|tool_call_end|>", tiny.END],
+        [
+            "<think>Hm",
+            " hm.</th",
+            "ink>",
+            "<|tool_call_start|>",
+            "[rhyme(count=2, word='12')]",
+            "<|tool_call_end|>",
+            tiny.END,
+        ],
     ),
     "olmo3": Script("Ċ", ["<function_calls>", 'rhyme(count=2, word="12")', "</function_calls>", tiny.PAD], None),
     "ministral3": Script(
-        "[/INST]", ["[THINK]", *THOUGHT, "[/THINK]", "[TOOL_CALLS]", "rhyme", "[ARGS]", json.dumps(CALL["arguments"]), "</s>"]
+        "[/INST]",
+        ["[THINK]", *THOUGHT, "[/THINK]", "[TOOL_CALLS]", "rhyme", "[ARGS]", json.dumps(CALL["arguments"]), "</s>"],
     ),
     "granite3": Script("<|end_of_role|>", ["<|tool_call|>", json.dumps([CALL]), "<|end_of_text|>"], None),
 }
@@ -81,7 +90,12 @@ def folder_of(tmp_path_factory):
             prompt = Template(tokenizer, tools=TOOLS).prompt(HELLO)
             lines = [each for each in re.split(r"\n|<[^<>]*>|\[[^][]*\]", prompt) if len(each) > 20]
             tokenizer.add_tokens([each for each in script.tokens + lines if each not in tokenizer.get_vocab()])
-            folder = tiny.make_scripted_model(tmp_path_factory.mktemp(name), tokenizer, [script.prompt_end, *script.tokens], max_position_embeddings=2048)
+            folder = tiny.make_scripted_model(
+                tmp_path_factory.mktemp(name),
+                tokenizer,
+                [script.prompt_end, *script.tokens],
+                max_position_embeddings=2048,
+            )
             (folder / "generation_config.json").write_text(json.dumps({"temperature": 0}))
             folders[name] = folder
         return folders[name]
@@ -97,7 +111,14 @@ def client_of(folder_of, device):
 
         def start(name):
             if name not in clients:
-                llm = onefit.LLM(folder_of(name), device=device, dtype="float32", max_model_len=2048, max_num_seqs=2, memory_budget="1GiB" if device == "cpu" else "3GiB")
+                llm = onefit.LLM(
+                    folder_of(name),
+                    device=device,
+                    dtype="float32",
+                    max_model_len=2048,
+                    max_num_seqs=2,
+                    memory_budget="1GiB" if device == "cpu" else "3GiB",
+                )
                 clients[name] = Client(stack.enter_context(llm).serve(port=0, served_model_name="base").url)
             return clients[name]
 
@@ -108,7 +129,10 @@ def chat(client, **fields):
     answer = client.post(CHAT, **{"messages": HELLO, "max_tokens": 60} | fields).json()
     assert "choices" in answer, answer
     message = answer["choices"][0]["message"]
-    calls = [each["function"] | {"arguments": json.loads(each["function"]["arguments"])} for each in message.get("tool_calls", [])]
+    calls = [
+        each["function"] | {"arguments": json.loads(each["function"]["arguments"])}
+        for each in message.get("tool_calls", [])
+    ]
     return message.get("reasoning"), message["content"], calls
 
 
@@ -181,7 +205,9 @@ def test_an_effort_goes_to_the_template_as_one_that_it_takes_or_sets_a_budget(cl
     tokenizer = tokenizer_of("qwen3_8")
     for asked, taken in {"minimal": "low", "medium": "medium", "high": "xhigh", "max": "xhigh", "none": None}.items():
         variables = {"reasoning_effort": taken} if taken else {"enable_thinking": False}
-        assert prompt(asked) == tokenizer.apply_chat_template(HELLO, tokenize=False, add_generation_prompt=True, **variables)
+        assert prompt(asked) == tokenizer.apply_chat_template(
+            HELLO, tokenize=False, add_generation_prompt=True, **variables
+        )
     assert chat(client_of("ministral3"), tools=TOOLS, reasoning_effort="none") == (None, None, [CALL])
     assert chat(client_of("ministral3"), tools=TOOLS, reasoning_effort="high") == ("Hm hm.", None, [CALL])
 

@@ -77,7 +77,11 @@ def test_each_rollout_has_its_own_instance_reset_for_its_row(turns, gain, make):
         return [1] * len(environments)
 
     trainer = make(
-        lambda: made.append(Counter()) or made[-1], rows_of(10, 20, 30, 40), total, reward_weights=[100], max_tool_calling_iterations=turns
+        lambda: made.append(Counter()) or made[-1],
+        rows_of(10, 20, 30, 40),
+        total,
+        reward_weights=[100],
+        max_tool_calling_iterations=turns,
     )
     trainer.train()
     trainer.evaluate(rows_of(50))
