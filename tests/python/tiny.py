@@ -42,7 +42,8 @@ _GEMMA3_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
 }
 _GEMMA4 = _GATED | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 8, "tie_word_embeddings": True}
-_SMALL_GEMMA4 = {"hidden_size_per_layer_input": 8, "use_double_wide_mlp": True, "final_logit_softcapping": 5.0}
+# With narrower per-layer inputs, the norm after them magnifies fp32's rounding to 1e-4, in transformers too.
+_SMALL_GEMMA4 = {"hidden_size_per_layer_input": 16, "use_double_wide_mlp": True, "final_logit_softcapping": 5.0}
 _LARGE_GEMMA4 = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _OLMO3_ROPE = {"full_attention": _YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
 _MINISTRAL3_ROPE = _YARN | {"original_max_position_embeddings": 16, "factor": 32.0, "llama_4_scaling_beta": 0.3}

@@ -100,7 +100,7 @@ def test_chunks_preemption_and_eviction_change_no_result(tiny_model, make_llm, s
     plan = oracle.planned(make_llm(folder, **options))
     budget = max(plan.minimum, plan.total - int((1 - share) * plan.parts["kv_cache"])) if share else plan.minimum
     llm = make_llm(folder, memory_budget=budget, **options)
-    assert (llm.plan.settings["full_length_sequences"] < 4) == (share < 1)
+    assert (llm.plan.settings["full_length_sequences"] < options["max_num_seqs"]) == (share < 1)
     assert_decoded_as_by(oracle.torch_model(folder), generate(llm, prompts, n=2, max_tokens=25, **SCORED))
 
 
