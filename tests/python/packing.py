@@ -1,8 +1,10 @@
 """Four-bit files, made by bitsandbytes' CPU build."""
 
+import json
 import shutil
 
 import bitsandbytes.functional as bnb
+import oracle
 import torch
 from oracle import saved_weights
 from safetensors.torch import save_file
@@ -31,3 +33,11 @@ def with_weights(folder, to, tensors):
     shutil.copytree(folder, to)
     save_file(tensors, to / "model.safetensors", {"format": "pt"})
     return to
+
+
+def rewritten(source, to, drop=(), **fields):
+    """A copy of a model, with other fields in its config."""
+    folder = with_weights(source, to, oracle.saved_weights(source))
+    config = json.loads((folder / "config.json").read_text()) | fields
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - set(drop)}))
+    return folder

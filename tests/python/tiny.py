@@ -232,3 +232,10 @@ def make_ranker(folder):
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return Path(folder)
+
+
+def make_caller(folder, call):
+    """A model that answers every turn with `call`, which is one token of its vocabulary."""
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens([call])
+    return make_scripted_model(folder, tokenizer, ["Ċ", call, END])

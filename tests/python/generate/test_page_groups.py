@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import oracle
 import pytest
+from cache_checks import llm_with_share_of_cache
 from oracle import assert_decoded_as_by, generate
 from paths import MODELS
 
@@ -37,10 +38,7 @@ def test_past_the_window_with_chunks_forks_preemption_and_eviction(tiny_model, m
     tails = oracle.random_ids([choose.randint(1, 40) for _ in range(8)], chunk)
     prompts = [stem[: choose.choice([0, 33, 80, 120])] + tail for tail in tails]
     options = {"max_model_len": 224, "max_num_seqs": 6, "max_num_batched_tokens": chunk, "max_logprobs": 0}
-    plan = oracle.planned(make_llm(folder, **options))
-    budget = max(plan.minimum, plan.total - int((1 - share) * plan.parts["kv_cache"])) if share else plan.minimum
-    llm = make_llm(folder, memory_budget=budget, **options)
-    assert (llm.plan.settings["full_length_sequences"] < 6) == (share < 1)
+    llm = llm_with_share_of_cache(make_llm, folder, share, **options)
     assert_decoded_as_by(oracle.torch_model(folder), generate(llm, prompts, n=2, max_tokens=50, **SCORED))
     assert oracle.used(llm)["peak"] <= oracle.planned(llm).arena
 

@@ -1,14 +1,13 @@
 """LFM2, whose convolutions have recurrent state. The oracle runs each row alone, since it leaks across packed ones."""
 
-import json
 import random
 
 import oracle
 import pytest
-import tiny
 import torch
+from cache_checks import check_gradient_of_shared_prompts, llm_with_share_of_cache
 from oracle import KEEP_GRADIENT, assert_close, assert_decoded_as_by, assert_same_gradients, generate
-from packing import quantised, with_weights
+from packing import quantised, rewritten, with_weights
 
 import onefit
 from onefit import LoraConfig, OnefitError
@@ -42,24 +41,8 @@ def test_packed_rows_do_not_leak_into_each_other(tiny_model, devices, tmp_path, 
 @narrow_and_wide
 def test_a_shared_prompt_gets_the_gradient_of_all_its_completions(tiny_model, device, tmp_path, options):
     folder = tiny_model("lfm2", **options)
-    prompts, sampled = oracle.random_ids([25, 1, 2, 3]), []
-
-    def rank(prompts, completion_ids, **_):
-        sampled.extend(zip(prompts, completion_ids, strict=True))
-        return [float(index % 4) for index in range(len(prompts))]
-
-    ending = {"generation_kwargs": {"logit_bias": {tiny.END_ID: 4.0}}, "per_device_train_batch_size": 16}
-    with oracle.grpo_trainer(
-        folder, rank, prompts, tmp_path, device, scale_rewards="none", loss_type="dapo", **ending, **KEEP_GRADIENT
-    ) as trainer:
-        trainer.train()
-    lengths = [len(completion) for _, completion in sampled]
+    lengths, _ = check_gradient_of_shared_prompts(folder, oracle.random_ids([25, 1, 2, 3]), tmp_path, device)
     assert min(lengths) == 1 < max(lengths)
-    reference = oracle.torch_model(folder)
-    for index, (prompt, completion) in enumerate(sampled):
-        logprob = oracle.torch_logprobs(reference, prompt + completion)[-len(completion) :].sum()
-        (-(index % 4 - 1.5) * logprob / sum(lengths)).backward()
-    assert_same_gradients(oracle.our_gradients(tmp_path), oracle.torch_gradients(reference))
 
 
 @narrow_and_wide
@@ -97,10 +80,7 @@ def test_chunks_preemption_and_eviction_change_no_result(tiny_model, make_llm, s
     tails = oracle.random_ids([choose.randint(1, 20) for _ in range(12)], seed)
     prompts = [stem[: choose.choice([0, 16, 33, 50])] + tail for tail in tails]
     options = {"max_model_len": 96, "max_num_seqs": 6, "max_num_batched_tokens": chunk, "max_logprobs": 0}
-    plan = oracle.planned(make_llm(folder, **options))
-    budget = max(plan.minimum, plan.total - int((1 - share) * plan.parts["kv_cache"])) if share else plan.minimum
-    llm = make_llm(folder, memory_budget=budget, **options)
-    assert (llm.plan.settings["full_length_sequences"] < options["max_num_seqs"]) == (share < 1)
+    llm = llm_with_share_of_cache(make_llm, folder, share, **options)
     assert_decoded_as_by(oracle.torch_model(folder), generate(llm, prompts, n=2, max_tokens=25, **SCORED))
 
 
@@ -112,13 +92,6 @@ def test_a_four_bit_base(tiny_model, make_llm, tmp_path):
     assert_close(
         ours, oracle.torch_logprobs(oracle.torch_model(with_weights(folder, tmp_path / "dense", unpacked)), ids)
     )
-
-
-def rewritten(source, to, drop=(), **fields):
-    folder = with_weights(source, to, oracle.saved_weights(source))
-    config = json.loads((folder / "config.json").read_text()) | fields
-    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - set(drop)}))
-    return folder
 
 
 def test_liquids_own_spelling_of_the_config_and_a_merge_that_unties_the_head(tiny_model, device, tmp_path):

@@ -1,6 +1,5 @@
 """Qwen3.5 and its recurrent state. The oracle runs each row alone, since it leaks across packed ones."""
 
-import json
 import random
 
 import oracle
@@ -8,8 +7,9 @@ import pytest
 import tiny
 import torch
 import transformers
+from cache_checks import check_gradient_of_shared_prompts, llm_with_share_of_cache
 from oracle import KEEP_GRADIENT, assert_close, assert_decoded_as_by, assert_same_gradients, generate
-from packing import quantised, with_weights
+from packing import quantised, rewritten, with_weights
 from paths import MODELS
 
 import onefit
@@ -27,13 +27,6 @@ def _stale_state_is_nan(monkeypatch):
 @pytest.fixture
 def folder(tiny_model):
     return tiny_model("qwen3_5", layers=3)
-
-
-def edited(source, to, drop=(), **fields):
-    copy = with_weights(source, to, oracle.saved_weights(source))
-    config = json.loads((copy / "config.json").read_text()) | fields
-    (copy / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - set(drop)}))
-    return copy
 
 
 @torch.no_grad()
@@ -59,25 +52,9 @@ def test_packed_rows_do_not_leak_into_each_other(folder, devices, tmp_path, shar
 
 
 def test_a_shared_prompt_gets_the_gradient_of_all_its_completions(folder, device, tmp_path):
-    prompts, sampled = oracle.random_ids([140, 1, 2, 3]), []
-
-    def rank(prompts, completion_ids, **_):
-        sampled.extend(zip(prompts, completion_ids, strict=True))
-        return [float(index % 4) for index in range(len(prompts))]
-
-    ending = {"generation_kwargs": {"logit_bias": {tiny.END_ID: 4.0}}, "per_device_train_batch_size": 16}
-    with oracle.grpo_trainer(
-        folder, rank, prompts, tmp_path, device, scale_rewards="none", loss_type="dapo", **ending, **KEEP_GRADIENT
-    ) as trainer:
-        assert trainer.plan.settings["micro_batch_tokens"] < 4 * 140
-        trainer.train()
-    lengths = [len(completion) for _, completion in sampled]
+    lengths, settings = check_gradient_of_shared_prompts(folder, oracle.random_ids([140, 1, 2, 3]), tmp_path, device)
+    assert settings["micro_batch_tokens"] < 4 * 140
     assert min(lengths) < 3 < max(lengths)
-    reference = oracle.torch_model(folder)
-    for index, (prompt, completion) in enumerate(sampled):
-        logprob = oracle.torch_logprobs(reference, prompt + completion)[-len(completion) :].sum()
-        (-(index % 4 - 1.5) * logprob / sum(lengths)).backward()
-    assert_same_gradients(oracle.our_gradients(tmp_path), oracle.torch_gradients(reference))
 
 
 @pytest.mark.parametrize(("chunk", "share"), [(2, 1), (33, 0.3), (128, 0)])
@@ -86,10 +63,7 @@ def test_chunks_forks_preemption_and_eviction_change_no_result(folder, make_llm,
     tails = oracle.random_ids([choose.randint(1, 20) for _ in range(8)], chunk)
     prompts = [IDS[: choose.choice([0, 16, 33, 140])] + tail for tail in tails]
     options = {"max_model_len": 192, "max_num_seqs": min(6, chunk), "max_num_batched_tokens": chunk, "max_logprobs": 0}
-    plan = oracle.planned(make_llm(folder, **options))
-    budget = max(plan.minimum, plan.total - int((1 - share) * plan.parts["kv_cache"])) if share else plan.minimum
-    llm = make_llm(folder, memory_budget=budget, **options)
-    assert (llm.plan.settings["full_length_sequences"] < options["max_num_seqs"]) == (share < 1)
+    llm = llm_with_share_of_cache(make_llm, folder, share, **options)
     outputs = generate(llm, prompts, n=2, max_tokens=25, **SCORED)
     assert share < 1 or any(output.num_cached_tokens for output in outputs)
     assert_decoded_as_by(oracle.torch_model(folder), outputs)
@@ -178,7 +152,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e7, "factor": 4.0, "original_max_pos
     ],
 )
 def test_other_spellings_and_defaults_mean_what_they_mean_to_transformers(folder, make_llm, tmp_path, fields):
-    copy = edited(folder, tmp_path / "edited", **fields)
+    copy = rewritten(folder, tmp_path / "edited", **fields)
     assert_close(oracle.our_logprobs(make_llm(copy), IDS), oracle.torch_logprobs(oracle.torch_model(copy), IDS))
 
 
@@ -202,7 +176,7 @@ def test_biases_in_attention_and_other_sizes_of_linear_attention(tiny_model, mak
 )
 def test_what_is_not_built_is_refused_by_name(folder, make_llm, tmp_path, field, value):
     with pytest.raises(OnefitError, match=field):
-        make_llm(edited(folder, tmp_path / "edited", **{field: value}))
+        make_llm(rewritten(folder, tmp_path / "edited", **{field: value}))
 
 
 @pytest.mark.parametrize(

@@ -49,9 +49,7 @@ class Mute:
 
 @pytest.fixture(scope="module")
 def caller(tmp_path_factory):
-    tokenizer = tiny.make_tokenizer()
-    tokenizer.add_tokens([CALL])
-    return tiny.make_scripted_model(tmp_path_factory.mktemp("caller"), tokenizer, ["Ċ", CALL, tiny.END])
+    return tiny.make_caller(tmp_path_factory.mktemp("caller"), CALL)
 
 
 @pytest.fixture

@@ -28,10 +28,7 @@ def divide(a: int, b: int) -> float:
 
 @pytest.fixture(scope="module")
 def caller(tmp_path_factory):
-    """A model that answers every turn with CALL, which is one token of its vocabulary."""
-    tokenizer = tiny.make_tokenizer()
-    tokenizer.add_tokens([CALL])
-    return tiny.make_scripted_model(tmp_path_factory.mktemp("caller"), tokenizer, ["Ċ", CALL, tiny.END])
+    return tiny.make_caller(tmp_path_factory.mktemp("caller"), CALL)
 
 
 @pytest.fixture
