@@ -6,14 +6,14 @@
 
 namespace onefit {
 
-enum class DType : uint8_t { f32, bf16, f16, i32, i16, u8, count };
+enum class DType : uint8_t { f32, bf16, f16, i32, i16, u8, e4m3, count };
 
 struct DTypeTraits {
   DType dtype;
   int64_t size;      ///< In bytes.
   const char* name;  ///< As PyTorch spells it.
   const char* safetensors_name;
-  bool is_float;
+  bool is_float;  ///< Whether ops compute in it and convert it. FP8 codes mean nothing without their scales.
 };
 
 inline constexpr std::array kDTypes{
@@ -23,6 +23,8 @@ inline constexpr std::array kDTypes{
     DTypeTraits{.dtype = DType::i32, .size = 4, .name = "int32", .safetensors_name = "I32", .is_float = false},
     DTypeTraits{.dtype = DType::i16, .size = 2, .name = "int16", .safetensors_name = "I16", .is_float = false},
     DTypeTraits{.dtype = DType::u8, .size = 1, .name = "uint8", .safetensors_name = "U8", .is_float = false},
+    DTypeTraits{
+        .dtype = DType::e4m3, .size = 1, .name = "float8_e4m3fn", .safetensors_name = "F8_E4M3", .is_float = false},
 };
 
 static_assert(
