@@ -136,6 +136,9 @@ std::string escape_dots(const std::string& name) {
 /// For `auto_mapping`, which says how to open the base. PEFT keeps that field, but reads it only without a task_type.
 Json describe_base(const ModelConfig& model_config) {
   if (model_config.quantized.empty()) return nullptr;
+  // Files in a format that no option asks for need none to be opened again.
+  const bool is_bnb4 = std::holds_alternative<Bnb4Format>(model_config.quantized.begin()->second);
+  if (model_config.spec.declared_quantization && !is_bnb4) return nullptr;
   // The compute dtype is a matter of the device, not of the weights.
   return {{"quantization_config", quantization_config(model_config, std::nullopt)}};
 }

@@ -84,7 +84,7 @@ Formats stored_formats(const ModelSpec& spec, const TensorIndex& weights) {
     if (!spec.can_quantize(module)) continue;
     const Format* sibling = nullptr;
     for (const Slice& slice : module.slices) {
-      if (const std::optional<Format> format = stored_format(weights, slice.name + ".weight", sibling))
+      if (const auto format = stored_format(weights, slice.name + ".weight", spec.declared_quantization, sibling))
         sibling = &(formats[slice.name] = *format);
     }
   }

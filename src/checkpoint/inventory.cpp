@@ -57,20 +57,28 @@ class MatrixReader {
   std::vector<uint16_t> halves_;
 };
 
+bool is_all_zeros(const StoredTensor& vector) {
+  if (!vector.dtype || vector.shape.size() != 1 || !vector.is_dense()) return false;
+  std::vector<std::byte> bytes(vector.bytes());
+  File(vector.file, O_RDONLY).read(vector.offset, bytes);
+  return std::ranges::all_of(bytes, [](std::byte byte) { return byte == std::byte{}; });
+}
+
 /// Takes from `names` the stored tensors for which the spec has a place.
 void erase_placed(std::set<std::string>& names, const ModelSpec& spec, const TensorIndex& index) {
   std::erase_if(names, [&spec](const std::string& name) { return is_passed_through(spec, name); });
   const Formats quantized = stored_formats(spec, index);
   for (const ModuleSpec& module : spec.table) {
     for (const Slice& slice : module.slices) {
-      const StoredTensor* bias = module.bias ? index.find(slice.name + ".bias") : nullptr;
-      if (bias != nullptr) names.erase(bias->name);
-      const StoredTensor* weight = index.find(module.weight_name(slice));
-      if (weight == nullptr) continue;
-      names.erase(weight->name);
-      // Its scales, codebooks and state are called NAME.*, and '/' follows '.'.
-      if (quantized.contains(slice.name))
-        names.erase(names.lower_bound(weight->name + '.'), names.lower_bound(weight->name + '/'));
+      const bool is_quantized = quantized.contains(slice.name);
+      // AutoGPTQ gave every module a bias.
+      const StoredTensor* bias = index.find(slice.name + ".bias");
+      if (bias != nullptr && (module.bias || (is_quantized && is_all_zeros(*bias)))) names.erase(bias->name);
+      if (is_quantized) {
+        for (const StoredTensor* part : stored_parts(index, module.weight_name(slice))) names.erase(part->name);
+      } else if (const StoredTensor* weight = index.find(module.weight_name(slice))) {
+        names.erase(weight->name);
+      }
     }
   }
 }
@@ -125,9 +133,13 @@ ModelSpec read_checked_spec(const ModelOptions& source, Task task, int64_t max_m
   require(spec.tied || &embedding != index->find("lm_head.weight"), index->origin, " lacks the tensor ", embedding_name,
           ", which its config calls for.");
   const std::string head_name = spec.head().name() + ".weight";
-  const StoredTensor& head = spec.tied && index->find(head_name) == nullptr ? embedding : index->at(head_name);
-  if (spec.tied && &head != &embedding) spec.tied = have_same_values(head, embedding);
-  if (!is_stored_quantized(*index, head_name)) spec.stored_head = head;
+  if (is_stored_quantized(*index, head_name)) {
+    spec.tied = false;
+  } else {
+    const StoredTensor& head = spec.tied && index->find(head_name) == nullptr ? embedding : index->at(head_name);
+    if (spec.tied && &head != &embedding) spec.tied = have_same_values(head, embedding);
+    spec.stored_head = head;
+  }
   refuse_unplaced(source, task, spec, *index);
   if (task == Task::language) open_passthrough(spec, source.folder, *index);
   return spec;

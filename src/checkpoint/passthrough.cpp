@@ -21,8 +21,7 @@ bool lies_within(const std::string& name, const std::string& module) {
 /// Its codes or their scales. They would mean nothing in a merged model, and no loader needs them.
 bool is_of_unused_quantized_module(const ModelSpec& spec, const TensorIndex& weights, const std::string& name) {
   const auto holds_it = [&name](const std::string& module) { return lies_within(name, module); };
-  return std::ranges::any_of(spec.unused_modules, holds_it) &&
-         is_stored_quantized(weights, name.substr(0, name.rfind(".weight")) + ".weight");
+  return std::ranges::any_of(spec.unused_modules, holds_it) && is_quantized_part(weights, name);
 }
 
 std::string read_text(const fs::path& path) {
@@ -46,7 +45,7 @@ void open_passthrough(ModelSpec& spec, const fs::path& folder, const TensorIndex
     if (is_of_unused_quantized_module(spec, weights, name)) continue;
     if (!is_passed_through(spec, name)) {
       own_names.push_back(name);
-    } else if (stored.dtype && stored.is_dense() && !is_stored_quantized(weights, name)) {
+    } else if (stored.dtype && stored.is_dense() && !is_quantized_part(weights, name)) {
       std::shared_ptr<const File>& file = files[stored.file];
       if (!file) file = std::make_shared<const File>(stored.file, O_RDONLY);
       passthrough.tensors.push_back({stored, file});

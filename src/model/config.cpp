@@ -7,10 +7,10 @@
 
 namespace onefit {
 
-Formats select_quantized(const ModelConfig& config, const QuantizationOptions& options) {
-  const Format format = format_for(options);
+Formats select_quantized(const ModelConfig& config, const Format& format,
+                         const std::optional<std::vector<std::string>>& skip_modules) {
   std::vector<std::pair<std::string, Pattern>> skipped;
-  for (const std::string& name : options.skip_modules.value_or(std::vector<std::string>())) {
+  for (const std::string& name : skip_modules.value_or(std::vector<std::string>())) {
     skipped.emplace_back(name, Pattern(kSkipModulesOption, name));
   }
   const auto is_skipped = [&skipped](const std::string& name) {
@@ -20,7 +20,7 @@ Formats select_quantized(const ModelConfig& config, const QuantizationOptions& o
 
   Formats formats;
   for (const ModuleSpec& module : config.spec.table) {
-    const bool is_kept_head = config.spec.is_head(module) && !options.skip_modules;
+    const bool is_kept_head = config.spec.is_head(module) && !skip_modules;
     if (!config.spec.can_quantize(module) || is_kept_head || (config.adapter && config.changes(module))) continue;
     for (const Slice& slice : module.slices) {
       if (!is_skipped(slice.name)) formats[slice.name] = format;

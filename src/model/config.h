@@ -60,8 +60,9 @@ struct ModelConfig {
   CacheLayout cache_layout() const { return {spec.states(), compute_dtype}; }
 };
 
-/// The modules that `options` quantise, by transformers' rules. What an adapter trains whole stays dense.
-Formats select_quantized(const ModelConfig& config, const QuantizationOptions& options);
+/// The modules that take the format, by transformers' rules. What an adapter trains whole stays dense.
+Formats select_quantized(const ModelConfig& config, const Format& format,
+                         const std::optional<std::vector<std::string>>& skip_modules);
 
 /// transformers' `quantization_config` for a model that has quantised modules.
 Json quantization_config(const ModelConfig& config, std::optional<DType> compute_dtype);

@@ -38,7 +38,7 @@ struct ModelSpec {
   bool tied = false;       ///< The head is the embedding.
   Headroom fp16_headroom;  ///< For a family whose activations are known to pass 65,504.
   DType declared_dtype = DType::f32;
-  std::optional<QuantizationOptions> declared_quantization;
+  std::optional<DeclaredQuantization> declared_quantization;
   std::vector<std::string> default_targets{"q_proj", "v_proj"};  ///< Of LoRA.
   std::vector<int32_t> end_tokens;
   std::vector<std::string> notes;

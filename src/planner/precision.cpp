@@ -21,9 +21,11 @@ void check_quantized_shards(const ModelConfig& config) {
 /// Quantised files are read as they are.
 void choose_formats(ModelConfig& config, const ModelOptions& source, const std::optional<TensorIndex>& weights) {
   config.quantized = weights ? stored_formats(config.spec, *weights) : Formats();
-  const std::optional<QuantizationOptions>& declared = config.spec.declared_quantization;
-  if (const auto& wanted = declared && !weights ? declared : source.quantization; wanted && config.quantized.empty())
-    config.quantized = select_quantized(config, *wanted);
+  if (const auto& declared = config.spec.declared_quantization; declared && !weights) {
+    config.quantized = select_quantized(config, declared->formats[0], declared->skip_modules);
+  } else if (source.quantization && config.quantized.empty()) {
+    config.quantized = select_quantized(config, format_for(*source.quantization), source.quantization->skip_modules);
+  }
   for (const auto& [name, format] : config.quantized) {
     require(config.adapter || !config.trainable,
             "Weights with four bits cannot be trained themselves. Give a peft_config, or use a 16-bit model.");

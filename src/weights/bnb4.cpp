@@ -64,25 +64,28 @@ Bnb4Format Bnb4Format::from_options(const QuantizationOptions& options) {
   return {.fp4 = options.quant_type == "fp4", .nested = options.double_quant};
 }
 
-bool Bnb4Format::is_declared(const JsonFile& quantization_config) {
-  return quantization_config.get<std::string>("quant_method", "bitsandbytes") == "bitsandbytes" &&
-         quantization_config.is_on("load_in_4bit");
-}
-
-QuantizationOptions Bnb4Format::declared(const JsonFile& quantization_config) {
-  return {quantization_config.get<std::string>("bnb_4bit_quant_type", "fp4"),
-          quantization_config.is_on("bnb_4bit_use_double_quant"),
-          quantization_config.find<std::vector<std::string>>("llm_int8_skip_modules")};
+std::optional<Bnb4Format> Bnb4Format::declared(const JsonFile& scheme) {
+  if (scheme.get<std::string>("quant_method", "bitsandbytes") != "bitsandbytes" || !scheme.is_on("load_in_4bit"))
+    return {};
+  return from_options({.quant_type = scheme.get<std::string>("bnb_4bit_quant_type", "fp4"),
+                       .double_quant = scheme.is_on("bnb_4bit_use_double_quant")});
 }
 
 bool Bnb4Format::is_stored(const TensorIndex& index, const std::string& name) {
   return index.find(name + ".absmax") != nullptr;
 }
 
-std::optional<Bnb4Format> Bnb4Format::stored(const TensorIndex& index, const std::string& name,
-                                             const Bnb4Format* sibling) {
+std::vector<std::string> Bnb4Format::stored_suffixes() {
+  std::vector<std::string> suffixes;
+  for (const auto& [suffix, tensor] : parts_of({})) suffixes.push_back(concat("weight", suffix));
+  for (const char* type : {"nf4", "fp4"}) suffixes.push_back(concat("weight", kStateSuffix, type));
+  return suffixes;
+}
+
+Bnb4Format Bnb4Format::stored(const TensorIndex& index, const std::string& name, const Bnb4Format* /*declared*/,
+                              const Bnb4Format* sibling) {
   const std::optional<JsonFile> state = read_state(index, name);
-  if (!state) return {};
+  require(state.has_value(), index.origin, " lacks the tensor ", name, kStateSuffix, "nf4, or the same with fp4.");
   const auto type = state->get<std::string>("quant_type");
   const Bnb4Format format{type == "fp4", state->has("nested_offset"), state->get<int>("blocksize")};
   if (type != "nf4" && type != "fp4") state->refuse("quant_type", "it must be nf4 or fp4");

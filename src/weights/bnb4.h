@@ -23,14 +23,12 @@ struct Bnb4Format {
 
   static Bnb4Format from_options(const QuantizationOptions& options);
 
-  /// Whether a model's `quantization_config` is of this format, and what it then asks for.
-  static bool is_declared(const JsonFile& quantization_config);
-  static QuantizationOptions declared(const JsonFile& quantization_config);
-
+  // See `Format` for what each function does.
+  static std::optional<Bnb4Format> declared(const JsonFile& scheme);
   static bool is_stored(const TensorIndex& index, const std::string& name);
-
-  /// None if the files do not hold the weight so. It must match `sibling`, with which it is stacked.
-  static std::optional<Bnb4Format> stored(const TensorIndex& index, const std::string& name, const Bnb4Format* sibling);
+  static Bnb4Format stored(const TensorIndex& index, const std::string& name, const Bnb4Format* declared,
+                           const Bnb4Format* sibling);
+  static std::vector<std::string> stored_suffixes();
 
   std::string describe() const;
   Json to_config(const std::vector<std::string>& skipped, std::optional<DType> compute_dtype) const;

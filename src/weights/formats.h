@@ -8,8 +8,19 @@
 
 namespace onefit {
 
-/// How one matrix is quantised.
+/// How one matrix is quantised. With `name` for "MODULE.weight", each format has:
+///
+///   declared(scheme)                        none if the scheme is another's; refuses one of its own that is not built
+///   is_stored(index, name)                  whether the files hold the weight so, by names and dtypes alone
+///   stored(index, name, declared, sibling)  how they do; the config's format and a stacked one's may both be null
+///   stored_suffixes()                       what follows "MODULE." in the names of the tensors that it accounts for
+///   describe(), to_config(skipped, dtype), check_shard(name, cols, shards)    see below
+///
+/// A scheme is a whole `quantization_config` or, for compressed-tensors, one of its `config_groups`, together with
+/// "quant_method" and "format".
 using Format = std::variant<Bnb4Format>;
+
+constexpr const char* kReadFormatsText = "bitsandbytes' four bits";
 
 /// By the name of the module. Those that it lacks are dense.
 using Formats = std::map<std::string, Format>;
@@ -23,14 +34,27 @@ inline QuantizationOptions least_quantization() { return {.double_quant = true};
 /// For quantising while loading.
 Format format_for(const QuantizationOptions& options);
 
-/// What a model's config says of its files. It refuses a `quantization_config` of a format that is not read.
-std::optional<QuantizationOptions> declared_quantization(const JsonFile& config);
+/// What a model's config says of its files. They alone decide the format of each tensor.
+struct DeclaredQuantization {
+  std::vector<Format> formats;                           ///< At least one. The first stands for files that are absent.
+  std::optional<std::vector<std::string>> skip_modules;  ///< As in `QuantizationOptions`.
+};
 
-/// By the names of the tensors alone.
+/// Refuses a `quantization_config` with a scheme that is not read.
+std::optional<DeclaredQuantization> declared_quantization(const JsonFile& config);
+
+/// By the names and dtypes of the tensors alone.
 bool is_stored_quantized(const TensorIndex& index, const std::string& name);
 
+/// The tensors that stand for the weight, its codes first. None if the files hold it dense.
+std::vector<const StoredTensor*> stored_parts(const TensorIndex& index, const std::string& name);
+
+/// Whether the tensor is among those of some weight.
+bool is_quantized_part(const TensorIndex& index, const std::string& tensor_name);
+
 /// None if the files hold the weight dense. It must be able to share a kernel with `sibling`, which may be null.
-std::optional<Format> stored_format(const TensorIndex& index, const std::string& name, const Format* sibling);
+std::optional<Format> stored_format(const TensorIndex& index, const std::string& name,
+                                    const std::optional<DeclaredQuantization>& declared, const Format* sibling);
 
 std::string describe(const Format& format);
 

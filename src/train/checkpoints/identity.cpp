@@ -49,7 +49,9 @@ std::string fingerprint_base(const ModelSpec& spec, const TensorIndex& weights) 
   for (const ModuleSpec& module : spec.table) {
     if (spec.tied && spec.is_head(module)) continue;  // Some formats store it, and others do not.
     for (const Slice& slice : module.slices) {
-      if (const StoredTensor* stored = weights.find(module.weight_name(slice))) add_sample(fingerprint, *stored);
+      const std::vector<const StoredTensor*> parts = stored_parts(weights, module.weight_name(slice));
+      const StoredTensor* stored = parts.empty() ? weights.find(module.weight_name(slice)) : parts[0];
+      if (stored != nullptr) add_sample(fingerprint, *stored);
     }
   }
   return fingerprint.text();
