@@ -79,6 +79,8 @@ struct Completion {
   std::optional<std::string> stop_string;  ///< Set if one of `stop` ended it.
   std::vector<LogProbs> logprobs;
   std::string error;
+  int64_t draft_tokens = 0;     ///< That speculative decoding checked for it,
+  int64_t accepted_tokens = 0;  ///< and those of them that were right.
 };
 
 struct Result {

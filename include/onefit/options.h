@@ -71,6 +71,16 @@ struct ModelOptions {
   bool prefers_fp16 = false;  ///< The dtype "auto" is fp16 on every GPU, and not only on those with no bf16.
 };
 
+/// vLLM's `speculative_config`. Drafts change how fast the tokens come, and not which.
+struct SpeculativeOptions {
+  std::string method = "ngram";    ///< Or "draft_model" or "mtp".
+  int num_speculative_tokens = 4;  ///< The most drafts of a sequence in one step.
+  int prompt_lookup_min = 2;       ///< The shortest n-gram that counts as a match,
+  int prompt_lookup_max = 16;      ///< and the length beyond which matches count alike.
+  bool adaptive = true;            ///< Drafts only as far as that pays. Otherwise as far as a step has room.
+  ModelOptions model{};            ///< Of "draft_model".
+};
+
 using Environment = std::map<std::string, std::string>;
 
 struct EngineOptions {
@@ -87,6 +97,7 @@ struct EngineOptions {
   std::string reserve_device;  ///< and where. Default: the host.
   int max_logprobs = 20;
   bool enable_prefix_caching = true;
+  std::optional<SpeculativeOptions> speculative{};
   /// Lets each request bring an adapter. `max_loras` different ones can be in a batch.
   bool enable_lora = false;
   int max_loras = 1;

@@ -27,7 +27,10 @@ struct ServiceLoad {
   int64_t waiting = 0;
   int64_t held_pages = 0;
   int64_t most_pages = 0;
-  int64_t preemptions = 0;  ///< So far.
+  // So far.
+  int64_t preemptions = 0;
+  int64_t draft_tokens = 0;
+  int64_t accepted_tokens = 0;
 };
 
 /// Any thread may call any of these. Only `run` and `run_for` wait for the engine.

@@ -164,6 +164,8 @@ struct GroupOptions : OnlineOptions {
   std::optional<double> epsilon_high;  ///< Default: `epsilon`.
   double beta = 0;                     ///< Of the KL to the policy as it was at the start.
   bool disable_dropout = false;
+  /// GRPO: the most updates between the sampling of a token and the training on it. Zero is on-policy.
+  int64_t max_staleness = 0;
 };
 
 struct GrpoOptions : GroupOptions {

@@ -1,5 +1,6 @@
 #include "cache/layout.h"
 
+#include <cmath>
 #include <limits>
 #include <map>
 #include <numeric>
@@ -56,7 +57,8 @@ int64_t choose_page_elements(const SizesByWindow& groups) {
 
 }  // namespace
 
-CacheLayout::CacheLayout(const std::vector<StateSpec>& states, DType dtype) : dtype_(dtype), places_(states.size()) {
+CacheLayout::CacheLayout(const std::vector<StateSpec>& states, DType dtype, int64_t page_bytes)
+    : dtype_(dtype), places_(states.size()) {
   const auto in_whole_rows = [dtype](int64_t bytes) { return round_up(bytes, kStateRowBytes) / size_of(dtype); };
   SizesByWindow sizes;
   std::map<int, std::vector<size_t>> members;
@@ -71,7 +73,9 @@ CacheLayout::CacheLayout(const std::vector<StateSpec>& states, DType dtype) : dt
     }
   }
   expect(!sizes.empty(), "a sublayer with paged state");
-  page_elements_ = in_whole_rows(choose_page_elements(sizes) * size_of(dtype));
+  page_elements_ = in_whole_rows(page_bytes > 0 ? page_bytes : choose_page_elements(sizes) * size_of(dtype));
+  require(std::isfinite(packing_cost(sizes, page_elements_)),
+          "One layer of the draft model keeps more keys and values than a page of the model holds. Use a smaller one.");
 
   int64_t tables = 0;
   for (const auto& [window, own] : sizes) {

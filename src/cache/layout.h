@@ -52,8 +52,9 @@ struct PageGroup {
 /// `state_pages` pages.
 class CacheLayout {
  public:
-  /// One state for each sublayer, of which at least one is paged.
-  CacheLayout(const std::vector<StateSpec>& states, DType dtype);
+  /// One state for each sublayer, of which at least one is paged. A model that shares another's pool is given that
+  /// one's `page_bytes`.
+  CacheLayout(const std::vector<StateSpec>& states, DType dtype, int64_t page_bytes = 0);
 
   int64_t page_bytes() const { return page_elements_ * size_of(dtype_); }
   int64_t state_pages() const { return ceil_div(state_elements_, page_elements_); }
@@ -96,7 +97,7 @@ class CacheLayout {
 };
 
 /// The pages of some sequences' recurrent state, each i32 [sequences, state pages]. A step reads the state from the
-/// first and writes it to the second. They differ in the step after a fork. A negative page is not written.
+/// first and writes it to the second. They differ in the step after a fork. See `PagedState` for negative pages.
 struct StateTables {
   Tensor read, write;
 };
@@ -120,6 +121,7 @@ struct CacheAccess {
   std::vector<KvAccess> tables;  ///< One for each page table, with no `cache` yet.
   StateTables decode_states, prefill_states;
   int64_t max_length = 0;
+  bool has_drafts = false;  ///< Whether consecutive decoding rows may be consecutive tokens of one sequence.
 
   int64_t decoding_rows() const { return tables.front().decode_starts.rows; }
 

@@ -107,7 +107,7 @@ Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
     batch.wanted = wanted;
     batch.wanted_adapters = wanted_adapters;
   }
-  if (model_.spec().first_stateless_layer() < std::ssize(model_.spec().layers)) {
+  if (model_.first_stateless_layer() < std::ssize(model_.spec().layers)) {
     const bool skips_rows = !is_graph && !layout.only_decodes() && layout.scored.empty();
     const Tensor starts = staging.add(skips_rows ? layout.wanted_starts() : std::vector<int32_t>(),
                                       sequences * std::ssize(layout.tables));

@@ -28,6 +28,8 @@ struct Batch {
   std::span<const Noise> noises{};
   /// Gradient-ready hook: called in the backward pass once this layer and all later ones are done.
   std::function<void(int)> on_gradients{};
+  Tensor inputs{};        ///< [rows, cols], optional: goes through `project_in`, in place of the embeddings.
+  Tensor final_hidden{};  ///< [rows, hidden], optional output: every row after the final norm.
 };
 
 /// How the rows of a batch form sequences. A segment is a run of rows: a whole sequence, a shared prompt, or the

@@ -7,6 +7,12 @@
 
 namespace onefit {
 
+CacheLayout ModelConfig::cache_layout(int64_t page_bytes) const {
+  std::vector<StateSpec> states = spec.states();
+  states.insert(states.end(), mtp_states.begin(), mtp_states.end());
+  return {states, compute_dtype, page_bytes};
+}
+
 Formats select_quantized(const ModelConfig& config, const Format& format,
                          const std::optional<std::vector<std::string>>& skip_modules) {
   std::vector<std::pair<std::string, Pattern>> skipped;

@@ -31,7 +31,8 @@ struct ModelConfig {
   /// Whether the loss and the activations are scaled to stay in fp16's range. The CPU does so if fp16 is named, though
   /// it computes in fp32, where that changes no result.
   bool scales_for_fp16 = false;
-  std::optional<DType> saved_dtype{};  ///< Of frozen matrices in a saved model, if it is not the weight dtype.
+  std::optional<DType> saved_dtype{};   ///< Of frozen matrices in a saved model, if it is not the weight dtype.
+  std::vector<StateSpec> mtp_states{};  ///< Of an MTP head that drafts. They follow the model's own in its pages.
 
   DType dtype_of(const ModuleSpec& module) const {
     if (module.kind == ModuleKind::parameter) return DType::f32;
@@ -57,7 +58,8 @@ struct ModelConfig {
     return can_offload(spec.embedding()) || (spec.per_layer && can_offload(spec.table[spec.per_layer->table]));
   }
 
-  CacheLayout cache_layout() const { return {spec.states(), compute_dtype}; }
+  /// See `CacheLayout` for `page_bytes`.
+  CacheLayout cache_layout(int64_t page_bytes = 0) const;
 };
 
 /// The modules that take the format, by transformers' rules. What an adapter trains whole stays dense.

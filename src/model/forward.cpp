@@ -53,8 +53,8 @@ ForwardPass::ForwardPass(const Model& model, const Batch& batch, bool recording,
               batch.wanted ? lora_rows(model, batch, batch.wanted_dropout_keys, batch.wanted_adapters) : all_.rows} {
   const ModelSpec& spec = model.spec();
   if (!batch.cache) take_exports();
-  Value* h = &embed();
-  const int first_stateless = batch.cache ? spec.first_stateless_layer() : -1;
+  Value* h = batch.inputs ? &linear(all_, model[*spec.project_in], {tape_.make(batch.inputs, false)}) : &embed();
+  const int first_stateless = batch.cache ? model.first_stateless_layer() : -1;
   int index = 0;
   for (const Layer& layer : spec.layers) {
     const auto body = [this, &layer, tile = recompute.mlp_tile](Value& x) -> Value& {
@@ -67,6 +67,7 @@ ForwardPass::ForwardPass(const Model& model, const Batch& batch, bool recording,
     h = index++ < recompute.recomputed_layers ? &tape_.recomputed(*h, host, body) : &tape_.block(*h, body);
   }
   mark_layer(index);
+  if (batch.final_hidden) model.device().run(Copy{batch.final_hidden, norm(all_, model[*spec.final_norm], *h).data});
   if (batch.wanted && !wanted_batch_) h = &select_rows(all_, *h, batch.wanted);
   if (spec.final_norm) h = &norm(wanted_, model[*spec.final_norm], *h, true);
   if (spec.project_out) h = &linear(wanted_, model[*spec.project_out], {*h});

@@ -35,7 +35,8 @@ void take_with_margins(Arena& arena, Module& module, DType dtype, int64_t ranks)
 
 }  // namespace
 
-Model::Model(Device& device, const ModelConfig& config) : device_(device), config_(config) {
+Model::Model(Device& device, const ModelConfig& config)
+    : device_(device), config_(config), first_stateless_layer_(config.spec.first_stateless_layer()) {
   for (const RopeTable& table : spec().rope_tables)
     frequencies_.push_back(device.arena().take(Purpose::weights, DType::f32, 1, std::ssize(table.frequencies)));
   for (const ModuleSpec& row : spec().table) modules_.push_back(take_module(row));

@@ -30,6 +30,9 @@ class Model {
   /// The columns that every activation keeps free on its right for LoRA's ranks.
   int64_t spare_cols() const { return spare_cols_; }
 
+  /// The spec's, which every step of generation asks for.
+  int first_stateless_layer() const { return first_stateless_layer_; }
+
   /// fp32 [1, count]: all of LoRA's master weights, end to end.
   const Parameter& lora_masters() const { return lora_masters_; }
 
@@ -52,6 +55,7 @@ class Model {
   std::vector<Tensor> frequencies_;
   std::vector<std::pair<HostMemory, Tensor>> offloaded_;
   int64_t spare_cols_ = 0;
+  int first_stateless_layer_;
 };
 
 }  // namespace onefit

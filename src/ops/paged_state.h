@@ -5,6 +5,9 @@
 namespace onefit {
 
 /// Where each segment's recurrent state lies in the page pool. Element e of it is in its page e / `pool.cols`.
+///
+/// In an op whose rows are each a segment, a row past position 0 whose first page to read is negative is a draft: it
+/// goes on from the state after the row before it. Each row leaves the state after itself in its own pages to write.
 struct PagedState {
   Tensor pool;         ///< [pages, page elements], a multiple of 8
   Tensor read;         ///< i32 [segments, state pages]

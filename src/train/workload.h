@@ -40,6 +40,7 @@ struct GenerationWorkload {
   int64_t shared_prompt = 0;           ///< a prompt of this length.
   bool incidental = false;             ///< It makes do with the memory that the other phases need anyway.
   int64_t spare_pages = 0;             ///< Wanted beyond those of the sequences.
+  int64_t lookahead = 1;               ///< So many times `sequences` can run at once, if memory allows.
 };
 
 struct Workload {

@@ -135,11 +135,12 @@ Value& attend_cached(const SelfAttention& self, const Branch& branch, const Tens
 
   const int64_t decoding = cache.decoding_rows();
   const int64_t prefill = q.rows - decoding;
-  if (prefill > 0) needs_norm_rope(self) ? device.run(first) : device.run(first.rope);
+  const bool is_fused = prefill == 0 && !cache.has_drafts;  // a draft reads the keys of the rows before it
+  if (!is_fused) needs_norm_rope(self) ? device.run(first) : device.run(first.rope);
   if (decoding > 0) {
     device.run(PagedAttention{out.data.head(decoding), q.head(decoding), kv.cache, positions.head(decoding),
                               kv.decode_starts, kv.pages, self.heads, cache.max_length,
-                              prefill > 0 ? std::nullopt : std::optional(first), kv.shared});
+                              is_fused ? std::optional(first) : std::nullopt, kv.shared});
   }
   if (prefill > 0) {
     device.run(PagedPrefill{out.data.row_range(decoding, prefill), q.row_range(decoding, prefill), kv.cache,
