@@ -31,6 +31,8 @@ struct LoraOptions {
   std::vector<std::string> modules_to_save;  ///< Modules, or their parents, of which the adapter has a whole copy.
   bool gaussian_start = false;  ///< A is normal with a deviation of 1 / rank, not uniform within 1 / sqrt(inputs).
   bool use_dora = false;        ///< Also trains the length of each row of the adapted matrix.
+  /// For the embedding or the head, by its dotted ending, the tokens whose rows are trained. "" is the embedding.
+  std::map<std::string, std::vector<int32_t>> trainable_token_indices{};
 };
 
 /// bitsandbytes' 4-bit settings.
@@ -67,6 +69,12 @@ struct ModelOptions {
   std::string config_overrides{};  ///< A JSON object, whose fields replace those of config.json.
   /// Of a reward model: the longest prompt with a whole completion, in its own tokens, if the caller has counted it.
   int64_t max_input_length = 0;
+  /// Opens it as a sequence classifier with one label. A language model's folder then gets a new, seeded head.
+  bool scalar_head = false;
+  /// Of such a model, whose value is read at the last token that is not this one. Default: that of config.json.
+  std::optional<int32_t> pad_token{};
+  /// Resizes the embedding and the head, whose new rows are the mean of the old ones. Zero leaves them as they are.
+  int64_t vocab_size = 0;
   std::string revision{};     ///< The hub's commit of `name`, which saved adapters record.
   bool prefers_fp16 = false;  ///< The dtype "auto" is fp16 on every GPU, and not only on those with no bf16.
 };

@@ -47,6 +47,15 @@ class Trainer {
                       const OrpoOptions& orpo, Feed<Pair> pairs, const std::vector<Pair>& eval_pairs = {},
                       const Engine* earlier = nullptr);
 
+  /// Opens the model with `ModelOptions::scalar_head`. Its engine does not generate.
+  static Trainer reward(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
+                        const RewardOptions& reward, Feed<Pair> pairs, const std::vector<Pair>& eval_pairs = {},
+                        const Engine* earlier = nullptr);
+
+  static Trainer distillation(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
+                              const DistillationOptions& distillation, Feed<Tokens> prompts,
+                              std::vector<Tokens> eval_prompts = {}, const Engine* earlier = nullptr);
+
   /// The engine that holds the weights being trained.
   Engine engine() const { return engine_; }
 
@@ -68,6 +77,9 @@ class Trainer {
 
   /// The method's loss and metrics over `data`, or over the factory's evaluation data.
   Metrics evaluate(const Hooks& hooks = {}, std::optional<Data> data = {}, const std::string& prefix = "eval");
+
+  /// SFT and reward models: one for each example of the same data, as it is after cutting, dropping and packing.
+  std::vector<Prediction> predict(const Hooks& hooks = {}, const std::optional<Data>& data = {});
 
  private:
   Trainer(Engine engine, std::shared_ptr<Loop> loop) : engine_(std::move(engine)), loop_(std::move(loop)) {}

@@ -30,6 +30,7 @@ using Rows = std::vector<Row>;
 /// A prompt with a better and a worse completion.
 struct Pair {
   Tokens prompt, chosen, rejected;
+  double margin = 0;  ///< For a reward model: by how much the chosen one's value should be higher.
 };
 
 /// A prompt with one completion, and whether that is desirable.
@@ -38,8 +39,8 @@ struct Unpaired {
   bool label = true;
 };
 
-/// What a trainer evaluates on: rows for SFT, prompts for the online trainers, pairs for DPO and ORPO, and unpaired
-/// completions for KTO.
+/// What a trainer evaluates on: rows for SFT, prompts for the online trainers, pairs for DPO, ORPO and a reward
+/// model, and unpaired completions for KTO.
 using Data = std::variant<Rows, std::vector<Tokens>, std::vector<Pair>, std::vector<Unpaired>>;
 
 /// Training data: all at once, or from a function that returns some more at each call and none at the end. A trainer
@@ -56,12 +57,18 @@ class Feed {
   /// `observer` sees each item as it is drained.
   void observe(std::function<void(const Item&)> observer) { observer_ = std::move(observer); }
 
+  /// For a stream: `drain` ends once the trainer has so many examples.
+  void stop_at(int64_t examples) { wanted_ = examples; }
+
+  /// `kept` counts the examples that the items so far have made, where that is not one for each.
   template <class Take>
-  void drain(const Take& take) {
+  void drain(const Take& take, const std::function<int64_t()>& kept = {}) {
+    int64_t taken = 0;
     while (!items_.empty() || (source_ && !(items_ = source_()).empty())) {
       for (Item& item : std::exchange(items_, {})) {
         if (observer_) observer_(item);
         take(std::move(item));
+        if (wanted_ && (kept ? kept() : ++taken) >= *wanted_) return;
       }
     }
   }
@@ -70,6 +77,7 @@ class Feed {
   std::vector<Item> items_;
   Source source_;
   std::function<void(const Item&)> observer_;
+  std::optional<int64_t> wanted_;
 };
 
 /// What became of the training data.
@@ -87,6 +95,7 @@ struct TrainOptions {
   double num_train_epochs = 3;
   int64_t max_steps = -1;
   bool shuffle = true;
+  bool streaming = false;  ///< The data may have no end, so no more of it is read than `max_steps` take.
   bool dataloader_drop_last = false;
   uint64_t seed = 42;
   std::optional<uint64_t> data_seed;
@@ -138,6 +147,7 @@ struct SftOptions {
   std::optional<bool> eval_packing;      ///< Default: `packing`.
   /// NEFTune: in training, a row's embeddings get uniform noise of up to this over sqrt(its length * their width).
   std::optional<double> neftune_noise_alpha;
+  std::string loss_type = "nll";  ///< Or "dft", which weighs each target by its probability.
 };
 
 /// What the trainers that sample their own completions have in common.
@@ -147,6 +157,8 @@ struct OnlineOptions {
   std::vector<double> reward_weights;       ///< Default: all one.
   std::vector<ModelOptions> reward_models;  ///< Sequence classifiers, planned and loaded for `Engine::score`.
   bool share_prompts = true;                ///< Computes a prompt once for its completions. The gradient is the same.
+  /// GRPO: `Hooks::rollouts` will make them, so the plan has room for rows of `max_model_len` if that is given.
+  bool given_rollouts = false;
 };
 
 /// What GRPO and RLOO have in common: each compares the completions of a prompt with each other.
@@ -168,13 +180,35 @@ struct GroupOptions : OnlineOptions {
   int64_t max_staleness = 0;
 };
 
+/// What GRPO does with the entropy of each position.
+struct EntropyOptions {
+  double top_entropy_quantile = 1;  ///< Only this share of a batch's tokens, those of most entropy, enter the loss.
+  double entropy_coef = 0;          ///< Of the mean entropy that is taken from the loss.
+  /// The coefficient then rises by `entropy_coef_delta` after a step whose entropy is at most `entropy_target`, and
+  /// counts in the next one. After any other it falls, and does not count.
+  bool use_adaptive_entropy = false;
+  double entropy_coef_min = 0;
+  double entropy_coef_max = 1;
+  double entropy_coef_delta = 0.005;
+  double entropy_target = 0.2;
+};
+
 struct GrpoOptions : GroupOptions {
   std::string scale_rewards = "group";                             ///< Or "batch" or "none".
   std::string multi_objective_aggregation = "sum_then_normalize";  ///< Or "normalize_then_sum".
-  std::string loss_type = "dapo";                                  ///< Or "grpo", "dr_grpo", "bnpo" or "cispo".
+  std::string loss_type = "dapo";                                  ///< docs/grpo.md lists them.
   std::string importance_sampling_level = "token";                 ///< Or "sequence".
   std::optional<double> delta;                                     ///< Caps the ratio under a negative advantage too.
   bool use_bias_correction_kl = true;
+  /// A completion with a negative advantage is left out once its mean log-probability has fallen by more than this.
+  std::optional<double> off_policy_mask_threshold;
+  double sapo_temperature_pos = 1;  ///< `_pos` is for a positive advantage, and `_neg` for a negative one.
+  double sapo_temperature_neg = 1.05;
+  double vespo_k_pos = 2;
+  double vespo_k_neg = 3;
+  double vespo_lambda_pos = 3;
+  double vespo_lambda_neg = 2;
+  EntropyOptions entropy;
 };
 
 /// The KL is taken from the reward, and the ratio is that of a whole completion.
@@ -200,13 +234,24 @@ struct OnlineDpoOptions : OnlineOptions {
   bool disable_dropout = true;
 };
 
+/// On-policy distillation: the student samples, and learns the teacher's distribution at each token of its own.
+struct DistillationOptions {
+  ModelOptions teacher;     ///< It must have the student's tokenizer.
+  SamplingParams sampling;  ///< Its temperature is also that of both distributions.
+  double beta = 1;          ///< Of the generalised Jensen-Shannon divergence: 0 is the forward KL, and 1 the reverse.
+  std::optional<int64_t> max_prompt_length;  ///< A longer prompt keeps its end.
+  int64_t max_completion_length = 512;
+  bool disable_dropout = false;
+};
+
 struct DpoOptions {
   std::optional<int64_t> max_length;              ///< Of a prompt with one completion. Default: no cut.
   std::string truncation_mode = "keep_start";     ///< Or "keep_end".
   std::vector<std::string> loss_type{"sigmoid"};  ///< Summed. docs/dpo.md lists them.
   std::vector<double> loss_weights;               ///< Default: all one.
   double beta = 0.1;
-  double label_smoothing = 0;  ///< Of "robust".
+  double label_smoothing = 0;  ///< Of "robust", "exo_pair", "aot" and "aot_unpaired".
+  double discopop_tau = 0.05;
   /// Scores all pairs before the first step, in place of holding a reference model. Default: if there is no adapter
   /// and no `sync_ref_model`.
   std::optional<bool> precompute_ref_log_probs;
@@ -232,6 +277,21 @@ struct OrpoOptions {
   bool disable_dropout = true;
 };
 
+/// The Bradley-Terry loss of a sequence classifier.
+struct RewardOptions {
+  std::optional<int64_t> max_length;      ///< Of a prompt with one completion. A longer pair is dropped.
+  double center_rewards_coefficient = 0;  ///< Of the square of the sum of a pair's two values.
+  bool disable_dropout = true;
+  bool share_prompts = true;
+};
+
+/// What the model makes of one example.
+struct Prediction {
+  Tokens tokens{};               ///< SFT: the likeliest token after each one of the row.
+  Tokens labels{};               ///< SFT: the row's, unshifted.
+  std::vector<double> values{};  ///< A reward model: that of the chosen side, and that of the rejected one.
+};
+
 /// A completion, as hooks see it. Those of one prompt follow each other.
 struct Rollout {
   int64_t row = 0;          ///< Which prompt it answers,
@@ -240,6 +300,12 @@ struct Rollout {
   Tokens tokens;
   /// Where in `tokens` each turn starts: the model's at 0, and then a tool reply and the model's by turns.
   std::vector<int64_t> turn_starts{0};
+};
+
+/// A rollout that a hook has made.
+struct GivenRollout {
+  Tokens prompt, completion;
+  std::vector<bool> is_own{};  ///< For each token of the completion, whether the policy made it. Empty means all.
 };
 
 /// For each reward function, one value a rollout. NaN means that the function has no opinion.
@@ -294,6 +360,9 @@ struct Hooks {
   /// Called often while scoring and sampling, with the engine busy. It may throw to interrupt them, and do nothing
   /// else.
   std::function<void()> poll{};
+
+  /// GRPO, with `given_rollouts`: in place of sampling, makes each of these, which have no tokens yet.
+  std::function<std::vector<GivenRollout>(const std::vector<Rollout>&)> rollouts{};
 
   /// Needed with `TrainOptions::eval_set_names`: returns `Trainer::evaluate` of that set, with the prefix `eval_NAME`.
   std::function<Metrics(const std::string& name)> evaluate_set{};

@@ -55,8 +55,9 @@ void Arena::reset_peak() {
 }
 
 Sizes Arena::peak_parts() const {
-  constexpr std::array kNames{"weights",     "adapter",     "gradients", "optimizer", "reference", "reward_models",
-                              "draft_model", "activations", "logits",    "workspace", "staging",   "kv_cache"};
+  constexpr std::array kNames{"weights",       "adapter", "gradients",   "optimizer",   "reference",
+                              "reward_models", "teacher", "draft_model", "activations", "logits",
+                              "workspace",     "staging", "kv_cache"};
   static_assert(kNames.size() == std::tuple_size_v<Usage>);
   Sizes parts;
   for (size_t i = 0; i < kNames.size(); ++i) {

@@ -16,6 +16,7 @@ enum class Purpose : uint8_t {
   optimizer,
   reference,
   reward_models,
+  teacher,
   draft_model,
   activations,
   logits,

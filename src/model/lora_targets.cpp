@@ -218,7 +218,7 @@ AdapterSpec select_modules(const ModelSpec& model, LoraOptions options) {
     names_a_parent(model, parent) ? options.modules_to_save.push_back(parent)
                                   : unused.push_back(entry("modules_to_save", parent));
   }
-  return {std::move(options), std::move(selected), std::move(whole), std::move(unused)};
+  return {std::move(options), std::move(selected), std::move(whole), {}, std::move(unused)};
 }
 
 }  // namespace onefit

@@ -14,8 +14,9 @@ namespace onefit {
 struct AdapterSpec {
   LoraOptions options;
   std::map<std::string, LoraShape> modules;
-  std::set<std::string> whole;        ///< Modules whose own weights are trained, and saved with the adapter.
-  std::vector<std::string> unused{};  ///< Settings and tensors that have no effect on this model.
+  std::set<std::string> whole;  ///< Modules whose own weights are trained, and saved with the adapter.
+  std::map<std::string, std::vector<int32_t>> tokens{};  ///< Of the embedding or the head, the rows that are trained.
+  std::vector<std::string> unused{};                     ///< Settings and tensors that have no effect on this model.
 
   /// One line that names what is unused, or none.
   std::vector<std::string> notes() const;

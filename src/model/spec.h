@@ -19,6 +19,9 @@ constexpr int64_t kVocabularyStep = 64;
 
 struct Passthrough;
 
+/// What the head gives: logits for the next token, or one value for the sequence.
+enum class Task : uint8_t { language, reward };
+
 struct ModelSpec {
   std::string config;             ///< The text model's, as JSON text, for saving.
   std::string wrapper_config;     ///< Likewise, of the multimodal model around it; empty if there is none to save.
@@ -28,7 +31,10 @@ struct ModelSpec {
   std::optional<ModuleId> project_in, positions, final_norm, project_out;
   std::optional<PerLayerEmbedding> per_layer;
   int shards = 1;
+  Task task = Task::language;
+  bool has_new_head = false;  ///< The files are a language model's, so a reward model's head starts at random.
   int64_t vocabulary = 0;
+  int64_t stored_vocabulary = 0;  ///< Of the files, if the model is resized.
   int64_t hidden_size = 0;
   int64_t max_positions = 0;
   int64_t position_offset = 0;  ///< The row of the position table that position 0 reads.
@@ -67,9 +73,6 @@ struct ModelSpec {
   /// The layers from this one on keep no state, so generation needs them only for the rows that it wants logits of.
   int first_stateless_layer() const;
 };
-
-/// What the head gives: logits for the next token, or one value for the sequence.
-enum class Task : uint8_t { language, reward };
 
 /// Reads config.json and generation_config.json. Refuses by name what would change the arithmetic and is not built.
 /// Only LongRoPE reads `max_model_len`.

@@ -139,16 +139,32 @@ struct Lora {
   int64_t ranks() const { return a.rows; }
 };
 
+/// PEFT's trainable tokens: some rows of an embedding or a head. Their fp32 masters are copied into the matrix after
+/// each update, so that whatever reads it needs to know nothing of them.
+struct TrainedRows {
+  /// Of consecutive tokens.
+  struct Run {
+    int64_t first_token = 0;
+    Parameter rows;
+  };
+
+  Parameter all;  ///< [tokens, width], in the order that they were given in
+  std::vector<Run> runs;
+};
+
 struct Module {
   const ModuleSpec* spec = nullptr;
   Weight weight{};
   Gradient weight_grad{};
   Parameter bias{};  ///< [1, outputs]
   std::optional<Lora> lora{};
+  std::optional<TrainedRows> trained_rows{};  ///< A tied head has the embedding's.
 
   /// Absent without DoRA.
   Tensor gains() const { return lora ? lora->gains : Tensor{}; }
-  bool is_trained() const { return weight_grad || (lora && lora->stacked_a.grad); }
+  bool is_trained() const {
+    return weight_grad || (lora && lora->stacked_a.grad) || (trained_rows && trained_rows->all.grad);
+  }
 
   /// One for each slice.
   std::vector<NamedTensor> named_weights() const;

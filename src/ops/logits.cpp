@@ -11,7 +11,9 @@ namespace {
 bool valid_scoring(const ScoreLogits& op, int64_t words) {
   const int64_t rows = op.logits.rows;
   return is_dense(op.scores, DType::i32, rows, words) && indexes(op.targets, rows) &&
-         (!op.weights || is_dense(op.weights, DType::f32, rows, 1)) && op.temperature > 0;
+         (!op.weights || is_dense(op.weights, DType::f32, rows, 1)) &&
+         (!op.entropy_weights || (op.weights && is_dense(op.entropy_weights, DType::f32, rows, 1))) &&
+         op.temperature > 0;
 }
 
 }  // namespace
@@ -21,6 +23,16 @@ OpInfo op_info(const SoftCap& op, const Target& /*target*/) { return {op.cap > 0
 OpInfo op_info(const ScoreLogits& op, const Target& /*target*/) {
   return {
       valid_scoring(op, kWords<TokenScore>) && op.vocabulary <= op.logits.cols, kNoWorkspace, {3 * op.logits.bytes()}};
+}
+
+OpInfo op_info(const ScoreDivergence& op, const Target& /*target*/) {
+  const int64_t rows = op.logits.rows;
+  const bool valid = is_dense(op.scores, DType::i32, rows, kWords<TokenScore>) &&
+                     is(op.teacher_logits, op.logits.dtype, rows, op.teacher_logits.cols) &&
+                     (!op.weights || is_dense(op.weights, DType::f32, rows, 1)) &&
+                     op.vocabulary <= std::min(op.logits.cols, op.teacher_logits.cols) && op.temperature > 0 &&
+                     op.beta >= 0 && op.beta <= 1;
+  return {valid, kNoWorkspace, {(op.weights ? 7 : 4) * op.logits.bytes()}};
 }
 
 OpInfo op_info(const SummarizeShard& op, const Target& /*target*/) {

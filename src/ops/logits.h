@@ -23,7 +23,42 @@ struct ScoreLogits {
   Tensor weights;  ///< fp32 [rows, 1], optional
   int64_t vocabulary = 0;
   float temperature = 1;
-  float cap = 0;  ///< Of a `SoftCap` that made these logits: the gradient is then that of its input.
+  float cap = 0;             ///< Of a `SoftCap` that made these logits: the gradient is then that of its input.
+  Tensor entropy_weights{};  ///< fp32 [rows, 1], optional beside `weights`: the loss also has -sum(these * entropy).
+};
+
+/// The generalised Jensen-Shannon divergence of each row from a teacher's, over the first `vocabulary` columns. A
+/// `TokenScore` has minus that as its `logprob`, the student's entropy, and no rank. With `weights`, the logits become
+/// the gradient of sum(weight * divergence), which is zero in the other columns.
+struct ScoreDivergence {
+  Tensor scores;          ///< i32 [rows, words of a `TokenScore`]
+  Tensor logits;          ///< [rows, cols]
+  Tensor teacher_logits;  ///< [rows, other cols]
+  Tensor weights;         ///< fp32 [rows, 1], optional
+  int64_t vocabulary = 0;
+  float temperature = 1;
+  float cap = 0;  ///< As in `ScoreLogits`.
+  float beta = 1;
+};
+
+/// One token's part of a divergence. The gradient of its logit is its slope, less its probability times that of all.
+struct DivergenceTerm {
+  float loss;
+  float slope;
+
+  /// From the log-probabilities. `beta` 0 is KL(teacher | student), 1 the reverse, and any other the teacher's share of
+  /// the mixture that both are compared with.
+  ONEFIT_SHARED static DivergenceTerm of(float student, float teacher, float beta) {
+    const float p = expf(student);
+    const float q = expf(teacher);
+    if (beta == 0) return {q * (teacher - student), -q};
+    if (beta == 1) return {p * (student - teacher), p * (student - teacher)};
+    const float smaller = expf(-fabsf(student - teacher));
+    const float share = student > teacher ? 1 - beta : beta;  // of the larger
+    const float mixture = fmaxf(student, teacher) + logf(share + (1 - share) * smaller);
+    const float slope = (1 - beta) * p * (student - mixture);
+    return {beta * q * (teacher - mixture) + slope, slope};
+  }
 };
 
 /// For a shard that has the logits from token `first` on: a `ShardScore` a row, in `op.scores`. Nothing else is
@@ -80,6 +115,7 @@ struct Sample {
 
 OpInfo op_info(const SoftCap& op, const Target& target);
 OpInfo op_info(const ScoreLogits& op, const Target& target);
+OpInfo op_info(const ScoreDivergence& op, const Target& target);
 OpInfo op_info(const SummarizeShard& op, const Target& target);
 OpInfo op_info(const ScoreShard& op, const Target& target);
 OpInfo op_info(const TopLogits& op, const Target& target);

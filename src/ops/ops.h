@@ -25,10 +25,10 @@ using OpVariant =
     std::variant<Fill, FillRandom, Copy, FlagOverflow, Transfer, AwaitTransfers, Bnb4Quantize, Bnb4QuantizeScales,
                  Bnb4Dequantize, SoftCap, GatherRows, ScatterRows, SumRows, Dropout, MatMul, KeepRanks, FusedLinear,
                  Norm, NormBackward, Activate, ActivateBackward, Rope, Attention, AttentionBackward, PagedPrefill,
-                 PagedAttention, ScoreLogits, TopLogits, EditLogits, MaskLogits, Sample, SumSquares, AdamW, Collective,
-                 Bnb4DequantizeScales, SummarizeShard, ScoreShard, SquareRows, Power, Multiply, GemmEpilogue<Activate>,
-                 GemmEpilogue<ActivateBackward>, GemmEpilogue<Rope>, ShortConv, ShortConvBackward, GatedDeltaNet,
-                 GatedDeltaNetBackward, NormRope, NormRopeBackward, Glu, GluBackward>;
+                 PagedAttention, ScoreLogits, ScoreDivergence, TopLogits, EditLogits, MaskLogits, Sample, SumSquares,
+                 AdamW, Collective, Bnb4DequantizeScales, SummarizeShard, ScoreShard, SquareRows, Power, Multiply,
+                 GemmEpilogue<Activate>, GemmEpilogue<ActivateBackward>, GemmEpilogue<Rope>, ShortConv,
+                 ShortConvBackward, GatedDeltaNet, GatedDeltaNetBackward, NormRope, NormRopeBackward, Glu, GluBackward>;
 
 /// A struct, so that headers can declare it.
 struct Op : OpVariant {

@@ -47,6 +47,7 @@ struct Workload {
   std::optional<TrainingWorkload> training;
   GenerationWorkload generation;
   std::vector<ModelOptions> reward_models;
+  std::optional<ModelOptions> teacher;          ///< Whose distribution is the target, in place of the labels.
   int64_t host_bytes = 0;                       ///< Of the data's index, and of rollouts.
   std::string length_option = "max_model_len";  ///< The option that would shorten sequences,
   int64_t length_floor = 2;                     ///< and how far it could.

@@ -81,6 +81,7 @@ void run(const Context& context, const GatedDeltaNet& op);
 void run(const Context& context, const GatedDeltaNetBackward& op);
 void run(const Context& context, const SoftCap& op);
 void run(const Context& context, const ScoreLogits& op);
+void run(const Context& context, const ScoreDivergence& op);
 void run(const Context& context, const SummarizeShard& shard);
 void run(const Context& context, const ScoreShard& op);
 void run(const Context& context, const TopLogits& op);

@@ -44,9 +44,12 @@ VECTORISED void write_gradient(const ScoreLogits& op, int64_t row, const Softmax
   const float own = has_target ? logits[target] : 0;
   const float top = softmax.top;
   const float log_sum = softmax.log_sum;
+  const float entropy = softmax.entropy;
+  const float bonus = op.entropy_weights ? *op.entropy_weights.row<float>(row) * inverse : 0;
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) {
-    logits[i] = weight * exponential((logits[i] - top) * inverse - log_sum) * soft_cap_slope(logits[i], cap);
+    const float logprob = (logits[i] - top) * inverse - log_sum;
+    logits[i] = (weight + bonus * (logprob + entropy)) * exponential(logprob) * soft_cap_slope(logits[i], cap);
   }
   if (has_target) logits[target] -= weight * soft_cap_slope(own, cap);
   std::fill(logits + count, logits + op.logits.cols, 0.F);
@@ -64,6 +67,33 @@ VECTORISED void score_row(const ScoreLogits& op, int64_t row) {
   for (int i = 0; i < count; ++i) ahead += static_cast<int>(i < target ? logits[i] >= own : logits[i] > own);
   *op.scores.row<TokenScore>(row) = {(own - softmax.top) * inverse - softmax.log_sum, softmax.entropy, ahead + 1};
   if (op.weights) write_gradient(op, row, softmax, count, target);
+}
+
+void score_divergence(const ScoreDivergence& op, int64_t row) {
+  float* logits = op.logits.row<float>(row);
+  const float* teacher = op.teacher_logits.row<float>(row);
+  const float inverse = 1 / op.temperature;
+  const Softmax own = summarise(logits, op.vocabulary, op.temperature);
+  const Softmax target = summarise(teacher, op.vocabulary, op.temperature);
+  const auto logprob = [&](int64_t i) { return (logits[i] - own.top) * inverse - own.log_sum; };
+  const auto term = [&](int64_t i) {
+    return DivergenceTerm::of(logprob(i), (teacher[i] - target.top) * inverse - target.log_sum, op.beta);
+  };
+  double loss = 0;
+  double slopes = 0;
+  for (int64_t i = 0; i < op.vocabulary; ++i) {
+    const DivergenceTerm part = term(i);
+    loss += part.loss;
+    slopes += part.slope;
+  }
+  *op.scores.row<TokenScore>(row) = {static_cast<float>(-loss), own.entropy, 0};
+  if (!op.weights) return;
+  const float weight = *op.weights.row<float>(row) * inverse;
+  for (int64_t i = 0; i < op.vocabulary; ++i) {
+    const float gradient = term(i).slope - exponential(logprob(i)) * static_cast<float>(slopes);
+    logits[i] = weight * gradient * soft_cap_slope(logits[i], op.cap);
+  }
+  std::fill(logits + op.vocabulary, logits + op.logits.cols, 0.F);
 }
 
 VECTORISED bool can_sample(std::span<const float> logits) {
@@ -128,6 +158,10 @@ void run(const Context& context, const SoftCap& op) {
 
 void run(const Context& context, const ScoreLogits& op) {
   context.for_rows(op.logits, [&op](int64_t row) { score_row(op, row); });
+}
+
+void run(const Context& context, const ScoreDivergence& op) {
+  context.for_rows(op.logits, [&op](int64_t row) { score_divergence(op, row); });
 }
 
 void run(const Context& context, const SummarizeShard& shard) {

@@ -19,6 +19,21 @@ double entropy_of(const std::vector<double>& p) {
   return std::accumulate(p.begin(), p.end(), 0.0, [](double sum, double q) { return sum - q * std::log(q); });
 }
 
+/// The generalised Jensen-Shannon divergence of `p` from `q`, and its slope in each of `p`.
+std::pair<double, std::vector<double>> divergence_of(const std::vector<double>& p, const std::vector<double>& q,
+                                                     double beta) {
+  double loss = 0;
+  std::vector<double> d_p(p.size());
+  for (size_t i = 0; i < p.size(); ++i) {
+    const double mixture = beta * q[i] + (1 - beta) * p[i];
+    const double forward = q[i] * std::log(q[i] / mixture);
+    const double reverse = p[i] * std::log(p[i] / mixture);
+    loss += beta == 0 ? forward : beta == 1 ? reverse : beta * forward + (1 - beta) * reverse;
+    d_p[i] = beta == 0 ? -q[i] / p[i] : (beta == 1 ? 1 : 1 - beta) * std::log(p[i] / mixture);
+  }
+  return {loss, d_p};
+}
+
 std::vector<int> likeliest_first(const std::vector<double>& p) {
   std::vector<int> order(p.size());
   std::iota(order.begin(), order.end(), 0);
@@ -66,6 +81,57 @@ TEST_P(OpTest, ScoreLogitsAndItsGradient) {
       ++row;
     }
     EXPECT_TRUE(matches(logits, gradient));
+  }
+}
+
+TEST_P(OpTest, EntropyEntersTheGradient) {
+  for (const auto& [vocabulary, cols] : {std::pair{5, 7}, {20001, 20032}}) {
+    const std::vector targets{0, vocabulary - 1};
+    const std::vector weights{0.5F, 0.F};
+    const std::vector bonuses{0.F, 3.F};
+    const Tensor logits = blank(2, cols);
+    run(Copy{logits.col_range(0, vocabulary), random(2, vocabulary, 3)});
+    const Table x = get(logits);
+    run(ScoreLogits{records(std::vector<TokenScore>(2)), logits, records(targets), records(weights), vocabulary, 0.7F,
+                    0, records(bonuses)});
+
+    Table gradient(2, cols);
+    for (int row = 0; row < 2; ++row) {
+      const std::vector<double> p = softmax(x, row, vocabulary, 0.7);
+      const double entropy = entropy_of(p);
+      for (int i = 0; i < vocabulary; ++i) {
+        const double of_logprob = weights[row] * (p[i] - (i == targets[row] ? 1 : 0));
+        gradient(row, i) = (of_logprob + bonuses[row] * p[i] * (std::log(p[i]) + entropy)) / 0.7;
+      }
+    }
+    EXPECT_TRUE(matches(logits, gradient, 4));
+  }
+}
+
+TEST_P(OpTest, DivergenceAndItsGradient) {
+  for (const auto& [vocabulary, cols] : {std::pair{5, 7}, {259, 320}, {20001, 20032}}) {
+    for (const float beta : {0.F, 0.3F, 1.F}) {
+      const std::vector weights{0.5F, -2.F};
+      const Tensor logits = blank(2, cols);
+      const Tensor teacher = blank(2, cols + 64);
+      for (const Tensor& each : {logits, teacher}) run(Copy{each.col_range(0, vocabulary), random(2, vocabulary, 3)});
+      const Table x = get(logits);
+      const Table y = get(teacher);
+      const Tensor scores = records(std::vector<TokenScore>(2));
+      run(ScoreDivergence{scores, logits, teacher, records(weights), vocabulary, 0.7F, 0, beta});
+
+      Table gradient(2, cols);
+      for (int row = 0; const TokenScore& score : read<TokenScore>(scores)) {
+        const std::vector<double> p = softmax(x, row, vocabulary, 0.7);
+        const auto [loss, d_p] = divergence_of(p, softmax(y, row, vocabulary, 0.7), beta);
+        EXPECT_NEAR(score.logprob, -loss, 1e-5 * (1 + loss));
+        EXPECT_NEAR(score.entropy, entropy_of(p), 2e-5);
+        const double mean = std::inner_product(p.begin(), p.end(), d_p.begin(), 0.0);
+        for (int i = 0; i < vocabulary; ++i) gradient(row, i) = weights[row] / 0.7 * p[i] * (d_p[i] - mean);
+        ++row;
+      }
+      EXPECT_TRUE(matches(logits, gradient, 4)) << vocabulary << " tokens, beta " << beta;
+    }
   }
 }
 

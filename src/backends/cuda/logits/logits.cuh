@@ -26,6 +26,34 @@ __device__ __forceinline__ float largest(const Floats<N>& values) {
   return top;
 }
 
+/// Online softmax in one pass, which also shows each pack to `visit`.
+template <int N, class T, class Visit>
+__device__ __forceinline__ Softmax online_softmax(const T* row, int count, float inverse, const Visit& visit) {
+  constexpr float kFloor = -1e30F;  // finite, so that nothing times it is NaN
+  const float scale = inverse * kLog2E;
+  float row_max = kFloor, sum = 0, weighted = 0;
+  const auto raise = [&](float new_max) {
+    const float shift = fmaxf((row_max - new_max) * scale, kFloor);
+    const float rescale = fast_exp2(shift);
+    weighted = rescale * weighted + rescale * shift * sum;
+    sum *= rescale;
+    row_max = new_max;
+  };
+  for_logits<N>(row, 0, count, [&](int token, const Floats<N>& logits) {
+    visit(token, logits);
+    if (const float high = largest(logits); high > row_max) raise(high);
+    for (int i = 0; i < N; ++i) {
+      const float z = (logits[i] - row_max) * scale;
+      const float mass = fast_exp2(z);
+      sum += mass;
+      weighted += mass * fmaxf(z, kFloor);
+    }
+  });
+  raise(block_reduce(row_max, Max()));
+  sum = block_reduce(sum);
+  return {row_max, logf(sum), logf(sum) - block_reduce(weighted) / (sum * kLog2E)};
+}
+
 /// An unsigned number that orders as the float does. Both zeros give the same.
 __device__ __forceinline__ uint32_t order_of(float x) {
   const auto bits = same_bits<uint32_t>(x + 0.F);

@@ -8,34 +8,6 @@ namespace {
 constexpr int kThreads = 1024;
 constexpr int kPrefetchLogits = 1024;  // of a row, that one thread prefetches
 
-/// Online softmax in one pass, which also shows each pack to `visit`.
-template <int N, class T, class Visit>
-__device__ __forceinline__ Softmax online_softmax(const T* row, int count, float inverse, const Visit& visit) {
-  constexpr float kFloor = -1e30F;  // finite, so that nothing times it is NaN
-  const float scale = inverse * kLog2E;
-  float row_max = kFloor, sum = 0, weighted = 0;
-  const auto raise = [&](float new_max) {
-    const float shift = fmaxf((row_max - new_max) * scale, kFloor);
-    const float rescale = fast_exp2(shift);
-    weighted = rescale * weighted + rescale * shift * sum;
-    sum *= rescale;
-    row_max = new_max;
-  };
-  for_logits<N>(row, 0, count, [&](int token, const Floats<N>& logits) {
-    visit(token, logits);
-    if (const float high = largest(logits); high > row_max) raise(high);
-    for (int i = 0; i < N; ++i) {
-      const float z = (logits[i] - row_max) * scale;
-      const float mass = fast_exp2(z);
-      sum += mass;
-      weighted += mass * fmaxf(z, kFloor);
-    }
-  });
-  raise(block_reduce(row_max, Max()));
-  sum = block_reduce(sum);
-  return {row_max, logf(sum), logf(sum) - block_reduce(weighted) / (sum * kLog2E)};
-}
-
 struct Ranking {
   Softmax softmax;
   int ahead;
@@ -57,17 +29,41 @@ __device__ __forceinline__ Ranking rank_target(const T* row, int count, float in
   return {softmax, block_reduce(ahead)};
 }
 
+/// Of a row's log-probability and of its entropy, in the loss.
+struct RowWeight {
+  float logprob, entropy;
+};
+
+struct RowWeights {
+  const float* logprobs;
+  const float* entropies;  ///< May be null.
+
+  RowWeights(const ScoreLogits& op)  // NOLINT(google-explicit-constructor)
+      : logprobs(op.weights.row<float>()), entropies(op.entropy_weights.row<float>()) {}
+  __device__ explicit operator bool() const { return logprobs != nullptr; }
+  __device__ RowWeight operator[](int row) const { return {logprobs[row], entropies != nullptr ? entropies[row] : 0}; }
+};
+
 /// The first `vocabulary` logits are part of the softmax. The target need not be among them.
 template <int N, class T>
 __device__ __forceinline__ void write_gradient(T* to, const T* row, int cols, int vocabulary, int target,
-                                               const Softmax& softmax, float given_weight, float inverse, float cap) {
+                                               const Softmax& softmax, RowWeight given_weight, float inverse,
+                                               float cap) {
   // From the end, which is the part still in the cache.
-  const float weight = given_weight * inverse, scale = inverse * kLog2E, shift = softmax.log_sum * kLog2E;
+  const float weight = given_weight.logprob * inverse, scale = inverse * kLog2E, shift = softmax.log_sum * kLog2E;
+  const float bonus = given_weight.entropy * inverse;
 #pragma unroll 4
   for (int token = cols - N - threadIdx.x * N; token >= 0; token -= blockDim.x * N) {
     const Floats<N> given = load<N>(row + token);
     Floats<N> values;
-    for (int i = 0; i < N; ++i) values[i] = weight * fast_exp2((given[i] - softmax.top) * scale - shift);
+    if (bonus == 0) {
+      for (int i = 0; i < N; ++i) values[i] = weight * fast_exp2((given[i] - softmax.top) * scale - shift);
+    } else {
+      for (int i = 0; i < N; ++i) {
+        const float bits = (given[i] - softmax.top) * scale - shift;
+        values[i] = (weight + bonus * (bits * (1 / kLog2E) + softmax.entropy)) * fast_exp2(bits);
+      }
+    }
     if (token + N > vocabulary || unsigned(target - token) < N) {
       for (int i = 0; i < N; ++i)
         values[i] = token + i >= vocabulary ? 0 : values[i] - (token + i == target ? weight : 0);
@@ -81,7 +77,7 @@ __device__ __forceinline__ void write_gradient(T* to, const T* row, int cols, in
 
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
-    score_logits(TokenScore* scores, Matrix<T> logits, const int32_t* targets, const float* weights, int vocabulary,
+    score_logits(TokenScore* scores, Matrix<T> logits, const int32_t* targets, RowWeights weights, int vocabulary,
                  int cols, float inverse, float cap) {
   if (!kIsCompiled<T>) return;
   pdl_wait();
@@ -93,12 +89,11 @@ __global__ void __launch_bounds__(kThreads)
   const auto [softmax, ahead] = rank_target<N>(row, vocabulary, inverse, target, own);
   if (threadIdx.x == 0)
     scores[blockIdx.x] = {(own - softmax.top) * inverse - softmax.log_sum, softmax.entropy, ahead + 1};
-  if (weights != nullptr)
-    write_gradient<N>(row, row, cols, vocabulary, target, softmax, weights[blockIdx.x], inverse, cap);
+  if (weights) write_gradient<N>(row, row, cols, vocabulary, target, softmax, weights[blockIdx.x], inverse, cap);
 }
 
 /// Each block of a cluster holds `each` logits of the row in shared memory, so that they are read only once.
-__global__ void score_in_cluster(TokenScore* scores, Matrix<Bf16> logits, const int32_t* targets, const float* weights,
+__global__ void score_in_cluster(TokenScore* scores, Matrix<Bf16> logits, const int32_t* targets, RowWeights weights,
                                  int vocabulary, int cols, int each, float inverse, float cap) {
 #if __CUDA_ARCH__ >= 900
   extern __shared__ __align__(16) Bf16 held[];
@@ -116,7 +111,8 @@ __global__ void score_in_cluster(TokenScore* scores, Matrix<Bf16> logits, const 
     bulk_copy(held, logits[row] + first, width * sizeof(Bf16), has_logits);
   }
   const int target = targets[row];
-  const float own = logits[row][target], weight = weights[row];
+  const float own = logits[row][target];
+  const RowWeight weight = weights[row];
   __syncthreads();
   cluster_arrive();
   has_logits.wait(0);
@@ -154,14 +150,14 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
-    score_shard(TokenScore* scores, Matrix<T> logits, const int32_t* targets, const float* weights,
+    score_shard(TokenScore* scores, Matrix<T> logits, const int32_t* targets, RowWeights weights,
                 const ShardScore* summaries, int shards, int first, int count, int cols, float inverse, float cap) {
   if (!kIsCompiled<T>) return;
   pdl_wait();
   TokenScore score;
   const Softmax softmax = join_shards(summaries + blockIdx.x, shards, gridDim.x, inverse, score);
   if (threadIdx.x == 0) scores[blockIdx.x] = score;
-  if (weights == nullptr) return;
+  if (!weights) return;
   T* row = logits[blockIdx.x];
   write_gradient<N>(row, row, cols, count, targets[blockIdx.x] - first, softmax, weights[blockIdx.x], inverse, cap);
 }
@@ -209,13 +205,12 @@ void run(const Context& context, const ScoreLogits& op) {
     const int64_t each = logits_per_block(op);
     return launch(context, score_in_cluster,
                   {blocks_for(op.logits.rows * kLogprobCluster, 1), 128, each * sizeof(Bf16), kLogprobCluster},
-                  op.scores.row<TokenScore>(), op.logits, op.targets.row<int32_t>(), op.weights.row<float>(),
-                  op.vocabulary, op.logits.cols, each, 1 / op.temperature, op.cap);
+                  op.scores.row<TokenScore>(), op.logits, op.targets.row<int32_t>(), op, op.vocabulary, op.logits.cols,
+                  each, 1 / op.temperature, op.cap);
   }
   with_packs(op.logits.dtype, in_packs(op.weights ? op.logits.cols : 8, op.logits), [&]<class T, int N>() {
     launch(context, score_logits<T, N>, {blocks_for(op.logits.rows, 1), kThreads}, op.scores.row<TokenScore>(),
-           op.logits, op.targets.row<int32_t>(), op.weights.row<float>(), op.vocabulary, op.logits.cols,
-           1 / op.temperature, op.cap);
+           op.logits, op.targets.row<int32_t>(), op, op.vocabulary, op.logits.cols, 1 / op.temperature, op.cap);
   });
 }
 
@@ -231,7 +226,7 @@ void run(const Context& context, const ScoreShard& op) {
   const ScoreLogits& own = op.shard.op;
   with_packs(own.logits.dtype, in_packs(own.logits.cols, own.logits), [&]<class T, int N>() {
     launch(context, score_shard<T, N>, {blocks_for(own.logits.rows, 1), kThreads}, own.scores.row<TokenScore>(),
-           own.logits, own.targets.row<int32_t>(), own.weights.row<float>(), op.summaries.row<ShardScore>(),
+           own.logits, own.targets.row<int32_t>(), own, op.summaries.row<ShardScore>(),
            op.summaries.rows / own.logits.rows, op.shard.first, op.shard.count(), own.logits.cols, 1 / own.temperature,
            own.cap);
   });
