@@ -1,6 +1,7 @@
 // The experts of a mixture of experts: permutation, grouped GEMMs, activation and combination, as one op each way.
 //
-// They work on tokens x k rows, sorted by expert on the device. No size depends on the routing, and no token is dropped.
+// They work on tokens x k rows, sorted by expert on the device. No size depends on the routing, and no token is
+// dropped.
 #pragma once
 
 #include "ops/gemm.h"
@@ -64,8 +65,10 @@ struct ExpertLinear {
 
 enum class ExpertActivation : uint8_t {
   swiglu,
-  geglu,           ///< With tanh.
-  clamped_swiglu,  ///< gpt-oss's: (u + 1) g sigmoid(1.702 g), with g at most `limit` and u within ± `limit`.
+  geglu,  ///< With tanh.
+  /// gpt-oss's: (u + 1) g sigmoid(1.702 g), with g at most `limit` and u within ± `limit`. Its outputs are interleaved:
+  /// the gates are the even ones.
+  clamped_swiglu,
 };
 
 struct ExpertGlu {
@@ -81,15 +84,18 @@ struct Experts {
   Tensor in;             ///< [tokens, hidden]
   Tensor choices;        ///< i32 [tokens, k], contiguous. A token's experts differ.
   Tensor weights;        ///< fp32 [tokens, k], contiguous
-  ExpertLinear gate_up;  ///< [2 x width, hidden], the gate's rows first
+  ExpertLinear gate_up;  ///< [2 x width, hidden], the gate's rows first unless they are interleaved
   ExpertLinear down;     ///< [hidden, width]
   ExpertGlu glu{};
-  Tensor addend{};       ///< Like `out`, optional
-  Tensor saved{};        ///< [tokens, saved_cols()], contiguous, optional: for the backward pass, in an order of its own
-  Tensor adapters{};     ///< i32 [tokens, 1], optional: each token's adapter slot, or -1
+  Tensor addend{};    ///< Like `out`, optional
+  Tensor saved{};     ///< [tokens, saved_cols()], contiguous, optional: for the backward pass, in an order of its own
+  Tensor adapters{};  ///< i32 [tokens, 1], optional: each token's adapter slot, or -1
   int64_t adapter_slots = 1;
   Tensor cache_slots{};  ///< i32 [experts, 1], optional: where in `cached` each expert lies, or -1
+  int64_t capacity = 0;  ///< The workspace is that of so many tokens, if there are fewer.
+  int first_expert = 0;  ///< A shard has the experts from this one on. Choices of others count as zero.
 
+  int64_t experts() const { return down.weight.experts(); }
   int64_t width() const { return down.weight.cols; }
   int64_t saved_cols() const { return choices.cols * (2 * width() + gate_up.rank()); }
 };
@@ -123,6 +129,7 @@ struct CacheExperts {
   Tensor choices;      ///< i32 [tokens, k], contiguous
   ExpertMatrices gate_up;
   ExpertMatrices down;
+  int first_expert = 0;
 };
 
 /// out = the rows from `first_row` on of all the experts' matrices, stacked. For merging, export and checks.

@@ -18,7 +18,7 @@ struct Route {
   Tensor weights;  ///< fp32 [tokens, k], contiguous
   Tensor logits;   ///< [tokens, experts]
   bool renormalize = false;
-  Tensor expert_scales{};  ///< [1, experts] in the logits' dtype, optional
+  Tensor expert_scales{};  ///< [1, experts] in fp32 or the logits' dtype, optional
   float scale = 1;
   /// i32 [tokens, k], optional, and may be `choices`: a token takes these experts, unless its first is negative.
   Tensor replayed{};
