@@ -73,6 +73,7 @@ class Arena {
   Tensor range(int64_t begin, int64_t end) const { return {base_ + begin, DType::u8, 1, end - begin, end - begin}; }
 
   int64_t top() const { return top_; }
+  int64_t usage(Purpose purpose) const { return usage_[static_cast<size_t>(purpose)]; }
   int64_t peak() const { return peak_; }
   Sizes peak_parts() const;
   void reset_peak();

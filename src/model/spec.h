@@ -48,6 +48,7 @@ struct ModelSpec {
   std::vector<std::string> default_targets{"q_proj", "v_proj"};  ///< Of LoRA.
   std::vector<int32_t> end_tokens;
   std::vector<std::string> notes;
+  std::optional<TensorEntry> stored_embedding;
   std::optional<TensorEntry> stored_head;  ///< Where the files keep the head's matrix, unless it is quantised.
   /// Dotted parts of the names of modules that files may hold, though the model has no use for them.
   std::vector<std::string> unused_modules;
