@@ -74,6 +74,7 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(reserve_device))
         .def_rw(FIELD(max_logprobs))
         .def_rw(FIELD(enable_prefix_caching))
+        .def_rw(FIELD(kv_cache_dtype))
         .def_rw(FIELD(enable_lora))
         .def_rw(FIELD(max_loras))
         .def_rw(FIELD(max_lora_rank))

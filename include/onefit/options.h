@@ -105,6 +105,7 @@ struct EngineOptions {
   std::string reserve_device;  ///< and where. Default: the host.
   int max_logprobs = 20;
   bool enable_prefix_caching = true;
+  std::string kv_cache_dtype = "auto";  ///< Or "fp8", which vLLM also calls "fp8_e4m3".
   std::optional<SpeculativeOptions> speculative{};
   /// Lets each request bring an adapter. `max_loras` different ones can be in a batch.
   bool enable_lora = false;

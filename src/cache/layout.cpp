@@ -64,8 +64,10 @@ CacheLayout::CacheLayout(const std::vector<StateSpec>& states, DType dtype, int6
   std::map<int, std::vector<size_t>> members;
   for (size_t sublayer = 0; sublayer < states.size(); ++sublayer) {
     if (const auto* paged = std::get_if<PagedKv>(&states[sublayer])) {
-      sizes[paged->heads.window].push_back(paged->heads.page_size());
-      members[paged->heads.window].push_back(sublayer);
+      const Heads& heads = paged->heads;
+      sizes[heads.window].push_back(paged->in_fp8 ? heads.fp8_page_size() / size_of(dtype) : heads.page_size());
+      members[heads.window].push_back(sublayer);
+      places_[sublayer].in_fp8 = paged->in_fp8;
     } else if (const auto* state = std::get_if<RecurrentState>(&states[sublayer])) {
       places_[sublayer].offset = state_elements_;
       state_elements_ +=
@@ -81,13 +83,21 @@ CacheLayout::CacheLayout(const std::vector<StateSpec>& states, DType dtype, int6
   for (const auto& [window, own] : sizes) {
     PagePacker packer{page_elements_};
     for (size_t i = 0; i < own.size(); ++i) {
-      const int64_t offset = packer.add(own[i]);
-      places_[members[window][i]] = {.table = tables + packer.pages - 1, .offset = offset};
+      Place& place = places_[members[window][i]];
+      place.offset = packer.add(own[i]);
+      place.table = tables + packer.pages - 1;
     }
     groups_.push_back({.window = window, .width = packer.pages});
     tables += packer.pages;
     if (window == 0) full_attention_elements_ = std::ranges::max(own);
   }
+}
+
+Tensor CacheLayout::kv_pages(const Tensor& pool, size_t sublayer, const Heads& heads) const {
+  const Place& place = places_.at(sublayer);
+  if (!place.in_fp8) return pool.col_range(place.offset, heads.page_size());
+  const Tensor bytes{pool.data, DType::e4m3, pool.rows, page_bytes(), page_bytes()};
+  return bytes.col_range(place.offset * size_of(dtype_), heads.fp8_page_size());
 }
 
 int64_t CacheLayout::sequence_pages(int64_t length, int64_t chunk) const {

@@ -14,6 +14,7 @@ struct NoState {};
 /// Keys and values for every token that is in the window.
 struct PagedKv {
   Heads heads;
+  bool in_fp8 = false;
 };
 
 /// A page, and each sublayer's recurrent state, are multiples of this. So an aligned row never crosses a page.
@@ -82,10 +83,14 @@ class CacheLayout {
   /// The page table of a sublayer with `PagedKv`.
   int64_t table_of(size_t sublayer) const { return places_.at(sublayer).table; }
 
+  /// [pages, its page size]: what such a sublayer, or one that shares its keys, has of the pool.
+  Tensor kv_pages(const Tensor& pool, size_t sublayer, const Heads& heads) const;
+
  private:
   struct Place {
     int64_t table = 0;
     int64_t offset = 0;
+    bool in_fp8 = false;
   };
 
   DType dtype_;
@@ -127,7 +132,7 @@ struct CacheAccess {
 
   KvAccess kv(size_t sublayer, const Heads& heads) const {
     KvAccess own = tables[layout->table_of(sublayer)];
-    own.cache = pool.col_range(layout->offset_of(sublayer), heads.page_size());
+    own.cache = layout->kv_pages(pool, sublayer, heads);
     return own;
   }
 };

@@ -10,6 +10,9 @@ namespace onefit {
 CacheLayout ModelConfig::cache_layout(int64_t page_bytes) const {
   std::vector<StateSpec> states = spec.states();
   states.insert(states.end(), mtp_states.begin(), mtp_states.end());
+  for (StateSpec& state : states) {
+    if (auto* paged = std::get_if<PagedKv>(&state)) paged->in_fp8 = fp8_cache;
+  }
   return {states, compute_dtype, page_bytes};
 }
 

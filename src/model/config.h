@@ -26,6 +26,7 @@ struct ModelConfig {
   Formats quantized{};
   bool compact_moments = false;  ///< AdamW keeps them in 8 bits.
   Offload offload = Offload::nothing;
+  bool fp8_cache = false;
   AdapterSlots slots{};
   int replicas = 1;
   /// Whether the loss and the activations are scaled to stay in fp16's range. The CPU does so if fp16 is named, though

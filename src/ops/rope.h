@@ -22,7 +22,11 @@ struct Heads {
   int64_t query_cols() const { return int64_t{query} * dim; }
   int64_t kv_cols() const { return int64_t{kv} * dim; }
   int64_t page_size() const { return 2 * kv_cols() * kPageTokens; }
-  bool is_cache(const Tensor& t, DType dtype) const { return t.dtype == dtype && t.cols == page_size(); }
+  /// In bytes, with the [scales](fp8_cache.h).
+  int64_t fp8_page_size() const { return page_size() + int64_t{2} * kv * kPageTokens; }
+  bool is_cache(const Tensor& t, DType dtype) const {
+    return t.dtype == DType::e4m3 ? t.cols == fp8_page_size() : t.dtype == dtype && t.cols == page_size();
+  }
   ONEFIT_SHARED int group() const { return query / kv; }
   ONEFIT_SHARED float scale() const { return query_scale > 0 ? query_scale : 1 / sqrtf(static_cast<float>(dim)); }
   ONEFIT_SHARED int first_visible(int position) const {

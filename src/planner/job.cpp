@@ -127,6 +127,8 @@ Job open_job(const ModelOptions& model, const EngineOptions& options, bool train
   if (job.source.name.empty()) job.source.name = model.folder.string();
   job.model_config.trainable = trainable;
   job.model_config.slots = choose_slots(options, job.model_config);
+  require_one_of("kv_cache_dtype", options.kv_cache_dtype, {"auto", "fp8", "fp8_e4m3"});
+  job.model_config.fp8_cache = options.kv_cache_dtype != "auto";
   job.grows = !trainable;
   job.weight_seed = options.seed;
   choose_dtypes(job);

@@ -35,6 +35,7 @@ class EngineConfig(Options):
     max_num_batched_tokens: int | None = None
     max_logprobs: int = 20
     enable_prefix_caching: bool = True
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     seed: int = 0
     wait_for_memory: float = 0
     find_limits: bool = False  # Adds to the plan the longest row and the most sequences that the budget allows.

@@ -50,7 +50,7 @@ class LLMConfig(EngineConfig):
         "pipeline_parallel_size": 1,
         **dict.fromkeys(("cpu_offload_gb", "offload_group_size"), 0),
         **dict.fromkeys(("enable_return_routed_experts", "return_sampling_mask"), False),
-        **dict.fromkeys(("convert", "kv_cache_dtype", "lora_dtype", "runner", "tokenizer_mode"), "auto"),
+        **dict.fromkeys(("convert", "lora_dtype", "runner", "tokenizer_mode"), "auto"),
         "kv_cache_memory_bytes": None,
         **dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens", "logits_processors")),
         **dict.fromkeys(("allowed_media_domains", "mm_processor_kwargs", "offload_params", "pooler_config")),

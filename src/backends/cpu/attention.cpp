@@ -1,5 +1,6 @@
 // Attention a block of queries at a time, so that scores take memory in proportion to the length, not its square.
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/kv_cache.h"
 #include "backends/cpu/vector.h"
 #include "ops/attention_tiles.h"
 
@@ -105,13 +106,11 @@ struct CachedKeys {
 
   template <class Body>
   void for_runs(const Block& block, const Body& body) const {
+    CacheReader reader(cache, block.heads, pages);
     for (int first = block.first_key; first < block.end_key; first += kCpuKeyBlock) {
       const Tensor run = matrix_at(buffer, std::min<int64_t>(kCpuKeyBlock, block.end_key - first), block.heads.dim);
-      for (int token = first; token < first + run.rows; ++token) {
-        const float* page = cache.row<float>(pages[token / kPageTokens]);
-        std::copy_n(page + block.heads.page_offset(first_head + block.kv_head(), token), run.cols,
-                    run.row<float>(token - first));
-      }
+      for (int token = first; token < first + run.rows; ++token)
+        std::copy_n(reader.vector(first_head + block.kv_head(), token), run.cols, run.row<float>(token - first));
       body(run, first - block.first_key);
     }
   }
@@ -200,11 +199,11 @@ VECTORISED void paged_attention(const PagedAttention& op, int64_t row, int kv_he
   const int64_t dim = heads.dim;
   const int64_t length = *op.positions.row<int32_t>(row) + 1;
   const int first = heads.first_visible(static_cast<int>(length) - 1);
-  const int32_t* pages = op.pages.row<int32_t>() + *op.page_starts.row<int32_t>(row);
+  CacheReader reader(op.cache, heads, op.pages.row<int32_t>() + *op.page_starts.row<int32_t>(row));
   const float* q = op.q.row<float>(row) + dim * kv_head * heads.group();
   float* out = op.out.row<float>(row) + dim * kv_head * heads.group();
   for (int token = first; token < length; ++token) {
-    const float* key = op.cache.row<float>(pages[token / kPageTokens]) + heads.page_offset(kv_head, token);
+    const float* key = reader.vector(kv_head, token);
     for (int h = 0; h < heads.group(); ++h) scores[h * length + token] = heads.scale() * dot(q + h * dim, key, dim);
   }
   for (int h = 0; h < heads.group(); ++h) {
@@ -213,7 +212,7 @@ VECTORISED void paged_attention(const PagedAttention& op, int64_t row, int kv_he
   }
   std::fill_n(out, heads.group() * dim, 0.F);
   for (int token = first; token < length; ++token) {
-    const float* value = op.cache.row<float>(pages[token / kPageTokens]) + heads.page_offset(heads.kv + kv_head, token);
+    const float* value = reader.vector(heads.kv + kv_head, token);
     for (int h = 0; h < heads.group(); ++h) {
       const float probability = scores[h * length + token];
 #pragma omp simd

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/kv_cache.h"
 #include "backends/cpu/vector.h"
 
 namespace onefit::cpu {
@@ -125,9 +126,7 @@ void run(const Context& context, const NormRope& op) {
     float* out = rope.out.row<float>(index);
     for (int head = 0; head < heads.query + 2 * heads.kv; ++head, out += heads.dim) {
       row.forward(head, out);
-      if (slot < 0 || head < heads.query) continue;
-      std::copy_n(out, heads.dim,
-                  rope.cache.row<float>(slot / kPageTokens) + heads.page_offset(head - heads.query, slot));
+      if (slot >= 0 && head >= heads.query) write_cached(rope.cache, heads, slot, head - heads.query, out);
     }
   });
 }

@@ -2,14 +2,11 @@
 #include <array>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/kv_cache.h"
 #include "backends/cpu/vector.h"
 
 namespace onefit::cpu {
 namespace {
-
-float* cached(const Tensor& cache, const Heads& heads, int head, int32_t slot) {
-  return cache.row<float>(slot / kPageTokens) + heads.page_offset(head, slot);
-}
 
 VECTORISED void rotate_row(const Rope& op, int64_t row) {
   const int64_t half = op.frequencies.cols;
@@ -46,7 +43,7 @@ void run(const Context& context, const Rope& op) {
     const int32_t slot = op.cache ? *op.slots.row<int32_t>(row) : -1;
     const float* from = op.out.row<float>(row) + op.q.cols;
     for (int head = 0; slot >= 0 && head < 2 * op.heads.kv; ++head, from += op.heads.dim) {
-      std::copy_n(from, op.heads.dim, cached(op.cache, op.heads, head, slot));
+      write_cached(op.cache, op.heads, slot, head, from);
     }
   });
 }

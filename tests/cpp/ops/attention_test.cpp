@@ -12,6 +12,7 @@ struct Shape {
   bool has_sinks = false;
   int pairs = heads.dim / 2;  ///< That RoPE rotates.
   float amplitude = 1;
+  bool has_fp8_cache = false;
 };
 
 /// Every size of head with and without a window, and with the other options in turn.
@@ -42,6 +43,22 @@ std::string describe(const Heads& heads) {
 
 Table columns(const Table& x, int64_t first, int64_t count) {
   return {x.rows, count, [&](int64_t i, int64_t j) { return x(i, first + j); }};
+}
+
+/// Keys and values as an FP8 cache keeps them: four significant bits, down to 2^-13 of the largest power of two in the
+/// vector.
+Table as_cached(Table qkv, const Shape& shape) {
+  const int dim = shape.heads.dim;
+  for (int64_t first = 0; shape.has_fp8_cache && first < std::ssize(qkv.values); first += dim) {
+    if (first % qkv.cols < shape.heads.query_cols()) continue;
+    const auto vector = std::span(qkv.values).subspan(first, dim);
+    const int top = std::ilogb(std::ranges::max(vector, {}, [](double x) { return std::abs(x); }));
+    for (double& x : vector) {
+      const int last_bit = std::max(std::ilogb(x), top - 13) - 3;
+      x = std::ldexp(std::nearbyint(std::ldexp(x, -last_bit)), last_bit);
+    }
+  }
+  return qkv;
 }
 
 /// Attention and its gradients, from the definition.
@@ -207,12 +224,25 @@ class AttentionTest : public OpTest {
   void compare_decoding(const Shape& shape, Cached cached, const std::vector<std::pair<int, int>>& queries,
                         const std::vector<SharedPrefix>& shared, bool appends);
 
+  /// For an FP8 cache they differ in size, so that each vector's own scale matters.
+  Table random_tokens(const Shape& shape, const Cached& cached) {
+    const Heads& heads = shape.heads;
+    const Table qkv = get(random(std::ssize(cached.slots), heads.query_cols() + 2 * heads.kv_cols()));
+    if (!shape.has_fp8_cache) return qkv;
+    return {qkv.rows, qkv.cols,
+            [&](int64_t i, int64_t j) { return std::ldexp(qkv(i, j), -static_cast<int>((i + j / heads.dim) % 3)); }};
+  }
+
   /// Fills a cache with all rows of `qkv` but those that are `left_out`.
   Tensor fill_cache(const Shape& shape, const Cached& cached, const Table& qkv, const std::vector<int>& left_out = {}) {
     std::vector<int> slots = cached.slots;
     for (const int row : left_out) slots[row] = -1;
     Rope rope = rope_for(shape, put(qkv), cached.positions);
     rope.cache = blank(Cached::kPages, shape.heads.page_size());
+    if (shape.has_fp8_cache) {
+      const Heads& heads = shape.heads;
+      rope.cache = {rope.cache.data, DType::e4m3, Cached::kPages, heads.fp8_page_size(), heads.fp8_page_size()};
+    }
     rope.slots = records(slots);
     run(rope);
     return rope.cache;
@@ -290,12 +320,12 @@ void AttentionTest::compare_prefill(const Shape& shape, bool has_spans) {
     rows.insert(rows.end(), cached.rows.back().begin() + begin, cached.rows.back().end());
     starts.push_back(static_cast<int>(rows.size()));
   }
-  const Table qkv = get(random(std::ssize(cached.slots), heads.query_cols() + 2 * heads.kv_cols()));
+  const Table qkv = random_tokens(shape, cached);
   const Tensor sinks = sinks_for(shape);
   const std::vector<int> lookahead = has_spans ? spans_in(starts) : std::vector<int>(rows.size());
   const Rope rope = rope_for(shape, put(qkv), cached.positions);
   run(rope);
-  Reference expected(get(rope.out), {0, 0}, heads, get_if(sinks));
+  Reference expected(as_cached(get(rope.out), shape), {0, 0}, heads, get_if(sinks));
   for (size_t i = 0; i < chunks.size(); ++i) {
     for (int at = starts[i]; at < starts[i + 1]; ++at) {
       const int position = cached.positions[rows[at]];
@@ -324,9 +354,9 @@ void AttentionTest::compare_decoding(const Shape& shape, Cached cached, const st
   const Heads& heads = shape.heads;
   SCOPED_TRACE(describe(heads));
   const Arena::Scope scope(device().arena());
-  const Table qkv = get(random(std::ssize(cached.slots), heads.query_cols() + 2 * heads.kv_cols()));
+  const Table qkv = random_tokens(shape, cached);
   const Tensor sinks = sinks_for(shape);
-  Reference expected(with_rope(shape, qkv, cached.positions), {0, 0}, heads, get_if(sinks));
+  Reference expected(as_cached(with_rope(shape, qkv, cached.positions), shape), {0, 0}, heads, get_if(sinks));
   std::vector<int> rows;
   for (const auto& [sequence, position] : queries) {
     rows.push_back(cached.rows[sequence][position]);
@@ -416,6 +446,25 @@ TEST_P(AttentionTest, DecodingTakesSeveralQueriesOfASequence) {
     cached.add(first + group.rows);
   }
   for (const Shape& shape : kShapes) compare_decoding(shape, cached, queries, shared, false);
+}
+
+// With no rotation the oracle and the kernel round the very same numbers.
+TEST_P(AttentionTest, Fp8CacheInPrefillAndDecoding) {
+  Cached cached;
+  std::vector<std::pair<int, int>> queries;
+  std::vector<SharedPrefix> shared;
+  for (const auto& [length, group] :
+       {std::pair{1, SharedPrefix{0, 1, 0}}, {700, {1, 1, 0}}, {161, {2, 2, 10}}, {190, {2, 2, 10}}}) {
+    queries.emplace_back(cached.rows.size(), length - 1);
+    cached.add(length, std::ssize(shared) > group.first_row ? group.pages * kPageTokens : 0);
+    shared.push_back(group);
+  }
+  for (Shape shape : kShapes) {
+    shape.has_fp8_cache = true;
+    shape.pairs = 0;
+    compare_prefill(shape, false);
+    compare_decoding(shape, cached, queries, shared, true);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, AttentionTest, testing::ValuesIn(settings()), name_of_setting);

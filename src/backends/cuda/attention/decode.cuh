@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/attention/attention.h"
-#include "backends/cuda/attention/norm_rope.cuh"
+#include "backends/cuda/attention/kv_cache.cuh"
 #include "backends/cuda/attention/scores.cuh"
 #include "ops/attention_tiles.h"
 
@@ -35,7 +35,8 @@ struct Decode {
   static constexpr int kPrefetchBytes = 12 * kMiB;  // in all; more would leave the L2 cache before it is read
   static constexpr int kLeastPrefixPages = 8;       // with fewer, another block does not repay its merging
 
-  Matrix<T> out, q, cache;
+  Matrix<T> out, q;
+  KvCache<T> cache;
   const int32_t *positions, *page_starts, *pages;
   const int32_t* slots;  ///< With these, the main kernel appends to the cache.
   const SharedPrefix* shared;
@@ -54,7 +55,7 @@ struct Decode {
   Decode(const Context& context, const PagedAttention& op)
       : out(op.out),
         q(op.q),
-        cache(op.cache),
+        cache(op.cache, op.heads),
         positions(op.positions.row<int32_t>()),
         page_starts(op.page_starts.row<int32_t>()),
         pages(op.pages.row<int32_t>()),
@@ -69,7 +70,7 @@ struct Decode {
         split_partials(context.scratch<float>()),
         prefix_partials(split_partials + tiles.split_partials * partial_floats(heads.dim)),
         counters(context.counters),
-        page_bytes(narrow(kPageTokens * heads.dim * sizeof(T))) {}
+        page_bytes(narrow(kPageTokens * heads.dim * size_of(op.cache.dtype))) {}
 
   __device__ HeadSlice head_slice() const {
     const int slice = blockIdx.x % tiles.slices, pair = blockIdx.x / tiles.slices, kv_head = pair % heads.kv;
@@ -97,13 +98,13 @@ struct Decode {
     const T* weight = threadIdx.x == 0 ? rope.query_weight : rope.key_weight;
     if (blockIdx.x == 0 && threadIdx.x < 2 && weight != nullptr) prefetch_l2(weight, heads.dim * sizeof(T));
     if (threadIdx.x >= min(2 * count, kPrefetchBytes / page_bytes / blocks)) return;
-    prefetch_l2(cache[table[threadIdx.x / 2]] + heads.page_offset(kv_head + threadIdx.x % 2 * heads.kv, 0), page_bytes);
+    cache.prefetch(table[threadIdx.x / 2], kv_head + threadIdx.x % 2 * heads.kv);
   }
 
   /// By the whole block: calls `put(index, col, pairs)` for the chunks of `count` heads, after `rope`. `where(index)`
-  /// is the row and the head, counted through q, k and v.
+  /// is the row and the head, counted through q, k and v. Keys and values go to `slot` of the cache instead.
   template <class Where, class Put>
-  __device__ __forceinline__ void read_heads(int count, const Where& where, const Put& put) const {
+  __device__ __forceinline__ void read_heads(int count, const Where& where, const Put& put, int slot = -1) const {
     if (!is_fused) {
       for (int i = 8 * threadIdx.x; i < count * heads.dim; i += 8 * blockDim.x) {
         const auto [row, head] = where(i / heads.dim);
@@ -115,7 +116,8 @@ struct Decode {
       const int index = (first + threadIdx.x % kWarp) / rope.lanes;
       const auto [row, head] = where(min(index, count - 1));
       const LanePairs result = rope.forward(row, head);
-      if (index >= count) continue;
+      if (slot >= 0) cache.append(rope, index < count && head >= heads.query ? slot : -1, head - heads.query, result);
+      if (index >= count || head >= heads.query) continue;
       rope.for_own([&](int, const PackPair& at) {
         put(index, at.first, paired<T>(result.x));
         put(index, at.second, paired<T>(result.y));

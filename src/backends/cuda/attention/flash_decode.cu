@@ -48,6 +48,35 @@ struct Merged {
   }
 };
 
+/// One head's keys or values in a page. Eight numbers are read as they lie, and widened only when they are used.
+template <class T, bool kIsFp8>
+struct HeadPage {
+  using Element = std::conditional_t<kIsFp8, uint8_t, T>;
+  using Eight = std::conditional_t<kIsFp8, EightCodes, Pairs>;
+
+  const Element* vectors;
+  const uint8_t* exponents;
+
+  __device__ __forceinline__ HeadPage(const KvCache<T>& cache, int page, int head)
+      : vectors(cache.template vector<Element>(page, head, 0)), exponents(cache.exponent(page, head, 0)) {}
+
+  /// Zeros unless it is `real`, and likewise its exponent.
+  __device__ __forceinline__ Eight read(bool real, int offset) const {
+    return real ? *reinterpret_cast<const Eight*>(vectors + offset) : Eight{};
+  }
+  __device__ __forceinline__ uint8_t exponent(bool real, int token) const {
+    return kIsFp8 && real ? exponents[token] : 0;
+  }
+
+  __device__ __forceinline__ static Pairs widen(const Eight& numbers, uint8_t exponent) {
+    if constexpr (kIsFp8) {
+      return widen_cached<T>(numbers, scale_pair<T>(exponent));
+    } else {
+      return numbers;
+    }
+  }
+};
+
 /// One warp's online softmax. Scores are [head, token], as the MMA with the values wants them; the accumulator is
 /// [dimension, head].
 template <class T, int kDim>
@@ -62,13 +91,19 @@ struct WarpAttention {
   float row_max = kBeforeScores, row_sum = 0;  // of head g
 
   /// Takes the page's tokens from `begin` to `end`. The others may hold anything, and are not read.
-  __device__ __forceinline__ void add(const T* keys, const T* values, int begin, int end, const ScoreScale& scale) {
+  template <class Page>
+  __device__ __forceinline__ void add(const Page& keys, const Page& values, int begin, int end,
+                                      const ScoreScale& scale) {
     const auto seen = [=](int token) { return token >= begin && token < end; };
-    const auto read = [&](const T* from, int token, int col) {
-      return load_pairs_if(seen(token) && col < dim, from + token * dim + col);
+    const auto read = [&](const Page& from, int token, int col) {
+      return from.read(seen(token) && col < dim, token * dim + col);
     };
     const auto my_token = [this](int i) { return 2 * t + i % 2 + i / 2 * 8; };
-    Pairs value[4][kSpan / 64];
+    const uint8_t key_exponents[2] = {keys.exponent(seen(g), g), keys.exponent(seen(g + 8), g + 8)};
+    uint8_t value_exponents[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) value_exponents[i] = values.exponent(seen(my_token(i)), my_token(i));
+    typename Page::Eight value[4][kSpan / 64];
     const auto read_values = [&](int first) {
 #pragma unroll
       for (int i = 0; i < kSpan / 16; ++i)
@@ -78,15 +113,15 @@ struct WarpAttention {
     Floats<4> qk[2] = {};
 #pragma unroll
     for (int first = 0; first < kDim; first += kSpan) {
-      Pairs key[2][kSpan / 32];
+      typename Page::Eight key[2][kSpan / 32];
 #pragma unroll
       for (int i = 0; i < kSpan / 16; ++i) key[i % 2][i / 2] = read(keys, g + i % 2 * 8, first + i / 2 * 32 + t * 8);
       if (first + kSpan == kDim) read_values(0);
 #pragma unroll
       for (int chunk = 0; chunk < kSpan / 32; ++chunk) {
         const Pairs own = load_pairs(query + first + 32 * chunk + 8 * t);
-        mma<T>(qk[0], own, Pairs{}, key[0][chunk]);
-        mma<T>(qk[1], own, Pairs{}, key[1][chunk]);
+        mma<T>(qk[0], own, Pairs{}, Page::widen(key[0][chunk], key_exponents[0]));
+        mma<T>(qk[1], own, Pairs{}, Page::widen(key[1][chunk], key_exponents[1]));
       }
     }
     Floats<4> scores{qk[0][0], qk[0][1], qk[1][0], qk[1][1]};
@@ -107,9 +142,10 @@ struct WarpAttention {
       if (i > 0 && in_span == 0) read_values(16 * i);
       for_elements(acc[i], [&](float& sum, int j) { sum *= rescales[j % 2]; });
       // Each word has two dimensions of one token; the MMA wants two tokens of one dimension.
-      const auto pair = [&](int first, int pick) {
-        return __byte_perm(value[first][in_span / 4][i % 4], value[first + 1][in_span / 4][i % 4], pick);
+      const auto word = [&](int token) {
+        return Page::widen(value[token][in_span / 4], value_exponents[token])[i % 4];
       };
+      const auto pair = [&](int first, int pick) { return __byte_perm(word(first), word(first + 1), pick); };
       mma<T>(acc[i], pair(0, 0x5410), pair(0, 0x7632), pair(2, 0x5410), pair(2, 0x7632), early, late);
     }
   }
@@ -143,11 +179,7 @@ __device__ __forceinline__ void prepare(const Decode<T>& op, const HeadSlice& sl
       [&](int index) {
         return int2{slice.row, index < slice.heads ? slice.first_head + index : heads.query + of_cache(index)};
       },
-      [&](int index, int col, const Pairs& x) {
-        T* to = index < slice.heads ? queries[index]
-                                    : op.cache[slot / kPageTokens] + heads.page_offset(of_cache(index), slot);
-        store_pairs(to + col, x);
-      });
+      [&](int index, int col, const Pairs& x) { store_pairs(queries[index] + col, x); }, slot);
   __syncthreads();
 }
 
@@ -187,7 +219,7 @@ __device__ __forceinline__ void merge(const Decode<T>& op, const HeadSlice& slic
   });
 }
 
-template <class T, int kDim>
+template <class T, int kDim, bool kIsFp8>
 __device__ __forceinline__ void attend(const Decode<T>& op, int idle_splits) {
   __shared__ alignas(16) Queries<T, kDim> queries;
   extern __shared__ __align__(16) float of_warps[];
@@ -214,13 +246,10 @@ __device__ __forceinline__ void attend(const Decode<T>& op, int idle_splits) {
   if (op.shared == nullptr) pdl_wait();
   prepare<T, kDim>(op, slice, slot, queries);
   WarpAttention<T, kDim> mine{queries[lane_row()], heads.dim};
-  const int key_offset = heads.page_offset(slice.kv_head, 0),
-            value_offset = heads.page_offset(heads.kv + slice.kv_head, 0);
   for (; page < to; page += warps) {
-    const T* memory = op.cache[next];
+    const HeadPage<T, kIsFp8> keys(op.cache, next, slice.kv_head), values(op.cache, next, heads.kv + slice.kv_head);
     if (page + warps < to) next = pages[page + warps];
-    mine.add(memory + key_offset, memory + value_offset, begin - page * kPageTokens, end - page * kPageTokens,
-             op.scale);
+    mine.add(keys, values, begin - page * kPageTokens, end - page * kPageTokens, op.scale);
   }
   mine.write(of_warps + warp * op.tiles.slice_heads * partial_floats(heads.dim), slice.heads);
   __syncthreads();
@@ -228,10 +257,10 @@ __device__ __forceinline__ void attend(const Decode<T>& op, int idle_splits) {
   merge(op, slice, of_warps, splits, prefix.splits);
 }
 
-template <class T, int kDim>
+template <class T, int kDim, bool kIsFp8>
 __global__ void __launch_bounds__(256, kDim > 128 ? 1 : 2)
     flash_decode(const __grid_constant__ Decode<T> op, int idle_splits) {
-  if constexpr (kIsCompiled<T>) attend<T, kDim>(op, idle_splits);
+  if constexpr (kIsCompiled<T>) attend<T, kDim, kIsFp8>(op, idle_splits);
 }
 
 template <class T, int kDim>
@@ -244,7 +273,7 @@ void launch_decode(const Context& context, const PagedAttention& op) {
   const int idle_splits = narrow(context.target.processors / blocks);
   const int splits = std::min(decode.tiles.splits,
                               splits_for(narrow(ceil_div(op.max_length, kPageTokens)), narrow(warps), idle_splits));
-  launch(context, flash_decode<T, kDim>,
+  launch(context, decode.cache.is_fp8 ? flash_decode<T, kDim, true> : flash_decode<T, kDim, false>,
          {{blocks_for(blocks, 1), blocks_for(splits, 1)},
           blocks_for(warps * kWarp, 1),
           static_cast<size_t>(warps * warp_bytes)},

@@ -2,13 +2,15 @@
 // of queries of one head.
 #include "backends/cuda/attention/flash.cuh"
 #include "backends/cuda/attention/forward.cuh"
+#include "backends/cuda/attention/kv_cache.cuh"
 
 namespace onefit::cuda {
 namespace {
 
 template <class T>
 struct Arguments {
-  Matrix<T> q, k, v, cache;
+  Matrix<T> q, k, v;
+  KvCache<T> cache;
   const int32_t* pages;
   const ForwardWork* work_tiles;
   Segments segments;
@@ -30,12 +32,11 @@ __device__ __forceinline__ void attend(const Arguments<T>& op, const ForwardWork
 
   const auto fill = [&](typename Own::Keys& to, int index, bool is_values) {
     const KeyTile tile = work.key_tile(index, Own::kKeys);
-    const auto source = [&](int key) -> const T* {
-      const unsigned row = tile.row + key;
-      if (!op.cache) return (is_values ? op.v : op.k)[row] + kv_head * heads.dim;
-      return op.cache[op.pages[work.page_table + row / kPageTokens]] +
-             heads.page_offset(kv_head + (is_values ? heads.kv : 0), row % kPageTokens);
-    };
+    if (op.cache) {
+      return op.cache.template fill<Own::kThreads>(to, op.pages + work.page_table + tile.row / kPageTokens,
+                                                   kv_head + (is_values ? heads.kv : 0), tile.count);
+    }
+    const auto source = [&](int key) { return (is_values ? op.v : op.k)[tile.row + key] + kv_head * heads.dim; };
     to.template fill<Own::kThreads>(source, tile.count, heads.dim);
   };
   const auto hide = [&](auto& scores, int index, int query) {
@@ -89,8 +90,15 @@ void run_flash(const Context& context, const Forward& op) {
                   static_cast<size_t>(tiles.shared_bytes(dim))};
   with_padded_head(op.q.dtype, op.heads, [&]<class T, int kDim>() {
     launch(context, flash_forward<T, kDim>, grid,
-           Arguments<T>{op.q, op.k, op.v, op.cache, op.pages.row<int32_t>(), work_tiles, division.segments,
-                        ScoreScale(op.heads), ForwardOutput<T>(op)});
+           Arguments<T>{op.q,
+                        op.k,
+                        op.v,
+                        {op.cache, op.heads},
+                        op.pages.row<int32_t>(),
+                        work_tiles,
+                        division.segments,
+                        ScoreScale(op.heads),
+                        ForwardOutput<T>(op)});
   });
 }
 

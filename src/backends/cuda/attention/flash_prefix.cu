@@ -33,11 +33,8 @@ __device__ __forceinline__ void attend(const Decode<T>& op) {
 
   const int keys = count * kPageTokens;
   const auto fill = [&](typename Own::Keys& to, int index, bool is_values) {
-    const auto source = [&](unsigned key) -> const T* {
-      return op.cache[pages[(index * Own::kKeys + key) / kPageTokens]] +
-             heads.page_offset(slice.kv_head + (is_values ? heads.kv : 0), key % kPageTokens);
-    };
-    to.template fill<Own::kThreads>(source, keys - index * Own::kKeys, heads.dim);
+    op.cache.template fill<Own::kThreads>(to, pages + index * (Own::kKeys / kPageTokens),
+                                          slice.kv_head + (is_values ? heads.kv : 0), keys - index * Own::kKeys);
   };
   const auto hide = [&](auto& scores, int index, int) {
     if (const int left = keys - index * Own::kKeys; left < Own::kKeys)

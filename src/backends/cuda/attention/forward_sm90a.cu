@@ -2,8 +2,9 @@
 //
 // A thread block takes some units of one KV head, in rounds. In a round each consumer warpgroup has one unit, and all
 // go through the same keys. They never wait for each other: some have the tensor cores while others do their softmax. A
-// further warpgroup, the producer, loads K and V by TMA.
+// further warpgroup, the producer, loads K and V by TMA, or widens them from an FP8 cache.
 #include "backends/cuda/attention/forward.cuh"
+#include "backends/cuda/attention/kv_cache.cuh"
 #include "backends/cuda/wgmma.cuh"
 
 namespace onefit::cuda {
@@ -45,6 +46,7 @@ struct Tiling {
 struct Arguments {
   CUtensorMap k, v;  ///< With `pages`, both are the cache.
   Matrix<Bf16> q;
+  KvCache<Bf16> cache;
   const int32_t* pages;
   const ForwardWork* work_tiles;
   int window;
@@ -99,6 +101,51 @@ __device__ __forceinline__ void producer(typename Tiling<kDim>::Shared& shared, 
           to.tma_load_rows(key % kPanelCols, op.k, page, head * kPageTokens, across * kPanelCols, barrier);
         }
       }
+    }
+  }
+}
+
+/// The whole warpgroup, for an FP8 cache. Each warp has a quarter of the keys, and a lane knows the page and the scale
+/// of one. Codes are fetched into the first of the two chunks that they widen to, so they wait in no register.
+template <int kDim>
+__device__ __forceinline__ void widening_producer(typename Tiling<kDim>::Shared& shared, const Arguments& op,
+                                                  const Units<kDim>& work) {
+  using Own = Tiling<kDim>;
+  constexpr int kWarpKeys = Own::kKeys / 4, kKeyLanes = kDim / 16;
+  const unsigned lane = threadIdx.x % kWarp, first_key = threadIdx.x / kWarp % 4 * kWarpKeys;
+  const unsigned col = lane % kKeyLanes * 16;
+  RingPosition<Own::kStages> at;
+  for (int first = 0; first < work.units; first += Own::kConsumers) {
+    const Interval tiles = work.tiles_of_round(first);
+#pragma unroll 1
+    for (int step = 2 * tiles.first; step <= 2 * tiles.last + 1; ++step, ++at) {
+      const KeyTile tile = work.key_tile(step / 2, Own::kKeys);
+      const int own = first_key + lane % kWarpKeys, head = work.kv_head + step % 2 * op.cache.heads.kv;
+      const int page = own < tile.count ? op.pages[work.page_table + (tile.row + own) / kPageTokens] : -1;
+      const uint8_t exponent = page < 0 ? 0 : *op.cache.exponent(page, head, own);
+      const auto for_chunks = [&](const auto& body) {
+#pragma unroll 1
+        for (unsigned i = lane / kKeyLanes; i < kWarpKeys; i += kWarp / kKeyLanes) {
+          const unsigned key = first_key + i;
+          Panel& panel = shared.stages[at.stage].at(step % 2, key / kPanelCols, col / kPanelCols);
+          body(i, panel.chunk(key % kPanelCols, col % kPanelCols / 8),
+               panel.chunk(key % kPanelCols, col % kPanelCols / 8 + 1));
+        }
+      };
+      shared.is_empty[at.stage].wait(at.phase - 1);
+      for_chunks([&](unsigned i, Pairs& low, Pairs&) {
+        const int its = __shfl_sync(kFullMask, page, i);
+        copy_async(low, op.cache.vector<uint8_t>(max(its, 0), head, i % kPageTokens) + col, its >= 0);
+      });
+      wait_for_copies();
+      for_chunks([&](unsigned i, Pairs& low, Pairs& high) {
+        const uint32_t scales = __shfl_sync(kFullMask, scale_pair<Bf16>(exponent), i);
+        const Pairs codes = low;
+        low = widen_cached<Bf16>({codes[0], codes[1]}, scales);
+        high = widen_cached<Bf16>({codes[2], codes[3]}, scales);
+      });
+      fence_proxy_async();
+      shared.is_full[at.stage].warp_arrives();
     }
   }
 }
@@ -226,7 +273,7 @@ __global__ void __launch_bounds__(Tiling<kDim>::kThreads, 1) attention_forward(c
   using Own = Tiling<kDim>;
   auto& shared = shared_as<typename Own::Shared>();
   if (threadIdx.x < Own::kStages)
-    shared.is_full[threadIdx.x].init(1), shared.is_empty[threadIdx.x].init(4 * Own::kConsumers);
+    shared.is_full[threadIdx.x].init(op.cache.is_fp8 ? 4 : 1), shared.is_empty[threadIdx.x].init(4 * Own::kConsumers);
   pdl_wait();
   const Heads& heads = op.output.heads;
   // In shared memory it takes no registers from the main loop.
@@ -237,6 +284,7 @@ __global__ void __launch_bounds__(Tiling<kDim>::kThreads, 1) attention_forward(c
   if (work.units == 0) return;
   if (const int role = warpgroup(); role == Own::kConsumers) {
     setmaxnreg_dec<32>();
+    if (op.cache.is_fp8) return widening_producer<kDim>(shared, op, work);
     if (threadIdx.x % kWarpgroupThreads < kWarp) producer<kDim>(shared, op, work);
   } else {
     setmaxnreg_inc<Own::kRegisters>();
@@ -251,10 +299,14 @@ void launch_forward(const Context& context, const Forward& op) {
   const int64_t all_rounds = op.q.rows / kQueries * heads.query / Own::kConsumers;
   const int rounds = narrow(std::clamp<int64_t>(all_rounds / (4 * context.target.processors), 1, kMaxRounds));
   const ForwardDivision division(op, kQueries, Own::kKeys, heads.group(), rounds * Own::kConsumers);
-  const CUtensorMap k = op.cache ? tensor_map_of_rows(op.cache, kDim, kPageTokens) : tensor_map(op.k);
+  const KvCache<Bf16> cache(op.cache, heads);
+  const CUtensorMap k = cache.is_fp8 ? CUtensorMap{}
+                        : op.cache   ? tensor_map_of_rows(op.cache, kDim, kPageTokens)
+                                     : tensor_map(op.k);
   const Arguments arguments{k,
                             op.cache ? k : tensor_map(op.v),
                             op.q,
+                            cache,
                             op.pages.row<int32_t>(),
                             schedule(context, division, heads.kv),
                             division.segments.window,

@@ -1,5 +1,6 @@
 // Generic attention, for fp32 and for head sizes that are no multiple of 8. A warp serves one vector, so it is slow.
 #include "backends/cuda/attention/attention.h"
+#include "backends/cuda/attention/kv_cache.cuh"
 #include "backends/cuda/attention/segments.cuh"
 
 namespace onefit::cuda {
@@ -81,7 +82,8 @@ struct Item {
 /// Without segments it is a decoding step, each of whose rows has a page table.
 template <class T>
 struct Problem {
-  Matrix<T> out, q, k, v, cache;
+  Matrix<T> out, q, k, v;
+  KvCache<T> cache;
   float* lse;
   const float* sinks;
   const int32_t *positions, *page_starts, *pages;
@@ -94,7 +96,7 @@ struct Problem {
         q(op.q),
         k(op.k),
         v(op.v),
-        cache(op.cache),
+        cache(op.cache, op.heads),
         lse(op.lse.row<float>()),
         sinks(op.sinks.row<float>()),
         positions(op.positions.row<int32_t>()),
@@ -108,6 +110,14 @@ struct Problem {
     return Vector::from(matrix[row] + head * heads.dim, heads.dim);
   }
 
+  __device__ Vector cached(int page, int head, int token) const {
+    if (!cache.is_fp8) return Vector::from(cache.vector(page, head, token), heads.dim);
+    Vector vector = Vector::from(cache.template vector<uint8_t>(page, head, token), heads.dim);
+    const float scale = cache_scale(*cache.exponent(page, head, token));
+    for (float& item : vector.items) item = scale * widen_e4m3(static_cast<uint8_t>(item));
+    return vector;
+  }
+
   /// Calls `body(score, key, value)` for all that a query sees.
   template <class Body>
   __device__ void for_keys(Item item, const Body& body) const {
@@ -118,8 +128,7 @@ struct Problem {
       const int head = item.head / heads.group();
       if (!cache)
         return at(packed, token < before ? segments.starts[parent] + token : item.row - position + token, head);
-      const T* page = cache[pages[page_starts[segment] + token / kPageTokens]];
-      return Vector::from(page + heads.page_offset(first_head + head, token), heads.dim);
+      return cached(pages[page_starts[segment] + token / kPageTokens], first_head + head, token);
     };
     const Vector query = at(q, item.row, item.head);
     for (int token = heads.first_visible(position); token <= position + segments.ahead(item.row); ++token) {

@@ -1,5 +1,5 @@
 // QK-norm with RoPE and the write to the KV cache, and its backward pass.
-#include "backends/cuda/attention/norm_rope.cuh"
+#include "backends/cuda/attention/kv_cache.cuh"
 
 namespace onefit::cuda {
 namespace {
@@ -7,8 +7,8 @@ namespace {
 constexpr int kThreads = 256;
 
 template <class T, int N>
-__global__ void __launch_bounds__(kThreads)
-    norm_rope(const __grid_constant__ HeadOp<T, N> op, Matrix<T> out, Matrix<T> cache, const int32_t* slots, int rows) {
+__global__ void __launch_bounds__(kThreads) norm_rope(const __grid_constant__ HeadOp<T, N> op, Matrix<T> out,
+                                                      KvCache<T> cache, const int32_t* slots, int rows) {
   if (!kIsCompiled<T>) return;
   const Heads& heads = op.heads;
   const unsigned count = heads.query + 2 * heads.kv;
@@ -18,9 +18,8 @@ __global__ void __launch_bounds__(kThreads)
   pdl_wait();
   const int slot = row >= 0 && cache && head >= heads.query ? slots[row] : -1;
   const LanePairs result = op.forward(max(row, 0), head);
-  if (row < 0) return;
-  op.write(out[row] + head * heads.dim, result);
-  if (slot >= 0) op.write(cache[slot / kPageTokens] + heads.page_offset(head - heads.query, slot), result);
+  if (row >= 0) op.write(out[row] + head * heads.dim, result);
+  cache.append(op, slot, head - heads.query, result);
 }
 
 /// With `kSums`, a block takes many heads, and each group keeps its sums for the two weights in shared memory.
@@ -71,8 +70,8 @@ void run(const Context& context, const NormRope& op) {
   with_packs(rope.q.dtype, is_in_packs(op, rope.out), [&]<class T, int N>() {
     const HeadOp<T, N> heads(op);
     const unsigned blocks = blocks_for(rope.out.count() / rope.heads.dim, kThreads / heads.lanes);
-    launch(context, norm_rope<T, N>, {blocks, kThreads}, heads, rope.out, rope.cache, rope.slots.row<int32_t>(),
-           rope.out.rows);
+    launch(context, norm_rope<T, N>, {blocks, kThreads}, heads, rope.out, KvCache<T>(rope.cache, rope.heads),
+           rope.slots.row<int32_t>(), rope.out.rows);
   });
 }
 

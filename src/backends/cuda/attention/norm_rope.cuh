@@ -105,6 +105,16 @@ struct HeadOp {
     return sum / heads.dim;
   }
 
+  /// Likewise.
+  __device__ __forceinline__ float largest_size(const LanePairs& pairs) const {
+    float size = 0;
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) size = fmaxf(size, fmaxf(fabsf(pairs.x[i]), fabsf(pairs.y[i])));
+    for (int distance = lanes / 2; distance > 0; distance /= 2)
+      size = fmaxf(size, __shfl_xor_sync(kFullMask, size, distance));
+    return size;
+  }
+
   __device__ __forceinline__ float inverse_rms(int head, const LanePairs& in) const {
     const float mean = mean_product(in, in);
     return is_normed(head) ? rsqrtf(mean + epsilon) : 1;

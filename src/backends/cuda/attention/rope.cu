@@ -44,6 +44,7 @@ __global__ void apply_rope(Matrix<T> out, Matrix<T> q, Matrix<T> k, Matrix<T> v,
 }  // namespace
 
 void run(const Context& context, const Rope& op) {
+  if (op.cache && op.cache.dtype == DType::e4m3) return run(context, NormRope{op});
   const bool aligned = rotates_packs(op) && in_packs(op.heads.dim / 2, op.out, op.q, op.k, op.v, op.cache);
   with_packs(op.q.dtype, aligned, [&]<class T, int N>() {
     const auto threads = static_cast<unsigned>(std::min<int64_t>(round_up(op.out.cols / (2 * N), kWarp), 256));
