@@ -27,7 +27,7 @@ void make_hooks(Hooks* self, const Listener& listener, const decltype(Hooks::on_
   const auto on_event = [listener](Event event, Metrics& metrics, TrainerControl& control) {
     metrics = listener(event, metrics, &control);
   };
-  new (self) Hooks{on_event, on_checkpoint, reward, judge, tools, on_advantages, signal_poller(), evaluate_set};
+  new (self) Hooks{on_event, on_checkpoint, reward, judge, tools, on_advantages, signal_poller(), {}, evaluate_set};
 }
 
 void bind_training_options(nb::module_& module) {
