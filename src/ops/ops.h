@@ -11,6 +11,7 @@
 #include "ops/delta_net.h"
 #include "ops/elementwise.h"
 #include "ops/epilogue.h"
+#include "ops/experts.h"
 #include "ops/gemm.h"
 #include "ops/glu.h"
 #include "ops/logits.h"
@@ -28,7 +29,9 @@ using OpVariant =
                  PagedAttention, ScoreLogits, ScoreDivergence, TopLogits, EditLogits, MaskLogits, Sample, SumSquares,
                  AdamW, Collective, Bnb4DequantizeScales, SummarizeShard, ScoreShard, SquareRows, Power, Multiply,
                  GemmEpilogue<Activate>, GemmEpilogue<ActivateBackward>, GemmEpilogue<Rope>, ShortConv,
-                 ShortConvBackward, GatedDeltaNet, GatedDeltaNetBackward, NormRope, NormRopeBackward, Glu, GluBackward>;
+                 ShortConvBackward, GatedDeltaNet, GatedDeltaNetBackward, NormRope, NormRopeBackward, Glu, GluBackward,
+                 Route, CountRouting, BalancingLoss, RouteBackward, FusedRouter, Experts, ExpertsBackward, CacheExperts,
+                 DequantizeExperts>;
 
 /// A struct, so that headers can declare it.
 struct Op : OpVariant {

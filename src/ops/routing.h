@@ -64,7 +64,7 @@ struct RouteBackward {
 ///   normed = RMSNorm(in);  logits = normed · weightᵀ + bias;  route
 struct FusedRouter {
   Route route;
-  Tensor normed;         ///< [tokens, hidden], optional
+  Tensor normed;         ///< [tokens, hidden], optional. It is not `in`.
   Tensor in;             ///< [tokens, hidden], in the compute dtype or fp32
   Tensor weight;         ///< [experts, hidden]
   Tensor norm_weight{};  ///< [1, hidden]. Without it there is no norm.

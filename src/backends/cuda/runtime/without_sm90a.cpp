@@ -1,6 +1,7 @@
 // Stands in for the *_sm90a.cu files in a build without that architecture, where `select_kernel` names none of them.
 #include "backends/cuda/attention/attention.h"
 #include "backends/cuda/gemm/gemm.h"
+#include "backends/cuda/moe/moe.h"
 
 namespace onefit::cuda {
 namespace {
@@ -15,5 +16,14 @@ void run_sm90a(const Context& /*context*/, const GemmEpilogue<ActivateBackward>&
 void run_sm90a(const Context& /*context*/, const GemmEpilogue<Rope>& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const Forward& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const AttentionBackward& /*op*/) { absent(); }
+void run_sm90a(const Context& /*context*/, const GroupedGemm& /*op*/, const Tensor& /*panel*/) { absent(); }
+void run_sm90a(const Context& /*context*/, const GroupedGemm& /*op*/, const Tensor& /*panel*/,
+               const GroupedGlu& /*epilogue*/) {
+  absent();
+}
+void run_sm90a(const Context& /*context*/, const GroupedGemm& /*op*/, const Tensor& /*panel*/,
+               const GroupedGluBackward& /*epilogue*/) {
+  absent();
+}
 
 }  // namespace onefit::cuda
