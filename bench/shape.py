@@ -44,6 +44,9 @@ class Shape:
         self.head = hidden * config["vocab_size"]
         self.adapter = 16 * sum(hidden + width for width in self.widths if width)
         self.bytes = self.body * (1 / 2 + 1 / 64 + 4 / (64 * 256) if nf4 else 2) + 2 * self.head
+        self.is_grouped = "quantization_config" in config
+        if self.is_grouped:
+            self.bytes = self.body * (1 / 2 + 4 / config["quantization_config"]["group_size"]) + 2 * self.head
 
     def _add_attention(self, config: dict[str, Any], layer: int, is_full: bool) -> None:
         heads = config["num_attention_heads"]

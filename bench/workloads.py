@@ -137,7 +137,7 @@ class Planning(Workload):
 
 
 SMALL, MEDIUM, LARGE = "qwen2-0.5b", "llama-3.2-1b", "llama-3.1-8b"
-DEMO = "smollm2-135m"
+DEMO, LARGE_AWQ = "smollm2-135m", "llama-3.1-8b-awq"
 T4_MEMORY = "15095MiB"
 
 WORKLOADS: dict[str, Workload] = {
@@ -149,6 +149,7 @@ WORKLOADS: dict[str, Workload] = {
     "sft-1b-ragged": Sft(MEDIUM, rows=32, ragged=True),
     "sft-8b-nf4": Sft(LARGE, steps=5, nf4=True),
     "sft-8b-nf4-long": Sft(LARGE, rows=1, length=81920, steps=1, nf4=True, budget="24GiB"),
+    "sft-8b-awq": Sft(LARGE_AWQ, steps=5),
     "sft-gemma-2-2b": Sft("gemma-2-2b", steps=7, peer_accumulation=4),
     "sft-gemma-4-e4b": Sft("gemma-4-e4b", steps=6, peer_accumulation=4),
     "sft-qwen3.5-0.8b": Sft("qwen3.5-0.8b", peer_accumulation=2),
@@ -160,7 +161,11 @@ WORKLOADS: dict[str, Workload] = {
     "generate-8b-1-lora": Generate(LARGE, adapter=True),
     "generate-8b-64-lora": Generate(LARGE, adapter=True, prompts=64),
     "generate-8b-1-nf4": Generate(LARGE, nf4=True),
+    "generate-8b-8-nf4": Generate(LARGE, prompts=8, nf4=True),
     "generate-8b-64-nf4": Generate(LARGE, prompts=64, nf4=True),
+    "generate-8b-1-awq": Generate(LARGE_AWQ),
+    "generate-8b-8-awq": Generate(LARGE_AWQ, prompts=8),
+    "generate-8b-64-awq": Generate(LARGE_AWQ, prompts=64),
     "generate-8b-ragged": Generate(LARGE, prompts=256, ragged=True),
     "generate-phi-3-mini-1": Generate("phi-3-mini", prompt=1024, length=64),
     "generate-phi-3-mini-64": Generate("phi-3-mini", prompts=64, prompt=1024, length=64),

@@ -20,8 +20,8 @@ bool is_valid(const FusedLinear& op) {
   };
   int64_t quantized_rows = 0;
   for (const auto& slice : op.quantized) {
-    if (!slice.is_valid() || slice.cols != op.in.cols) return false;
-    quantized_rows += slice.rows;
+    if (!std::visit([&op](const auto& own) { return own.is_valid() && own.cols == op.in.cols; }, slice)) return false;
+    quantized_rows += rows_of(slice);
   }
   return (op.weight || quantized_rows == op.weight.rows) &&
          is(op.weight, op.quantized.empty() ? op.in.dtype : op.weight.dtype, op.out.cols * (op.gated() ? 2 : 1),
@@ -42,7 +42,8 @@ int64_t workspace_of(const FusedLinear& op, const Target& target) {
     return op.in.rows * (normed + kRankSplits * op.lora_a.rows) * size_of(op.in.dtype);
   }
   const int64_t partials = target.processors + ceil_div(op.weight.rows, kQuantizedBand);
-  return kFusedQuantizedRows * (op.lora_a.rows + op.in.cols) * size_of(op.in.dtype) +
+  const int64_t prepared = kQuantizedPassRows * round_up(op.in.cols, kQuantizedStepK);
+  return (prepared + kFusedQuantizedRows * (op.lora_a.rows + op.in.cols)) * size_of(op.in.dtype) +
          partials * kQuantizedPassRows * kQuantizedBand * kFloat;
 }
 

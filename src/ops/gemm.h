@@ -1,10 +1,12 @@
 // GEMM, and the fused linear module of decoding.
 #pragma once
 
+#include <variant>
 #include <vector>
 
 #include "ops/bnb4.h"
 #include "ops/formulas.h"
+#include "ops/int4.h"
 #include "ops/op_info.h"
 
 namespace onefit {
@@ -39,6 +41,13 @@ struct KeepRanks {
   RowAdapters adapters;
 };
 
+/// A quantised matrix that a `FusedLinear` may read as it is.
+using QuantizedMatrix = std::variant<Bnb4Matrix, Int4Matrix>;
+
+inline int64_t rows_of(const QuantizedMatrix& matrix) {
+  return std::visit([](const auto& own) { return own.rows; }, matrix);
+}
+
 /// A whole linear module in one pass over its weights, for the few rows of decoding, where launches cost as much as
 /// bytes. See `can_fuse`. All are in the compute dtype, and all but `out`, `in` and `weight` are optional:
 ///
@@ -55,8 +64,8 @@ struct FusedLinear {
   Tensor norm_weight{};  ///< [1, K]
   float epsilon = 0;
   /// Up to `kMaxSlices` matrices that are stacked in the place of `weight`, which then has a shape but no data.
-  /// Their codebooks have the same entries.
-  std::vector<Bnb4Matrix> quantized{};
+  /// Their codebooks, if they have any, have the same entries.
+  std::vector<QuantizedMatrix> quantized{};
   RowAdapters adapters{};                  ///< For a `KeepRanks` of x · lora_aᵀ.
   float gain_offset = 0;                   ///< Added to each weight of the norm: zero or one.
   Activation function = Activation::silu;  ///< f. See `has_fused_glu`.
@@ -84,9 +93,11 @@ constexpr int64_t kFusedRows = 8;
 /// The same for quantised weights, which cuBLASLt could take only after they are dequantised.
 constexpr int64_t kFusedQuantizedRows = 128;
 
-/// Such a GEMM goes this many input rows at a time, and a block accumulates a band of this many weight rows.
+/// Such a GEMM goes this many input rows at a time, a block accumulates a band of this many weight rows, and it takes
+/// K in these steps.
 constexpr int64_t kQuantizedPassRows = 64;
 constexpr int64_t kQuantizedBand = 256;
+constexpr int64_t kQuantizedStepK = 256;
 
 /// The most splits of K for LoRA's A matrix in decoding.
 constexpr int64_t kRankSplits = 8;

@@ -50,6 +50,21 @@ AttentionKernel select_attention(const AnyAttention& op, const Target& target, K
   return suits ? AttentionKernel::sm90a : AttentionKernel::flash;
 }
 
+/// Whether a GPU's decoding kernels read the slice, in the same launch as the first.
+bool is_decodable(const Bnb4Matrix& slice, const QuantizedMatrix& first) {
+  const auto* other = std::get_if<Bnb4Matrix>(&first);
+  return other != nullptr && slice.block >= 64 && slice.block == other->block &&
+         !slice.nested_scales == !other->nested_scales;
+}
+
+bool is_decodable(const Int4Matrix& slice, const QuantizedMatrix& first) {
+  const auto* other = std::get_if<Int4Matrix>(&first);
+  const bool has_regular_groups =
+      slice.group >= slice.cols || (slice.group >= 32 && std::has_single_bit(static_cast<uint64_t>(slice.group)));
+  return other != nullptr && has_regular_groups && slice.group == other->group && !slice.groups &&
+         !slice.order == !other->order && slice.order_key == other->order_key;
+}
+
 }  // namespace
 
 GemmKernel select_kernel(const MatMul& op, const Target& target, KernelBuild build) {
@@ -83,10 +98,13 @@ EpilogueKernel select_kernel(const GemmEpilogue<Rope>& op, const Target& target,
 bool can_fuse(const Target& target, const FusedLinear& op) {
   if (!op.weight) {
     int64_t rows = 0;
-    for (const auto& slice : op.quantized) rows += slice.codes ? slice.rows : 0;
+    for (const auto& slice : op.quantized) rows += rows_of(slice);
     if (rows != op.weight.rows) return false;
     if (!target.is_gpu()) return op.in.rows <= kFusedRows;
-    const auto in_tiles = [](const auto& slice) { return slice.rows % 16 == 0 && slice.block >= 64; };
+    const auto in_tiles = [&op](const QuantizedMatrix& slice) {
+      return rows_of(slice) % 16 == 0 &&
+             std::visit([&op](const auto& own) { return is_decodable(own, op.quantized[0]); }, slice);
+    };
     return is_half_precision(op.in.dtype) && op.in.rows <= kFusedQuantizedRows && op.in.cols % kDecodeTileK == 0 &&
            op.quantized.size() <= FusedLinear::kMaxSlices && std::ranges::all_of(op.quantized, in_tiles);
   }
@@ -94,8 +112,9 @@ bool can_fuse(const Target& target, const FusedLinear& op) {
          op.in.rows <= kFusedRows && op.in.cols % kDecodeTileK == 0 && op.weight.rows % 16 == 0;
 }
 
-QuantizedKernel select_quantized_kernel(int64_t rows) {
-  return rows <= kGemvRows ? QuantizedKernel::gemv : QuantizedKernel::gemm;
+QuantizedKernel select_quantized_kernel(int64_t rows, DType dtype, const Target& target, KernelBuild build) {
+  if (rows <= kGemvRows) return QuantizedKernel::gemv;
+  return dtype == DType::bf16 && has_sm90a(target, build) ? QuantizedKernel::sm90a : QuantizedKernel::gemm;
 }
 
 bool has_flash_attention(DType dtype, const Heads& heads) { return size_of(dtype) == 2 && heads.dim % 8 == 0; }

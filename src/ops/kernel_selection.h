@@ -45,7 +45,12 @@ enum class EpilogueKernel : uint8_t {
   sm90a,
 };
 
-enum class QuantizedKernel : uint8_t { gemv, gemm };
+/// For four-bit weights of every format.
+enum class QuantizedKernel : uint8_t {
+  gemv,   ///< A block takes its rows of the weights whole.
+  gemm,   ///< Stream-K, with `mma`.
+  sm90a,  ///< Stream-K, with wgmma, in bf16.
+};
 
 /// The sm_90a GEMM: the rows of a cluster's tile, its columns, and the tiles of M that share a pass over `b`.
 constexpr int kSm90aClusterRows = 256;
@@ -54,7 +59,7 @@ constexpr int kSm90aBand = 8;
 
 /// The decoding GEMMs take a K that is a multiple of this.
 constexpr int kDecodeTileK = 64;
-constexpr int kGemvRows = 4;
+constexpr int kGemvRows = 16;
 
 GemmKernel select_kernel(const MatMul& op, const Target& target, KernelBuild build = {});
 EpilogueKernel select_kernel(const GemmEpilogue<Activate>& op, const Target& target, KernelBuild build = {});
@@ -65,7 +70,7 @@ EpilogueKernel select_kernel(const GemmEpilogue<Rope>& op, const Target& target,
 bool can_fuse(const Target& target, const FusedLinear& op);
 
 /// For a pass of a `FusedLinear` with quantised weights over so many rows, at most `kQuantizedPassRows`.
-QuantizedKernel select_quantized_kernel(int64_t rows);
+QuantizedKernel select_quantized_kernel(int64_t rows, DType dtype, const Target& target, KernelBuild build = {});
 
 // Attention.
 

@@ -36,6 +36,8 @@ std::string format(const T& value) {
     return concat(value);
   } else if constexpr (requires { value.has_value(); }) {
     return value ? format(*value) : "none";
+  } else if constexpr (requires { value.valueless_by_exception(); }) {
+    return std::visit([](const auto& held) { return format(held); }, value);
   } else if constexpr (std::ranges::range<T>) {
     for (const auto& item : value) parts.push_back(format(item));
     return concat("[", join(parts), "]");

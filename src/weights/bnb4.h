@@ -45,7 +45,7 @@ class Bnb4Weight {
 
   void set_constants(Device& device) const;
   void dequantize(Device& device, const Tensor& out, int64_t first_row) const;
-  void attach(FusedLinear& op) const { op.quantized.push_back(matrix_); }
+  void attach(FusedLinear& op) const { op.quantized.emplace_back(matrix_); }
 
   int64_t row_step() const;
   int64_t scratch_bytes(const NamedTensor& named) const;

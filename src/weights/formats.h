@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "weights/bnb4.h"
+#include "weights/int4.h"
 
 namespace onefit {
 
@@ -18,9 +19,9 @@ namespace onefit {
 ///
 /// A scheme is a whole `quantization_config` or, for compressed-tensors, one of its `config_groups`, together with
 /// "quant_method" and "format".
-using Format = std::variant<Bnb4Format>;
+using Format = std::variant<Bnb4Format, Int4Format>;
 
-constexpr const char* kReadFormatsText = "bitsandbytes' four bits";
+constexpr const char* kReadFormatsText = "bitsandbytes' four bits, AWQ, GPTQ, compressed-tensors' W4A16";
 
 /// By the name of the module. Those that it lacks are dense.
 using Formats = std::map<std::string, Format>;

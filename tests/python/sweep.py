@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import bitsandbytes.functional as bnb
+import grouped_files
 import oracle
 import peft
 import tiny
 import torch
 import transformers
 from packing import is_projection
+from safetensors.torch import save_file
 
 import onefit
 
@@ -26,12 +28,16 @@ SHAPES = (
     *("gemma-4-e4b", "gemma-4-31b", "granite-3.3-2b", "ministral-3-3b", "olmo-2-1b", "olmo-3-7b"),
     *("qwen3.5-0.8b", "qwen3.5-27b"),
 )
-WEIGHTS = ("lora", "qlora", "full")
+WEIGHTS = ("lora", "qlora", "full", "grouped")
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+GROUPED = tuple(
+    grouped_files.Scheme(*fields)
+    for fields in [("awq", 128), ("gptq", 128, True, "shared"), ("w4a16", 32), ("gptq_v2", 64), ("w4a16", -1, True)]
+)
 GIB = 2**30
 
 # These keep a job to seconds, and let several share a card. Full training writes twelve bytes a parameter.
-_MOST_EMBEDDING = {"lora": 526e6, "qlora": 526e6, "full": 70e6}
+_MOST_EMBEDDING = {"lora": 526e6, "qlora": 526e6, "grouped": 526e6, "full": 70e6}
 _WIDEST_IN_FULL = 2560
 _MOST_TOKENS = 6000
 _MOST_BUDGET = 6 * GIB
@@ -132,6 +138,8 @@ class Trial:
         if "gemma" in self.config.model_type:  # Its scaled, tied embedding would predict each token again.
             model.get_input_embeddings().weight.data *= 0.3
         model.save_pretrained(self.folder / "model")
+        if self.job.weights == "grouped":
+            self._pack_in_groups()
         if self.adapter:
             torch.manual_seed(self.job.seed)
             lora = peft.LoraConfig(r=self.job.rank, lora_alpha=16, target_modules="all-linear")
@@ -140,6 +148,17 @@ class Trial:
                 if "lora_B" in name:
                     torch.nn.init.normal_(weight, std=0.02 * self.job.rank**0.5)
             model.save_pretrained(self.adapter, save_embedding_layers=False)
+
+    def _pack_in_groups(self):
+        """The model's folder gets the values that the packed one stands for."""
+        folder, scheme = self.folder / "model", GROUPED[self.job.seed % len(GROUPED)]
+
+        def is_linear(name, weight):
+            return is_projection(name, weight) and weight.shape[0] % 8 == 0
+
+        stored, values = grouped_files.quantised(folder, scheme, grouped_files.by_hand, is_linear, self.device)
+        grouped_files.with_config(folder, self.folder / "packed", stored, scheme.config())
+        save_file(values, folder / "model.safetensors", {"format": "pt"})
 
     def reference(self, dtype):
         model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -168,7 +187,8 @@ class Trial:
 
         def with_budget(budget):
             quantization = NF4 if self.job.weights == "qlora" else None
-            model = onefit.AutoModelForCausalLM.from_pretrained(self.folder / "model", quantization_config=quantization)
+            folder = self.folder / ("packed" if self.job.weights == "grouped" else "model")
+            model = onefit.AutoModelForCausalLM.from_pretrained(folder, quantization_config=quantization)
             if self.adapter:
                 model = onefit.PeftModel.from_pretrained(model, self.adapter, is_trainable=True)
             return make(model, device=self.device, dtype=self.job.dtype, memory_budget=budget, wait_for_memory=120)

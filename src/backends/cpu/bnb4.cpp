@@ -1,4 +1,4 @@
-// bitsandbytes' four bits: quantising, dequantising, and a GEMM that reads them.
+// bitsandbytes' four bits: quantising and dequantising.
 #include <array>
 #include <cstring>
 #include <numeric>
@@ -55,15 +55,6 @@ class Dequantizer {
   std::array<std::array<float, 2>, 256> pairs_;
 };
 
-VECTORISED void multiply_row(const Tensor& out, const Tensor& in, const FusedLinear& op, int64_t col,
-                             const float* weights) {
-  const float bias = op.bias ? op.bias.row<float>()[col] : 0;
-  for (int64_t row = 0; row < in.rows; ++row) {
-    const float addend = op.addend ? op.addend.row<float>(row)[col] : 0;
-    out.row<float>(row)[col] = dot(in.row<float>(row), weights, in.cols) + bias + addend;
-  }
-}
-
 }  // namespace
 
 void run(const Context& context, const Bnb4Quantize& op) {
@@ -105,20 +96,8 @@ void run(const Context& context, const Bnb4Dequantize& op) {
   });
 }
 
-void gemm_quantized(const Context& context, const Tensor& out, const Tensor& in, const FusedLinear& op) {
-  constexpr int64_t kRows = 64;  // of a task
-  int64_t first_col = 0;
-  for (const Bnb4Matrix& slice : op.quantized) {
-    const Dequantizer dequantizer(slice);
-    context.pool.run(ceil_div(slice.rows, kRows), [&](int64_t task, int thread) {
-      float* weights = context.scratch(0) + thread * in.cols;
-      for (int64_t row = task * kRows; row < std::min(slice.rows, (task + 1) * kRows); ++row) {
-        dequantizer.dequantize(weights, row);
-        multiply_row(out, in, op, first_col + row, weights);
-      }
-    });
-    first_col += slice.rows;
-  }
+RowReader row_reader(const Bnb4Matrix& matrix) {
+  return [dequantizer = Dequantizer(matrix)](float* out, int64_t row) { dequantizer.dequantize(out, row); };
 }
 
 }  // namespace onefit::cpu

@@ -2,8 +2,40 @@
 #include <algorithm>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/vector.h"
 
 namespace onefit::cpu {
+namespace {
+
+VECTORISED void multiply_row(const Tensor& out, const Tensor& in, const FusedLinear& op, int64_t col,
+                             const float* weights) {
+  const float bias = op.bias ? op.bias.row<float>()[col] : 0;
+  for (int64_t row = 0; row < in.rows; ++row) {
+    const float addend = op.addend ? op.addend.row<float>(row)[col] : 0;
+    out.row<float>(row)[col] = dot(in.row<float>(row), weights, in.cols) + bias + addend;
+  }
+}
+
+/// out = in · `op.quantized`ᵀ + `op.bias` + `op.addend`. Each thread dequantises a row at a time, at the workspace's
+/// start.
+void gemm_quantized(const Context& context, const Tensor& out, const Tensor& in, const FusedLinear& op) {
+  constexpr int64_t kRows = 64;  // of a task
+  int64_t first_col = 0;
+  for (const QuantizedMatrix& slice : op.quantized) {
+    const RowReader read = std::visit([](const auto& own) { return row_reader(own); }, slice);
+    const int64_t rows = rows_of(slice);
+    context.pool.run(ceil_div(rows, kRows), [&](int64_t task, int thread) {
+      float* weights = context.scratch(0) + thread * in.cols;
+      for (int64_t row = task * kRows; row < std::min(rows, (task + 1) * kRows); ++row) {
+        read(weights, row);
+        multiply_row(out, in, op, first_col + row, weights);
+      }
+    });
+    first_col += rows;
+  }
+}
+
+}  // namespace
 
 void run(const Context& context, const KeepRanks& op) {
   context.for_rows(op.ranks, [&op](int64_t row) {

@@ -37,9 +37,10 @@ void make_blas_serial();
 /// out = alpha * a · b + beta * out in fp32, on the calling thread.
 void sgemm(const Tensor& out, const Tensor& a, const Tensor& b, Form form, float alpha, float beta);
 
-/// out = in · `op.quantized`ᵀ + `op.bias` + `op.addend`. Each thread dequantises a row at a time, at the workspace's
-/// start.
-void gemm_quantized(const Context& context, const Tensor& out, const Tensor& in, const FusedLinear& op);
+/// Dequantises a row of a matrix. Threads may share it.
+using RowReader = std::function<void(float* out, int64_t row)>;
+RowReader row_reader(const Bnb4Matrix& matrix);
+RowReader row_reader(const Int4Matrix& matrix);
 
 void run(const Context& context, const Fill& op);
 void run(const Context& context, const FillRandom& op);
@@ -52,6 +53,11 @@ void run(const Context& context, const Bnb4Quantize& op);
 void run(const Context& context, const Bnb4QuantizeScales& op);
 void run(const Context& context, const Bnb4DequantizeScales& op);
 void run(const Context& context, const Bnb4Dequantize& op);
+void run(const Context& context, const Int4PackCodes& op);
+void run(const Context& context, const Int4PackScales& op);
+void run(const Context& context, const Int4PackZeros& op);
+void run(const Context& context, const Int4Quantize& op);
+void run(const Context& context, const Int4Dequantize& op);
 void run(const Context& context, const GatherRows& op);
 void run(const Context& context, const ScatterRows& op);
 void run(const Context& context, const SumRows& op);

@@ -1,6 +1,6 @@
 #include <array>
 
-#include "formulas.h"
+#include "four_bit_linear.h"
 #include "ops/codebooks.h"
 
 namespace onefit::test {
@@ -95,50 +95,16 @@ TEST_P(OpTest, QuantizeRoundsToTheNearestEntry) {
   }
 }
 
-TEST_P(OpTest, FusedLinearReadsFourBits) {
-  for (const auto& [rows, width, size_k, ranks] : {std::array{1, 16, 64, 0},
-                                                   {8, 48, 2624, 24},
-                                                   {3, 32, 4352, 264},
-                                                   {13, 16, 320, 8},
-                                                   {30, 48, 192, 0},
-                                                   {70, 80, 2112, 48},
-                                                   {4, 1600, 576, 16},
-                                                   {20, 400, 4160, 16}}) {
-    for (const bool gated : {false, true}) {
-      const Arena::Scope scope(device().arena());
-      const double small = 1 / std::sqrt(size_k);
-      Quantizer quantizer(device());
-      std::vector<Bnb4Matrix> slices;
-      Table weights(0, size_k);
-      for (int i = 0; i < (gated ? 2 : 3); ++i) {
-        const Tensor in = random(i == 2 ? 16 : width, size_k, small, dtype(), 0);
-        const Table values =
-            quantizer.dequantize(slices.emplace_back(quantizer.quantize(in, rows == 13, i != 1, i == 2 ? 128 : 64)));
-        weights.values.insert(weights.values.end(), values.values.begin(), values.values.end());
-        weights.rows += values.rows;
-      }
-      FusedLinear op{.out = random(rows, weights.rows / (gated ? 2 : 1)),
-                     .in = random(rows, size_k, 3),
-                     .weight = {nullptr, dtype(), weights.rows, size_k, size_k},
-                     .epsilon = 1e-3F,
-                     .quantized = slices};
-      if (!fuses(op)) continue;
-      op.function = rows % 2 == 0 ? Activation::silu : Activation::gelu_tanh;
-      (gated ? op.norm_weight : op.addend) = gated ? random(1, size_k) : op.out;
-      const Table x = gated ? normalised(get(op.in), get(op.norm_weight), false) : get(op.in);
-      Table y = matmul(x, weights);
-      if (ranks > 0) {
-        op.lora_a = random(ranks, size_k, small);
-        op.lora_b = random(weights.rows, ranks, 1 / std::sqrt(ranks));
-        op.bias = random(1, weights.rows);
-        add(y, matmul(matmul(x, get(op.lora_a)), get(op.lora_b)));
-        add(y, get(op.bias));
-      }
-      if (op.addend) add(y, get(op.addend));
-      run(op);
-      EXPECT_TRUE(matches(op.out, gated ? activated(y, op.function, true) : y, gated ? 8 : 3)) << rows << " rows";
-    }
-  }
+INSTANTIATE_TEST_SUITE_P(, FourBitTest, testing::ValuesIn(settings()), name_of_setting);
+
+TEST_P(FourBitTest, FusedLinearReadsFourBits) {
+  check_fused_linear([this](const FourBitShape& shape, bool gated, int rows) {
+    Quantizer quantizer(device());
+    const Tensor in = random(rows, shape.size_k, 1 / std::sqrt(shape.size_k), dtype(), 0);
+    const Bnb4Matrix matrix =
+        quantizer.quantize(in, shape.rows == 13, gated || shape.rows % 4 == 0, shape.ranks == 16 ? 128 : 64);
+    return FourBitSlice{matrix, quantizer.dequantize(matrix)};
+  });
 }
 
 }  // namespace onefit::test

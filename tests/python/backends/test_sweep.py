@@ -22,9 +22,11 @@ SEEDS = range(
     )
 )
 
-# Attention over a few short rows, and over very ragged ones.
+# Attention over a few short rows, and over very ragged ones. Grouped four bits in each kernel of decoding.
 FIXED_JOBS = [
     Job(-1, "llama-3.1-8b", 2, "sft", "qlora", 16, (256, 256)),
+    Job(-5, "llama-3.2-1b", 2, "generate", "grouped", 16, (9, 40) * 10),
+    Job(-4, "qwen3-0.6b", 2, "generate", "grouped", 8, (30, 300, 5)),
     Job(-2, "qwen3-0.6b", 2, "sft", "lora", 16, (2, 1024, 37, 511, 130, 800, 9, 260)),
 ]
 JOBS = [Job.draw(seed, narrow=not ON_GPU) for seed in SEEDS] + FIXED_JOBS * ON_GPU

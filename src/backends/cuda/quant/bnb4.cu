@@ -1,6 +1,6 @@
-// bitsandbytes' four bits: quantising, dequantising, and the launch of a linear module that reads them.
-#include "backends/cuda/gemm/gemm.h"
-#include "backends/cuda/quant/bnb4_linear.cuh"
+// bitsandbytes' four bits: quantising and dequantising.
+#include "backends/cuda/device.cuh"
+#include "ops/bnb4_codes.h"
 
 namespace onefit::cuda {
 namespace {
@@ -71,43 +71,6 @@ void dequantize_scales(const Context& context, const Bnb4DequantizeScales& op) {
   });
 }
 
-template <class T>
-void run_linear(const Context& context, const FusedLinear& op) {
-  expect(in_packs(8, op.out, op.addend, op.bias), "aligned outputs");
-  const int64_t rows = op.in.rows;
-  const Tensor normed{context.workspace.data(), op.in.dtype, rows, op.in.cols, op.in.cols};
-  const Tensor ranks{normed.data + normed.bytes(), op.in.dtype, rows, op.lora_a.rows, op.lora_a.rows};
-  const Tensor& in = op.norm_weight ? normed : op.in;
-  if (op.norm_weight) run(context, Norm{normed, op.in, op.norm_weight, {}, {}, op.epsilon, false, op.gain_offset});
-  if (op.lora_a) run_skinny(context, ranks, in, op.lora_a);
-  if (op.adapters.slots) run(context, KeepRanks{ranks, op.adapters});
-
-  for (int64_t first = 0; first < rows; first += kQuantizedPassRows) {
-    const int64_t count = std::min(kQuantizedPassRows, rows - first);
-    const auto part = [=](const Tensor& t) { return t.row_range(first, count); };
-    Bnb4Linear<T> linear{part(op.out),
-                         part(in),
-                         part(op.addend),
-                         op.lora_b,
-                         part(ranks),
-                         op.bias.row<T>(),
-                         narrow(count),
-                         narrow(op.out.cols),
-                         narrow(op.weight.rows),
-                         narrow(in.cols),
-                         narrow(ranks.cols),
-                         op.function};
-    for (int i = 0, first_row = 0; i < FusedLinear::kMaxSlices; ++i) {
-      linear.first_rows[i] = first_row;
-      if (i >= std::ssize(op.quantized)) continue;
-      linear.slices[i] = Bnb4View(op.quantized[i]);
-      first_row += narrow(op.quantized[i].rows);
-    }
-    if (select_quantized_kernel(count) == QuantizedKernel::gemv) return run_gemv(context, linear);
-    run_gemm(context, linear, reinterpret_cast<float*>(ranks.data + ranks.bytes()));
-  }
-}
-
 }  // namespace
 
 void run(const Context& context, const Bnb4DequantizeScales& op) { dequantize_scales(context, op); }
@@ -131,10 +94,6 @@ void run(const Context& context, const Bnb4QuantizeScales& op) {
 
 void run(const Context& context, const Bnb4Dequantize& op) {
   with_packs(op.out.dtype, in_packs(op.out.cols, op.out), [&]<class T, int N>() { dequantize<T, N>(context, op); });
-}
-
-void run_quantized(const Context& context, const FusedLinear& op) {
-  with_16_bits(op.in.dtype, [&]<class T>() { run_linear<T>(context, op); });
 }
 
 }  // namespace onefit::cuda

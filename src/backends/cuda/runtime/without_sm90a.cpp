@@ -2,6 +2,7 @@
 #include "backends/cuda/attention/attention.h"
 #include "backends/cuda/gemm/gemm.h"
 #include "backends/cuda/moe/moe.h"
+#include "backends/cuda/quant/linear.h"
 
 namespace onefit::cuda {
 namespace {
@@ -14,6 +15,7 @@ void run_sm90a(const Context& /*context*/, const MatMul& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const GemmEpilogue<Activate>& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const GemmEpilogue<ActivateBackward>& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const GemmEpilogue<Rope>& /*op*/) { absent(); }
+void run_sm90a(const Context& /*context*/, const FourBitPass& /*pass*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const Forward& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const AttentionBackward& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const GroupedGemm& /*op*/, const Tensor& /*panel*/) { absent(); }
