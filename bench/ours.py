@@ -52,7 +52,7 @@ def memory(holder: Any) -> Figures:
 
 def train(make: Any, config: Any, work: Sft | Grpo, **arguments: Any) -> tuple[Clock, Figures]:
     clock = Clock()
-    adapter = onefit.LoraConfig(**LORA) if work.adapter else None
+    adapter = onefit.LoraConfig(**LORA, lora_dropout=work.lora_dropout) if work.adapter else None
     with tempfile.TemporaryDirectory() as folder:
         args = config(folder, max_steps=work.steps, save_strategy="no", logging_steps=1, **placement(work))
         with make(base_model(work), args=args, peft_config=adapter, callbacks=[clock], **arguments) as trainer:
@@ -98,7 +98,8 @@ def generate(work: Generate) -> Figures:
     model = base_model(work)
     if work.adapter:
         model = onefit.get_peft_model(model, onefit.LoraConfig(**LORA))
-    params = [onefit.SamplingParams(temperature=0, max_tokens=new, ignore_eos=True) for _, new in work.lengths()]
+    sampling = {"temperature": work.temperature, "presence_penalty": work.presence_penalty}
+    params = [onefit.SamplingParams(**sampling, max_tokens=new, ignore_eos=True) for _, new in work.lengths()]
     with onefit.LLM(model, device=work.device, memory_budget=work.budget, load_format="dummy") as llm:
 
         def call(prompts: list[list[int]]) -> int:

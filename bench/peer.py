@@ -47,7 +47,7 @@ def train(
             args=config(folder, max_steps=work.steps, **quiet, **placed, **options),
             train_dataset=Dataset.from_dict(data),
             processing_class=numerals(model.config.vocab_size),
-            peft_config=LoraConfig(**LORA) if work.adapter else None,
+            peft_config=LoraConfig(**LORA, lora_dropout=work.lora_dropout) if work.adapter else None,
             callbacks=[clock],
             **more,
         )
@@ -116,6 +116,6 @@ def measure(work: Workload) -> Figures:
         return {"result": load(work)}
     if isinstance(work, Sft) and not work.ragged and work.budget is None:
         return {"result": sft(work), **memory(work)}
-    if isinstance(work, Generate) and not work.ragged and not work.adapter:
+    if isinstance(work, Generate) and not work.ragged and not work.adapter and work.temperature == 0:
         return {"result": generate(work), **memory(work)}
     return {"result": grpo(work), **memory(work)} if isinstance(work, Grpo) else {}

@@ -24,6 +24,7 @@ class Workload:
     device: str = "cuda:0"
     budget: str | None = None
     nf4: bool = False
+    lora_dropout: float = 0.0
     as_t4: bool = False  # With the kernels that a T4 is given, so in fp16. It has no peer.
 
     @property
@@ -64,13 +65,15 @@ class Sft(Workload):
 
 @dataclass(frozen=True)
 class Generate(Workload):
-    """One greedy call for different prompts. Ragged requests have 100 to 1,024 tokens in and out."""
+    """One call, greedy by default, for different prompts. Ragged requests have 100 to 1,024 tokens in and out."""
 
     adapter: bool = False
     prompts: int = 1
     prompt: int = 256
     length: int = 256
     ragged: bool = False
+    temperature: float = 0.0
+    presence_penalty: float = 0.0
 
     def lengths(self) -> list[tuple[int, int]]:
         """Of each prompt and its answer."""
@@ -144,12 +147,15 @@ WORKLOADS: dict[str, Workload] = {
     "sft-0.5b": Sft(SMALL),
     "sft-1b": Sft(MEDIUM),
     "sft-8b": Sft(LARGE, steps=7, peer_accumulation=2),
+    "sft-1b-dropout": Sft(MEDIUM, lora_dropout=0.05),
     "sft-1b-full": Sft(MEDIUM, adapter=False),
     "sft-1b-tight": Sft(MEDIUM, budget="6.3GiB"),
     "sft-1b-ragged": Sft(MEDIUM, rows=32, ragged=True),
     "sft-8b-nf4": Sft(LARGE, steps=5, nf4=True),
     "sft-8b-nf4-long": Sft(LARGE, rows=1, length=81920, steps=1, nf4=True, budget="24GiB"),
     "sft-8b-awq": Sft(LARGE_AWQ, steps=5),
+    "sft-qwen3-0.6b": Sft("qwen3-0.6b"),
+    "sft-qwen3-4b": Sft("qwen3-4b", steps=7, peer_accumulation=2),
     "sft-gemma-2-2b": Sft("gemma-2-2b", steps=7, peer_accumulation=4),
     "sft-gemma-4-e4b": Sft("gemma-4-e4b", steps=6, peer_accumulation=4),
     "sft-qwen3.5-0.8b": Sft("qwen3.5-0.8b", peer_accumulation=2),
@@ -157,6 +163,7 @@ WORKLOADS: dict[str, Workload] = {
     "generate-1b-1": Generate(MEDIUM),
     "generate-1b-64": Generate(MEDIUM, prompts=64),
     "generate-8b-1": Generate(LARGE),
+    "generate-8b-16": Generate(LARGE, prompts=16),
     "generate-8b-64": Generate(LARGE, prompts=64),
     "generate-8b-1-lora": Generate(LARGE, adapter=True),
     "generate-8b-64-lora": Generate(LARGE, adapter=True, prompts=64),
@@ -167,6 +174,10 @@ WORKLOADS: dict[str, Workload] = {
     "generate-8b-8-awq": Generate(LARGE_AWQ, prompts=8),
     "generate-8b-64-awq": Generate(LARGE_AWQ, prompts=64),
     "generate-8b-ragged": Generate(LARGE, prompts=256, ragged=True),
+    "generate-qwen3-0.6b-1": Generate("qwen3-0.6b"),
+    "generate-qwen3-0.6b-64": Generate("qwen3-0.6b", prompts=64),
+    "generate-qwen3-0.6b-64-sampled": Generate("qwen3-0.6b", prompts=64, temperature=1),
+    "generate-qwen3-0.6b-64-penalty": Generate("qwen3-0.6b", prompts=64, temperature=1, presence_penalty=1.5),
     "generate-phi-3-mini-1": Generate("phi-3-mini", prompt=1024, length=64),
     "generate-phi-3-mini-64": Generate("phi-3-mini", prompts=64, prompt=1024, length=64),
     "generate-gemma-4-e4b-1": Generate("gemma-4-e4b"),

@@ -39,6 +39,7 @@ if(sm90a_archs)
   target_link_libraries(onefit_cuda PRIVATE onefit_kernels_sm90a)
 else()
   target_sources(onefit_cuda PRIVATE src/backends/cuda/runtime/without_sm90a.cpp)
+  target_compile_definitions(onefit_cuda PRIVATE ONEFIT_WITHOUT_SM90A)
 endif()
 
 target_include_directories(onefit_cuda PRIVATE src)

@@ -22,6 +22,7 @@ struct Value {
   const void* spare_cols_owner = nullptr;  ///< Who last wrote the spare columns.
   /// The backward pass of the activation function that made it, for its last reader to take as an epilogue.
   std::optional<ActivateBackward> pending_backward{};
+  Tensor rounded{};  ///< Optional, where `data` is wider than the compute dtype: a copy in that.
 };
 
 /// Where an op puts its part of a value's gradient.

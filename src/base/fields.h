@@ -29,7 +29,7 @@ constexpr int count_fields() {
 template <class T, class Visit>
 void with_fields([[maybe_unused]] T& value, [[maybe_unused]] const Visit& visit) {
   constexpr int kCount = count_fields<std::remove_const_t<T>>();
-  static_assert(kCount <= 14);
+  static_assert(kCount <= 16);
   ONEFIT_FIELDS(1, a)
   ONEFIT_FIELDS(2, a, b)
   ONEFIT_FIELDS(3, a, b, c)
@@ -44,6 +44,8 @@ void with_fields([[maybe_unused]] T& value, [[maybe_unused]] const Visit& visit)
   ONEFIT_FIELDS(12, a, b, c, d, e, f, g, h, i, j, k, l)
   ONEFIT_FIELDS(13, a, b, c, d, e, f, g, h, i, j, k, l, m)
   ONEFIT_FIELDS(14, a, b, c, d, e, f, g, h, i, j, k, l, m, n)
+  ONEFIT_FIELDS(15, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o)
+  ONEFIT_FIELDS(16, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p)
 }
 
 #undef ONEFIT_FIELDS

@@ -102,15 +102,18 @@ Value& ForwardPass::embed() {
   return batch_.cache && h->data.dtype != DType::f32 && can_widen(model_) ? widened(*h) : *h;
 }
 
-/// The residual stream in fp32, for a step that only decodes and has too many rows for `FusedLinear`. Half of bf16's
-/// error is the stream's rounding, and for so few rows the wider one is free.
+/// The residual stream in fp32, for a step that only decodes more than a few rows. Half of bf16's error is the stream's
+/// rounding, and for so few rows the wider one is free. A fused linear module that adds to it leaves a rounded copy
+/// for the next.
 Value& ForwardPass::widened(Value& stream) {
   Device& device = model_.device();
   // Taken in every step, so that the plan does not depend on the kind of step.
   const Tensor wide =
       device.arena().take(Purpose::activations, DType::f32, batch_.sequences.limits.sequences, stream.data.cols);
+  const Tensor rounded = device.arena().take(Purpose::activations, stream.data.dtype, wide.rows, wide.cols);
   const int64_t rows = stream.data.rows;
   if (batch_.wanted || rows != batch_.cache->decoding_rows() || rows <= kFusedRows) return stream;
+  all_.rounded_stream = wanted_.rounded_stream = rounded;
   device.run(Copy{wide.head(rows), stream.data});
   return tape_.make(wide.head(rows), false);
 }

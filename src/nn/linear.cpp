@@ -8,10 +8,15 @@
 namespace onefit {
 namespace {
 
-bool fuses(const NnContext& context, const Module& module, const Value& x) {
-  return context.rows.generating && !module.gains() &&
-         can_fuse(context.device.target(), as_fused(module, {}, x.data, {}, {}));
+/// With `unrounded`, whether it can also add to that.
+bool fuses(const NnContext& context, const Module& module, const Tensor& x, const Tensor& unrounded = {}) {
+  FusedLinear op = as_fused(module, {}, x, {}, {});
+  op.unrounded = unrounded;
+  return context.rows.generating && !module.gains() && !(unrounded && module.spec->is_row_parallel()) &&
+         can_fuse(context.device.target(), op);
 }
+
+const Tensor& in_compute_dtype(const Value& x) { return x.rounded ? x.rounded : x.data; }
 
 void backward(const NnContext& context, const Module& module, Value& x, const Tensor& dy) {
   const LoraRows rows = context.rows_of(x);
@@ -38,9 +43,10 @@ class Call {
       : context_(context),
         module_(module),
         norm_(in.norm),
-        is_fused_(fuses(context, module, in.x)),
-        fuses_norm_(is_fused_ && norm_ != nullptr && !norm_->spec->norm.layer_norm),
-        x_(norm_ == nullptr || fuses_norm_ ? in.x : norm(context, *norm_, in.x)) {}
+        fuses_norm_(norm_ != nullptr && !norm_->spec->norm.layer_norm &&
+                    fuses(context, module, in_compute_dtype(in.x))),
+        x_(norm_ == nullptr || fuses_norm_ ? in.x : norm(context, *norm_, in.x)),
+        is_fused_(fuses(context, module, in_compute_dtype(x_))) {}
 
   bool is_fused() const { return is_fused_; }
 
@@ -52,7 +58,7 @@ class Call {
   void run(Value& out, const Epilogue& epilogue, Activation function = Activation::silu) const {
     const LoraRows rows = context_.rows_of(x_);
     if (is_fused_) {
-      FusedLinear op = as_fused(module_, out.data, x_.data, {}, rows.adapters);
+      FusedLinear op = as_fused(module_, out.data, in_compute_dtype(x_), {}, rows.adapters);
       op.function = function;
       if (fuses_norm_) {
         op.norm_weight = norm_->weight.matrix();
@@ -73,8 +79,9 @@ class Call {
   const NnContext& context_;
   const Module& module_;
   const Module* norm_;
-  bool is_fused_, fuses_norm_;
+  bool fuses_norm_;
   Value& x_;
+  bool is_fused_;
 };
 
 }  // namespace
@@ -114,10 +121,16 @@ Value& add_linear(const NnContext& context, Value& residual, const Module& modul
   const LoraRows rows = context.rows_of(x);
   Value& out = tape.make(tape.is_recording() ? tape.take(x.data.rows, residual.data.cols) : residual.data,
                          x.wants_grad || residual.wants_grad || module.is_trained());
+  const bool is_wide = out.data.dtype != x.data.dtype;
   if (tape.is_recomputing() && ends_block) {
     compute_ranks(context.device, module, x.data, rows);
-  } else if (fuses(context, module, x)) {
+  } else if (!is_wide && fuses(context, module, x.data)) {
     run_fused(context.device, module, as_fused(module, out.data, x.data, residual.data, rows.adapters));
+  } else if (is_wide && fuses(context, module, x.data, out.data)) {
+    out.rounded = context.rounded_stream.head(x.data.rows);
+    FusedLinear op = as_fused(module, out.rounded, x.data, {}, rows.adapters);
+    op.unrounded = out.data;
+    run_fused(context.device, module, op);
   } else {
     project(context.device, module, out.data, x.data, residual.data, rows);
   }

@@ -15,7 +15,23 @@ Tensor ranks_beside(const Tensor& t, const LoraSlice& slice) {
 
 Tensor a_of(const Lora& lora, const LoraSlice& slice) { return lora.a.row_range(slice.first_rank, slice.a.value.rows); }
 
-/// Calls `body(slice, scratch, mask)` for each slice. As in PEFT, each has a dropout mask of its own.
+/// As in PEFT, each slice has a dropout mask of its own.
+uint64_t mask_key(const Lora& lora, const LoraSlice& slice) { return derive_key(lora.key, slice.whole_first_row); }
+
+/// Runs a GEMM of all the module's ranks with their masks inside it, if the target has a kernel for that.
+bool run_masked(Device& device, const Module& module, const LoraRows& rows, const MatMul& gemm, bool add = false) {
+  const Lora& lora = *module.lora;
+  DropoutMatMul op{gemm.out, gemm.a, gemm.b, gemm.form, {}, rows.dropout_keys, rows.dropout, 0, add};
+  for (const LoraSlice& slice : lora.slices) op.runs.push_back({slice.a.value.rows, mask_key(lora, slice)});
+  if (!can_fuse(device.target(), op)) return false;
+  device.for_shards([&](int shard) {
+    op.first_col = module.spec->first_col(shard);
+    device.run(op);
+  });
+  return true;
+}
+
+/// Otherwise: calls `body(slice, scratch, mask)` for each slice.
 template <class Body>
 void for_masks(Device& device, const Module& module, const Tensor& x, const LoraRows& rows, const Body& body) {
   const Lora& lora = *module.lora;
@@ -24,7 +40,7 @@ void for_masks(Device& device, const Module& module, const Tensor& x, const Lora
   for (const LoraSlice& slice : lora.slices) {
     body(slice, scratch, [&](const Tensor& out, const Tensor& in, bool add) {
       device.for_shards([&](int shard) {
-        device.run(Dropout{out, in, rows.dropout_keys, derive_key(lora.key, slice.whole_first_row), rows.dropout, add,
+        device.run(Dropout{out, in, rows.dropout_keys, mask_key(lora, slice), rows.dropout, add,
                            module.spec->first_col(shard)});
       });
     });
@@ -33,6 +49,25 @@ void for_masks(Device& device, const Module& module, const Tensor& x, const Lora
 
 void add_outer_product(Device& device, const Tensor& grad, const Tensor& left, const Tensor& right, float scale = 1) {
   device.run(MatMul{.out = grad, .a = left, .b = right, .form = Form::tn, .addend = grad, .scale = scale});
+}
+
+/// Computes the ranks beside `dy`, and adds to the gradients of B.
+void expand_backward(Device& device, const Lora& lora, const Tensor& dy, const Tensor& x, const LoraRows& rows) {
+  LoraExpandBackward op{{}, dy, ranks_beside(x, lora), lora.b, {}};
+  for (const LoraSlice& slice : lora.slices)
+    op.blocks.push_back({slice.b.grad, slice.first_row, slice.first_rank, slice.shape.scale});
+  if (can_fuse(device.target(), op)) {
+    const Arena::Scope scope(device.arena());
+    op.d_ranks = device.arena().take(Purpose::activations, DType::f32, rows.capacity, lora.ranks()).head(dy.rows);
+    device.run(Fill{op.d_ranks});
+    device.run(op);
+    return device.run(Copy{ranks_beside(dy, lora), op.d_ranks});
+  }
+  device.run(MatMul{ranks_beside(dy, lora), dy, lora.b, Form::nn});
+  for (const LoraSlice& slice : lora.slices) {
+    add_outer_product(device, slice.b.grad, dy.col_range(slice.first_row, slice.b.grad.rows), ranks_beside(x, slice),
+                      slice.shape.scale);
+  }
 }
 
 /// Those columns of a new A, row by row.
@@ -61,6 +96,7 @@ void compute_ranks(Device& device, const Module& module, const Tensor& x, const 
     if (rows.adapters) device.run(KeepRanks{ranks_beside(x, lora), {rows.adapters, lora.slot_ranks}});
     return;
   }
+  if (run_masked(device, module, rows, {ranks_beside(x, lora), x, lora.a})) return;
   for_masks(device, module, x, rows, [&](const LoraSlice& slice, const Tensor& dropped, const auto& mask) {
     mask(dropped, x, false);
     device.run(MatMul{ranks_beside(x, slice), dropped, a_of(lora, slice)});
@@ -69,25 +105,24 @@ void compute_ranks(Device& device, const Module& module, const Tensor& x, const 
 
 void add_lora_gradients(Device& device, const Module& module, const Tensor& dy, const Tensor& x, const LoraRows& rows) {
   const Lora& lora = *module.lora;
-  device.run(MatMul{ranks_beside(dy, lora), dy, lora.b, Form::nn});
-  for (const LoraSlice& slice : lora.slices) {
-    add_outer_product(device, slice.b.grad, dy.col_range(slice.first_row, slice.b.grad.rows), ranks_beside(x, slice),
-                      slice.shape.scale);
-  }
+  expand_backward(device, lora, dy, x, rows);
   if (!rows.dropout_keys) return add_outer_product(device, lora.stacked_a.grad, ranks_beside(dy, lora), x);
+  if (run_masked(device, module, rows, {lora.stacked_a.grad, ranks_beside(dy, lora), x, Form::tn})) return;
   for_masks(device, module, x, rows, [&](const LoraSlice& slice, const Tensor& dropped, const auto& mask) {
     mask(dropped, x, false);
     add_outer_product(device, slice.a.grad, ranks_beside(dy, slice), dropped);
   });
 }
 
-void add_lora_input_gradient(Device& device, const Module& module, const Tensor& dx, const Tensor& dy,
-                             const LoraRows& rows) {
+void lora_input_gradient(Device& device, const Module& module, const GradientOut& dx, const Tensor& dy,
+                         const LoraRows& rows) {
   const Lora& lora = *module.lora;
-  if (!rows.dropout_keys) return device.run(MatMul{dx, ranks_beside(dy, lora), lora.a, Form::nn, dx});
-  for_masks(device, module, dx, rows, [&](const LoraSlice& slice, const Tensor& d_dropped, const auto& mask) {
+  const MatMul gemm{dx.tensor, ranks_beside(dy, lora), lora.a, Form::nn, dx.add ? dx.tensor : Tensor{}};
+  if (!rows.dropout_keys) return device.run(gemm);
+  if (run_masked(device, module, rows, gemm, dx.add)) return;
+  for_masks(device, module, dx.tensor, rows, [&](const LoraSlice& slice, const Tensor& d_dropped, const auto& mask) {
     device.run(MatMul{d_dropped, ranks_beside(dy, slice), a_of(lora, slice), Form::nn});
-    mask(dx, d_dropped, true);
+    mask(dx.tensor, d_dropped, dx.add || &slice != lora.slices.data());
   });
 }
 

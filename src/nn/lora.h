@@ -15,9 +15,9 @@ void compute_ranks(Device& device, const Module& module, const Tensor& x, const 
 /// Computes the ranks beside `dy`, and adds to the gradients of A and B.
 void add_lora_gradients(Device& device, const Module& module, const Tensor& dy, const Tensor& x, const LoraRows& rows);
 
-/// dx += the adapter's part of it, given the ranks beside `dy`.
-void add_lora_input_gradient(Device& device, const Module& module, const Tensor& dx, const Tensor& dy,
-                             const LoraRows& rows);
+/// The adapter's part of `dx`, given the ranks beside `dy`.
+void lora_input_gradient(Device& device, const Module& module, const GradientOut& dx, const Tensor& dy,
+                         const LoraRows& rows);
 
 /// Brings `Lora::a` and `Lora::b` up to date with the masters.
 void refresh_lora(Device& device, const Lora& lora);

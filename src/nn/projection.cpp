@@ -94,20 +94,18 @@ Tensor before_gains(Device& device, const Module& module, const Tensor& dy, cons
 void input_gradient(Device& device, const Module& module, const Tensor& dx, bool add, const Tensor& dy,
                     const LoraRows& rows, const Epilogue& epilogue) {
   const std::optional<Lora>& lora = module.lora;
-  const Tensor addend = add ? dx : Tensor{};
   const bool rides = lora && !rows.dropout_keys && (lora->tall || !module.weight.is_dense());
-  const bool lags = lora && !rides;
+  if (lora && !rides) lora_input_gradient(device, module, {dx, std::exchange(add, true)}, dy, rows);
+  const Tensor addend = add ? dx : Tensor{};
   EpilogueFuser fuser(device, epilogue);
   if (!module.weight.is_dense()) {
     for_panels(device, module, dx.dtype, rides ? Margin::a : Margin::none, [&](int64_t first, const Tensor& panel) {
       fuser.run({dx, dy.col_range(first, panel.rows), panel, Form::nn, first == 0 ? addend : dx},
-                !lags && first + panel.rows >= dy.cols);
+                first + panel.rows >= dy.cols);
     });
   } else {
-    fuser.run({dx, rides ? with_ranks(dy, *lora) : dy, rides ? lora->tall : module.weight.matrix(), Form::nn, addend},
-              !lags);
+    fuser.run({dx, rides ? with_ranks(dy, *lora) : dy, rides ? lora->tall : module.weight.matrix(), Form::nn, addend});
   }
-  if (lags) add_lora_input_gradient(device, module, dx, dy, rows);
   fuser.finish();
 }
 
@@ -126,7 +124,8 @@ FusedLinear as_fused(const Module& module, const Tensor& out, const Tensor& x, c
                  .addend = addend,
                  .lora_a = lora ? lora->a : Tensor{},
                  .lora_b = lora ? lora->b : Tensor{},
-                 .adapters = lora ? RowAdapters{adapters, lora->slot_ranks} : RowAdapters{}};
+                 .adapters = lora ? RowAdapters{adapters, lora->slot_ranks} : RowAdapters{},
+                 .upcoming = module.upcoming};
   module.weight.attach(op);
   return op;
 }
@@ -140,7 +139,7 @@ void run_fused(Device& device, const Module& module, FusedLinear op) {
 
 void project(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
              const LoraRows& rows) {
-  if (!module.lora && module.weight.is_dense()) {
+  if (!module.lora && module.weight.is_dense() && x.rows <= kFusedRows) {
     const FusedLinear fused = as_fused(module, out, x, addend, {});
     if (can_fuse(device.target(), fused)) return run_fused(device, module, fused);
   }

@@ -133,9 +133,26 @@ ONEFIT_SHARED float uniform_element(uint64_t row_key, uint32_t col, float mean, 
   return mean + radius * (2 * random_unit(row_key, col) - 1);
 }
 
+/// Dropout draws 15 bits for each element, and keeps those whose draw is at least this.
+ONEFIT_SHARED uint32_t dropout_threshold(float rate) { return static_cast<uint32_t>(rintf(rate * 0x8000)); }
+
+/// The draws of four adjacent elements, each in the low bits of 16. It is Philox2x32 with five rounds, of which the
+/// first is the same all along a row: cheap enough for GEMM kernels to make their masks as they go.
+ONEFIT_SHARED uint64_t dropout_draws(uint64_t key, uint32_t row_key, uint32_t quad) {
+  uint32_t x = row_key ^ static_cast<uint32_t>(key);
+  uint32_t y = quad;
+  for (uint32_t round = 0; round < 5; ++round) {
+    const uint64_t product = uint64_t{x} * 0xD256D193U;
+    x = static_cast<uint32_t>(product >> 32) ^ y ^ (static_cast<uint32_t>(key >> 32) + round * 0x9E3779B9U);
+    y = static_cast<uint32_t>(product);
+  }
+  return uint64_t{y} << 32 | x;
+}
+
 /// What dropout multiplies an element by.
-ONEFIT_SHARED float dropout_factor(uint64_t row_key, uint32_t col, float rate) {
-  return random_unit(row_key, col) < rate ? 0 : 1 / (1 - rate);
+ONEFIT_SHARED float dropout_factor(uint64_t key, uint32_t row_key, uint32_t col, float rate) {
+  const auto draw = static_cast<uint32_t>(dropout_draws(key, row_key, col / 4) >> col % 4 * 16) & 0x7FFF;
+  return draw < dropout_threshold(rate) ? 0 : 1 / (1 - rate);
 }
 
 struct AdamSettings {

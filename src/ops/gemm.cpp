@@ -29,6 +29,7 @@ bool is_valid(const FusedLinear& op) {
          absent_or(op.out, op.in.rows, op.out.cols) && absent_or(op.bias, 1, op.weight.rows) &&
          absent_or(op.addend, op.out.rows, op.weight.rows) && absent_or(op.lora_a, op.lora_b.cols, op.in.cols) &&
          absent_or(op.lora_b, op.weight.rows, op.lora_a.rows) && absent_or(op.norm_weight, 1, op.in.cols) &&
+         (!op.unrounded || (is(op.unrounded, DType::f32, op.out.rows, op.weight.rows) && !op.addend && !op.gated())) &&
          has_fused_glu(op.function) && (op.gain_offset == 0 || op.gain_offset == 1) &&
          (!op.adapters.slots || valid_adapters(op.adapters, op.in.rows, op.lora_a.rows));
 }
@@ -39,7 +40,7 @@ int64_t workspace_of(const FusedLinear& op, const Target& target) {
     return (target.processors * op.in.cols + kFusedRows * (op.in.cols + op.lora_a.rows + op.weight.rows)) * kFloat;
   if (op.quantized.empty()) {
     const int64_t normed = op.in.dtype == DType::f16 ? op.in.cols : 0;
-    return op.in.rows * (normed + kRankSplits * op.lora_a.rows) * size_of(op.in.dtype);
+    return std::min(op.in.rows, kFusedRows) * (normed + kRankSplits * op.lora_a.rows) * size_of(op.in.dtype);
   }
   const int64_t partials = target.processors + ceil_div(op.weight.rows, kQuantizedBand);
   const int64_t prepared = kQuantizedPassRows * round_up(op.in.cols, kQuantizedStepK);
@@ -69,7 +70,14 @@ OpInfo op_info(const KeepRanks& op, const Target& /*target*/) {
 }
 
 OpInfo op_info(const FusedLinear& op, const Target& target) {
-  return {is_valid(op), workspace_of(op, target), kLaunchOnly};
+  // Four bits, and about a quarter of a bit for the scales.
+  const int64_t weights = op.weight ? op.weight.bytes() : op.weight.count() * 17 / 32;
+  const int64_t adapter = op.lora_a.count() + op.lora_b.count();
+  return {is_valid(op),
+          workspace_of(op, target),
+          {.bytes = weights + adapter * size_of(op.in.dtype) + op.in.bytes() + op.out.bytes(),
+           .flops = 2 * static_cast<double>(op.in.rows) * static_cast<double>(op.weight.count() + adapter),
+           .dtype = op.in.dtype}};
 }
 
 }  // namespace onefit

@@ -69,6 +69,10 @@ struct FusedLinear {
   RowAdapters adapters{};                  ///< For a `KeepRanks` of x · lora_aᵀ.
   float gain_offset = 0;                   ///< Added to each weight of the norm: zero or one.
   Activation function = Activation::silu;  ///< f. See `has_fused_glu`.
+  /// fp32 [M, N], in the place of `addend`: y is added to it, and `out` is that sum, rounded.
+  Tensor unrounded{};
+  /// u8 [1, bytes]: the weights that later ops will read. A GPU fetches some into its L2 cache while it waits.
+  Tensor upcoming{};
 
   static constexpr int kMaxSlices = 4;
   bool gated() const { return weight.rows == 2 * out.cols; }
@@ -87,7 +91,7 @@ OpInfo op_info(const FusedLinear& op, const Target& target);
 constexpr int64_t kCpuPanelCols = 512;
 constexpr int64_t kCpuPanelK = 384;
 
-/// The most rows of a `FusedLinear` on a GPU. With more, cuBLASLt and small kernels around it are faster.
+/// The most rows of a `FusedLinear` on every GPU. Hopper takes more: see `fits_sm90a_decoding`.
 constexpr int64_t kFusedRows = 8;
 
 /// The same for quantised weights, which cuBLASLt could take only after they are dequantised.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
+#include <utility>
 
 #include "ops/delta_net_workspace.h"
 
@@ -85,21 +87,25 @@ EpilogueKernel select_kernel(const GemmEpilogue<Activate>& op, const Target& tar
 
 EpilogueKernel select_kernel(const GemmEpilogue<ActivateBackward>& op, const Target& target, KernelBuild build) {
   const Tensor& in = op.epilogue.in;
-  return fused_if(is_fusable_glu(op.epilogue) && in_packs(in.cols, in) &&
-                  suits_sm90a_gemm(op.gemm, target, build, Form::nn, op.epilogue.d_out.cols));
+  MatMul gemm = op.gemm;
+  const Tensor addend = std::exchange(gemm.addend, {});
+  return fused_if(is_fusable_glu(op.epilogue) && in_packs(in.cols, in, addend) &&
+                  suits_sm90a_gemm(gemm, target, build, Form::nn, op.epilogue.d_out.cols));
 }
 
 EpilogueKernel select_kernel(const GemmEpilogue<Rope>& op, const Target& target, KernelBuild build) {
   const Rope& rope = op.epilogue;
-  return fused_if(rotates_whole_heads(rope) && (rope.heads.dim == 64 || rope.heads.dim == 128) &&
-                  suits_sm90a_gemm(op.gemm, target, build, Form::nt, rope.out.cols));
+  MatMul gemm = op.gemm;
+  const Tensor bias = std::exchange(gemm.bias, {});
+  return fused_if(rotates_whole_heads(rope) && (rope.heads.dim == 64 || rope.heads.dim == 128) && in_packs(8, bias) &&
+                  suits_sm90a_gemm(gemm, target, build, Form::nt, rope.out.cols));
 }
 
 bool can_fuse(const Target& target, const FusedLinear& op) {
   if (!op.weight) {
     int64_t rows = 0;
     for (const auto& slice : op.quantized) rows += rows_of(slice);
-    if (rows != op.weight.rows) return false;
+    if (rows != op.weight.rows || op.unrounded) return false;
     if (!target.is_gpu()) return op.in.rows <= kFusedRows;
     const auto in_tiles = [&op](const QuantizedMatrix& slice) {
       return rows_of(slice) % 16 == 0 &&
@@ -108,8 +114,41 @@ bool can_fuse(const Target& target, const FusedLinear& op) {
     return is_half_precision(op.in.dtype) && op.in.rows <= kFusedQuantizedRows && op.in.cols % kDecodeTileK == 0 &&
            op.quantized.size() <= FusedLinear::kMaxSlices && std::ranges::all_of(op.quantized, in_tiles);
   }
-  return target.is_gpu() && is_half_precision(op.in.dtype) && op.weight.dtype == op.in.dtype &&
-         op.in.rows <= kFusedRows && op.in.cols % kDecodeTileK == 0 && op.weight.rows % 16 == 0;
+  if (op.weight.dtype != op.in.dtype) return false;
+  if (op.in.rows > kFusedRows || op.unrounded) return fits_sm90a_decoding(target, op);
+  return target.is_gpu() && is_half_precision(op.in.dtype) && op.in.cols % kDecodeTileK == 0 &&
+         op.weight.rows % 16 == 0;
+}
+
+int64_t tuning(const std::string& name, int64_t usual) {
+  const char* value = std::getenv(("ONEFIT_TUNE_" + name).c_str());
+  return value == nullptr ? usual : std::strtol(value, nullptr, 10);
+}
+
+bool fits_sm90a_decoding(const Target& target, const FusedLinear& op) {
+  return target.sm == 90 && !target.lacks_sm90a && op.in.dtype == DType::bf16 && op.in.rows <= tuning("ROWS", 64) &&
+         op.in.cols % kDecodeTileK == 0 && op.weight.rows % 16 == 0 && op.lora_a.rows <= kMaxDecodeRanks;
+}
+
+DecodeTiling select_tiling(const FusedLinear& op, const Target& target) {
+  const std::string shape = concat(op.weight.rows, "_", op.in.cols);
+  const int64_t tokens =
+      std::clamp<int64_t>(std::bit_ceil(static_cast<uint64_t>(op.in.rows)), 8, tuning("TOKENS" + shape, 128));
+  const int64_t groups = tuning("GROUPS" + shape, op.weight.count() >= 8 * kMiB ? 2 : 1);
+  const int64_t tiles = ceil_div(op.weight.rows, 64 * groups) * ceil_div(op.in.rows, tokens);
+  const int64_t steps = op.in.cols / kDecodeTileK;
+  int64_t splits = 1;
+  while (splits < kMaxDecodeSplits && 2 * splits * tiles <= target.processors && 4 * splits <= steps) splits *= 2;
+  splits = std::max<int64_t>(tuning("SPLITS" + shape, splits), op.addend || op.unrounded ? 2 : 1);
+  return {static_cast<int>(tokens), static_cast<int>(groups), static_cast<int>(splits)};
+}
+
+Tensor prefetched_by(const FusedLinear& op, const Target& target) {
+  // The ops before this one have kept the same lead, and so have fetched what its own weights do not cover.
+  const int64_t lead = target.sm >= 90 ? tuning("LEAD", 0) * kMiB : 0;
+  const int64_t end = std::min(lead, op.upcoming.cols);
+  const int64_t begin = std::clamp<int64_t>(lead - op.weight.bytes(), 0, end);
+  return op.upcoming.col_range(begin, end - begin);
 }
 
 QuantizedKernel select_quantized_kernel(int64_t rows, DType dtype, const Target& target, KernelBuild build) {

@@ -16,6 +16,7 @@
 #include "ops/glu.h"
 #include "ops/int4.h"
 #include "ops/logits.h"
+#include "ops/lora.h"
 #include "ops/norm.h"
 #include "ops/norm_rope.h"
 #include "ops/optimizer.h"
@@ -25,14 +26,15 @@ namespace onefit {
 
 using OpVariant =
     std::variant<Fill, FillRandom, Copy, FlagOverflow, Transfer, AwaitTransfers, Bnb4Quantize, Bnb4QuantizeScales,
-                 Bnb4Dequantize, SoftCap, GatherRows, ScatterRows, SumRows, Dropout, MatMul, KeepRanks, FusedLinear,
-                 Norm, NormBackward, Activate, ActivateBackward, Rope, Attention, AttentionBackward, PagedPrefill,
-                 PagedAttention, ScoreLogits, ScoreDivergence, TopLogits, EditLogits, MaskLogits, Sample, SumSquares,
-                 AdamW, Collective, Bnb4DequantizeScales, Int4PackCodes, Int4PackScales, Int4PackZeros, Int4Quantize,
-                 Int4Dequantize, SummarizeShard, ScoreShard, SquareRows, Power, Multiply, GemmEpilogue<Activate>,
-                 GemmEpilogue<ActivateBackward>, GemmEpilogue<Rope>, ShortConv, ShortConvBackward, GatedDeltaNet,
-                 GatedDeltaNetBackward, NormRope, NormRopeBackward, Glu, GluBackward, Route, CountRouting,
-                 BalancingLoss, RouteBackward, FusedRouter, Experts, ExpertsBackward, CacheExperts, DequantizeExperts>;
+                 Bnb4Dequantize, SoftCap, GatherRows, ScatterRows, SumRows, Dropout, DropoutMatMul, LoraExpandBackward,
+                 MatMul, KeepRanks, FusedLinear, Norm, NormBackward, Activate, ActivateBackward, Rope, Attention,
+                 AttentionBackward, PagedPrefill, PagedAttention, ScoreLogits, ScoreDivergence, TopLogits, EditLogits,
+                 MaskLogits, Sample, SumSquares, AdamW, Collective, Bnb4DequantizeScales, Int4PackCodes, Int4PackScales,
+                 Int4PackZeros, Int4Quantize, Int4Dequantize, SummarizeShard, ScoreShard, SquareRows, Power, Multiply,
+                 GemmEpilogue<Activate>, GemmEpilogue<ActivateBackward>, GemmEpilogue<Rope>, ShortConv,
+                 ShortConvBackward, GatedDeltaNet, GatedDeltaNetBackward, NormRope, NormRopeBackward, Glu, GluBackward,
+                 Route, CountRouting, BalancingLoss, RouteBackward, FusedRouter, Experts, ExpertsBackward, CacheExperts,
+                 DequantizeExperts>;
 
 /// A struct, so that headers can declare it.
 struct Op : OpVariant {

@@ -13,7 +13,8 @@ struct Target {
   int sm = 0;          ///< Compute capability times ten; zero for the CPU.
   int processors = 1;  ///< SMs, or CPU threads.
   int64_t memory = 0;
-  int process_groups = 0;  ///< That it runs collectives in.
+  int process_groups = 0;    ///< That it runs collectives in.
+  bool lacks_sm90a = false;  ///< The build has none of the kernels that only Hopper runs.
 
   bool is_gpu() const { return sm > 0; }
   bool has_bf16() const { return sm >= 80; }

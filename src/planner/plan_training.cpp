@@ -2,6 +2,7 @@
 #include <limits>
 #include <set>
 
+#include "ops/kernel_selection.h"
 #include "planner/planner.h"
 #include "train/micro_batch.h"
 
@@ -72,6 +73,11 @@ class TrainingSearch {
       }
     }
     // The choice that ignores the room comes first, so that a plan which fits does not move with the free memory.
+    if (tuning("SHOW", 0) != 0) {
+      for (const auto& each : candidates)
+        std::printf("%ld %ld %.2f %.1f\n", each.settings.tokens, each.settings.head_rows, bytes_of(each) / 1073741824.0,
+                    1e3 * seconds_of(each));
+    }
     TrainingChoice free_choice = smallest_of_fast(candidates);
     TrainingChoice faster = smallest_of_fast(candidates, kRoomyTolerance);
     if (bytes_of(faster) <= std::min({2 * bytes_of(free_choice), roomy_, room})) return faster;

@@ -69,6 +69,9 @@ void run(const Context& context, const FusedLinear& op) {
     run(context, MatMul{y, ranks, op.lora_b, Form::nt, y});
   }
   if (op.gated()) run(context, Activate{op.out, y, op.function});
+  if (!op.unrounded) return;
+  run(context, Copy{.out = op.unrounded, .in = y, .add = true});
+  run(context, Copy{op.out, op.unrounded});
 }
 
 }  // namespace onefit::cpu

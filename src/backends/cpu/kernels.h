@@ -65,6 +65,8 @@ void run(const Context& context, const SquareRows& op);
 void run(const Context& context, const Power& op);
 void run(const Context& context, const Multiply& op);
 void run(const Context& context, const Dropout& op);
+void run(const Context& context, const DropoutMatMul& op);
+void run(const Context& context, const LoraExpandBackward& op);
 void run(const Context& context, const MatMul& op);
 void run(const Context& context, const KeepRanks& op);
 void run(const Context& context, const FusedLinear& op);

@@ -49,11 +49,18 @@ class Mbarrier {
   template <class T>
   __device__ void send(int block, T* to, const T& value) {
     const auto words = same_bits<Pack<uint32_t, sizeof(T) / 4>>(value);
-    for (int i = 0; i < sizeof(T) / 4; ++i) {
-      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-                       map_to_block(to, block) + 4 * i),
-                   "r"(words.items[i]), "r"(map_to_block(this, block))
+    if constexpr (sizeof(T) == 16 && alignof(T) == 16) {
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(
+                       map_to_block(to, block)),
+                   "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(map_to_block(this, block))
                    : "memory");
+    } else {
+      for (int i = 0; i < sizeof(T) / 4; ++i) {
+        asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                         map_to_block(to, block) + 4 * i),
+                     "r"(words.items[i]), "r"(map_to_block(this, block))
+                     : "memory");
+      }
     }
   }
 

@@ -49,6 +49,19 @@ __device__ __forceinline__ Pairs ldmatrix(uint32_t address) {
   return x;
 }
 
+template <class T>
+__device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
+  using Pair = std::conditional_t<std::is_same_v<T, Bf16>, __nv_bfloat162, __half2>;
+  return same_bits<uint32_t>(__hadd2(same_bits<Pair>(a), same_bits<Pair>(b)));
+}
+
+/// Of an 8 x 8 matrix, of which each lane has a pair as a fragment does.
+__device__ __forceinline__ uint32_t transposed(uint32_t matrix) {
+  uint32_t result = 0;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(matrix));
+  return result;
+}
+
 /// How an operand lies in its tile: with K along the rows of memory, or with M or N.
 enum class Major : uint8_t { k, mn };
 

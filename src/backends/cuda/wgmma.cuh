@@ -211,6 +211,9 @@ __device__ __forceinline__ void wgmma_wait(All&... accumulators) {
                  : "l"(a), "l"(b), "r"(int{add}), "n"(int{kAIsMnMajor}), "n"(int{kMnMajor}));                      \
   }
 
+ONEFIT_WGMMA(8, "%0,%1,%2,%3", 4, 5, 6, 7, 8, 9, 10, "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]))
+ONEFIT_WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, 11, 12, 13, 14, ONEFIT_ACC_8(0))
+ONEFIT_WGMMA(32, ONEFIT_TEN() "%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22, ONEFIT_ACC_8(0), ONEFIT_ACC_8(8))
 ONEFIT_WGMMA(64, ONEFIT_THIRTY(, 1, 2) "%30,%31", 32, 33, 34, 35, 36, 37, 38, ONEFIT_ACC_32(0))
 ONEFIT_WGMMA(128, ONEFIT_SIXTY "%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, 70, ONEFIT_ACC_32(0), ONEFIT_ACC_32(32))
 ONEFIT_WGMMA(256,

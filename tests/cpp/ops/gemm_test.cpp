@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "formulas.h"
+#include "ops/kernel_selection.h"
 
 namespace onefit::test {
 
@@ -84,6 +85,58 @@ TEST_P(OpTest, FusedLinearEqualsItsParts) {
   }
 }
 
+// Hopper's kernel: each width of tile, ragged edges, and from one split of K to eight.
+TEST_P(OpTest, FusedLinearOfABatch) {
+  enum Kind : uint8_t { kNormed, kGated, kAdded, kUnrounded };
+  for (const auto& [rows, outputs, size_k, ranks] : {std::array{9, 48, 64, 0},
+                                                     {16, 208, 1088, 48},
+                                                     {3, 64, 256, 8},
+                                                     {24, 96, 2560, 0},
+                                                     {40, 8272, 192, 24},
+                                                     {64, 80, 448, 64}}) {
+    for (const Kind kind : {kNormed, kGated, kAdded, kUnrounded}) {
+      const Arena::Scope scope(device().arena());
+      const double small = 1 / std::sqrt(size_k);
+      FusedLinear op{.out = random(rows, kind == kGated ? outputs / 2 : outputs),
+                     .in = random(rows, size_k, 3),
+                     .weight = random(outputs, size_k, small),
+                     .epsilon = 1e-3F,
+                     .function = rows > 16 ? Activation::gelu_tanh : Activation::silu};
+      if (GetParam().gpu ? !fits_sm90a_decoding(device().target(), op) : rows > kFusedRows) continue;
+      Table x = get(op.in);
+      if (kind == kNormed || kind == kGated) {
+        op.norm_weight = random(1, size_k);
+        op.gain_offset = ranks > 24 ? 1 : 0;
+        Table gain = get(op.norm_weight);
+        for (double& each : gain.values) each += op.gain_offset;
+        x = normalised(x, gain, false);
+      }
+      Table y = matmul(x, get(op.weight));
+      if (ranks > 0) {
+        op.lora_a = random(ranks, size_k, small);
+        op.lora_b = random(outputs, ranks, 0.2);
+        op.bias = random(1, outputs);
+        Table own = matmul(x, get(op.lora_a));
+        if (ranks == 48) {
+          std::vector<int> slots(rows);
+          for (int i = 0; i < rows; ++i) slots[i] = i % 4 - 1;
+          op.adapters = {records(slots), 16};
+          own = {rows, 48, [&](int64_t i, int64_t j) { return j / 16 == slots[i] ? own(i, j) : 0; }};
+        }
+        add(y, matmul(own, get(op.lora_b)));
+        add(y, get(op.bias));
+      }
+      if (kind == kAdded) add(y, get(op.addend = op.out));
+      if (kind == kUnrounded) add(y, get(op.unrounded = random(rows, outputs, 1, DType::f32)));
+      run(op);
+      EXPECT_TRUE(matches(op.out, kind == kGated ? activated(y, op.function, true) : y, kind == kGated ? 10 : 2))
+          << rows << " rows, kind " << int{kind};
+      if (kind != kUnrounded) continue;
+      EXPECT_TRUE(matches(op.out, get(op.unrounded)));
+    }
+  }
+}
+
 TEST_P(OpTest, GemmAsWideAsTheHead) {
   const int rows = dtype() == DType::bf16 ? 2300 : 9;  // enough for the sm_90a kernel
   const Tensor x = random(rows, 72), weight = random(4088, 72), out = blank(rows, 4088);
@@ -101,14 +154,17 @@ TEST_P(OpTest, GemmWithGluEpilogues) {
   };
   const Tensor x = random(rows, kSizeK), forward = random(2 * cols, kSizeK, 0.1), back = random(kSizeK, cols, 0.1);
   const Tensor gate_up = blank(rows, 2 * cols), out = blank(rows, cols);
-  const Table product = matmul(get(some(x)), get(forward)), d_out = matmul(get(some(x)), get(back), Form::nn);
+  const Table product = matmul(get(some(x)), get(forward));
   for (const Activation function : {Activation::silu, Activation::gelu_tanh}) {
     run(GemmEpilogue<Activate>{{gate_up, x, forward}, {out, gate_up, function}, true});
     EXPECT_TRUE(matches(some(gate_up), product));
     const Table in = get(some(gate_up));
     EXPECT_TRUE(matches(some(out), activated(in, function, true)));
 
-    run(GemmEpilogue<ActivateBackward>{{out, x, back, Form::nn}, {gate_up, out, function}});
+    const bool adds = function == Activation::silu;
+    Table d_out = matmul(get(some(x)), get(back), Form::nn);
+    if (adds) add(d_out, get(some(out)));
+    run(GemmEpilogue<ActivateBackward>{{out, x, back, Form::nn, adds ? out : Tensor{}}, {gate_up, out, function}});
     const Table expected(in.rows, in.cols, [&, cols = cols](int64_t i, int64_t j) {
       constexpr double kStep = 1e-6;
       const auto f = [&](double shift) { return activation_of(in(i, j % cols) + shift, function); };

@@ -79,7 +79,7 @@ TEST(KernelSelection, BlackwellHasClustersButNoWgmma) {
 
 TEST(KernelSelection, Fp16HasTheFusedKernelsOfDecodingButNotHoppersGemm) {
   const auto half = [](int64_t rows, int64_t cols) { return shape(rows, cols, DType::f16); };
-  EXPECT_TRUE(can_fuse(kT4, {half(8, 896), half(8, 896), half(896, 896)}));
+  EXPECT_TRUE(can_fuse(kT4, FusedLinear{half(8, 896), half(8, 896), half(896, 896)}));
   EXPECT_EQ(select_kernel(MatMul{half(2048, 151936), half(2048, 896), half(151936, 896)}, kH100), GemmKernel::cublaslt);
 }
 

@@ -27,8 +27,11 @@ TEST_P(OpTest, GemmWithRopeEpilogue) {
     const Tensor qkv = blank(rows, heads.query_cols() + 2 * heads.kv_cols());
     const Tensor x = random(rows, 72), weight = random(qkv.cols, 72);
     const int pairs = heads.dim / 2;
-    run(GemmEpilogue<Rope>{{qkv, x, weight}, in_place(qkv, records(positions), records(frequencies_of(pairs)), heads)});
-    const Table product = matmul(get(x), get(weight));
+    const Tensor bias = heads.dim == 128 ? random(1, qkv.cols, 5) : Tensor{};
+    run(GemmEpilogue<Rope>{{.out = qkv, .a = x, .b = weight, .bias = bias},
+                           in_place(qkv, records(positions), records(frequencies_of(pairs)), heads)});
+    Table product = matmul(get(x), get(weight));
+    if (bias) add(product, get(bias));
     EXPECT_TRUE(matches(qkv, rotated(product, positions, heads.dim, pairs, qkv.cols - heads.kv_cols()), 4));
   }
 }

@@ -48,11 +48,12 @@ template <class T, int N>
 void dropout(const Context& context, const Dropout& op) {
   const Matrix<T> out(op.out), in(op.in);
   const uint32_t* row_keys = op.row_keys.row<uint32_t>();
+  const uint64_t key = derive_key(op.key, Stream::dropout);
   for_packs<N>(context, op.in, [=] __device__(int64_t row, int64_t col) {
-    const uint64_t key = derive_key(op.key, row_keys[row]);
     const Floats<N> values = load<N>(in[row] + col);
     Floats<N> result = op.add ? load<N>(out[row] + col) : Floats<N>{};
-    for (int i = 0; i < N; ++i) result[i] += values[i] * dropout_factor(key, op.first_col + col + i, op.rate);
+    for (int i = 0; i < N; ++i)
+      result[i] += values[i] * dropout_factor(key, row_keys[row], op.first_col + col + i, op.rate);
     store(out[row] + col, result);
   });
 }

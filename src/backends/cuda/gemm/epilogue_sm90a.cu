@@ -152,8 +152,12 @@ void run_sm90a(const Context& context, const GemmEpilogue<Activate>& op) {
 void run_sm90a(const Context& context, const GemmEpilogue<ActivateBackward>& op) {
   const Tensor& d_out = op.epilogue.d_out;
   with_fused_glu(op.epilogue.function, [&]<Activation kFunction>() {
-    launch_gemm(context, op.gemm,
-                GluBackwardEpilogue<kFunction>{op.epilogue.in, narrow(d_out.rows), narrow(d_out.cols)});
+    const auto launch_with = [&]<bool kAdds>() {
+      launch_gemm(context, op.gemm,
+                  GluBackwardEpilogue<kFunction, kAdds>{op.epilogue.in, narrow(d_out.rows), narrow(d_out.cols),
+                                                        op.gemm.addend});
+    };
+    op.gemm.addend ? launch_with.template operator()<true>() : launch_with.template operator()<false>();
   });
 }
 
@@ -164,7 +168,8 @@ void run_sm90a(const Context& context, const GemmEpilogue<Rope>& op) {
               RopeEpilogue{{rope.out, narrow(rope.out.rows), narrow(rope.out.cols)},
                            Rotation(rope),
                            heads.dim,
-                           narrow(heads.query_cols() + heads.kv_cols())});
+                           narrow(heads.query_cols() + heads.kv_cols()),
+                           op.gemm.bias.row<Bf16>()});
 }
 
 }  // namespace onefit::cuda

@@ -94,12 +94,13 @@ struct GluEpilogue {
   }
 };
 
-template <Activation kFunction>
+template <Activation kFunction, bool kAdds = false>
 struct GluBackwardEpilogue {
   static constexpr bool kMnMajor = true;
   static constexpr int kHalfCols = kSm90aTileCols / 2;
   Matrix<Bf16> in;
   int rows, cols;
+  Matrix<Bf16> addend = Tensor{};  // to the GEMM's output
 
   __device__ int first_col(int half, int panel) const { return half * kHalfCols + panel * kPanelCols; }
 
@@ -107,10 +108,11 @@ struct GluBackwardEpilogue {
   __device__ void finish(Half& half, int first_row, int index) const {
     constexpr int kAtOnce = 3, kBatches = 4;  // for each panel
     struct Inputs {
-      Pairs gates[kAtOnce], ups[kAtOnce];
+      Pairs gates[kAtOnce], ups[kAtOnce], addends[kAtOnce];
     };
     const int rows_left = min(rows - first_row, kTileRows), cols_left = min(cols - first_col(index, 0), kHalfCols);
     Bf16* corner = in[first_row] + first_col(index, 0);
+    const Bf16* addend_corner = addend[first_row] + first_col(index, 0);
     const auto for_passes = [&](int batch, const auto& body) {
       const int col = batch / kBatches * kPanelCols + Half::col();
 #pragma unroll
@@ -121,7 +123,10 @@ struct GluBackwardEpilogue {
       }
     };
     const auto prefetch = [&](int batch, Inputs& inputs) {
-      for_passes(batch, [&](int i, int /*pass*/, int /*col*/, const Bf16* from, bool real) {
+      for_passes(batch, [&](int i, int pass, int col, const Bf16* from, bool real) {
+        if (kAdds)
+          inputs.addends[i] =
+              load_once_if(real, addend_corner + (Half::row(pass) * static_cast<int>(addend.stride) + col));
         inputs.gates[i] = load_once_if(real, from), inputs.ups[i] = load_once_if(real, from + cols);
       });
     };
@@ -129,7 +134,9 @@ struct GluBackwardEpilogue {
       for_passes(batch, [&](int i, int pass, int col, Bf16* to, bool real) {
         if (!real) return;
         Floats<8> gate = unpair(inputs.gates[i]), up = unpair(inputs.ups[i]);
-        activation_backward<kFunction>(gate, up, unpair(half.load(pass, col)));
+        Pairs d_out = half.load(pass, col);
+        for (int j = 0; j < 4 && kAdds; ++j) d_out[j] = add_pairs<Bf16>(d_out[j], inputs.addends[i][j]);
+        activation_backward<kFunction>(gate, up, unpair(d_out));
         store_once(to, paired(gate));
         store_once(to + cols, paired(up));
       });
@@ -150,15 +157,19 @@ struct GluBackwardEpilogue {
 struct RopeEpilogue : StoreEpilogue {
   Rotation rotation;
   int dim, rotary_cols;
+  const Bf16* bias = nullptr;
 
   __device__ void finish(Half& half, int first_row, int index) const {
     const int pair = Half::col() % (dim / 2), own = 2 * Half::col() - pair, col = first_col(index, 0) + own;
     const Floats<8> frequencies = load<8>(rotation.frequencies + pair);
+    const bool has_bias = bias != nullptr && col < cols;
+    const Pairs x_bias = load_pairs_if(has_bias, bias + col), y_bias = load_pairs_if(has_bias, bias + col + dim / 2);
 #pragma unroll 2
     for (int pass = 0; pass < Half::kPasses; ++pass) {
       const int row = first_row + Half::row(pass);
       if (row >= min(rows, first_row + kTileRows) || col >= cols) continue;
       Floats<8> x = unpair(half.load(pass, own)), y = unpair(half.load(pass, own + dim / 2));
+      for (int i = 0; i < 8 && has_bias; ++i) x[i] += unpair(x_bias)[i], y[i] += unpair(y_bias)[i];
       if (col < rotary_cols) rotation.apply(x, y, rotation.positions[row], frequencies);
       store(out[row] + col, x);
       store(out[row] + col + dim / 2, y);

@@ -35,7 +35,8 @@ void run(const Context& context, const FusedLinear& op) {
       can_fuse(context.target, op) && in_packs(op.lora_a.rows, op.in, op.weight, op.lora_a, op.lora_b, op.norm_weight),
       "a linear module that can be fused");
   if (!op.quantized.empty()) return run_quantized(context, op);
-  run_dense(context, op);
+  const bool is_few = op.in.rows <= tuning("FEW", kFusedRows) && !op.unrounded;
+  is_few || !fits_sm90a_decoding(context.target, op) ? run_dense(context, op) : run_sm90a(context, op);
 }
 
 }  // namespace onefit::cuda

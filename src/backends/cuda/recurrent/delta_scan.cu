@@ -18,12 +18,6 @@ struct Stage {
 
 static_assert(sizeof(Pipeline<Stage>) <= shared_memory_limit(kCapability));
 
-__device__ __forceinline__ uint32_t transposed(uint32_t matrix) {
-  uint32_t result = 0;
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(matrix));
-  return result;
-}
-
 /// Which of a warp's 16 columns of the values a lane has in the upper or lower `half` of its accumulators. In this
 /// order a lane reads and writes four adjacent ones of a token, and so a warp whole sectors.
 __device__ __forceinline__ int own_col(int half) { return lane_row() / 2 * 4 + 2 * half + lane_row() % 2; }

@@ -11,6 +11,12 @@
 namespace onefit::cuda {
 namespace {
 
+#ifdef ONEFIT_WITHOUT_SM90A
+constexpr bool kLacksSm90a = true;
+#else
+constexpr bool kLacksSm90a = false;
+#endif
+
 [[noreturn]] void report(const char* text, const std::source_location& where) {
   fail("CUDA failed: ", text, " (", std::filesystem::path(where.file_name()).filename().string(), ":", where.line(),
        ").");
@@ -71,7 +77,11 @@ Target describe(CUdevice device) {
   sm = usable_capability(sm, compiled_capabilities());
   if (const char* forced = std::getenv("ONEFIT_CUDA_SM"))
     sm = std::min(sm, static_cast<int>(std::strtol(forced, nullptr, 10)));
-  return {name.data(), sm, attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), static_cast<int64_t>(memory)};
+  return {.name = name.data(),
+          .sm = sm,
+          .processors = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          .memory = static_cast<int64_t>(memory),
+          .lacks_sm90a = kLacksSm90a};
 }
 
 void check_device(int index) {
