@@ -59,6 +59,17 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(adapter_tensors));
   }
   {
+    using Bound = SpeculativeOptions;
+    nb::class_<Bound>(module, "SpeculativeOptions")
+        .def(nb::init<>())
+        .def_rw(FIELD(method))
+        .def_rw(FIELD(num_speculative_tokens))
+        .def_rw(FIELD(prompt_lookup_min))
+        .def_rw(FIELD(prompt_lookup_max))
+        .def_rw(FIELD(adaptive))
+        .def_rw(FIELD(model));
+  }
+  {
     using Bound = EngineOptions;
     nb::class_<Bound>(module, "EngineOptions")
         .def(nb::init<>())
@@ -75,6 +86,7 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(max_logprobs))
         .def_rw(FIELD(enable_prefix_caching))
         .def_rw(FIELD(kv_cache_dtype))
+        .def_rw(FIELD(speculative))
         .def_rw(FIELD(enable_lora))
         .def_rw(FIELD(max_loras))
         .def_rw(FIELD(max_lora_rank))
@@ -151,6 +163,8 @@ void bind_generation(nb::module_& module) {
         .def_ro(FIELD(finish_reason), nb::rv_policy::copy)
         .def_ro(FIELD(stop_token), nb::rv_policy::copy)
         .def_ro(FIELD(stop_string), nb::rv_policy::copy)
+        .def_ro(FIELD(draft_tokens))
+        .def_ro(FIELD(accepted_tokens))
         .def_ro(FIELD(logprobs), nb::rv_policy::copy)
         .def_ro(FIELD(error), nb::rv_policy::copy);
   }

@@ -21,6 +21,8 @@ void bind_service(nb::module_& module) {
         .def_ro(FIELD(waiting))
         .def_ro(FIELD(held_pages))
         .def_ro(FIELD(most_pages))
+        .def_ro(FIELD(draft_tokens))
+        .def_ro(FIELD(accepted_tokens))
         .def_ro(FIELD(preemptions));
   }
   using Bound = Service;

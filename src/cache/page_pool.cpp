@@ -52,13 +52,16 @@ bool PagePool::extend(PageTable& table, int64_t count) {
 }
 
 bool PagePool::take_run(PageTable& table, int64_t count) {
-  int32_t first = 0;
-  for (int32_t page = 0; page < std::ssize(pages_) && page < first + count; ++page) {
-    if (pages_[page].users > 0) first = page + 1;
+  for (const bool evicts : {false, true}) {
+    int32_t first = 0;
+    for (int32_t page = 0; page < std::ssize(pages_) && page < first + count; ++page) {
+      if (pages_[page].users > 0 || (!evicts && pages_[page].on_evict)) first = page + 1;
+    }
+    if (first + count > std::ssize(pages_) && !grow_to(first + count)) continue;
+    for (int32_t page = first; page < first + count; ++page) take(table, page);
+    return true;
   }
-  if (first + count > std::ssize(pages_) && !grow_to(first + count)) return false;
-  for (int32_t page = first; page < first + count; ++page) take(table, page);
-  return true;
+  return false;
 }
 
 void PagePool::release(PageTable& table) {

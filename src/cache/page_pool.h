@@ -36,7 +36,8 @@ class PagePool {
   /// Gives the table pages to write until it has `count`, or returns false with nothing changed.
   bool extend(PageTable& table, int64_t count);
 
-  /// Fills an empty table with pages that lie side by side, or returns false with nothing changed.
+  /// Fills an empty table with pages that lie side by side, or returns false with nothing changed. It grows before it
+  /// evicts.
   bool take_run(PageTable& table, int64_t count);
 
   /// Appends pages that are held or kept, to be read.

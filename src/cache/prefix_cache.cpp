@@ -48,12 +48,15 @@ PrefixCache::Match PrefixCache::match(int64_t adapter, std::span<const int32_t> 
     }
     if (can_compute(blocks) && (state_pages_ == 0 || !node->snapshot.empty())) found.hit = blocks * kPageTokens;
   }
-  if (state_pages_ == 0 || !can_compute(blocks)) return found;
+  if (!keeps_endings_ || !can_compute(blocks)) return found;
 
   const auto rest = tokens.subspan(blocks * kPageTokens);
   for (int64_t count = std::min<int64_t>(std::ssize(rest), kPageTokens - 1); count > 0; --count) {
-    Node* ending = tree_.find(adapter, last, rest.first(count));
-    if (ending == nullptr || ending->snapshot.empty() || std::ranges::any_of(ending->kv, &PageTable::empty)) continue;
+    // Keys can be cut back to where the tokens part, and a state cannot.
+    const auto start = rest.first(count);
+    Node* ending = state_pages_ > 0 ? tree_.find(adapter, last, start) : tree_.find_ending(adapter, last, start);
+    if (ending == nullptr || (state_pages_ > 0 && ending->snapshot.empty())) continue;
+    if (std::ranges::any_of(ending->kv, &PageTable::empty)) continue;
     found.path.push_back(ending);
     found.hit = blocks * kPageTokens + count;
     break;
@@ -112,7 +115,7 @@ bool PrefixCache::extend(SequencePages& pages, int64_t length) {
   int64_t missing = state_pages_ - std::ssize(pages.state);
   for (size_t group = 0; group < groups_.size(); ++group)
     missing += size_of_group(group) - std::ssize(pages.kv[group].pages);
-  if (missing == 0) return true;
+  if (missing == 0 && pages.ending == nullptr) return true;
   if (!pool_.has_room_for(missing)) return false;
   if (is_on_) reserve(pages, missing);
   pool_.extend(pages.state, state_pages_);
@@ -137,6 +140,18 @@ int64_t PrefixCache::stretch(SequencePages& pages, int64_t end) {
     break;
   }
   return std::min(end, blocks * kPageTokens);
+}
+
+int64_t PrefixCache::reserve_drafts(SequencePages& pages, int64_t position, int64_t count) {
+  count = stretch(pages, position + count) - position;
+  while (count > 0 && !pool_.extend(pages.draft_states, count * state_pages_)) --count;
+  return count;
+}
+
+void PrefixCache::accept_draft(SequencePages& pages) {
+  pool_.release(pages.state);
+  pages.state.assign(pages.draft_states.begin(), pages.draft_states.begin() + state_pages_);
+  pages.draft_states.erase(pages.draft_states.begin(), pages.draft_states.begin() + state_pages_);
 }
 
 int64_t PrefixCache::stop_within(const SequencePages& pages, int64_t begin, int64_t end) const {
@@ -197,7 +212,7 @@ void PrefixCache::snapshot(SequencePages& pages, int64_t position) {
 }
 
 void PrefixCache::publish_ending(SequencePages& pages, std::span<const int32_t> tokens) {
-  if (!is_on_ || state_pages_ == 0 || tokens.empty()) return;
+  if (!keeps_endings_ || tokens.empty()) return;
   if (const auto rest = tokens.subspan(pages.published * kPageTokens); !rest.empty()) {
     pages.tip = &tree_.descend(pages.adapter, pages.tip, rest);
     offer_block(pages, pages.published);
@@ -207,6 +222,7 @@ void PrefixCache::publish_ending(SequencePages& pages, std::span<const int32_t> 
 
 void PrefixCache::release(SequencePages& pages) {
   reserved_ -= pages.reserved;
+  discard_drafts(pages);
   // What is released last is evicted last. The snapshot that it came from has been in use until now.
   pool_.release(pages.state);
   if (pages.origin != nullptr) pool_.share(pages.parent, pages.origin->snapshot);

@@ -18,6 +18,7 @@ struct SequencePages {
   std::vector<BlockTable> kv;  ///< For each group.
   PageTable state;             ///< Its own recurrent state.
   PageTable parent;            ///< After a fork: the snapshot that its next step starts from, in place of `state`.
+  PageTable draft_states;      ///< [drafts, state pages]: the state after each, since a state cannot be cut back.
 
   const PageTable& state_to_read() const { return parent.empty() ? state : parent; }
 
@@ -36,12 +37,14 @@ struct SequencePages {
 /// snapshot and never write it.
 class PrefixCache {
  public:
-  /// The pool and the layout must outlive it, and the pool must hand out no page after it has gone.
-  PrefixCache(PagePool& pool, const CacheLayout& layout, bool is_on)
+  /// The pool and the layout must outlive it, and the pool must hand out no page after it has gone. With
+  /// `keeps_endings` a hit may end within a block even if there is no recurrent state. See `publish_ending`.
+  PrefixCache(PagePool& pool, const CacheLayout& layout, bool is_on, bool keeps_endings = false)
       : pool_(pool),
         groups_(layout.groups()),
         state_pages_(layout.state_pages()),
         is_on_(is_on),
+        keeps_endings_(is_on && (keeps_endings || state_pages_ > 0)),
         tree_(pool, groups_.size()) {}
 
   /// Whether the next step will have a snapshot that takes these tokens further than any hit does now.
@@ -59,6 +62,13 @@ class PrefixCache {
   /// Takes the sliding layers' pages for a chunk that goes up to `end`, or as many as the pool has. Returns how far the
   /// chunk can go, which after `extend` is at least one token.
   int64_t stretch(SequencePages& pages, int64_t end);
+
+  /// Takes the pages for up to `count` drafts, of which the first stands at `position`. Returns how many have them.
+  int64_t reserve_drafts(SequencePages& pages, int64_t position, int64_t count);
+
+  /// The state after the first draft becomes the sequence's own. Keys of rejected drafts are simply overwritten.
+  void accept_draft(SequencePages& pages);
+  void discard_drafts(SequencePages& pages) { pool_.release(pages.draft_states); }
 
   /// How far a chunk from `begin` to `end` goes before it must stop for a snapshot.
   int64_t stop_within(const SequencePages& pages, int64_t begin, int64_t end) const;
@@ -105,7 +115,7 @@ class PrefixCache {
   const std::vector<PageGroup>& groups_;
   int64_t state_pages_;
   int64_t reserved_ = 0;  // for all sequences
-  bool is_on_;
+  bool is_on_, keeps_endings_;
   PrefixTree tree_;
   std::set<const Node*> promised_;
 };

@@ -15,6 +15,16 @@ PrefixTree::Node* PrefixTree::find(int64_t adapter, Node* parent, std::span<cons
   return found == nodes_.end() ? nullptr : &found->second;
 }
 
+PrefixTree::Node* PrefixTree::find_ending(int64_t adapter, Node* parent, std::span<const int32_t> start) {
+  for (auto next = nodes_.lower_bound(key_of(adapter, parent, start)); next != nodes_.end(); ++next) {
+    const auto& [its_adapter, its_parent, tokens] = next->first;
+    if (its_adapter != adapter || its_parent != parent || !std::equal(start.begin(), start.end(), tokens.begin()))
+      break;
+    if (tokens.back() < 0) return &next->second;
+  }
+  return nullptr;
+}
+
 PrefixTree::Node& PrefixTree::descend(int64_t adapter, Node* parent, std::span<const int32_t> block) {
   const auto [place, is_new] = nodes_.try_emplace(key_of(adapter, parent, block));
   Node& child = place->second;

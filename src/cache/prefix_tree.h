@@ -34,6 +34,9 @@ class PrefixTree {
   /// Null if there is none. A null parent is the root.
   Node* find(int64_t adapter, Node* parent, std::span<const int32_t> block);
 
+  /// A child that starts with these tokens and does not fill its page, or null.
+  Node* find_ending(int64_t adapter, Node* parent, std::span<const int32_t> start);
+
   /// Finds or makes the child, and moves the caller's pin from the parent to it.
   Node& descend(int64_t adapter, Node* parent, std::span<const int32_t> block);
 

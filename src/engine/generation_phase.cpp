@@ -8,7 +8,8 @@ std::deque<Generator>& GenerationPhase::open(ReplicaSet& replicas, const Generat
     end();
     replicas.poison();
     std::deque<Generator> made;
-    for (ReplicaState& state : replicas.all()) made.emplace_back(state.device, state.model, settings, vocabulary);
+    for (ReplicaState& state : replicas.all())
+      made.emplace_back(state.device, state.model, settings, vocabulary, state.auxiliary.value().draft_model());
     generators_ = std::move(made);
     settings_ = &settings;
   }

@@ -101,7 +101,9 @@ void ReplicaSet::warm_up(ReplicaState& state) const {
     replica.optimizer.finish_sending();
     replica.optimizer.update({}, 0, 1);
   }
-  if (layout_.generation) Generator(device, state.model, *layout_.generation, job_.vocabulary).warm_up();
+  if (layout_.generation)
+    Generator(device, state.model, *layout_.generation, job_.vocabulary, state.auxiliary.value().draft_model())
+        .warm_up();
 }
 
 void ReplicaSet::fill(ReplicaState& state, const LoadListener& listener) const {

@@ -6,6 +6,7 @@
 #include "ops/kernel_selection.h"
 #include "planner/admission.h"
 #include "planner/refusal.h"
+#include "planner/speculation.h"
 
 namespace onefit {
 namespace {
@@ -60,6 +61,7 @@ Runtime::Planned Runtime::make_plan(Job& job) const {
       sampler_ ? split_off_generation(job, &sampler_->job_.placement, sampler_->replicas_.committed())
                : split_off_generation(job, nullptr, 0);
   share_workload(job);
+  open_drafter(job);
   {
     const DryRun dry_run(job);
     if (!replicas_.has_weights()) {
@@ -69,6 +71,7 @@ Runtime::Planned Runtime::make_plan(Job& job) const {
                       job.source.adapter_tensors);
     }
     for (const RewardModel& model : dry_run.reward_models()) model.check();
+    if (job.draft) check_base(*dry_run.draft_model(), job.draft->source);
   }
 
   Planned planned{lay_out_or_refuse(job), nullptr};
@@ -78,6 +81,9 @@ Runtime::Planned Runtime::make_plan(Job& job) const {
       generation && !workload.incidental && generation->length < workload.most_length) {
     job.notes.push_back(concat("max_model_len is ", generation->length, ", since the model's own ",
                                workload.most_length, " would not fit in ", format_bytes(job.placement.budget()), "."));
+  }
+  for (std::optional<GenerationSettings>* settings : {&planned.layout.generation, &planned.layout.long_generation}) {
+    if (*settings) price_drafts(job, **settings);
   }
   note_slow_kernels(job);
   if (!sampling) return planned;
@@ -149,6 +155,8 @@ void Runtime::hand_over(Job job) {
   job_.workload = std::move(job.workload);
   job_.notes = std::move(job.notes);
   job_.classifiers = std::move(job.classifiers);
+  job_.draft = std::move(job.draft);
+  job_.model_config.mtp_states = std::move(job.model_config.mtp_states);
   job_.generates = job.generates;
   layout_ = std::move(layout);
   sampler_ = std::move(sampler);

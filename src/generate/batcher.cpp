@@ -32,8 +32,20 @@ class Scores {
 
 }  // namespace
 
+Batcher::Batcher(Runner& runner, PrefixCache& cache, SlotTable& slots, const GenerationSettings& settings,
+                 Distribution reported, Drafter* drafter)
+    : runner_(runner), cache_(cache), slots_(slots), reported_(reported), scheduler_(cache, slots, settings) {
+  if (drafter != nullptr) speculator_.emplace(*drafter, scheduler_, settings.speculation);
+}
+
+void Batcher::add(Sequence& sequence) {
+  scheduler_.add(sequence);
+  if (speculator_) speculator_->drafter().add(sequence);
+}
+
 void Batcher::remove(Sequence& sequence) {
   scheduler_.remove(sequence);
+  if (speculator_) speculator_->drafter().remove(sequence);
   if (!running_) return;
   for (std::vector<LogitPosition>* positions : {&running_->sampled, &running_->scored}) {
     for (LogitPosition& position : *positions) {
@@ -64,6 +76,25 @@ void Batcher::drain(const Listener& listener) {
   }
 }
 
+/// Each token is the model's own sample. A draft only decides whether the row after it was computed on the right one.
+void Batcher::check_drafts(StepInFlight& step, std::vector<Sequence*>& open, const Listener& listener) {
+  const Tokens tokens = step.tokens.get();
+  const Scores scores(step.sampled_scores);
+  for (Sequence* sequence : std::exchange(open, {})) {
+    for (bool goes_on = true; goes_on;) {
+      const int32_t row = sequence->sampled_row();
+      sequence->accept(tokens[row], scores.of(row, tokens[row], sequence->params().logprobs));
+      goes_on = speculator_->check(*sequence);
+      listener(*sequence);
+      if (goes_on) sequence->await_sample(row + 1);
+      if (goes_on && sequence->is_steered()) {
+        open.push_back(sequence);
+        break;
+      }
+    }
+  }
+}
+
 /// A pass for each model. Each overwrites the samples of the one before, so the host reads them in between.
 void Batcher::run_apart(Step step, const Listener& listener) {
   drain(listener);
@@ -71,15 +102,23 @@ void Batcher::run_apart(Step step, const Listener& listener) {
     const Model& model = slots_.model_of(step.back().sequence->slot);
     const auto own = std::ranges::stable_partition(
         step, [&](const ScheduledChunk& chunk) { return &slots_.model_of(chunk.sequence->slot) != &model; });
-    running_ = runner_.launch({own.begin(), own.end()}, reported_, model);
+    if (std::ranges::any_of(own, [](const ScheduledChunk& chunk) { return chunk.rows() > chunk.size(); })) {
+      runner_.launch(
+          {own.begin(), own.end()}, reported_, model, {},
+          [&](StepInFlight& sampled, std::vector<Sequence*>& open) { check_drafts(sampled, open, listener); });
+    } else {
+      running_ = runner_.launch({own.begin(), own.end()}, reported_, model);
+    }
     step.erase(own.begin(), own.end());
     drain(listener);
   }
 }
 
 void Batcher::step(const Listener& listener) {
+  if (running_ && speculator_ && speculator_->would_draft()) drain(listener);
   Step step = scheduler_.next();
   for (const Sequence* failed : scheduler_.take_failed()) listener(*failed);
+  if (!running_ && speculator_ && speculator_->add_drafts(step)) return run_apart(std::move(step), listener);
   const Model& base = slots_.model_of(kNoSlot);
   const auto is_on_base = [&](const ScheduledChunk& chunk) { return &slots_.model_of(chunk.sequence->slot) == &base; };
   if (step.empty() || !std::ranges::all_of(step, is_on_base)) return run_apart(std::move(step), listener);

@@ -1,11 +1,12 @@
 // Takes sequences through steps. A step's forward pass is queued before the tokens of the one before are read, so that
-// the device never waits for the host.
+// the device never waits for the host. A step that checks drafts is the exception: it needs those tokens.
 #pragma once
 
 #include <optional>
 #include <vector>
 
 #include "generate/runner.h"
+#include "generate/speculative/speculator.h"
 
 namespace onefit {
 
@@ -14,13 +15,12 @@ class Batcher {
   /// A sequence that has a new token, or has failed.
   using Listener = std::function<void(const Sequence&)>;
 
-  /// The log-probability of a sampled token is given under `reported`.
+  /// The log-probability of a sampled token is given under `reported`. The drafter may be null.
   Batcher(Runner& runner, PrefixCache& cache, SlotTable& slots, const GenerationSettings& settings,
-          Distribution reported)
-      : runner_(runner), cache_(cache), slots_(slots), reported_(reported), scheduler_(cache, slots, settings) {}
+          Distribution reported, Drafter* drafter);
 
   /// It must live until it is removed, or the batcher has ended.
-  void add(Sequence& sequence) { scheduler_.add(sequence); }
+  void add(Sequence& sequence);
   void remove(Sequence& sequence);
 
   bool is_idle() const { return !running_ && scheduler_.running() + scheduler_.waiting() == 0; }
@@ -33,6 +33,7 @@ class Batcher {
   int64_t held_pages() const { return cache_.held_pages(); }
 
  private:
+  void check_drafts(StepInFlight& step, std::vector<Sequence*>& open, const Listener& listener);
   void run_apart(Step step, const Listener& listener);
 
   Runner& runner_;
@@ -40,6 +41,7 @@ class Batcher {
   const SlotTable& slots_;
   Distribution reported_;
   Scheduler scheduler_;
+  std::optional<Speculator> speculator_;
   std::optional<StepInFlight> running_;
 };
 

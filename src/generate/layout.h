@@ -19,11 +19,11 @@ struct StepLayout {
     std::vector<int32_t> slots, decode_starts, prefill_starts;
   };
 
-  /// Starts sampling for the sequences that the step takes to their end. For `least_shared`, see
-  /// `find_shared_prefixes`.
+  /// It samples for the sequences that the step takes to their end, and after each of their drafts. For
+  /// `least_shared`, see `find_shared_prefixes`.
   StepLayout(Step step, const CacheLayout& cache, int64_t least_shared);
 
-  /// Whether every row is a sequence that decodes. Such steps differ in nothing but their size.
+  /// Whether every row decodes. Such steps differ in nothing but their size.
   bool only_decodes() const { return tokens.size() == sampled.size(); }
 
   /// See `Batch::wanted_starts`.
@@ -32,8 +32,9 @@ struct StepLayout {
   /// Adds decoding rows that write nothing, up to `rows`.
   void pad(int64_t rows);
 
-  // One a row.
-  std::vector<int32_t> tokens, positions, adapters;
+  bool has_drafts = false;
+  // One a row. The next token is zero if it has yet to be sampled.
+  std::vector<int32_t> tokens, positions, adapters, next_tokens;
   // One a decoding row. A source is the row of the last step's samples that holds its token, or -1.
   std::vector<int32_t> sources;
   std::vector<SharedPrefix> shared;  ///< Empty unless it pays.
@@ -42,7 +43,7 @@ struct StepLayout {
   std::vector<int32_t> pages;
   // For the prefill chunks.
   std::vector<int32_t> query_starts{0};
-  // For each chunk in turn, the pages of its recurrent state. See `StateTables`.
+  // For each decoding row and prefill chunk in turn, the pages of its recurrent state. See `StateTables`.
   PageTable decode_reads, decode_writes, prefill_reads, prefill_writes;
   // The rows whose logits are needed: those that are sampled from, then those that are scored for a prompt's token.
   std::vector<int32_t> wanted, wanted_adapters;
@@ -52,6 +53,7 @@ struct StepLayout {
 
  private:
   void add_rows(const ScheduledChunk& chunk);
+  void add_drafts(const ScheduledChunk& chunk);
   void add_pages(const ScheduledChunk& chunk, const std::vector<PageGroup>& groups);
 };
 

@@ -18,6 +18,8 @@ Update update_of(const Sequence& sequence) {
                 {{}, made.finish_reason, made.stop_token, made.stop_string, {}, made.error}};
   if (!made.error.empty()) return update;
   update.gained.tokens = {made.tokens.back()};
+  update.gained.draft_tokens = std::exchange(made.draft_tokens, 0);
+  update.gained.accepted_tokens = std::exchange(made.accepted_tokens, 0);
   update.gained.logprobs = std::exchange(made.logprobs, {});  // only the last token's, since none are kept
   if (sequence.index() == 0 && made.tokens.size() == 1) {
     update.prompt_logprobs = std::move(sequence.result().prompt_logprobs);
@@ -119,6 +121,8 @@ void RequestQueue::close(const std::string& reason) {
 void RequestQueue::append(std::vector<Update> updates) {
   const bool was_empty = updates_.empty();
   for (Update& update : updates) {
+    load_.draft_tokens += update.gained.draft_tokens;
+    load_.accepted_tokens += update.gained.accepted_tokens;
     const auto open = open_.find(update.request);
     if (open == open_.end()) continue;
     if (!update.gained.error.empty() || (!update.gained.finish_reason.empty() && --open->second == 0)) {

@@ -42,22 +42,34 @@ Runner::Runner(Device& device, const Model& model, const GenerationSettings& set
       pool_(pool) {
   Arena& arena = device.arena();
   edits_ = arena.take(Purpose::logits, DType::i32, settings.tokens, kWords<LogitEdit>);
-  logits_ = arena.take(Purpose::logits, model.config().compute_dtype, settings.sequences, logit_cols(model));
-  samples_ = arena.take(Purpose::logits, DType::i32, settings.sequences, 1);
+  logits_ = arena.take(Purpose::logits, model.config().compute_dtype, settings.rows(), logit_cols(model));
+  samples_ = arena.take(Purpose::logits, DType::i32, settings.rows(), 1);
   scores_ = arena.take(Purpose::logits, DType::i32, settings.tokens, kWords<TokenScore>);
   top_ = arena.take(Purpose::logits, DType::i32, settings.tokens, settings.top_tokens * kWords<TopToken>);
 }
 
-int64_t Runner::padded_rows(int64_t rows) const {
+void Runner::set_follower(const Tensor& hidden, Follower follower) {
+  hidden_ = hidden;
+  follower_ = std::move(follower);
+}
+
+/// A trainer has two sets of settings, of different lengths, and each has its own addresses.
+int64_t Runner::graph_key(const StepLayout& layout) const {
+  return settings_.length << 32 | std::ssize(layout.tokens) << 3 | (settings_.is_of_draft_model ? 4 : 0) |
+         (layout.has_drafts ? 2 : 0) | (layout.shared.empty() ? 0 : 1);
+}
+
+int64_t Runner::padded_rows(int64_t rows, bool has_drafts) const {
   if (!device_.target().is_gpu()) return rows;
   // 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, ...
   const auto power = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(rows)));
-  return std::min(settings_.sequences, rows <= 16 ? power : round_up(rows, power / 4));
+  return std::min(has_drafts ? settings_.speculation.rows : settings_.sequences,
+                  rows <= 16 ? power : round_up(rows, power / 4));
 }
 
 /// The page tables' entries are the last that a CUDA graph reads, since only they vary in number.
 CacheAccess Runner::stage_cache(const StepLayout& layout, StagingBuffer& staging) const {
-  const int64_t sequences = settings_.sequences;
+  const int64_t sequences = settings_.rows();
   const auto add_states = [&](const PageTable& read, const PageTable& write) {
     const int64_t pages = cache_layout_.state_pages();
     if (pages == 0) return StateTables{};
@@ -67,7 +79,8 @@ CacheAccess Runner::stage_cache(const StepLayout& layout, StagingBuffer& staging
     return StateTables{add(read), add(write)};
   };
 
-  CacheAccess cache{.layout = &cache_layout_, .pool = pool_, .max_length = settings_.length};
+  CacheAccess cache{
+      .layout = &cache_layout_, .pool = pool_, .max_length = settings_.length, .has_drafts = layout.has_drafts};
   const Tensor shared = staging.add(layout.shared, sequences);
   cache.tables.reserve(layout.tables.size());
   for (const StepLayout::Table& table : layout.tables) {
@@ -86,7 +99,7 @@ CacheAccess Runner::stage_cache(const StepLayout& layout, StagingBuffer& staging
 
 Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
   const int64_t tokens = settings_.tokens;
-  const int64_t sequences = settings_.sequences;
+  const int64_t sequences = settings_.rows();
   const bool has_slots = model_.config().slots.count > 0;
   StagingBuffer staging(device_);
 
@@ -99,6 +112,7 @@ Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
   staged.sources = staging.add(layout.sources, sequences);
   if (has_slots) batch.adapters = staging.add(layout.adapters, tokens);
   batch.cache = stage_cache(layout, staging);
+  if (hidden_) batch.final_hidden = hidden_.head(batch.tokens.rows);
 
   batch.sequences = {staging.add(layout.query_starts, sequences + 1), {}, settings_.attention()};
   const Tensor wanted = staging.add(layout.wanted, tokens);
@@ -120,11 +134,16 @@ Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
 }
 
 StepInFlight Runner::launch(Step step, Distribution reported, const Model& model,
-                            const std::function<void()>& accept_last) {
+                            const std::function<void()>& accept_last, const DraftCheck& check) {
   StepLayout layout(std::move(step), cache_layout_, least_shared_);
   const int64_t samples = std::ssize(layout.sampled);
   const bool is_graph = layout.only_decodes() && &model == &model_;
-  if (is_graph) layout.pad(padded_rows(samples));
+  if (is_graph) layout.pad(padded_rows(samples, layout.has_drafts));
+  std::vector<Sequence*> open;
+  for (int32_t row = 0; row < samples; ++row) {
+    Sequence* sequence = layout.sampled[row].sequence;
+    if (open.empty() || open.back() != sequence) open.emplace_back(sequence)->await_sample(row);
+  }
   const Arena::Scope step_scope(device_.arena());
   const Staged staged = stage(layout, is_graph);
   const Batch& batch = staged.batch;
@@ -139,11 +158,13 @@ StepInFlight Runner::launch(Step step, Distribution reported, const Model& model
     if (const int64_t rows = is_graph ? batch.tokens.rows : samples; rows > 0)
       compute_logits(pass, logits_.head(rows), 0);
   };
-  // A trainer has two sets of settings, of different lengths, and each has its own addresses.
-  const int64_t graph_key = settings_.length << 32 | batch.tokens.rows << 1 | (layout.shared.empty() ? 0 : 1);
-  is_graph ? device_.replay(graph_key, run_model) : run_model();
+  is_graph ? device_.replay(graph_key(layout), run_model) : run_model();
   if (accept_last) accept_last();
-  if (samples > 0) sample(layout, staged.samplers, reported, launched);
+  while (!open.empty()) {
+    sample(layout, open, staged.samplers, reported, launched);
+    check ? check(launched, open) : open.clear();
+  }
+  if (follower_) follower_(layout, batch, samples_.head(samples));
   launched.sampled = std::move(layout.sampled);
   launched.scored = std::move(layout.scored);
   return launched;
@@ -159,13 +180,15 @@ ScoresInFlight Runner::score_prompts(const StepLayout& layout, const ForwardPass
   return download_scores(targets.rows, top);
 }
 
-void Runner::sample(const StepLayout& layout, const Tensor& samplers, Distribution reported, StepInFlight& step) {
+/// Samples from all rows. One that an earlier call has steered keeps its logits, and so its token.
+void Runner::sample(const StepLayout& layout, const std::vector<Sequence*>& steered, const Tensor& samplers,
+                    Distribution reported, StepInFlight& step) {
   const Tensor logits = logits_.head(samplers.rows);
   const Tensor tokens = samples_.head(samplers.rows);
   const int64_t top = most_asked(layout.sampled, &SamplingParams::logprobs);
   std::vector<LogitEdit> all_edits;
   std::vector<uint32_t> all_masks;
-  for (const LogitPosition& position : layout.sampled) position.sequence->steer(all_edits, all_masks);
+  for (Sequence* sequence : steered) sequence->steer(all_edits, all_masks);
 
   const Arena::Scope scope(device_.arena());
   const Tensor spare = device_.arena().take(Purpose::logits, logits.dtype, logits_.rows, logits.cols).head(logits.rows);

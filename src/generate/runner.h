@@ -24,6 +24,19 @@ struct StepInFlight {
 
 class Runner {
  public:
+  /// Reads the samples of a step with drafts for the given sequences, each from its `sampled_row` on. It leaves in the
+  /// list those whose next row has yet to be steered, and is called again once that has been sampled.
+  using DraftCheck = std::function<void(StepInFlight&, std::vector<Sequence*>&)>;
+
+  /// Runs after each step's sampling, on its batch. It is given the samples, [sampled rows, 1].
+  using Follower = std::function<void(const StepLayout&, const Batch&, const Tensor&)>;
+
+  /// A step's arrays on the device.
+  struct Staged {
+    Batch batch;
+    Tensor sources, targets, samplers;
+  };
+
   /// Takes its buffers from the arena. CUDA graphs hold their addresses, so it must always be made at the same top.
   Runner(Device& device, const Model& model, const GenerationSettings& settings, const Vocabulary& vocabulary,
          const CacheLayout& cache_layout, const Tensor& pool);
@@ -32,25 +45,29 @@ class Runner {
   /// own, or a view of it for an adapter with whole modules. Penalties and masks depend on the tokens of the step
   /// before: `accept_last` is called for those once the forward pass is queued, and so leaves the device no gap.
   StepInFlight launch(Step step, Distribution reported, const Model& model,
-                      const std::function<void()>& accept_last = {});
+                      const std::function<void()>& accept_last = {}, const DraftCheck& check = {});
+
+  /// Each step then leaves its final hidden states in `hidden`, [tokens, hidden size], for the follower.
+  void set_follower(const Tensor& hidden, Follower follower);
+
+  /// Uploads the arrays to the top of the arena.
+  Staged stage(const StepLayout& layout, bool is_graph);
+
+  /// [rows, padded vocabulary]. Between steps they are free for other use.
+  const Tensor& logits() const { return logits_; }
 
   /// The rows with which a step that only decodes is run. A GPU replays one CUDA graph for each such size.
-  int64_t padded_rows(int64_t rows) const;
+  int64_t padded_rows(int64_t rows, bool has_drafts = false) const;
 
   /// The reads of a page that shared prefixes must save for a step to use them. Such steps have graphs of their own.
   int64_t least_shared() const { return least_shared_; }
 
  private:
-  /// A step's arrays on the device.
-  struct Staged {
-    Batch batch;
-    Tensor sources, targets, samplers;
-  };
-
-  Staged stage(const StepLayout& layout, bool is_graph);
+  int64_t graph_key(const StepLayout& layout) const;
   CacheAccess stage_cache(const StepLayout& layout, StagingBuffer& staging) const;
   ScoresInFlight score_prompts(const StepLayout& layout, const ForwardPass& pass, const Tensor& targets);
-  void sample(const StepLayout& layout, const Tensor& samplers, Distribution reported, StepInFlight& step);
+  void sample(const StepLayout& layout, const std::vector<Sequence*>& steered, const Tensor& samplers,
+              Distribution reported, StepInFlight& step);
   void score(const Tensor& logits, const Tensor& targets, int64_t first_row, int64_t top, Distribution distribution);
   ScoresInFlight download_scores(int64_t rows, int64_t top);
 
@@ -62,10 +79,12 @@ class Runner {
   int64_t least_shared_;
   Tensor pool_;
   Tensor edits_;    // [tokens] LogitEdit
-  Tensor logits_;   // [sequences, padded vocabulary]
-  Tensor samples_;  // [sequences]
+  Tensor logits_;   // [rows, padded vocabulary]
+  Tensor samples_;  // [rows]
   Tensor scores_;   // [tokens] TokenScore
   Tensor top_;      // [tokens, top_tokens] TopToken
+  Tensor hidden_;
+  Follower follower_;
 };
 
 }  // namespace onefit

@@ -33,6 +33,21 @@ void Scheduler::release(Sequence& sequence) {
   sequence.computed = 0;
 }
 
+int64_t Scheduler::reserve_drafts(Sequence& sequence, int64_t count) {
+  return cache_.reserve_drafts(sequence.held, sequence.computed, count);
+}
+
+void Scheduler::accept_draft(Sequence& sequence) {
+  sequence.drafts.erase(sequence.drafts.begin());
+  sequence.furthest = std::max(sequence.furthest, ++sequence.computed);
+  cache_.accept_draft(sequence.held);
+}
+
+void Scheduler::discard_drafts(Sequence& sequence) {
+  sequence.drafts.clear();
+  cache_.discard_drafts(sequence.held);
+}
+
 void Scheduler::remove(Sequence& sequence) {
   if (std::erase(running_, &sequence) == 0) std::erase(waiting_, &sequence);
   release(sequence);

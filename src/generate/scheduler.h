@@ -18,6 +18,9 @@ struct ScheduledChunk {
 
   int64_t size() const { return end - begin; }
 
+  /// With a row for each of the sequence's drafts, which only a chunk that decodes has.
+  int64_t rows() const { return size() + std::ssize(sequence->drafts); }
+
   /// A chunk of one token attends straight through its pages, whether or not that token is a prompt's.
   bool decodes() const { return size() == 1; }
 };
@@ -42,6 +45,17 @@ class Scheduler {
 
   /// The step must be launched before the next is asked for. It may be empty.
   Step next();
+
+  /// For a sequence that decodes in the step just made: takes the pages for up to `count` drafts, and returns how many
+  /// have them. Nothing is preempted for that.
+  int64_t reserve_drafts(Sequence& sequence, int64_t count);
+
+  /// The first of its drafts has turned out to be its next token.
+  void accept_draft(Sequence& sequence);
+  void discard_drafts(Sequence& sequence);
+
+  /// Oldest first. Some may have ended since the last step.
+  const std::vector<Sequence*>& batch() const { return running_; }
 
   /// Those that could not be started since the last call, and have their error.
   std::vector<Sequence*> take_failed() { return std::exchange(failed_, {}); }

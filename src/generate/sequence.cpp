@@ -33,7 +33,12 @@ Sequence::Sequence(int64_t request_id, const Request& request, Result& result, i
       limit_(std::min(max_length,
                       std::ssize(request.prompt) + std::min(max_length, params().max_tokens.value_or(max_length)))),
       key_(derive_key(request_key(params(), key, request_id), index)),
-      tokens_(request.prompt) {}
+      tokens_(request.prompt) {
+  for (const int32_t token : completion().tokens) {
+    tokens_.push_back(token);
+    if (!params().stop.empty() && token < std::ssize(vocabulary.bytes)) text_ += vocabulary.bytes[token];
+  }
+}
 
 int64_t Sequence::positions_to_score() const {
   return index_ == 0 && params().prompt_logprobs ? std::ssize(request_.prompt) - 1 : 0;
@@ -78,16 +83,18 @@ void Sequence::steer(std::vector<LogitEdit>& edits, std::vector<uint32_t>& masks
   editor_->append(sampled_row_, completion().tokens, endings, edits);
 }
 
-Sampler Sequence::sample(int32_t row) {
+Sampler Sequence::sampler(int64_t position) const {
   const SamplingParams& given = params();
-  const Sampler sampler{.key = derive_key(key_, length()),
-                        .temperature = given.is_greedy() ? 0 : static_cast<float>(given.temperature),
-                        .top_p = static_cast<float>(given.top_p),
-                        .min_p = static_cast<float>(given.min_p),
-                        .top_k = std::max(given.top_k, 0)};
+  return {.key = derive_key(key_, position),
+          .temperature = given.is_greedy() ? 0 : static_cast<float>(given.temperature),
+          .top_p = static_cast<float>(given.top_p),
+          .min_p = static_cast<float>(given.min_p),
+          .top_k = std::max(given.top_k, 0)};
+}
+
+void Sequence::await_sample(int32_t row) {
   ++in_flight_;
   sampled_row_ = row;
-  return sampler;
 }
 
 /// Of the stop strings that end within this token, the one that starts first.

@@ -16,7 +16,7 @@ namespace onefit {
 class Sequence {
  public:
   /// Makes `result.completions[index]`, within `max_length`. The first one also scores the prompt, if that is asked.
-  /// `key` seeds a request that brings no seed.
+  /// `key` seeds a request that brings no seed. It goes on from the tokens that the completion has.
   Sequence(int64_t request_id, const Request& request, Result& result, int index, const Vocabulary& vocabulary,
            int64_t max_length, uint64_t key);
 
@@ -36,6 +36,9 @@ class Sequence {
   bool finished() const { return !completion().finish_reason.empty(); }
   bool wants_more() const { return !finished() && length() < limit_; }
 
+  /// How many more tokens it may sample.
+  int64_t room() const { return limit_ - length(); }
+
   /// The positions below this are to be scored for the prompt token that follows each.
   int64_t positions_to_score() const;
 
@@ -43,8 +46,17 @@ class Sequence {
   /// turn of a chat, whose template may write the generation prompt differently once it has been answered.
   int64_t common_tokens() const;
 
-  /// Starts sampling the next token from row `row` of a step's logits.
-  Sampler sample(int32_t row);
+  /// How the token at that position is sampled.
+  Sampler sampler(int64_t position) const;
+
+  /// Takes the other's random numbers, so that alike logits give the same tokens.
+  void share_noise(const Sequence& other) { key_ = other.key_; }
+
+  /// Says that the next token is being sampled from row `row` of a step's logits.
+  void await_sample(int32_t row);
+
+  /// Whether its logits are changed before each sample, by rules that read the tokens so far.
+  bool is_steered() const { return TokenMasker::applies_to(params()) || LogitEditor::applies_to(params()); }
 
   /// Appends the changes to that row, and its row of a `MaskLogits` if some tokens are ruled out. All earlier tokens
   /// must have been accepted by now.
@@ -63,6 +75,7 @@ class Sequence {
   SequencePages held;
   int64_t computed = 0;  ///< Positions whose keys are in `held`, or on their way there.
   int64_t furthest = 0;  ///< The most that `computed` has been; a preemption does not undo it.
+  Tokens drafts;         ///< Guesses of its next tokens, which the step under way has yet to check.
 
  private:
   Tokens held_back() const;

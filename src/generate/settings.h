@@ -1,6 +1,7 @@
 // What stays fixed while an engine generates.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,25 @@ struct Vocabulary {
   std::vector<std::string> bytes;  ///< What each id adds to a text. Empty until the user gives it.
 };
 
+enum class DraftMethod : uint8_t { none, ngram, draft_model, mtp };
+
+/// The planner's estimates, in seconds. They are fixed, so that which tokens are drafted does not depend on the day.
+struct StepCosts {
+  std::vector<double> step;   ///< Of a decoding step, by its rows.
+  std::vector<double> draft;  ///< Of one further draft for each of so many sequences.
+  double page = 0;            ///< Of attention's reading one.
+  double wait = 0;            ///< For which the device idles if a step is made only after the one before it has ended.
+};
+
+struct SpeculationSettings {
+  DraftMethod method = DraftMethod::none;
+  int64_t drafts = 0;  ///< The most of a sequence in one step.
+  int64_t rows = 0;    ///< The most in a step that checks drafts.
+  int least_match = 0, most_match = 0;
+  bool adaptive = true;
+  StepCosts costs{};
+};
+
 struct GenerationSettings {
   int64_t length = 0;        ///< The most tokens in a sequence.
   int64_t sequences = 0;     ///< The most sequences in a step.
@@ -24,9 +44,17 @@ struct GenerationSettings {
   int64_t pages = 0;         ///< The most pages; at least those of one sequence.
   int64_t cache_offset = 0;  ///< Where in the arena they start.
   bool prefix_caching = true;
+  SpeculationSettings speculation{};
+  bool is_of_draft_model = false;
+
+  /// The most rows that decode in a step.
+  int64_t rows() const { return std::max(sequences, speculation.rows); }
+
+  /// The most sequences that have drafts in a step.
+  int64_t most_drafting() const { return std::min(sequences, speculation.rows / 2); }
 
   /// Of the prefill chunks of a step.
-  SequenceLimits attention() const { return {sequences, tokens, length}; }
+  SequenceLimits attention() const { return {rows(), tokens, length}; }
 };
 
 }  // namespace onefit

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 namespace onefit {
 namespace {
@@ -46,9 +47,9 @@ int64_t least_shared_pages(const CacheLayout& cache) {
 std::vector<SharedPrefix> find_shared_prefixes(std::span<ScheduledChunk> chunks, const CacheLayout& cache,
                                                int64_t least_pages) {
   int64_t reads = 0;
-  for (const ScheduledChunk& chunk : chunks) reads += chunk.begin / kPageTokens;
+  for (const ScheduledChunk& chunk : chunks) reads += chunk.begin / kPageTokens * chunk.rows();
   const PageGroup& group = cache.groups().front();
-  if (group.window > 0 || chunks.size() < 2 || reads < least_pages) return {};
+  if (group.window > 0 || reads < least_pages) return {};
 
   std::vector<DecodingRow> rows;
   rows.reserve(chunks.size());
@@ -57,13 +58,15 @@ std::vector<SharedPrefix> find_shared_prefixes(std::span<ScheduledChunk> chunks,
     rows.push_back({pages.first(chunk.begin / kPageTokens * group.width), chunk});
   }
   std::ranges::sort(rows, comes_before);
-  std::vector<int32_t> common(rows.size());
-  for (size_t row = 1; row < rows.size(); ++row) {
-    const auto parting = std::ranges::mismatch(rows[row].pages, rows[row - 1].pages).in1;
-    common[row] = static_cast<int32_t>((parting - rows[row].pages.begin()) / group.width);
+  std::vector<int32_t> common;
+  std::span<const int32_t> before;
+  for (const auto& [pages, chunk] : rows) {
+    const auto parting = std::ranges::mismatch(pages, std::exchange(before, pages)).in1;
+    common.push_back(static_cast<int32_t>((parting - pages.begin()) / group.width));
+    common.insert(common.end(), chunk.rows() - 1, static_cast<int32_t>(chunk.begin / kPageTokens));  // its drafts
   }
-  std::vector<SharedPrefix> shared(rows.size());
-  if (choose_runs(common, 0, static_cast<int32_t>(rows.size()), shared) < least_pages) return {};
+  std::vector<SharedPrefix> shared(common.size());
+  if (choose_runs(common, 0, static_cast<int32_t>(common.size()), shared) < least_pages) return {};
   std::ranges::transform(rows, chunks.begin(), &DecodingRow::chunk);
   return shared;
 }

@@ -16,8 +16,9 @@ constexpr int64_t kLeastSharedBytes = 64 * kMiB;
 int64_t least_shared_pages(const CacheLayout& cache);
 
 /// If sharing saves at least `least_pages` reads, orders the chunks, which all decode, so that those with a prefix in
-/// common are neighbours, and returns an entry for each. Otherwise it changes nothing and returns none. Of nested
-/// prefixes, such as a system prompt and the questions after it, a row gets the one that saves the most in all.
+/// common are neighbours, and returns an entry for each of their rows. Otherwise it changes nothing and returns none.
+/// Of nested prefixes, such as a system prompt and the questions after it, a row gets the one that saves the most in
+/// all.
 std::vector<SharedPrefix> find_shared_prefixes(std::span<ScheduledChunk> chunks, const CacheLayout& cache,
                                                int64_t least_pages);
 

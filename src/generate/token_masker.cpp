@@ -38,7 +38,10 @@ TokenMasker::Choice TokenMasker::next(const Tokens& completion, const Tokens& he
   if (const int64_t last = vocabulary_.sampled % 32; last > 0) bits.back() = (1U << last) - 1;
 
   if (filter_) {
-    auto [own, may_end, error] = filter_(completion.empty() ? std::nullopt : std::optional(completion.back()));
+    TokenMask mask;
+    for (; asked_ <= completion.size(); ++asked_)
+      mask = filter_(asked_ == 0 ? std::nullopt : std::optional(completion[asked_ - 1]));
+    auto& [own, may_end, error] = mask;
     if (!error.empty()) return dead_end("structured_outputs", error);
     own.resize(bits.size());
     for (const int32_t token : vocabulary_.end_tokens) set(own, token, may_end);

@@ -22,13 +22,15 @@ class TokenMasker {
 
   TokenMasker(const SamplingParams& params, const Vocabulary& vocabulary);
 
-  /// Once before each token, with those of the completion so far, and those that may not come yet.
+  /// Once before each token, with those of the completion so far, and those that may not come yet. The first call may
+  /// come in the middle of a completion.
   Choice next(const Tokens& completion, const Tokens& held_back);
 
  private:
   const SamplingParams& params_;
   const Vocabulary& vocabulary_;
   TokenFilter filter_;
+  size_t asked_ = 0;  // of the filter
 };
 
 }  // namespace onefit

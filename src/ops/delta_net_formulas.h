@@ -250,11 +250,15 @@ class DeltaNetFormulas {
     const DeltaStatePages& pages = inputs_.state;
     const int value_col = column.head * heads_.value_dim + column.index;
     float *state = scratch, *child_state = scratch + heads_.key_dim;
+    if (pages.is_draft(root)) return;
     const bool is_read = pages.is_read(root);
     Lanes::each(heads_.key_dim, [&](int d) { state[d] = is_read ? *pages.matrix(root, false, value_col, d) : 0; });
-    read_out(state, root, column);
-    if (pages.is_written(root))
-      Lanes::each(heads_.key_dim, [&](int d) { *pages.matrix(root, true, value_col, d) = state[d]; });
+    Segment segment = root;
+    do {
+      read_out(state, segment, column);
+      if (pages.is_written(segment))
+        Lanes::each(heads_.key_dim, [&](int d) { *pages.matrix(segment, true, value_col, d) = state[d]; });
+    } while (inputs_.next_draft(segment));
     for (int child = root.index + 1; inputs_.segments.parent_of(child) == root.index; ++child) {
       copy(child_state, state);
       read_out(child_state, inputs_.segments[child], column);

@@ -70,6 +70,10 @@ class DeltaStatePages {
   ONEFIT_SHARED bool exists() const { return pool_ != nullptr; }
   ONEFIT_SHARED int first_position(const Segment& segment) const { return positions_[segment.begin]; }
   ONEFIT_SHARED bool is_read(const Segment& segment) const { return exists() && first_position(segment) > 0; }
+  /// See `PagedState`.
+  ONEFIT_SHARED bool is_draft(const Segment& segment) const {
+    return is_read(segment) && read_[segment.index * pages_] < 0;
+  }
   ONEFIT_SHARED bool is_written(const Segment& segment) const {
     return exists() && write_[segment.index * pages_] >= 0;
   }
@@ -127,12 +131,23 @@ struct DeltaNetInputs {
 
   ONEFIT_SHARED const T* at(int row, int col) const { return in + row * stride + col; }
 
+  /// Moves on to the next segment, if that is a draft.
+  ONEFIT_SHARED bool next_draft(Segment& segment) const {
+    if (segment.index + 1 == segments.count()) return false;
+    segment = segments[segment.index + 1];
+    return state.is_draft(segment);
+  }
+
   /// The convolution's input for a segment's token, or for a negative one, which precedes it. Null stands for zero.
   ONEFIT_SHARED const T* find(const Segment& segment, int token, int channel) const {
     if (token >= 0) return at(segment.begin + token, channel);
     if (state.exists()) {
-      const int position = state.first_position(segment) + token;
-      return position >= 0 ? state.tail<T>(segment, false, position, channel) : nullptr;
+      Segment first = segment;
+      for (; state.is_draft(first); --first.index, --first.begin) {
+        if (++token == 0) return at(first.begin - 1, channel);
+      }
+      const int position = state.first_position(first) + token;
+      return position >= 0 ? state.tail<T>(first, false, position, channel) : nullptr;
     }
     const int index = segments.parent_of(segment.index);
     if (index < 0) return nullptr;

@@ -30,20 +30,18 @@ class ShortConvFormulas {
         page_elements_(op.state.pool.cols),
         channels_(op.weight.rows),
         taps_(static_cast<int>(op.weight.cols)),
-        segments_(op.starts.rows - 1) {}
+        segments_(op.starts ? op.starts.rows - 1 : op.in.rows) {}
 
   /// The call for a segment's first row also does the other rows that read its state, and then updates that. So all
   /// calls may run at once.
   ONEFIT_SHARED void forward(int64_t row, int64_t col) const {
     const Segment segment = segment_of(row);
     const bool has_state = pool_.data != nullptr;
+    if (has_state && starts_ == nullptr) return decode(row, col);
     if (!has_state || row - segment.begin >= taps_ - 1) return write_output(segment, row, col);
     if (row != segment.begin) return;
     for (; row < segment.end && row - segment.begin < taps_ - 1; ++row) write_output(segment, row, col);
-    if (*writes_.at(segment.index, 0) < 0) return;
-    // Oldest first, so that a shift in place reads each slot before it writes it.
-    for (int slot = 0; slot < taps_ - 1; ++slot)
-      Packs::write(state(writes_, segment, slot, col), earlier(segment, segment.end - 1, taps_ - 2 - slot, col));
+    keep_state(segment, segment.end - 1, segment.index, col);
   }
 
   ONEFIT_SHARED void input_gradient(int64_t row, int64_t col) const {
@@ -110,9 +108,9 @@ class ShortConvFormulas {
     return parents_ != nullptr && index < segments_ && parents_[index] == parent.index;
   }
 
-  ONEFIT_SHARED T* state(const Rows<int32_t>& table, const Segment& segment, int64_t slot, int64_t col) const {
+  ONEFIT_SHARED T* state(const Rows<int32_t>& table, int64_t index, int64_t slot, int64_t col) const {
     const int64_t element = state_offset_ + slot * channels_ + col;
-    return pool_.at(*table.at(segment.index, element / page_elements_), element % page_elements_);
+    return pool_.at(*table.at(index, element / page_elements_), element % page_elements_);
   }
 
   /// B * x, rounded as the state would hold it, so that where a chunk ends changes nothing.
@@ -127,7 +125,7 @@ class ShortConvFormulas {
     if (back > positions_[row]) return {};
     const int64_t before = segment.begin - (row - back);
     if (before <= 0) return product(row - back, col);
-    if (pool_.data != nullptr) return Packs::read(state(reads_, segment, taps_ - 1 - before, col));
+    if (pool_.data != nullptr) return Packs::read(state(reads_, segment.index, taps_ - 1 - before, col));
     return product(starts_[parents_[segment.index] + 1] - before, col);
   }
 
@@ -149,6 +147,28 @@ class ShortConvFormulas {
 
   ONEFIT_SHARED void write_output(const Segment& segment, int64_t row, int64_t col) const {
     Packs::write(out_.at(row, col), times(gate(row, col), convolved(segment, row, col)));
+  }
+
+  /// Writes the state after `row` to the pages of segment `index`.
+  ONEFIT_SHARED void keep_state(const Segment& segment, int64_t row, int64_t index, int64_t col) const {
+    if (*writes_.at(index, 0) < 0) return;
+    // Oldest first, so that a shift in place reads each slot before it writes it.
+    for (int slot = 0; slot < taps_ - 1; ++slot)
+      Packs::write(state(writes_, index, slot, col), earlier(segment, row, taps_ - 2 - slot, col));
+  }
+
+  /// See `PagedState`.
+  ONEFIT_SHARED bool is_draft(int64_t row) const { return positions_[row] > 0 && *reads_.at(row, 0) < 0; }
+
+  /// A row and its drafts. They go last to first, since the first may overwrite the state that all of them read.
+  ONEFIT_SHARED void decode(int64_t first, int64_t col) const {
+    if (is_draft(first)) return;
+    Segment segment{first, first, first + 1};
+    while (segment.end < segments_ && is_draft(segment.end)) ++segment.end;
+    for (int64_t row = segment.end - 1; row >= first; --row) {
+      write_output(segment, row, col);
+      keep_state(segment, row, row, col);
+    }
   }
 
   Rows<T> out_, in_, weight_, bias_, pool_, d_out_, d_in_;

@@ -4,6 +4,7 @@
 #include "checkpoint/stream.h"
 #include "generate/generator.h"
 #include "model/adapter.h"
+#include "ops/ops.h"
 
 namespace onefit {
 
@@ -27,6 +28,7 @@ Footprint DryRun::streaming() {
   const std::optional<Optimizer>& optimizer = state_.optimizer;
   return measure([&] {
     run_dummy_load(state_.model);
+    if (draft_model() != nullptr) run_dummy_load(*draft_model());
     refresh_adapter(state_.model);
     run_dummy_save(state_.model, optimizer ? optimizer->state_tensors() : std::vector<NamedTensor>());
   });
@@ -51,9 +53,29 @@ Footprint DryRun::rewards() {
 }
 
 Footprint DryRun::generation(GenerationSettings settings) {
+  return generation(std::move(settings), &Generator::run_dummy);
+}
+
+Footprint DryRun::generation(GenerationSettings settings, const std::function<void(Generator&)>& steps) {
   settings.pages = 0;
   settings.cache_offset = DryBackend::kUnbounded;
-  return measure([&] { Generator(state_.device, state_.model, settings, job_.vocabulary).run_dummy(); });
+  return measure([&] {
+    Generator generator(state_.device, state_.model, settings, job_.vocabulary, draft_model());
+    steps(generator);
+  });
+}
+
+double DryRun::seconds_of(const std::function<void()>& ops) const {
+  const double before = backend_.seconds();
+  ops();
+  return backend_.seconds() - before;
+}
+
+double DryRun::reading_seconds(int64_t bytes) {
+  constexpr int64_t kCopies = 1 << 16;  // so many that the launch does not count
+  const Arena::Scope scope(state_.device.arena());
+  const Tensor floats = state_.device.arena().take(Purpose::staging, DType::f32, kCopies, bytes / size_of(DType::f32));
+  return seconds_of([&] { state_.device.run(Copy{floats, floats}); }) / (2 * kCopies);
 }
 
 }  // namespace onefit

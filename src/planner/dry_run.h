@@ -8,6 +8,8 @@
 
 namespace onefit {
 
+class Generator;
+
 /// What a phase takes, `ReplicaState` included.
 struct Footprint {
   int64_t bytes = 0;
@@ -40,6 +42,15 @@ class DryRun {
 
   /// Without the KV pages, so that `bytes` is where they can start.
   Footprint generation(GenerationSettings settings);
+
+  /// The same for other steps than those that reach the peak.
+  Footprint generation(GenerationSettings settings, const std::function<void(Generator&)>& steps);
+
+  double seconds_of(const std::function<void()>& ops) const;
+  double reading_seconds(int64_t bytes);
+
+  /// Null if the job has none.
+  const Model* draft_model() const { return state_.auxiliary.value().draft_model(); }
 
  private:
   DryRun(const Job& job, std::unique_ptr<DryBackend> backend);

@@ -16,6 +16,12 @@ struct Classifier {
   ModelConfig model_config;
 };
 
+/// A draft model, or an MTP head.
+struct DraftModel {
+  ModelOptions source;
+  ModelConfig model_config;
+};
+
 struct Job {
   ModelOptions source;
   EngineOptions options;
@@ -29,6 +35,7 @@ struct Job {
   bool generates = true;                  ///< False if another device does that for it.
   bool grows = false;                     ///< Whether it takes KV pages only as requests need them.
   bool inherits = false;                  ///< Whether an earlier job has settled the model config.
+  std::optional<DraftModel> draft{};
 };
 
 /// Checks the options and reads the configs and the tensor headers. The workload is that of generation alone.

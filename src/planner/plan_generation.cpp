@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "planner/planner.h"
+#include "planner/speculation.h"
 
 namespace onefit {
 namespace {
@@ -67,19 +68,22 @@ class GenerationSearch {
           pages >= least_pages(cache_, candidate.settings) && stack - least_stack <= (room - least_stack) / kStepShare;
       if (!affordable && pages < wanted_pages(cache_, workload_, candidate.settings)) continue;
       const GenerationChoice chosen = limit_sequences(candidate, pages);
-      return with_pages(chosen, std::min((room - chosen.footprint.bytes) / cache_.page_bytes(),
-                                         wanted_pages(cache_, workload_, chosen.settings)));
+      const int64_t wanted = wanted_pages(cache_, workload_, chosen.settings) +
+                             drafting_pages(job_, chosen.settings, std::min(length, workload_.typical_length));
+      return with_pages(chosen, std::min((room - chosen.footprint.bytes) / cache_.page_bytes(), wanted));
     }
     return with_pages(smallest, 0);
   }
 
  private:
+  StepSize usual_size() const { return job_.placement.target().is_gpu() ? kOnGpu : kOnCpu; }
+
   /// From the largest step that is of use down to one sequence and one page of tokens.
   std::vector<StepSize> sizes() const {
     const EngineOptions& options = job_.options;
-    const StepSize usual = job_.placement.target().is_gpu() ? kOnGpu : kOnCpu;
-    const int64_t sequences =
-        options.max_num_seqs.value_or(std::min(usual.sequences, workload_.sequences.value_or(usual.sequences)));
+    const StepSize usual = usual_size();
+    const int64_t of_use = workload_.lookahead * workload_.sequences.value_or(usual.sequences);
+    const int64_t sequences = options.max_num_seqs.value_or(std::min(usual.sequences, of_use));
     const int64_t tokens = options.max_num_batched_tokens.value_or(std::max(usual.tokens, sequences));
     std::vector<StepSize> ladder{{std::min(sequences, tokens), tokens}};
     for (int64_t scale = tokens / 2; ladder.back().sequences > 1 || ladder.back().tokens > kPageTokens; scale /= 2) {
@@ -114,11 +118,12 @@ class GenerationSearch {
 
   /// With no pages yet.
   GenerationChoice measure(const StepSize& size, int64_t length) {
-    const GenerationSettings settings{.length = length,
-                                      .sequences = size.sequences,
-                                      .tokens = std::min(size.tokens, size.sequences * length),
-                                      .top_tokens = std::min<int64_t>(job_.options.max_logprobs, job_.vocabulary.size),
-                                      .prefix_caching = job_.options.enable_prefix_caching};
+    GenerationSettings settings{.length = length,
+                                .sequences = size.sequences,
+                                .tokens = std::min(size.tokens, size.sequences * length),
+                                .top_tokens = std::min<int64_t>(job_.options.max_logprobs, job_.vocabulary.size),
+                                .prefix_caching = job_.options.enable_prefix_caching};
+    settings.speculation = speculation_for(job_, settings, usual_size().sequences);
     return {settings, dry_run_.generation(settings)};
   }
 

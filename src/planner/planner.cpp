@@ -21,6 +21,7 @@ Sizes describe_settings(const PlannedJob& layout, const Job& job) {
                 {"max_num_batched_tokens", generation->tokens},
                 {"kv_cache_tokens", generation->pages * round_up(generation->length, kPageTokens) / each},
                 {"full_length_sequences", generation->pages / each}};
+    if (generation->speculation.drafts > 0) settings["num_speculative_tokens"] = generation->speculation.drafts;
     if (cache.state_pages() > 0) settings["recurrent_state_bytes"] = cache.state_pages() * cache.page_bytes();
   }
   if (model_config.slots.count > 0) {

@@ -79,6 +79,10 @@ void choose_dtypes(Job& job) {
   choose_dtypes(job.model_config, job.source, job.placement);
   for (Classifier& classifier : job.classifiers)
     choose_dtypes(classifier.model_config, classifier.source, job.placement);
+  if (!job.draft) return;
+  job.draft->source.dtype = job.source.dtype;
+  job.draft->source.prefers_fp16 = job.source.prefers_fp16;
+  choose_dtypes(job.draft->model_config, job.draft->source, job.placement);
 }
 
 }  // namespace onefit

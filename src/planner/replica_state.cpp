@@ -1,12 +1,13 @@
 #include "planner/replica_state.h"
 
+#include "checkpoint/folders.h"
 #include "model/views.h"
 #include "ops/ops.h"
 
 namespace onefit {
 
 AuxiliaryModels::AuxiliaryModels(Device& device, const Model& policy, const Job& job)
-    : device_(device), policy_(policy), bottom_(device.arena().top()), scope_(device.arena()) {
+    : device_(device), policy_(policy), bottom_(device.arena().top()), scope_(device.arena()), draft_(job.draft) {
   if (job.workload.training && job.workload.training->reference) {
     // New LoRA adds nothing yet, so the base alone is the policy at the start.
     const bool is_new = job.source.lora && job.source.lora->modules_to_save.empty() && job.placement.inherited() == 0;
@@ -15,6 +16,10 @@ AuxiliaryModels::AuxiliaryModels(Device& device, const Model& policy, const Job&
   for (const Classifier& classifier : job.classifiers) {
     reward_models_.emplace_back(device, classifier, job.workload.generation.most_length);
   }
+  if (!draft_) return;
+  const int64_t before = device.arena().top();
+  draft_model_.emplace(device, draft_->model_config);
+  device.arena().reassign(Purpose::weights, Purpose::draft_model, device.arena().top() - before);
 }
 
 void AuxiliaryModels::fill(uint64_t seed) {
@@ -22,6 +27,7 @@ void AuxiliaryModels::fill(uint64_t seed) {
   if (arena.top() > bottom_) device_.run(Fill{arena.range(bottom_, arena.top())});
   if (reference_) copy_trained(*reference_, policy_);
   for (RewardModel& model : reward_models_) model.load(++seed);
+  if (draft_) load_base(device_, *draft_model_, draft_->source, ++seed);
 }
 
 ReplicaState::ReplicaState(std::unique_ptr<Backend> backend, const Target& target, int64_t capacity,

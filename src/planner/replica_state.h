@@ -21,6 +21,7 @@ class AuxiliaryModels {
 
   const Model* reference() const { return reference_ ? &*reference_ : nullptr; }
   const std::deque<RewardModel>& reward_models() const { return reward_models_; }
+  const Model* draft_model() const { return draft_model_ ? &*draft_model_ : nullptr; }
 
  private:
   Device& device_;
@@ -29,6 +30,8 @@ class AuxiliaryModels {
   Arena::Scope scope_;
   std::optional<Model> reference_;
   std::deque<RewardModel> reward_models_;
+  std::optional<DraftModel> draft_;
+  std::optional<Model> draft_model_;
 };
 
 struct ReplicaState {

@@ -36,6 +36,7 @@ class EngineConfig(Options):
     max_logprobs: int = 20
     enable_prefix_caching: bool = True
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
+    speculative_config: dict[str, Any] | None = None  # The fields of SpeculativeConfig.
     seed: int = 0
     wait_for_memory: float = 0
     find_limits: bool = False  # Adds to the plan the longest row and the most sequences that the budget allows.
@@ -49,6 +50,10 @@ class EngineConfig(Options):
 
     def check_replicas(self, replicas: int) -> None:
         """Refuses the options that so many replicas cannot honour."""
+
+    def speculation(self) -> dict[str, Any]:
+        """The fields of `SpeculativeConfig` that are set."""
+        return dict(self.speculative_config or {})
 
     def named_device(self) -> str | None:
         device = ",".join(self.device) if isinstance(self.device, list) else self.device

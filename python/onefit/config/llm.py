@@ -36,6 +36,10 @@ class LLMConfig(EngineConfig):
     enable_lora: bool = False
     max_loras: int = 1
     max_lora_rank: int = 16
+    # Short for the method, model and num_speculative_tokens of speculative_config.
+    spec_method: str | None = None
+    spec_model: str | None = None
+    spec_tokens: int | None = None
 
     UNNEEDED = frozenset(
         {"block_size", "compilation_config", "disable_custom_all_reduce", "disable_log_stats", "enforce_eager"}
@@ -52,7 +56,7 @@ class LLMConfig(EngineConfig):
         **dict.fromkeys(("enable_return_routed_experts", "return_sampling_mask"), False),
         **dict.fromkeys(("convert", "lora_dtype", "runner", "tokenizer_mode"), "auto"),
         "kv_cache_memory_bytes": None,
-        **dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens", "logits_processors")),
+        "logits_processors": None,
         **dict.fromkeys(("allowed_media_domains", "mm_processor_kwargs", "offload_params", "pooler_config")),
         **dict.fromkeys(("chat_template", "profiler_config", "structured_outputs_config")),
     }
@@ -60,6 +64,14 @@ class LLMConfig(EngineConfig):
     def unneeded(self) -> list[str]:
         idle = [name for name in ("max_loras", "max_lora_rank") if name in self.given() and not self.enable_lora]
         return super().unneeded() + idle
+
+    def speculation(self) -> dict[str, Any]:
+        fields = super().speculation()
+        short = {"method": self.spec_method, "model": self.spec_model, "num_speculative_tokens": self.spec_tokens}
+        for name, value in short.items():
+            if value is not None and fields.setdefault(name, value) != value:
+                raise OnefitError(f"speculative_config has another {name} than its short option. Give only one.")
+        return fields
 
     def default_overrides(self) -> dict[str, Any]:
         overrides = self.override_generation_config or {}

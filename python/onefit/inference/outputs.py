@@ -1,6 +1,6 @@
 """vLLM's output classes, made from the engine's results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onefit import _core
 from onefit.config.sampling import SamplingParams
@@ -26,6 +26,9 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None
     finish_reason: str  # "stop" or "length".
     stop_reason: int | str | None  # Which of `stop` or `stop_token_ids` ended it.
+    # Speculative decoding's: those checked, and those of them that were right.
+    num_draft_tokens: int = field(default=0, compare=False)
+    num_accepted_tokens: int = field(default=0, compare=False)
 
 
 @dataclass
@@ -68,7 +71,10 @@ class RequestState:
             cumulative = sum(position[token].logprob for position, token in zip(logprobs, tokens, strict=True))
         stop_reason = completion.stop_string or completion.stop_token
         text = self._text(completion)
-        return CompletionOutput(index, text, tokens, cumulative, logprobs, completion.finish_reason, stop_reason)
+        drafts = completion.draft_tokens, completion.accepted_tokens
+        return CompletionOutput(
+            index, text, tokens, cumulative, logprobs, completion.finish_reason, stop_reason, *drafts
+        )
 
     def _text(self, completion: _core.Completion) -> str:
         tokens, stop, keep_stop = completion.tokens, completion.stop_string, self.params.include_stop_str_in_output

@@ -13,8 +13,9 @@ from onefit.config.engine import EngineConfig
 from onefit.config.loading import LoadOptions, SaveOptions
 from onefit.config.options import report_unneeded, unsupported
 from onefit.config.quantization import BitsAndBytesConfig
+from onefit.config.speculative import SpeculativeConfig
 from onefit.console import log
-from onefit.errors import OnefitError
+from onefit.errors import OnefitError, blame
 from onefit.files import StrPath
 from onefit.missing import by_name, missing_attribute
 from onefit.models import generation, torch_files
@@ -302,6 +303,7 @@ class Model:
         self._on_demand.close()  # The new engine gets its memory.
         engine = place(config, self._options.device())
         config.check_replicas(self.count_replicas(engine))
+        engine.speculative = _speculative_options(config)
         return self._model_options(config, tokenizer), engine
 
     def count_replicas(self, engine: _core.EngineOptions) -> int:
@@ -370,6 +372,21 @@ class Model:
         if not dummy:
             model.tensors = torch_files.index_model(self.folder, use_safetensors)
         return model
+
+
+def _speculative_options(config: EngineConfig) -> _core.SpeculativeOptions | None:
+    """Downloads a draft model's weights, unless the run reads none."""
+    from onefit.models.auto import as_model
+
+    if not (fields := config.speculation()):
+        return None
+    with blame("speculative_config"):
+        speculation = SpeculativeConfig(**fields)
+        options = speculation.core_options()
+        if (name := speculation.draft_model()) is not None:
+            draft = as_model(name, **({"revision": speculation.revision} if speculation.revision else {}))
+            options.model = draft._model_options(config, None)
+    return options
 
 
 def _is_worker() -> bool:

@@ -49,6 +49,8 @@ class Metrics(Collector):
                 load.held_pages / load.most_pages,
             ),
             (CounterMetricFamily, "num_preemptions", "Sequences that gave their pages back.", load.preemptions),
+            (CounterMetricFamily, "spec_decode_num_draft_tokens", "Drafts that were checked.", load.draft_tokens),
+            (CounterMetricFamily, "spec_decode_num_accepted_tokens", "Drafts that were right.", load.accepted_tokens),
         ):
             metric = family(f"vllm:{name}", text, labels=_LABEL)
             metric.add_metric([self._model], value)

@@ -38,10 +38,13 @@ void score_logits(const Model& model, const ScoreLogits& op, int64_t capacity) {
 int64_t logit_cols(const Model& model) { return model.spec().head().padded_rows() * model.spec().shards; }
 
 void compute_logits(const ForwardPass& pass, const Tensor& logits, int64_t first) {
-  const Model& model = pass.model();
+  compute_logits(pass.model(), logits, pass.hidden().data.row_range(first, logits.rows),
+                 pass.wanted_rows().adapters.row_range(first, logits.rows));
+}
+
+void compute_logits(const Model& model, const Tensor& logits, const Tensor& hidden, const Tensor& adapters) {
   Device& device = model.device();
-  const Tensor hidden = pass.hidden().data.row_range(first, logits.rows);
-  const LoraRows rows{.adapters = pass.wanted_rows().adapters.row_range(first, logits.rows)};
+  const LoraRows rows{.adapters = adapters};
   const int shards = model.spec().shards;
   if (shards == 1) return compute_own_logits(model, logits, hidden, rows);
   const Arena::Scope scope(device.arena());

@@ -17,6 +17,9 @@ int64_t logit_cols(const Model& model);
 /// logits = those of the wanted rows from `first` on, gathered from all shards.
 void compute_logits(const ForwardPass& pass, const Tensor& logits, int64_t first);
 
+/// The same from any hidden states, which have the model's spare columns. See `Batch::adapters`.
+void compute_logits(const Model& model, const Tensor& logits, const Tensor& hidden, const Tensor& adapters);
+
 /// Each has a row for each wanted row.
 struct Scoring {
   Tensor scores;     ///< The output: `TokenScore`s.
