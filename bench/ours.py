@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from timing import Figures, StepClock, new_tokens_per_second
-from workloads import LORA, NF4, Generate, Grpo, Loading, Planning, Serve, Sft, Start, Workload
+from workloads import LORA, NF4, Generate, Grpo, Loading, LongTail, Planning, Serve, Sft, Start, Workload
 
 import onefit
 
@@ -50,7 +50,7 @@ def memory(holder: Any) -> Figures:
     return {"GiB": (usage["arena"] + usage["overhead"]) / 2**30}
 
 
-def train(make: Any, config: Any, work: Sft | Grpo, **arguments: Any) -> tuple[Clock, Figures]:
+def train(make: Any, config: Any, work: Sft | Grpo | LongTail, **arguments: Any) -> tuple[Clock, Figures]:
     clock = Clock()
     adapter = onefit.LoraConfig(**LORA, lora_dropout=work.lora_dropout) if work.adapter else None
     with tempfile.TemporaryDirectory() as folder:
@@ -92,6 +92,30 @@ def grpo(work: Grpo) -> Figures:
         share_prompts=work.share_prompts,
     )
     return {"result": clock.median_seconds(), "update_s": clock.ends[-1] - rewarded[-1], **figures}
+
+
+def long_tail(work: LongTail) -> Figures:
+    lengths: list[int] = []
+
+    def even_share(completion_ids: list[list[int]], **columns: object) -> list[float]:
+        lengths.extend(map(len, completion_ids))
+        return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+
+    stops = list(range(1, base_model(work).config.vocab_size, work.mean_length))
+    clock, figures = train(
+        onefit.GRPOTrainer,
+        onefit.GRPOConfig,
+        work,
+        reward_funcs=even_share,
+        train_dataset=[{"prompt": row} for row in work.token_rows([work.prompt] * work.prompts * work.steps)],
+        per_device_train_batch_size=work.prompts * work.group,
+        num_generations=work.group,
+        max_completion_length=work.length,
+        generation_kwargs={"ignore_eos": True, "stop_token_ids": stops},
+        max_staleness=work.max_staleness,
+    )
+    seconds = clock.ends[-1] - clock.began
+    return {"result": sum(lengths) / seconds, "mean_length": sum(lengths) / len(lengths), **figures}
 
 
 def generate(work: Generate) -> Figures:
@@ -179,6 +203,7 @@ def measure(work: Workload) -> Figures:
     programs: dict[type, Any] = {
         Sft: sft,
         Grpo: grpo,
+        LongTail: long_tail,
         Generate: generate,
         Serve: serve,
         Start: start,

@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from timing import Figures
-from workloads import FILES, WORKLOADS, Generate, Grpo, Loading, Sft
+from workloads import FILES, WORKLOADS, Generate, Grpo, Loading, LongTail, Sft
 
 
 def call(module: str, function: str, name: str) -> Any:
@@ -30,7 +30,7 @@ def describe(figures: Figures, unit: str) -> str:
 
 def report(name: str, peer_module: str | None) -> str:
     work = WORKLOADS[name]
-    unit = "tokens/s" if isinstance(work, Sft | Generate) else "s"
+    unit = "tokens/s" if isinstance(work, Sft | Generate | LongTail) else "s"
     if isinstance(work, Loading) and not work.weights.exists():
         call_apart("files", "write", name)
     ours = call_apart("ours", "measure", name)

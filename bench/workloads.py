@@ -114,6 +114,20 @@ class Grpo(Workload):
 
 
 @dataclass(frozen=True)
+class LongTail(Workload):
+    """GRPO with completions that end at random, since one in `mean_length` of the tokens is a stop token. Completion
+    tokens trained a second, over all the steps."""
+
+    prompts: int = 8
+    group: int = 8
+    prompt: int = 256
+    mean_length: int = 512
+    length: int = 4096
+    steps: int = 15
+    max_staleness: int = 0
+
+
+@dataclass(frozen=True)
 class Start(Workload):
     """From the start of a process to its first token, or to the end of its first training step."""
 
@@ -192,6 +206,8 @@ WORKLOADS: dict[str, Workload] = {
     "grpo-qwen3-4b-long": Grpo("qwen3-4b", prompt=2048, steps=3),
     "grpo-qwen3.5-9b": Grpo("qwen3.5-9b", steps=3),
     "grpo-qwen3.5-27b-nf4": Grpo("qwen3.5-27b", steps=1, nf4=True, budget="24GiB"),
+    "long-tail": LongTail("qwen3-4b"),
+    "long-tail-stale": LongTail("qwen3-4b", max_staleness=4),
     "long-prompts-shared": Grpo(MEDIUM, prompt=2048, steps=2),
     "long-prompts-apart": Grpo(MEDIUM, prompt=2048, steps=2, share_prompts=False),
     "t4-sft-1b": Sft(MEDIUM, steps=6, as_t4=True, budget=T4_MEMORY),

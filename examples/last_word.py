@@ -21,8 +21,7 @@ def correct(completions: list[str], answer: list[str], **kwargs: object) -> list
     return [float(text.strip() == word) for text, word in zip(completions, answer, strict=True)]
 
 
-def main() -> None:
-    folder = Path(sys.argv[1])
+def write(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     draw = random.Random(0)
     for split, words in WORDS.items():
@@ -32,4 +31,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    write(Path(sys.argv[1]))

@@ -1,0 +1,91 @@
+"""What speculative decoding costs and gains.
+
+python bench/speculation.py cost [MODEL]    on a GPU, with random weights: checking drafts, and drafts that fail
+python bench/speculation.py gain [DEVICE]   with SmolLM2-360M-Instruct: acceptance and speed-up
+"""
+
+import sys
+import time
+from typing import Any
+
+from workloads import DEMO, LARGE, MEDIUM, MODELS, Workload
+
+import onefit
+
+TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+CODE = """def mean_price(items):
+    total = 0
+    for item in items:
+        total += item["price"] * item["count"]
+    count = sum(item["count"] for item in items)
+    if count == 0:
+        raise ValueError("The basket is empty.")
+    return total / count"""
+EDIT = f"Rename the variable total to cost in this code. Reply with the code only.\n\n```python\n{CODE}\n```"
+QUESTION = "A shop sells pencils for 3 dollars and notebooks for 7 dollars. What do 4 pencils and 2 notebooks cost?"
+
+
+def timed(llm: onefit.LLM, prompts: list[Any], **params: Any) -> tuple[float, list[Any]]:
+    began = time.perf_counter()
+    outputs = llm.generate(prompts, onefit.SamplingParams(seed=0, **params), use_tqdm=False)
+    return time.perf_counter() - began, [each for output in outputs for each in output.outputs]
+
+
+def step_seconds(llm: onefit.LLM, sequences: int, **params: Any) -> float:
+    """Of a step at a context of 256 to 512 tokens. Each step gives one token beside the accepted drafts."""
+    prompts = Workload.token_rows([256] * sequences)
+    timed(llm, prompts, max_tokens=1)  # The prompts are cached from here on.
+    prefill, _ = timed(llm, prompts, max_tokens=1)
+    seconds, completions = timed(llm, prompts, max_tokens=257, ignore_eos=True, **params)
+    return float((seconds - prefill) / max(256 - each.num_accepted_tokens for each in completions))
+
+
+def cost(model: str = LARGE) -> None:
+    """One allowed token makes every n-gram draft right. A random model's drafts are wrong, as are n-grams that a
+    frequency penalty forbids."""
+    drafting = {"method": "mtp"} if "qwen3.5" in model else {"model": str(MODELS / (MEDIUM if model == LARGE else DEMO))}
+    repeating, varied = {"temperature": 0}, {"temperature": 0, "frequency_penalty": 2}
+    cases: dict[str, tuple[dict[str, Any] | None, dict[str, Any]]] = {
+        "plain": (None, repeating),
+        "four drafts checked": ({"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}, repeating),
+        "n-grams that fail": ({"method": "ngram"}, varied),
+        "a drafter that fails": (drafting, repeating),
+    }
+    plain: dict[int, float] = {}
+    for name, (config, params) in cases.items():
+        options = {"load_format": "dummy", "max_model_len": 1024, "max_num_seqs": 8, "use_tqdm_on_load": False}
+        with onefit.LLM(MODELS / model, speculative_config=config, **options) as llm:
+            for sequences in (1, 2, 4, 8):
+                seconds = step_seconds(llm, sequences, **params)
+                ratio = seconds / plain.setdefault(sequences, seconds)
+                print(f"{name}, {sequences} sequences: {1e3 * seconds:.2f} ms a step, {ratio:.3f} x plain", flush=True)
+
+
+def gain(device: str = "cpu") -> None:
+    tasks: dict[str, tuple[str, dict[str, Any]]] = {
+        "editing": (EDIT, {"temperature": 0, "max_tokens": 64}),
+        "a group of rollouts": (QUESTION, {"temperature": 1, "max_tokens": 64, "n": 4}),
+    }
+    plain: dict[str, float] = {}
+    for method, config in {"plain": None, "ngram": {"method": "ngram"}, "draft_model": {"model": DRAFT}}.items():
+        with onefit.LLM(TARGET, device=device, max_model_len=256, max_num_seqs=4, speculative_config=config) as llm:
+            for task, (text, params) in tasks.items():
+                chat = [{"role": "user", "content": text}]
+                prompt = llm.get_tokenizer().apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+                timed(llm, [prompt], max_tokens=1)  # So that the time is that of decoding.
+                seconds, made = timed(llm, [prompt], **params)
+                tokens = sum(len(each.token_ids) for each in made)
+                drafts = sum(each.num_draft_tokens for each in made)
+                accepted = sum(each.num_accepted_tokens for each in made)
+                speed_up = tokens / seconds / plain.setdefault(task, tokens / seconds)
+                print(
+                    f"{method}, {task}: {tokens} tokens, {accepted} of {drafts} drafts accepted, "
+                    f"{tokens / seconds:.1f} tokens/s, {speed_up:.2f} x plain",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] not in (["cost"], ["gain"]):
+        sys.exit(__doc__)
+    {"cost": cost, "gain": gain}[sys.argv[1]](*sys.argv[2:])
