@@ -43,7 +43,9 @@ def step_seconds(llm: onefit.LLM, sequences: int, **params: Any) -> float:
 def cost(model: str = LARGE) -> None:
     """One allowed token makes every n-gram draft right. A random model's drafts are wrong, as are n-grams that a
     frequency penalty forbids."""
-    drafting = {"method": "mtp"} if "qwen3.5" in model else {"model": str(MODELS / (MEDIUM if model == LARGE else DEMO))}
+    drafting = (
+        {"method": "mtp"} if "qwen3.5" in model else {"model": str(MODELS / (MEDIUM if model == LARGE else DEMO))}
+    )
     repeating, varied = {"temperature": 0}, {"temperature": 0, "frequency_penalty": 2}
     cases: dict[str, tuple[dict[str, Any] | None, dict[str, Any]]] = {
         "plain": (None, repeating),

@@ -104,6 +104,7 @@ void bind_training_options(nb::module_& module) {
         .def_rw(FIELD(max_completion_length))
         .def_rw(FIELD(steps_per_generation))
         .def_rw(FIELD(num_iterations))
+        .def_rw(FIELD(max_staleness))
         .def_rw(FIELD(max_tool_calling_iterations))
         .def_rw(FIELD(mask_truncated_completions))
         .def_rw(FIELD(epsilon))

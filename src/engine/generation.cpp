@@ -27,12 +27,12 @@ void Runtime::end_generation() {
 }
 
 std::vector<Result> Runtime::generate(const std::vector<Request>& requests, Distribution reported,
-                                      const TokenListener& listener) {
+                                      const TokenListener& listener, Continuation continuation) {
   const Turn turn = lock_.take();
   if (sampler_) {
     update_sampler();
     const RaisedFlag flag = lock_.mark_generating();
-    return sampler_->generate(requests, reported, listener);
+    return sampler_->generate(requests, reported, listener, std::move(continuation));
   }
   const GenerationSettings& settings = settings_for(requests, layout_);
   check_requests(requests, job_.vocabulary, settings);
@@ -40,8 +40,8 @@ std::vector<Result> Runtime::generate(const std::vector<Request>& requests, Dist
   std::deque<Generator>& open = generation_.open(replicas_, settings, job_.vocabulary, nullptr);
   const RaisedFlag flag = lock_.mark_generating();
   const uint64_t key = derive_key(derive_key(job_.options.seed, Stream::unseeded), calls_++);
-  std::vector<Result> results =
-      onefit::generate(open, reported, requests, job_.vocabulary, settings.length, key, listener);
+  std::vector<Result> results = onefit::generate(open, reported, requests, job_.vocabulary, settings.length, key,
+                                                 listener, std::move(continuation));
   replicas_.update_accounts();
   return results;
 }

@@ -43,7 +43,7 @@ class Runtime {
   MemoryReport memory();
   void set_token_bytes(std::vector<std::string> table);
   std::vector<Result> generate(const std::vector<Request>& requests, Distribution reported,
-                               const TokenListener& listener);
+                               const TokenListener& listener, Continuation continuation = {});
 
   std::shared_ptr<const Adapter> open_adapter(const std::filesystem::path& folder,
                                               const std::vector<TensorEntry>& tensors) const;

@@ -35,6 +35,13 @@ class TrainerContext final : public TrainContext {
     return runtime_.generate(requests, reported, poll_ ? TokenListener(listener) : nullptr);
   }
 
+  std::vector<Result> roll_on(const std::vector<Request>& requests, Distribution reported, Continuation continuation,
+                              const std::function<void()>& on_step) override {
+    check();
+    const auto listener = [&on_step](const std::vector<NewToken>& /*tokens*/) { on_step(); };
+    return runtime_.generate(requests, reported, on_step ? TokenListener(listener) : nullptr, std::move(continuation));
+  }
+
   void note(std::string text) override { runtime_.note(std::move(text)); }
 
  private:

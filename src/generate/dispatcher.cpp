@@ -50,22 +50,29 @@ int64_t Dispatcher::held_pages() const { return total(std::mem_fn(&Batcher::held
 
 std::vector<Result> generate(std::deque<Generator>& generators, Distribution reported,
                              const std::vector<Request>& requests, const Vocabulary& vocabulary, int64_t max_length,
-                             uint64_t key, const TokenListener& listener) {
-  std::vector<Result> results(requests.size());
+                             uint64_t key, const TokenListener& listener, Continuation continuation) {
+  std::vector<Result> results = std::move(continuation.results);
+  results.resize(requests.size());
   std::vector<std::deque<Sequence>> sequences(requests.size());
   Dispatcher dispatcher(generators, reported);
   for (int64_t i = 0; i < std::ssize(requests); ++i) {
     add_sequences(sequences[i], i, requests[i], results[i], vocabulary, max_length, key);
     dispatcher.add(sequences[i]);
   }
-  while (!dispatcher.is_idle()) {
-    std::vector<NewToken> news;
-    dispatcher.step([&news](const Sequence& sequence) {
-      const std::string& error = sequence.completion().error;
-      if (!error.empty()) fail("Prompt ", sequence.request_id(), ": ", error);
-      news.push_back({sequence.request_id(), sequence.index(), sequence.tokens().back(), sequence.finished()});
-    });
+  std::vector<NewToken> news;
+  const Batcher::Listener collect = [&news](const Sequence& sequence) {
+    const std::string& error = sequence.completion().error;
+    if (!error.empty()) fail("Prompt ", sequence.request_id(), ": ", error);
+    news.push_back({sequence.request_id(), sequence.index(), sequence.tokens().back(), sequence.finished()});
+  };
+  size_t finished = 0;
+  for (int64_t steps = 0; !dispatcher.is_idle(); ++steps) {
+    while (finished < results.size() && is_finished(results[finished])) ++finished;
+    const bool ends_early = finished >= continuation.awaited && steps >= continuation.least_steps;
+    news.clear();
+    ends_early ? dispatcher.drain(collect) : dispatcher.step(collect);
     if (listener) listener(news);
+    if (ends_early) break;
   }
   return results;
 }

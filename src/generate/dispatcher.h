@@ -5,6 +5,7 @@
 #include <deque>
 #include <unordered_map>
 
+#include "generate/continuation.h"
 #include "generate/generator.h"
 
 namespace onefit {
@@ -38,6 +39,6 @@ class Dispatcher {
 /// Runs checked requests to their end. `key` seeds those that bring no seed.
 std::vector<Result> generate(std::deque<Generator>& generators, Distribution reported,
                              const std::vector<Request>& requests, const Vocabulary& vocabulary, int64_t max_length,
-                             uint64_t key, const TokenListener& listener);
+                             uint64_t key, const TokenListener& listener, Continuation continuation = {});
 
 }  // namespace onefit

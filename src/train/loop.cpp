@@ -209,16 +209,36 @@ void Loop::take_over_folder(TrainContext& context) {
   if (const std::optional<std::string> moved = folder_.take_over()) context.note(*moved);
 }
 
+std::vector<int64_t> Loop::order_of(int64_t epoch) const {
+  return batching_.order(epoch,
+                         options_.shuffle ? std::optional(options_.data_seed.value_or(options_.seed)) : std::nullopt);
+}
+
+/// As seen from that step of that epoch, which has that order.
+LaterBatch Loop::look_ahead(int64_t batch, int64_t epoch, int64_t step, std::span<const int64_t> order) const {
+  const int64_t its_epoch = batch / batching_.batches();
+  const int64_t in_epoch = batch % batching_.batches();
+  const int64_t its_step = in_epoch / batching_.accumulation;
+  LaterBatch later{state().global_step + (its_epoch - epoch) * batching_.steps_per_epoch() + its_step - step, {}};
+  if (later.step >= max_steps_) return later;
+  const std::vector<int64_t> other = its_epoch == epoch ? std::vector<int64_t>() : order_of(its_epoch);
+  const std::span examples =
+      batching_.of_step(other.empty() ? order : other, its_step)[in_epoch % batching_.accumulation];
+  later.examples.assign(examples.begin(), examples.end());
+  return later;
+}
+
 void Loop::run_epoch(TrainContext& context, const Hooks& hooks, int64_t epoch, int64_t first_step) {
-  const std::vector<int64_t> order = batching_.order(
-      epoch, options_.shuffle ? std::optional(options_.data_seed.value_or(options_.seed)) : std::nullopt);
+  const std::vector<int64_t> order = order_of(epoch);
   control_.should_epoch_stop = false;
   signal(hooks, Event::epoch_begin);
   for (int64_t step = first_step; step < batching_.steps_per_epoch(); ++step) {
     control_.should_log = control_.should_evaluate = control_.should_save = false;
     signal(hooks, Event::step_begin);
     const int64_t first_batch = epoch * batching_.batches() + step * batching_.accumulation;
-    run_step(context, hooks, {batching_.of_step(order, step), first_batch, state().global_step, epoch, options_.seed});
+    run_step(context, hooks,
+             {batching_.of_step(order, step), first_batch, state().global_step, epoch, options_.seed,
+              [&](int64_t batch) { return look_ahead(batch, epoch, step, order); }});
     progress_.state.epoch = static_cast<double>(epoch) + batching_.progress(step + 1);
 
     const int64_t done = state().global_step;

@@ -37,6 +37,8 @@ class Loop {
   void start(TrainContext& context, const fs::path& resume_from, const std::function<void()>& on_accepted);
   Metrics finish(TrainContext& context, const Hooks& hooks, int64_t first_step, double seconds);
   void take_over_folder(TrainContext& context);
+  std::vector<int64_t> order_of(int64_t epoch) const;
+  LaterBatch look_ahead(int64_t batch, int64_t epoch, int64_t step, std::span<const int64_t> order) const;
   void run_epoch(TrainContext& context, const Hooks& hooks, int64_t epoch, int64_t first_step);
   void run_step(TrainContext& context, const Hooks& hooks, const Assignment& assignment);
   void skip_step(TrainContext& context);

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "generate/continuation.h"
 #include "train/data/batching.h"
 #include "train/progress.h"
 #include "train/step.h"
@@ -29,6 +30,11 @@ class TrainContext {
   /// Generates with the weights as they are. Log-probabilities are given under `reported`.
   virtual std::vector<Result> roll_out(const std::vector<Request>& requests, Distribution reported) = 0;
 
+  /// The same for requests that are under way. `on_step` is called after each step, with the engine busy, and may
+  /// throw.
+  virtual std::vector<Result> roll_on(const std::vector<Request>& requests, Distribution reported,
+                                      Continuation continuation, const std::function<void()>& on_step) = 0;
+
   /// Tells the user something, once.
   virtual void note(std::string text) = 0;
 };
@@ -37,6 +43,12 @@ class TrainContext {
 SequenceScores score(TrainContext& context, const std::vector<TrainingSequence>& sequences, Scorer scorer,
                      Distribution distribution);
 
+/// A batch that a later step will take.
+struct LaterBatch {
+  int64_t step = 0;
+  std::vector<int64_t> examples;  ///< None if the run ends before it.
+};
+
 /// One optimiser step's work. An evaluation gets one with no batches.
 struct Assignment {
   std::vector<std::span<const int64_t>> batches;
@@ -44,6 +56,7 @@ struct Assignment {
   int64_t step = 0;         ///< how many steps,
   int64_t epoch = 0;        ///< and how many whole epochs.
   uint64_t seed = 0;
+  std::function<LaterBatch(int64_t)> look_ahead{};  ///< Takes a number from `first_batch` on.
 
   uint64_t key(Stream stream) const { return derive_key(derive_key(seed, stream), step); }
 

@@ -10,6 +10,7 @@ from onefit.config.group import GroupConfig
 @dataclass(init=False)
 class GRPOConfig(GroupConfig):
     max_tool_calling_iterations: int | None = None
+    max_staleness: int = 0  # The most updates that a rollout may span. Zero is on-policy.
 
     scale_rewards: Literal["group", "batch", "none"] | bool = "group"
     multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"

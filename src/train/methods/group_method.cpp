@@ -11,6 +11,8 @@
 namespace onefit {
 namespace {
 
+constexpr int64_t kMostStaleness = 64;
+
 std::vector<float> logprobs_of(const std::vector<TokenScore>& scores) {
   std::vector<float> logprobs(scores.size());
   std::ranges::transform(scores, logprobs.begin(), &TokenScore::logprob);
@@ -59,6 +61,8 @@ void settle_group_options(const char* method, GroupOptions& options) {
   check_count("steps_per_generation", options.steps_per_generation.value_or(1));
   check_count("num_iterations", options.num_iterations);
   check_amount("max_tool_calling_iterations", static_cast<double>(options.max_tool_calling_iterations.value_or(0)));
+  require(options.max_staleness >= 0 && options.max_staleness <= kMostStaleness, "max_staleness must be from 0 to ",
+          kMostStaleness, ", not ", options.max_staleness, ".");
   check_amount("epsilon", options.epsilon);
   check_amount("epsilon_high", options.epsilon_high.value_or(0));
   check_amount("beta", options.beta);
@@ -116,6 +120,7 @@ GroupMethod::GroupMethod(const ModelLimits& model, const TrainOptions& train, co
       slices_(options_.steps_per_generation.value_or(train.gradient_accumulation_steps)),
       batching_{rollouts_.prompts(), batch_size_ * slices_ / options_.num_generations,
                 train.gradient_accumulation_steps, true, slices_ * options_.num_iterations} {
+  require(options_.max_staleness == 0 || kl_term == KlTerm::loss, "max_staleness is built for GRPO alone.");
   const char* factor = options_.steps_per_generation ? "steps_per_generation" : "gradient_accumulation_steps";
   require(batch_size_ * slices_ % options_.num_generations == 0, "per_device_train_batch_size times ", factor, " (",
           batch_size_ * slices_, " on all devices together) must be a multiple of num_generations (",
@@ -129,11 +134,14 @@ Workload GroupMethod::workload() const {
   Workload workload = rollouts_.workload(batch_size_ * slices_, trained, options_.num_generations);
   workload.training->reference = options_.beta != 0;
   workload.training->dropout = !options_.disable_dropout;
+  if (options_.max_staleness > 0) workload.generation.lookahead = kLookahead;
   return workload;
 }
 
 void GroupMethod::begin(TrainContext& /*context*/, const std::filesystem::path& checkpoint) {
   experience_.reset();
+  pending_ =
+      checkpoint.empty() || options_.max_staleness == 0 ? PendingRollouts() : load_pending(checkpoint, vocabulary_);
   if (checkpoint.empty()) return;
   experience_ = load_experience(
       checkpoint, {batch_size_ * slices_, workload().training->length, vocabulary_, has_kl_in(KlTerm::loss)});
@@ -141,18 +149,23 @@ void GroupMethod::begin(TrainContext& /*context*/, const std::filesystem::path& 
 
 void GroupMethod::save(const std::filesystem::path& checkpoint) const {
   if (experience_ && outlives_its_step()) save_experience(checkpoint, *experience_);
+  save_pending(checkpoint, pending_);
 }
 
 StepResult GroupMethod::add_step(TrainContext& context, const Hooks& hooks, const Assignment& assignment,
                                  Averages& metrics) {
   StepResult result{.has_signal = false};
   const int64_t count = std::ssize(assignment.batches);
+  const bool is_on_policy = options_.max_staleness == 0;
+  PendingRollouts pending = pending_;  // a step that fails leaves them as they were
   for (int64_t done = 0; done < count;) {
     const int64_t serial = (assignment.first_batch + done) / batching_.repeats;
     if (!experience_ || experience_->serial != serial) {
       const std::span examples = assignment.batches[done];
       const RolloutBatch asked = rollouts_.for_training({examples.begin(), examples.end()}, options_.num_generations);
-      experience_ = {serial, assignment.step, gather(context, hooks, asked, assignment, metrics)};
+      experience_ = {serial, assignment.step,
+                     is_on_policy ? gather(context, hooks, asked, assignment, metrics)
+                                  : gather_ahead(context, hooks, asked, serial, assignment, pending, metrics)};
       for (const RolloutSample& sample : experience_->samples) {
         result.tokens += length_of(sample.row) - tool_tokens(sample.row);
       }
@@ -163,9 +176,10 @@ StepResult GroupMethod::add_step(TrainContext& context, const Hooks& hooks, cons
     }
     LossTerms work(*this, experience_->samples, starts, batch_size_, options_.num_generations, count);
     const uint64_t key = derive_key(assignment.key(Stream::dropout), serial);
-    result.loss += learn(context, work, experience_->step == assignment.step, key, metrics);
+    result.loss += learn(context, work, is_on_policy && experience_->step == assignment.step, key, metrics);
     for (const LossTerms::Entry& entry : work.entries) result.has_signal |= entry.sample->advantage != 0;
   }
+  pending_ = std::move(pending);
   return result;
 }
 
@@ -219,6 +233,28 @@ std::vector<RolloutSample> GroupMethod::gather(TrainContext& context, const Hook
   return samples;
 }
 
+/// The same, beside every later generation batch that is done with within `max_staleness` updates from now.
+std::vector<RolloutSample> GroupMethod::gather_ahead(TrainContext& context, const Hooks& hooks,
+                                                     const RolloutBatch& asked, int64_t serial,
+                                                     const Assignment& assignment, PendingRollouts& pending,
+                                                     Averages& metrics) const {
+  std::vector<Request> requests = rollouts_.requests_for(asked, assignment);
+  for (int64_t first = (serial + 1) * batching_.repeats;; first += batching_.repeats) {
+    LaterBatch later = assignment.look_ahead(first);
+    const int64_t last_step = assignment.look_ahead(first + batching_.repeats - 1).step;
+    if (later.examples.empty() || last_step > assignment.step + options_.max_staleness) break;
+    const RolloutBatch batch = rollouts_.for_training(std::move(later.examples), asked.completions);
+    std::ranges::move(rollouts_.requests_for(batch, {.step = later.step, .seed = assignment.seed}),
+                      std::back_inserter(requests));
+  }
+  Lookahead lookahead(context, hooks, rollouts_.distribution(), assignment.step, std::move(requests), pending,
+                      rollouts_.length());
+  std::vector<RolloutSample> samples = gather(lookahead, lookahead.hooks(), asked, assignment, metrics);
+  for (const int64_t updates : lookahead.staleness()) metrics.add("staleness", static_cast<double>(updates));
+  pending = lookahead.take_pending();
+  return samples;
+}
+
 void GroupMethod::score_rollouts(TrainContext& context, const RolloutBatch& asked, std::span<RolloutSample> samples,
                                  Averages& metrics) const {
   const LossTerms all(*this, samples, {0}, std::ssize(samples), asked.completions, 1);
@@ -227,7 +263,10 @@ void GroupMethod::score_rollouts(TrainContext& context, const RolloutBatch& aske
     for (size_t i = 0; i < scores.size(); ++i) all.entries[i].sample->*field = logprobs_of(scores[i]);
   };
   if (options_.beta != 0) fill(Scorer::reference, &RolloutSample::reference);
-  if (has_kl_in(KlTerm::reward) || (outlives_its_step() && !asked.evaluating)) {
+  if (options_.max_staleness > 0 && !asked.evaluating) {
+    // No one policy made these, so each token is held against the probability under which it was sampled.
+    for (const LossTerms::Entry& entry : all.entries) entry.sample->old = std::exchange(entry.sample->sampled, {});
+  } else if (has_kl_in(KlTerm::reward) || (outlives_its_step() && !asked.evaluating)) {
     fill(Scorer::policy, &RolloutSample::old);
     SamplerGap gap;
     for (const LossTerms::Entry& entry : all.entries)

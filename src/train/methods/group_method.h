@@ -7,6 +7,7 @@
 
 #include "train/losses/objectives.h"
 #include "train/methods/experience.h"
+#include "train/methods/lookahead.h"
 #include "train/methods/rollouts.h"
 
 namespace onefit {
@@ -67,6 +68,9 @@ class GroupMethod : public Method {
 
   std::vector<RolloutSample> gather(TrainContext& context, const Hooks& hooks, RolloutBatch asked,
                                     const Assignment& assignment, Averages& metrics) const;
+  std::vector<RolloutSample> gather_ahead(TrainContext& context, const Hooks& hooks, const RolloutBatch& asked,
+                                          int64_t serial, const Assignment& assignment, PendingRollouts& pending,
+                                          Averages& metrics) const;
   void score_rollouts(TrainContext& context, const RolloutBatch& asked, std::span<RolloutSample> samples,
                       Averages& metrics) const;
   PolicyLoss sample_loss(const RolloutSample& sample, const std::vector<float>& now, bool fresh) const;
@@ -81,6 +85,7 @@ class GroupMethod : public Method {
   int64_t slices_;      // the batches that those make
   Batching batching_;
   std::optional<Experience> experience_;
+  PendingRollouts pending_;
 };
 
 }  // namespace onefit

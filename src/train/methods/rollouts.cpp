@@ -154,17 +154,25 @@ RolloutBatch Rollouts::for_evaluation(const std::optional<Data>& given, int comp
   return asked;
 }
 
-std::vector<Episode> Rollouts::sample(TrainContext& context, const Hooks& hooks, const RolloutBatch& asked,
-                                      const Assignment& assignment) const {
-  Assignment seeded = assignment;
-  if (options_.sampling.seed) seeded.seed = *options_.sampling.seed;
-  const uint64_t key = derive_key(seeded.key(Stream::rollouts), asked.evaluating ? 1 : 0);
+uint64_t Rollouts::key_of(const RolloutBatch& asked, Assignment assignment) const {
+  if (options_.sampling.seed) assignment.seed = *options_.sampling.seed;
+  return derive_key(assignment.key(Stream::rollouts), asked.evaluating ? 1 : 0);
+}
+
+std::vector<Request> Rollouts::requests_for(const RolloutBatch& asked, const Assignment& assignment) const {
+  const uint64_t key = key_of(asked, assignment);
   std::vector<Request> requests;
   for (const int64_t index : asked.examples) {
     Request& request = requests.emplace_back(Request{asked.prompts[requests.size()], options_.sampling});
     request.params.n = asked.completions;
     request.params.seed = static_cast<int64_t>(derive_key(key, index));
   }
+  return requests;
+}
+
+std::vector<Episode> Rollouts::sample(TrainContext& context, const Hooks& hooks, const RolloutBatch& asked,
+                                      const Assignment& assignment) const {
+  const std::vector<Request> requests = requests_for(asked, assignment);
   const std::vector<Result> results = context.roll_out(requests, distribution());
 
   std::vector<Episode> episodes;
@@ -176,7 +184,7 @@ std::vector<Episode> Rollouts::sample(TrainContext& context, const Hooks& hooks,
       episodes.push_back(std::move(episode));
     }
   }
-  if (hooks.tools) run_tool_turns(context, hooks, asked.tool_turns, key, episodes);
+  if (hooks.tools) run_tool_turns(context, hooks, asked.tool_turns, key_of(asked, assignment), episodes);
   return episodes;
 }
 

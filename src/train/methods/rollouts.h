@@ -58,6 +58,12 @@ class Rollouts {
   /// All of the given prompts, checked, or else all of the constructor's.
   RolloutBatch for_evaluation(const std::optional<Data>& given, int completions) const;
 
+  /// Of the longest prompt with its completion.
+  int64_t length() const { return length_; }
+
+  /// The first turn of each prompt, as `sample` asks for it in that step.
+  std::vector<Request> requests_for(const RolloutBatch& asked, const Assignment& assignment) const;
+
   /// The completions of one prompt follow each other.
   std::vector<Episode> sample(TrainContext& context, const Hooks& hooks, const RolloutBatch& asked,
                               const Assignment& assignment) const;
@@ -71,6 +77,7 @@ class Rollouts {
  private:
   /// Cuts and checks it. Returns whether it was too long.
   bool admit(const char* name, int64_t index, Tokens& prompt) const;
+  uint64_t key_of(const RolloutBatch& asked, Assignment assignment) const;
   void run_tool_turns(TrainContext& context, const Hooks& hooks, int64_t turns, uint64_t key,
                       std::vector<Episode>& episodes) const;
 

@@ -105,6 +105,15 @@ def test_the_prefix_cache_serves_an_adapter_until_it_is_replaced(make_llm, tiny_
     assert ask(first) == (0, oracle.torch_greedy(oracle.torch_model(tiny_model(), second.lora_path), ids))
 
 
+def test_loading_whole_modules_spares_the_prefix_cache(make_llm, tiny_model, tmp_path):
+    kinds = [{"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}, {}]
+    adapters = [*make_adapters(tiny_model(), tmp_path, kinds), None]
+    llm, prompts = make_llm(enable_lora=True, max_loras=1), oracle.random_ids([40]) * 3
+    for cached in (0, 32, 32):
+        outputs = llm.generate(prompts, SamplingParams(max_tokens=4), lora_request=adapters)
+        assert [output.num_cached_tokens for output in outputs] == [cached] * 3
+
+
 def test_what_cannot_work_is_refused_and_harms_nothing(make_llm, tiny_model, tmp_path):
     good, wide, diverged = make_adapters(tiny_model(), tmp_path, [{}, {"rank_pattern": {"k_proj": 17}}, {}])
     (other,) = make_adapters(tiny_model("qwen3"), tmp_path / "other", [{}])

@@ -80,6 +80,24 @@ def test_a_model_that_drafts_for_itself_is_always_right(family, make_llm, tiny_m
     assert min(each.num_accepted_tokens for each in completions) >= 28
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_in_16_bits_drafts_add_no_error(family, make_llm, tiny_model):
+    """With heads for which a GPU has its fast kernels."""
+    wide = {"linear_key_head_dim": 128, "linear_value_head_dim": 128} if family == "qwen3_5" else {}
+    folder, other = (tiny_model(family, head_dim=64, seed=seed, **wide) for seed in (0, 1))
+    reference = oracle.torch_model(folder)
+
+    def error(config):
+        llm = make_llm(folder, dtype="float16", speculative_config=config)
+        outputs = oracle.generate(llm, PROMPTS, seed=0, temperature=3, max_tokens=50, ignore_eos=True, logprobs=0)
+        made = [(output.prompt_token_ids, output.outputs[0]) for output in outputs]
+        assert config is None or 0.2 < acceptance([each for _, each in made]) < 1
+        exact = [oracle.torch_logprobs(reference, prompt + each.token_ids)[-50:] for prompt, each in made]
+        return float((torch.cat([oracle.drawn_logprobs(each) for _, each in made]) - torch.cat(exact)).abs().mean())
+
+    assert error(by_model(other)) < 2 * error(None)
+
+
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
 def test_the_next_turn_goes_on_from_the_accepted_state(family, make_llm, tiny_model):
     llm = make_llm(tiny_model(family), speculative_config=by_model(tiny_model(family, seed=1)))
