@@ -63,6 +63,8 @@ void settle_group_options(const char* method, GroupOptions& options) {
   check_amount("max_tool_calling_iterations", static_cast<double>(options.max_tool_calling_iterations.value_or(0)));
   require(options.max_staleness >= 0 && options.max_staleness <= kMostStaleness, "max_staleness must be from 0 to ",
           kMostStaleness, ", not ", options.max_staleness, ".");
+  require(options.max_staleness == 0 || !options.given_rollouts,
+          "max_staleness needs the engine's own rollouts, and rollout_func makes them in its place. Leave one out.");
   check_amount("epsilon", options.epsilon);
   check_amount("epsilon_high", options.epsilon_high.value_or(0));
   check_amount("beta", options.beta);
