@@ -1,18 +1,20 @@
 """What speculative decoding costs and gains.
 
-python bench/speculation.py cost [MODEL]    on a GPU, with random weights: checking drafts, and drafts that fail
+python bench/speculation.py cost [MODEL [1,2,4,8]]    on a GPU, with random weights: checking drafts, and drafts that fail
 python bench/speculation.py gain [DEVICE]   with SmolLM2-360M-Instruct: acceptance and speed-up
 """
 
+import itertools
 import sys
 import time
 from typing import Any
 
-from workloads import DEMO, LARGE, MEDIUM, MODELS, Workload
+from workloads import LARGE, MEDIUM, MODELS, Workload
 
 import onefit
 
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEW_TOKENS = 192
 CODE = """def mean_price(items):
     total = 0
     for item in items:
@@ -31,36 +33,40 @@ def timed(llm: onefit.LLM, prompts: list[Any], **params: Any) -> tuple[float, li
     return time.perf_counter() - began, [each for output in outputs for each in output.outputs]
 
 
-def step_seconds(llm: onefit.LLM, sequences: int, **params: Any) -> float:
-    """Of a step at a context of 256 to 512 tokens. Each step gives one token beside the accepted drafts."""
+def step_seconds(llm: onefit.LLM, sequences: int, params: dict[str, Any]) -> tuple[float, float]:
+    """Of a step after a prompt of 256 tokens, and the drafts that it checks for each sequence."""
     prompts = Workload.token_rows([256] * sequences)
     timed(llm, prompts, max_tokens=1)  # The prompts are cached from here on.
     prefill, _ = timed(llm, prompts, max_tokens=1)
-    seconds, completions = timed(llm, prompts, max_tokens=257, ignore_eos=True, **params)
-    return float((seconds - prefill) / max(256 - each.num_accepted_tokens for each in completions))
+    seconds, made = timed(llm, prompts, max_tokens=1 + NEW_TOKENS, ignore_eos=True, **params)
+    steps = max(NEW_TOKENS - each.num_accepted_tokens for each in made)
+    return (seconds - prefill) / steps, sum(each.num_draft_tokens for each in made) / sequences / steps
 
 
-def cost(model: str = LARGE) -> None:
-    """One allowed token makes every n-gram draft right. A random model's drafts are wrong, as are n-grams that a
-    frequency penalty forbids."""
-    drafting = (
-        {"method": "mtp"} if "qwen3.5" in model else {"model": str(MODELS / (MEDIUM if model == LARGE else DEMO))}
-    )
-    repeating, varied = {"temperature": 0}, {"temperature": 0, "frequency_penalty": 2}
-    cases: dict[str, tuple[dict[str, Any] | None, dict[str, Any]]] = {
-        "plain": (None, repeating),
-        "four drafts checked": ({"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}, repeating),
-        "n-grams that fail": ({"method": "ngram"}, varied),
-        "a drafter that fails": (drafting, repeating),
+def cost(model: str = LARGE, sizes: str = "1,2,4,8") -> None:
+    """A random model's drafts are wrong. So are n-grams, if the text is noise in a small alphabet."""
+    drafter = {"method": "mtp"} if "qwen3.5" in model else {"model": str(MODELS / MEDIUM)}
+    texts: dict[str, dict[str, Any]] = {
+        "greedy": {"temperature": 0},
+        "noise": {"temperature": 2, "logit_bias": dict.fromkeys(range(100, 164), 100)},
     }
-    plain: dict[int, float] = {}
-    for name, (config, params) in cases.items():
-        options = {"load_format": "dummy", "max_model_len": 1024, "max_num_seqs": 8, "use_tqdm_on_load": False}
+    cases: list[tuple[str, dict[str, Any] | None, list[str]]] = [
+        ("plain", None, list(texts)),
+        ("four drafts checked", {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}, ["greedy"]),
+        ("n-grams that fail", {"method": "ngram", "prompt_lookup_min": 1}, ["noise"]),
+        ("a drafter that fails", drafter, ["greedy"]),
+    ]
+    options = {"load_format": "dummy", "max_model_len": 1024, "max_num_seqs": 8, "use_tqdm_on_load": False}
+    plain: dict[tuple[str, int], float] = {}
+    for name, config, its_texts in cases:
         with onefit.LLM(MODELS / model, speculative_config=config, **options) as llm:
-            for sequences in (1, 2, 4, 8):
-                seconds = step_seconds(llm, sequences, **params)
-                ratio = seconds / plain.setdefault(sequences, seconds)
-                print(f"{name}, {sequences} sequences: {1e3 * seconds:.2f} ms a step, {ratio:.3f} x plain", flush=True)
+            for text, sequences in itertools.product(its_texts, map(int, sizes.split(","))):
+                seconds, drafts = step_seconds(llm, sequences, texts[text])
+                print(
+                    f"{name}, {sequences} x {text}: {drafts:.2f} drafts and {1e3 * seconds:.2f} ms a step, "
+                    f"{seconds / plain.setdefault((text, sequences), seconds):.3f} x plain",
+                    flush=True,
+                )
 
 
 def gain(device: str = "cpu") -> None:

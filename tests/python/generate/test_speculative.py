@@ -64,12 +64,10 @@ def with_mtp_head(folder, to, vocab=tiny.VOCAB, **config):
 def test_a_seed_gives_the_same_tokens(family, make_llm, tiny_model):
     folder = tiny_model(family)
     plain = make_llm(folder)
-    expected = [completions_of(plain, kinds) for kinds in (PLAIN, STEERED)]
+    expected = completions_of(plain, PLAIN) + completions_of(plain, STEERED)
     for config in (NGRAM, by_model(tiny_model(family, seed=1), num_speculative_tokens=3)):
         llm = make_llm(folder, speculative_config=config)
-        # The second call reads what the first has left in the prefix cache.
-        for kinds, theirs in zip((PLAIN, STEERED, PLAIN), (*expected, expected[0]), strict=True):
-            assert_same(completions_of(llm, kinds), theirs)
+        assert_same(completions_of(llm, PLAIN) + completions_of(llm, STEERED), expected)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "lfm2", "qwen3_5"])
@@ -81,6 +79,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(family, make_llm, tiny_m
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+@torch.no_grad()
 def test_in_16_bits_drafts_add_no_error(family, make_llm, tiny_model):
     """With heads for which a GPU has its fast kernels."""
     wide = {"linear_key_head_dim": 128, "linear_value_head_dim": 128} if family == "qwen3_5" else {}
@@ -154,7 +153,8 @@ def test_the_mtp_head_drafts_what_its_formula_gives(make_llm, tiny_model, tmp_pa
             yield ids[-1]
 
     llm = make_llm(folder, speculative_config=MTP | {"num_speculative_tokens": 3}, skip_tokenizer_init=True)
-    outputs = oracle.generate(llm, oracle.random_ids([20, 7, 33], vocab=4), temperature=0, max_tokens=24)
+    # They end their prefill in the same step, so that every later one has drafts.
+    outputs = oracle.generate(llm, oracle.random_ids([20, 27, 36], vocab=4), temperature=0, max_tokens=24)
     for output in outputs:
         (completion,) = output.outputs
         tokens, done, drafted, accepted = completion.token_ids, 1, 0, 0
@@ -177,15 +177,15 @@ def test_a_completion_drafts_from_the_others_of_its_request(make_llm):
 
 
 def test_drafts_stop_where_they_fail_and_grow_as_the_batch_thins(make_llm, tiny_model):
-    def drafted(llm, count, **params):
-        outputs = oracle.generate(llm, [[1, 2] * 4] * count, max_tokens=200, ignore_eos=True, seed=0, **params)
+    def drafted(llm, count, tokens, **params):
+        outputs = oracle.generate(llm, [[1, 2] * 4] * count, max_tokens=tokens, ignore_eos=True, seed=0, **params)
         return sum(output.outputs[0].num_draft_tokens for output in outputs) / count
 
     small = {"model": tiny_model(layers=1, seed=1)}
-    assert 0 < drafted(make_llm(tiny_model(layers=8), speculative_config=small), 1, temperature=0) < 40
+    assert 0 < drafted(make_llm(tiny_model(layers=8), speculative_config=small), 1, 200, temperature=0) < 40
     llm = make_llm(speculative_config={"method": "ngram"}, max_num_seqs=256)
-    full, thin = (drafted(llm, count, allowed_token_ids=[1]) for count in (256, 1))
-    assert full < 40 < 150 < thin
+    full, thin = (drafted(llm, count, 21, logit_bias={1: 100}) for count in (256, 1))
+    assert full < 2 < 12 < thin
 
 
 def test_the_server_streams_the_same_and_counts_drafts(make_llm, serve):

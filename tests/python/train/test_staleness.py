@@ -55,6 +55,7 @@ def test_with_no_learning_each_step_has_its_on_policy_rollouts(family, options, 
 def test_each_token_is_corrected_by_the_probability_under_which_it_was_sampled(tiny_model, device, tmp_path):
     folder, out = tiny_model(), tmp_path / "out"
     options = oracle.LAST_GRADIENT | {"save_steps": 1, "scale_rewards": "none", "epsilon": 0.05}
+    options |= {"max_completion_length": 200, "per_device_train_batch_size": 4, "seed": 0}
     _, (_, second) = run(folder, out, device, max_staleness=1, **options)
     pending = json.loads((out / "checkpoint-1" / "pending_rollouts.json").read_text())["rollouts"]
     early = [len(each["tokens"]) for rollout in pending for each in rollout["completions"]]
