@@ -1,7 +1,7 @@
 """What speculative decoding costs and gains.
 
-python bench/speculation.py cost [MODEL [1,2,4,8]]    on a GPU, with random weights: checking drafts, and drafts that fail
-python bench/speculation.py gain [DEVICE]   with SmolLM2-360M-Instruct: acceptance and speed-up
+`python bench/speculation.py cost [MODEL [1,2,4,8]]` checks drafts, and lets them fail, on a GPU with random weights.
+`python bench/speculation.py gain [DEVICE]` gives acceptance and speed-up with SmolLM2-360M-Instruct.
 """
 
 import itertools
