@@ -52,13 +52,14 @@ def memory(holder: Any) -> Figures:
 
 def train(make: Any, config: Any, work: Sft | Grpo | LongTail, **arguments: Any) -> tuple[Clock, Figures]:
     clock = Clock()
-    adapter = onefit.LoraConfig(**LORA, lora_dropout=work.lora_dropout) if work.adapter else None
+    adapter = onefit.LoraConfig(**work.lora, lora_dropout=work.lora_dropout) if work.adapter else None
     with tempfile.TemporaryDirectory() as folder:
         args = config(folder, max_steps=work.steps, save_strategy="no", logging_steps=1, **placement(work))
         with make(base_model(work), args=args, peft_config=adapter, callbacks=[clock], **arguments) as trainer:
             trainer.train()
             last = trainer.state.log_history[work.steps - 1]
-            return clock, {"loss": last["loss"], "grad_norm": last["grad_norm"], **memory(trainer)}
+            shown = ("loss", "grad_norm", "experts/max_load", "experts/idle")
+            return clock, {name: last[name] for name in shown if name in last} | memory(trainer)
 
 
 def sft(work: Sft) -> Figures:
@@ -118,10 +119,24 @@ def long_tail(work: LongTail) -> Figures:
     return {"result": sum(lengths) / seconds, "mean_length": sum(lengths) / len(lengths), **figures}
 
 
+def spread(llm: Any, work: Generate) -> Figures:
+    """The experts that one decoding step reaches, and one sequence in 16 steps, over what even routing would."""
+    shape, steps = work.shape, 16
+    params = onefit.SamplingParams(max_tokens=steps, ignore_eos=True, routed_experts=True)
+    outputs = llm.generate(work.token_rows([work.prompt] * work.prompts), params, use_tqdm=False)
+    rows = [each.outputs[0].routed_experts for each in outputs]
+
+    def reached(positions: Any) -> float:
+        pairs = {(place // shape.top_k, expert) for each in positions for place, expert in enumerate(each)}
+        return len(pairs) / (len(positions[0]) // shape.top_k * shape.experts * shape.chosen_share(len(positions)))
+
+    return {"step_spread": reached([row[-1] for row in rows]), "sequence_spread": reached(rows[0])}
+
+
 def generate(work: Generate) -> Figures:
     model = base_model(work)
     if work.adapter:
-        model = onefit.get_peft_model(model, onefit.LoraConfig(**LORA))
+        model = onefit.get_peft_model(model, onefit.LoraConfig(**work.lora))
     sampling = {"temperature": work.temperature, "presence_penalty": work.presence_penalty}
     params = [onefit.SamplingParams(**sampling, max_tokens=new, ignore_eos=True) for _, new in work.lengths()]
     with onefit.LLM(model, device=work.device, memory_budget=work.budget, load_format="dummy") as llm:
@@ -129,7 +144,8 @@ def generate(work: Generate) -> Figures:
         def call(prompts: list[list[int]]) -> int:
             return sum(len(each.outputs[0].token_ids) for each in llm.generate(prompts, params, use_tqdm=False))
 
-        return {"result": new_tokens_per_second(work, call, warm_up=0), **memory(llm)}
+        figures = {"result": new_tokens_per_second(work, call, warm_up=0), **memory(llm)}
+        return figures | (spread(llm, work) if work.shape.experts else {})
 
 
 def serve(work: Serve) -> Figures:

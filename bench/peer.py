@@ -11,7 +11,7 @@ from datasets import Dataset
 from numerals import numerals
 from peft import LoraConfig
 from timing import Figures, StepClock, new_tokens_per_second
-from workloads import LORA, Generate, Grpo, Loading, Serve, Sft, Workload
+from workloads import Generate, Grpo, Loading, Serve, Sft, Workload
 
 
 class Clock(StepClock, transformers.TrainerCallback):
@@ -47,7 +47,7 @@ def train(
             args=config(folder, max_steps=work.steps, **quiet, **placed, **options),
             train_dataset=Dataset.from_dict(data),
             processing_class=numerals(model.config.vocab_size),
-            peft_config=LoraConfig(**LORA, lora_dropout=work.lora_dropout) if work.adapter else None,
+            peft_config=LoraConfig(**work.lora, lora_dropout=work.lora_dropout) if work.adapter else None,
             callbacks=[clock],
             **more,
         )

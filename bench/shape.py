@@ -24,29 +24,43 @@ class Attention(NamedTuple):
 
 
 class Shape:
-    """A transformer with gated MLPs."""
+    """A transformer with gated MLPs, or experts."""
 
-    def __init__(self, folder: Path, nf4: bool) -> None:
+    def __init__(self, folder: Path, nf4: bool, adapts_experts: bool = False) -> None:
         config = json.loads((folder / "config.json").read_text())
         config = config.get("text_config", config)
         self.widths: list[int] = []  # Each matrix of the layers has the hidden size on one side, and this on the other.
         self.attention: list[Attention] = []
         self.state = 0  # The fp32 values of a sequence's recurrent state.
+        self.experts = config.get("num_experts") or config.get("num_local_experts") or 0
+        self.top_k = config.get("num_experts_per_tok") or config.get("top_k_experts") or 0
+        is_dense = not self.experts or config.get("enable_moe_block")
+        mlp = config["intermediate_size"] if is_dense else config.get("shared_expert_intermediate_size", 0)
         pattern = config.get("layer_types") or _LAYER_PATTERNS.get(config["model_type"], ["full_attention"])
         for layer in range(config["num_hidden_layers"]):
             if (kind := pattern[layer % len(pattern)]) == "linear_attention":
                 self._add_delta_net(config)
             else:
                 self._add_attention(config, layer, kind == "full_attention")
-            self.widths += [config["intermediate_size"]] * 3 + [config.get("hidden_size_per_layer_input", 0)] * 3
+            self.widths += [mlp] * 3 + [config.get("hidden_size_per_layer_input", 0)] * 3
         hidden = config["hidden_size"]
-        self.body = hidden * sum(self.widths)
+        layers, width = config["num_hidden_layers"], config.get("moe_intermediate_size") or config["intermediate_size"]
+        dense, expert = hidden * (sum(self.widths) + layers * self.experts), layers * 3 * hidden * width
+        self.body = dense + self.top_k * expert  # What a token goes through.
         self.head = hidden * config["vocab_size"]
         self.adapter = 16 * sum(hidden + width for width in self.widths if width)
-        self.bytes = self.body * (1 / 2 + 1 / 64 + 4 / (64 * 256) if nf4 else 2) + 2 * self.head
-        self.is_grouped = "quantization_config" in config
+        self.is_grouped = "group_size" in config.get("quantization_config", {})
+        self.adapter += adapts_experts * 16 * layers * self.top_k * (2 * hidden + 3 * width)
+        size = 1 / 2 + 1 / 64 + 4 / (64 * 256) if nf4 else 2
         if self.is_grouped:
-            self.bytes = self.body * (1 / 2 + 4 / config["quantization_config"]["group_size"]) + 2 * self.head
+            size = 1 / 2 + 4 / config["quantization_config"]["group_size"]
+        self.bytes = dense * size + 2 * self.head
+        is_mxfp4 = config.get("quantization_config", {}).get("quant_method") == "mxfp4"
+        self.expert_bytes = self.experts * expert * (1 / 2 + 1 / 32 if is_mxfp4 else size)
+
+    def chosen_share(self, rows: int) -> float:
+        """Of the experts, those that so many rows reach if the routing is even."""
+        return float(1 - (1 - self.top_k / self.experts) ** rows) if self.experts else 0
 
     def _add_attention(self, config: dict[str, Any], layer: int, is_full: bool) -> None:
         heads = config["num_attention_heads"]
@@ -73,7 +87,8 @@ class Shape:
     def generation_seconds(self, lengths: list[tuple[int, int]], group: int) -> float:
         """Prefill, then one read of the weights and of the KV cache a step, and two passes over recurrent state."""
         prefill = 2 * self.body * sum(prompt for prompt, _ in lengths) / FLOPS
-        weights = self.bytes * max(new for _, new in lengths)
+        step = self.bytes + self.expert_bytes * self.chosen_share(group * len(lengths))
+        weights = step * max(new for _, new in lengths)
         cache = sum(
             4 * each.kv_cols * new * min(prompt + group * new / 2, group * each.window)
             for each in self.attention

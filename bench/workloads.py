@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from shape import FLOPS, Shape
 
@@ -12,6 +13,8 @@ MODELS = Path(__file__).parent.parent / "models"
 FILES = "ONEFIT_BENCH_FILES"  # The variable that names the folder of weight files.
 
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 
@@ -26,6 +29,7 @@ class Workload:
     nf4: bool = False
     lora_dropout: float = 0.0
     as_t4: bool = False  # With the kernels that a T4 is given, so in fp16. It has no peer.
+    adapts_experts: bool = False
 
     @property
     def folder(self) -> Path:
@@ -33,7 +37,14 @@ class Workload:
 
     @cached_property
     def shape(self) -> Shape:
-        return Shape(self.folder, self.nf4)
+        return Shape(self.folder, self.nf4, self.adapts_experts)
+
+    @property
+    def lora(self) -> dict[str, Any]:
+        """In a mixture of experts it is on attention, and maybe on the experts."""
+        if not self.shape.experts:
+            return LORA
+        return LORA | {"target_modules": ATTENTION, "target_parameters": EXPERTS if self.adapts_experts else None}
 
     @staticmethod
     def token_rows(lengths: list[int], seed: int = 0) -> list[list[int]]:
@@ -155,6 +166,7 @@ class Planning(Workload):
 
 SMALL, MEDIUM, LARGE = "qwen2-0.5b", "llama-3.2-1b", "llama-3.1-8b"
 DEMO, LARGE_AWQ = "smollm2-135m", "llama-3.1-8b-awq"
+MIXTURE = "qwen3-30b-a3b"
 T4_MEMORY = "15095MiB"
 
 WORKLOADS: dict[str, Workload] = {
@@ -174,6 +186,10 @@ WORKLOADS: dict[str, Workload] = {
     "sft-gemma-4-e4b": Sft("gemma-4-e4b", steps=6, peer_accumulation=4),
     "sft-qwen3.5-0.8b": Sft("qwen3.5-0.8b", peer_accumulation=2),
     "sft-qwen3.5-9b": Sft("qwen3.5-9b", steps=5, peer_accumulation=8),
+    "sft-30b-a3b": Sft(MIXTURE, steps=4, adapts_experts=True),
+    "sft-gpt-oss-20b": Sft("gpt-oss-20b", steps=4),
+    "sft-gpt-oss-120b": Sft("gpt-oss-120b", steps=3),
+    "sft-gpt-oss-120b-24g": Sft("gpt-oss-120b", steps=2, budget="24GiB"),
     "generate-1b-1": Generate(MEDIUM),
     "generate-1b-64": Generate(MEDIUM, prompts=64),
     "generate-8b-1": Generate(LARGE),
@@ -198,6 +214,11 @@ WORKLOADS: dict[str, Workload] = {
     "generate-gemma-4-e4b-64": Generate("gemma-4-e4b", prompts=64),
     "generate-qwen3.5-9b-1": Generate("qwen3.5-9b"),
     "generate-qwen3.5-9b-64": Generate("qwen3.5-9b", prompts=64),
+    # Greedy rows would all go to the same experts.
+    **{f"generate-30b-a3b-{count}": Generate(MIXTURE, prompts=count, temperature=1) for count in (1, 8, 64)},
+    **{f"generate-gpt-oss-20b-{count}": Generate("gpt-oss-20b", prompts=count, temperature=1) for count in (1, 64)},
+    **{f"generate-gpt-oss-120b-{count}": Generate("gpt-oss-120b", prompts=count, temperature=1) for count in (1, 64)},
+    "generate-gpt-oss-120b-24g": Generate("gpt-oss-120b", budget="24GiB", temperature=1),
     "serve-8b": Serve(LARGE, prompts=64),
     "serve-8b-adapters": Serve(LARGE, prompts=64, adapters=8),
     "grpo-0.5b": Grpo(SMALL),
@@ -208,6 +229,7 @@ WORKLOADS: dict[str, Workload] = {
     "grpo-qwen3.5-27b-nf4": Grpo("qwen3.5-27b", steps=1, nf4=True, budget="24GiB"),
     "long-tail": LongTail("qwen3-4b"),
     "long-tail-stale": LongTail("qwen3-4b", max_staleness=4),
+    "grpo-30b-a3b-nf4": Grpo(MIXTURE, steps=2, nf4=True, budget="24GiB"),
     "long-prompts-shared": Grpo(MEDIUM, prompt=2048, steps=2),
     "long-prompts-apart": Grpo(MEDIUM, prompt=2048, steps=2, share_prompts=False),
     "t4-sft-1b": Sft(MEDIUM, steps=6, as_t4=True, budget=T4_MEMORY),

@@ -20,6 +20,8 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(gaussian_start))
         .def_rw(FIELD(target_modules))
         .def_rw(FIELD(target_pattern))
+        .def_rw(FIELD(target_parameters))
+        .def_rw(FIELD(default_targets))
         .def_rw(FIELD(exclude_modules))
         .def_rw(FIELD(exclude_pattern))
         .def_rw(FIELD(layers_to_transform))
@@ -137,6 +139,7 @@ void bind_generation(nb::module_& module) {
         .def_rw(FIELD(constraint))
         .def_rw(FIELD(allowed_token_ids))
         .def_rw(FIELD(bad_words_ids))
+        .def_rw(FIELD(routed_experts))
         .def("check", &Bound::check);
   }
   nb::class_<AdapterHandle>(module, "Adapter").def("notes", [](const AdapterHandle& handle) {
@@ -165,6 +168,7 @@ void bind_generation(nb::module_& module) {
         .def_ro(FIELD(stop_string), nb::rv_policy::copy)
         .def_ro(FIELD(draft_tokens))
         .def_ro(FIELD(accepted_tokens))
+        .def_ro(FIELD(routed_experts), nb::rv_policy::copy)
         .def_ro(FIELD(logprobs), nb::rv_policy::copy)
         .def_ro(FIELD(error), nb::rv_policy::copy);
   }

@@ -54,6 +54,7 @@ void bind_training_options(nb::module_& module) {
         .def_rw(FIELD(adam_epsilon))
         .def_rw(FIELD(adam_8bit))
         .def_rw(FIELD(max_grad_norm))
+        .def_rw(FIELD(router_aux_loss_coef))
         .def_rw(FIELD(sync_ref_model))
         .def_rw(FIELD(ref_model_mixup_alpha))
         .def_rw(FIELD(ref_model_sync_steps))
@@ -203,6 +204,7 @@ void bind_hooks(nb::module_& module) {
         .def_ro(FIELD(best_metric), nb::rv_policy::copy)
         .def_ro(FIELD(best_global_step), nb::rv_policy::copy)
         .def_ro(FIELD(best_model_checkpoint), nb::rv_policy::copy)
+        .def_ro(FIELD(expert_load), nb::rv_policy::copy)
         .def_ro(FIELD(log_history), nb::rv_policy::copy);
   }
   {

@@ -45,6 +45,7 @@ struct SamplingParams {
   std::function<TokenFilter()> constraint;  ///< Starts a filter for each completion.
   Tokens allowed_token_ids;                 ///< Empty allows all.
   std::vector<Tokens> bad_words_ids;        ///< Runs of tokens that no completion may hold.
+  bool routed_experts = false;              ///< Report a mixture of experts' choices.
 
   /// As in vLLM, a temperature too small to divide by counts as zero.
   bool is_greedy() const { return temperature < 1e-5; }
@@ -72,6 +73,9 @@ struct LogProb {
 /// One position: the token that stands there, then the likeliest ones in order.
 using LogProbs = std::vector<LogProb>;
 
+/// For each of some positions, the experts that it went to: top k for each layer that has experts.
+using RoutedExperts = std::vector<std::vector<int16_t>>;
+
 struct Completion {
   Tokens tokens;                           ///< With the token that ended it.
   std::string finish_reason;               ///< "stop" or "length"; from a `Service` also "error".
@@ -79,8 +83,9 @@ struct Completion {
   std::optional<std::string> stop_string;  ///< Set if one of `stop` ended it.
   std::vector<LogProbs> logprobs;
   std::string error;
-  int64_t draft_tokens = 0;     ///< That speculative decoding checked for it,
-  int64_t accepted_tokens = 0;  ///< and those of them that were right.
+  int64_t draft_tokens = 0;        ///< That speculative decoding checked for it,
+  int64_t accepted_tokens = 0;     ///< and those of them that were right.
+  RoutedExperts routed_experts{};  ///< For each token: those of the position that it was sampled at.
 };
 
 struct Result {

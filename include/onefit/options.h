@@ -31,6 +31,9 @@ struct LoraOptions {
   std::vector<std::string> modules_to_save;  ///< Modules, or their parents, of which the adapter has a whole copy.
   bool gaussian_start = false;  ///< A is normal with a deviation of 1 / rank, not uniform within 1 / sqrt(inputs).
   bool use_dora = false;        ///< Also trains the length of each row of the adapted matrix.
+  /// Parameters or their dotted endings, such as "experts.down_proj". No exclusion or choice of layers applies to them.
+  std::vector<std::string> target_parameters{};
+  bool default_targets = true;  ///< Whether the lack of target modules and of a pattern means the family's usual ones.
   /// For the embedding or the head, by its dotted ending, the tokens whose rows are trained. "" is the embedding.
   std::map<std::string, std::vector<int32_t>> trainable_token_indices{};
 };

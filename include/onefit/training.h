@@ -23,6 +23,8 @@ constexpr int32_t kNoLabel = -100;
 struct Row {
   Tokens input_ids;
   Tokens labels;  ///< One for each id, unshifted. Empty means the ids themselves.
+  /// For each target, optional: the experts that the policy is to take at the position before it.
+  RoutedExperts routed_experts{};
 };
 
 using Rows = std::vector<Row>;
@@ -112,6 +114,9 @@ struct TrainOptions {
   double adam_epsilon = 1e-8;
   bool adam_8bit = false;    ///< The moments take a byte each, not four.
   double max_grad_norm = 1;  ///< Zero turns clipping off.
+
+  /// Of a mixture of experts' balancing loss. Default: the model's.
+  std::optional<double> router_aux_loss_coef{};
 
   /// TR-DPO, for a run with a reference model and no adapter: after every so many steps the reference moves that share
   /// of the way to the policy.
@@ -324,6 +329,8 @@ struct TrainerState {
   std::optional<double> best_metric;
   std::optional<int64_t> best_global_step;
   std::optional<std::string> best_model_checkpoint;
+  /// For each layer with experts, how many tokens each has been trained on since the run began or resumed.
+  std::vector<std::vector<double>> expert_load{};
   std::vector<Metrics> log_history;
 };
 

@@ -3,11 +3,13 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <vector>
 
 #include "base/error.h"
+#include "base/numeric.h"
 
 namespace onefit {
 namespace {
@@ -29,9 +31,28 @@ void for_runs(const FileRegion& region, const Move& move) {
   }
 }
 
-/// One column as a row, whose elements are neighbours if the file has the matrix transposed.
-FileRegion column_of(const FileRegion& region, int64_t col) {
-  return {{}, region.offset + col * region.col_stride * region.size, region.size, 1, region.rows, 0, region.row_stride};
+/// For a matrix that the file has transposed: calls `move(offset in the file, bytes, first column)` for each run of
+/// whole columns that are neighbours there.
+template <class Move>
+void for_columns(const FileRegion& region, const Move& move) {
+  constexpr int64_t kMostBytes = 256 * kKiB;
+  const int64_t bytes = region.rows * region.size;
+  if (bytes == 0) return;
+  const int64_t each = region.col_stride == region.rows ? std::max<int64_t>(1, kMostBytes / bytes) : 1;
+  std::vector<std::byte> columns(each * bytes);
+  for (int64_t col = 0; col < region.cols; col += each) {
+    move(region.offset + col * region.col_stride * region.size,
+         std::span(columns).first(std::min(each, region.cols - col) * bytes), col);
+  }
+}
+
+/// Calls `body(offset in the run, offset in a dense copy)` for each element of such a run.
+template <class Body>
+void for_elements(const FileRegion& region, std::span<std::byte> run, int64_t first_col, const Body& body) {
+  for (int64_t col = first_col, at = 0; at < std::ssize(run); ++col) {
+    for (int64_t row = 0; row < region.rows; ++row, at += region.size)
+      body(at, (row * region.cols + col) * region.size);
+  }
 }
 
 }  // namespace
@@ -78,11 +99,10 @@ void FileRegion::read(const File& file, std::byte* into) const {
     return for_runs(*this,
                     [&](int64_t at, int64_t place, int64_t count) { file.read(at, std::span(into + place, count)); });
   }
-  std::vector<std::byte> column(rows * size);
-  for (int64_t col = 0; col < cols; ++col) {
-    column_of(*this, col).read(file, column.data());
-    for (int64_t row = 0; row < rows; ++row) std::memcpy(into + (row * cols + col) * size, &column[row * size], size);
-  }
+  for_columns(*this, [&](int64_t place, std::span<std::byte> run, int64_t col) {
+    file.read(place, run);
+    for_elements(*this, run, col, [&](int64_t at, int64_t dense) { std::memcpy(into + dense, &run[at], size); });
+  });
 }
 
 void FileRegion::write(const File& file, const std::byte* from) const {
@@ -90,11 +110,10 @@ void FileRegion::write(const File& file, const std::byte* from) const {
     return for_runs(*this,
                     [&](int64_t at, int64_t place, int64_t count) { file.write(at, std::span(from + place, count)); });
   }
-  std::vector<std::byte> column(rows * size);
-  for (int64_t col = 0; col < cols; ++col) {
-    for (int64_t row = 0; row < rows; ++row) std::memcpy(&column[row * size], from + (row * cols + col) * size, size);
-    column_of(*this, col).write(file, column.data());
-  }
+  for_columns(*this, [&](int64_t place, std::span<std::byte> run, int64_t col) {
+    for_elements(*this, run, col, [&](int64_t at, int64_t dense) { std::memcpy(&run[at], from + dense, size); });
+    file.write(place, run);
+  });
 }
 
 }  // namespace onefit

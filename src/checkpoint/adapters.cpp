@@ -55,6 +55,7 @@ const std::set<std::string> kUnderstoodFields{
     "use_rslora",
     "use_dora",
     "target_modules",
+    "target_parameters",
     "exclude_modules",
     "layers_to_transform",
     "layers_pattern",
@@ -91,14 +92,45 @@ bool is_wrapped(const ModelSpec& spec) { return spec.embedding().name().starts_w
 std::set<std::string> target_list(const ModelSpec& spec, const AdapterSpec& adapter) {
   const auto ending = [](const std::string& name) { return name.substr(name.rfind('.') + 1); };
   std::set<std::string> incomplete;
+  if (spec.mixture.has_module_names) incomplete = {"gate_proj", "up_proj", "down_proj"};
+  std::vector<std::string> names;
   for (const ModuleSpec& module : spec.table) {
+    if (module.is_bare) continue;
     for (const Slice& slice : module.slices) {
-      if (!adapter.modules.contains(slice.name)) incomplete.insert(ending(slice.name));
+      if (adapter.modules.contains(slice.name)) {
+        names.push_back(slice.name);
+      } else {
+        incomplete.insert(ending(slice.name));
+      }
     }
   }
   std::set<std::string> targets;
-  for (const auto& [name, shape] : adapter.modules)
+  for (const std::string& name : names)
     targets.insert(is_wrapped(spec) || incomplete.contains(ending(name)) ? name : ending(name));
+  return targets;
+}
+
+/// The adapter's routers and experts, which PEFT takes for parameters: by the last two parts of their names where all
+/// layers are alike, and else by the whole names.
+std::map<std::string, LoraShape> target_parameters(const ModelSpec& spec, const AdapterSpec& adapter) {
+  std::map<std::string, std::map<std::string, LoraShape>> by_ending;  // of rank zero where it has none
+  for (const ModuleSpec& module : spec.table) {
+    if (!module.is_bare) continue;
+    const std::string name = module.weight_name(module.slices[0]);
+    const auto found = adapter.modules.find(module.name());
+    by_ending[name.substr(name.rfind('.', name.rfind('.') - 1) + 1)][name] =
+        found == adapter.modules.end() ? LoraShape{} : found->second;
+  }
+  std::map<std::string, LoraShape> targets;
+  for (const auto& [ending, shapes] : by_ending) {
+    const LoraShape& first = shapes.begin()->second;
+    if (std::ranges::all_of(shapes, [&first](const auto& each) { return each.second == first; })) {
+      targets[ending] = first;
+    } else {
+      targets.insert(shapes.begin(), shapes.end());
+    }
+  }
+  std::erase_if(targets, [](const auto& each) { return each.second.rank == 0; });
   return targets;
 }
 
@@ -145,9 +177,9 @@ Json describe_base(const ModelConfig& model_config) {
 
 /// One exact pattern for each module that differs, since a file keeps no order among patterns.
 template <class T>
-Json write_overrides(const AdapterSpec& adapter, T LoraShape::*field, T usual) {
+Json write_overrides(const std::map<std::string, LoraShape>& shapes, T LoraShape::*field, T usual) {
   Json overrides = Json::object();
-  for (const auto& [name, shape] : adapter.modules) {
+  for (const auto& [name, shape] : shapes) {
     if (shape.*field != usual) overrides[escape_dots(name)] = shape.*field;
   }
   return overrides;
@@ -177,6 +209,8 @@ LoraOptions read_adapter_config(const fs::path& folder) {
   options.use_dora = config.is_on("use_dora");
   read_selection(config, "target_modules", options.target_modules, options.target_pattern);
   read_selection(config, "exclude_modules", options.exclude_modules, options.exclude_pattern);
+  options.target_parameters = config.get<std::vector<std::string>>("target_parameters", {});
+  options.default_targets = !config.has("target_modules") || options.target_parameters.empty();
   options.rank_pattern = read_overrides<int>(config, "rank_pattern");
   options.alpha_pattern = read_overrides<double>(config, "alpha_pattern");
   options.modules_to_save = config.get<std::vector<std::string>>("modules_to_save", {});
@@ -217,6 +251,11 @@ TensorIndex index_adapter(const ModelSpec& model, const std::vector<NamedTensor>
   std::set<std::string> used{kHeadCopy};
   for (const NamedTensor& named : wanted) used.insert(named.name);
   TensorIndex index = AdapterFile(model, folder, entries).index;
+  for (const auto& [name, stored] : index.tensors) {
+    require(
+        !name.ends_with(".experts.0.down_proj.lora_A.weight") && !name.ends_with(".experts.0.up_proj.lora_A.weight"),
+        index.origin, " has LoRA for each expert as a module. Open it with today's PEFT, and save it again.");
+  }
   check_tensors(index, wanted);
   for (const auto& [name, stored] : index.tensors) {
     require(used.contains(name), index.origin, " holds the tensor ", stored.name,
@@ -227,6 +266,17 @@ TensorIndex index_adapter(const ModelSpec& model, const std::vector<NamedTensor>
 
 void write_adapter_config(const Model& model, const ModelOptions& source, const fs::path& folder) {
   const AdapterSpec& adapter = model.config().adapter.value();
+  std::map<std::string, LoraShape> shapes = adapter.modules;
+  bool is_transposed = false;
+  for (const ModuleSpec& module : model.spec().table) {
+    if (module.is_bare) shapes.erase(module.name());
+    is_transposed |= module.is_transposed && !module.is_bare;
+  }
+  Json parameters;
+  for (const auto& [name, shape] : target_parameters(model.spec(), adapter)) {
+    parameters.push_back(name);
+    shapes[name] = shape;
+  }
   write_json(folder / kAdapterConfig,
              {{"peft_type", "LORA"},
               {"task_type", "CAUSAL_LM"},
@@ -240,10 +290,11 @@ void write_adapter_config(const Model& model, const ModelOptions& source, const 
               {"use_rslora", adapter.options.use_rslora},
               {"use_dora", adapter.options.use_dora},
               {"bias", "none"},
-              {"fan_in_fan_out", std::ranges::any_of(model.spec().table, &ModuleSpec::is_transposed)},
-              {"rank_pattern", write_overrides<int64_t>(adapter, &LoraShape::rank, adapter.options.r)},
-              {"alpha_pattern", write_overrides(adapter, &LoraShape::alpha, adapter.options.lora_alpha)},
+              {"fan_in_fan_out", is_transposed},
+              {"rank_pattern", write_overrides<int64_t>(shapes, &LoraShape::rank, adapter.options.r)},
+              {"alpha_pattern", write_overrides(shapes, &LoraShape::alpha, adapter.options.lora_alpha)},
               {"modules_to_save", modules_to_save(model.spec(), adapter)},
+              {"target_parameters", parameters},
               {"target_modules", target_list(model.spec(), adapter)}});
 }
 

@@ -12,6 +12,7 @@
 #include "io/staged_path.h"
 #include "model/adapter.h"
 #include "model/state_dict.h"
+#include "weights/stored_rows.h"
 
 namespace onefit {
 namespace {
@@ -49,12 +50,19 @@ Json saved_config(const ModelConfig& model_config, bool tied, DType dtype, bool 
   if (!is_quantized) return config;
   Json& quantization = config["quantization_config"] =
       quantization_config(model_config, model_config.saved_dtype.value_or(model_config.weight_dtype));
+  if (!quantization.contains(kSkipModulesOption)) return config;
   Json& skipped = quantization[kSkipModulesOption];
   if (!is_wrapped) {
     for (Json& name : skipped) name = Naming::of({spec.embedding().name()}).rename(name.get<std::string>(), {});
   }
   if (spec.passthrough) std::ranges::copy(tower_names(*spec.passthrough), std::back_inserter(skipped));
   return config;
+}
+
+/// Other libraries read stacked experts in no quantised format but MXFP4.
+bool has_stored_form(const NamedTensor& named) {
+  return named.quantized != nullptr &&
+         (named.stacked_matrices() == 0 || std::holds_alternative<Mxfp4Weight>(*named.quantized));
 }
 
 }  // namespace
@@ -84,7 +92,8 @@ Formats stored_formats(const ModelSpec& spec, const TensorIndex& weights) {
     if (!spec.can_quantize(module)) continue;
     const Format* sibling = nullptr;
     for (const Slice& slice : module.slices) {
-      if (const auto format = stored_format(weights, slice.name + ".weight", spec.declared_quantization, sibling))
+      const std::string name = stored_names(weights, module.weight_name(slice), module.experts)[0];
+      if (const auto format = stored_format(weights, name, spec.declared_quantization, sibling))
         sibling = &(formats[slice.name] = *format);
     }
   }
@@ -139,8 +148,9 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
             module.spec->kind == ModuleKind::parameter || (module.weight_grad && !model_config.adapter);
         SavedTensor saved = merged(module, slice, is_kept_whole ? slice.tensor.dtype : dtype);
         use_master(saved, masters);
-        saved.source.name = ours.rename(slice.name, theirs);
-        if (slice.quantized == nullptr || dequantizes) {
+        saved.source.name = saved_name(ours.rename(slice.name, theirs));
+        saved.per_expert = slice.stacked_matrices() > 0 && model.spec().mixture.is_saved_per_expert;
+        if (dequantizes || !has_stored_form(slice)) {
           tensors.push_back(std::move(saved));
         } else {
           std::ranges::move(to_stored(device, saved.source, dtype), std::back_inserter(raw));

@@ -10,6 +10,7 @@
 #include "base/numeric.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/passthrough.h"
+#include "weights/stored_rows.h"
 
 namespace onefit {
 namespace {
@@ -72,12 +73,14 @@ void erase_placed(std::set<std::string>& names, const ModelSpec& spec, const Ten
     for (const Slice& slice : module.slices) {
       const bool is_quantized = quantized.contains(slice.name);
       // AutoGPTQ gave every module a bias.
-      const StoredTensor* bias = index.find(slice.name + ".bias");
+      const StoredTensor* bias = index.find(module.bias_name(slice));
       if (bias != nullptr && (module.bias || (is_quantized && is_all_zeros(*bias)))) names.erase(bias->name);
-      if (is_quantized) {
-        for (const StoredTensor* part : stored_parts(index, module.weight_name(slice))) names.erase(part->name);
-      } else if (const StoredTensor* weight = index.find(module.weight_name(slice))) {
-        names.erase(weight->name);
+      for (const std::string& name : stored_names(index, module.weight_name(slice), module.experts)) {
+        if (is_quantized) {
+          for (const StoredTensor* part : stored_parts(index, name)) names.erase(part->name);
+        } else if (const StoredTensor* weight = index.find(name)) {
+          names.erase(weight->name);
+        }
       }
     }
   }

@@ -15,9 +15,12 @@ void randomise(const Model& model, uint64_t seed, const std::function<bool(const
   std::map<std::string, float> means;
   for (const ModuleSpec& module : model.spec().table) {
     if (module.kind == ModuleKind::norm)
-      means[module.name() + ".weight"] = module.norm.dummy_gain - module.norm.gain_offset;
+      means[module.weight_name(module.slices[0])] = module.norm.dummy_gain - module.norm.gain_offset;
     if (module.is_buffer) means[module.name()] = 1;
   }
+  // Random attention makes all tokens alike, and routers would send them to the same few experts. Large embeddings keep
+  // them apart, as training does.
+  const float embedding_gain = model.spec().mixture.layers > 0 && !model.spec().tied ? 512 : 1;
   const Loader loader(model.device(), tensors);
   std::map<std::string, uint64_t> keys;  // a head with its own copy of the embedding has the same name
   uint64_t last = derive_key(seed, Stream::weights);
@@ -25,8 +28,8 @@ void randomise(const Model& model, uint64_t seed, const std::function<bool(const
     last = derive_key(last, 0);
     const uint64_t key = keys.try_emplace(named.name, last).first->second;
     if (!is_wanted(named)) continue;
-    model.device().for_shards(
-        [&](int shard) { loader.fill_random(named, shard, key, means[named.name], named.is_vector ? 0 : kRadius); });
+    const float radius = named.is_vector ? 0 : kRadius * (&named == tensors.data() ? embedding_gain : 1);
+    model.device().for_shards([&](int shard) { loader.fill_random(named, shard, key, means[named.name], radius); });
   }
 }
 

@@ -7,6 +7,7 @@
 #include "base/half.h"
 #include "checkpoint/stream.h"
 #include "ops/ops.h"
+#include "weights/stored_rows.h"
 
 namespace onefit {
 namespace {
@@ -34,16 +35,18 @@ void load_piece(const MasterWeight& master, const File& file, const FileRegion& 
   if (master.low) master.device->upload(place(master.low), low);
 }
 
-void load_shard(const MasterWeight& master, const StoredTensor& stored, int shard) {
-  const File file(stored.file, O_RDONLY);
-  const FileRegion whole = stored.region(master.high.is_transposed);
-  for (const auto& [rows, cols, is_first_copy] : master.high.blocks(shard)) {
-    const int64_t each = std::max<int64_t>(1, kStreamBytes / 2 / (cols.size * size_of(DType::f32)));
-    for (int64_t first = 0; first < rows.size; first += each) {
-      const FileRegion piece = whole.part(rows.whole + first, std::min(each, rows.size - first), cols.whole, cols.size);
-      load_piece(master, file, piece, stored.dtype.value(), rows.own + first, cols.own);
-      master.device->wait();  // or uploads would pile up in host memory
-    }
+void load_shard(const MasterWeight& master, const std::vector<StoredRows>& runs, int shard) {
+  for (const ShardBlock& block : master.high.blocks(shard)) {
+    const int64_t each = std::max<int64_t>(1, kStreamBytes / 2 / (block.cols.size * size_of(DType::f32)));
+    for_stored_rows(runs, block, [&](const StoredRows& part, int64_t row) {
+      const FileRegion& region = part.region;
+      const File file(region.path, O_RDONLY);
+      for (int64_t first = 0; first < region.rows; first += each) {
+        const FileRegion piece = region.part(first, std::min(each, region.rows - first), 0, region.cols);
+        load_piece(master, file, piece, part.dtype, block.rows.own + row + first, block.cols.own);
+        master.device->wait();  // or uploads would pile up in host memory
+      }
+    });
   }
 }
 
@@ -60,9 +63,9 @@ void use_master(SavedTensor& saved, const MasterWeights& masters) {
 
 void load_masters(const TensorIndex& index, const MasterWeights& masters) {
   for (const MasterWeight& master : masters) {
-    const StoredTensor& stored = index.at(master.high.name);
-    if (stored.dtype != master.high.tensor.dtype) {
-      master.device->for_shards([&](int shard) { load_shard(master, stored, shard); });
+    const std::vector<StoredRows> runs = find_rows(index, master.high);
+    if (runs[0].dtype != master.high.tensor.dtype) {
+      master.device->for_shards([&](int shard) { load_shard(master, runs, shard); });
     } else if (master.low) {
       master.device->run(Fill{master.low});
     }

@@ -52,8 +52,9 @@ Adapter::Adapter(const Model& model, const fs::path& folder, const std::vector<T
   require(!spec.options.use_dora, folder.string(),
           " has use_dora, which a request cannot bring. Open that folder as the model, or merge it.");
   for (const auto& [name, shape] : spec.modules) {
-    require(shape.rank <= model.config().slots.rank, folder.string(), " has rank ", shape.rank, " on ", name,
-            ", but the slots have ", model.config().slots.rank, ". Raise max_lora_rank.");
+    const int64_t most = model.config().slots.rank * (name.ends_with("experts.gate_up_proj") ? 2 : 1);
+    require(shape.rank <= most, folder.string(), " has rank ", shape.rank, " on ", name, ", but the slots have ", most,
+            ". Raise max_lora_rank.");
   }
   Arena imagined = Arena::imagined();
   index_ = index_adapter(model.spec(), slot_tensors(with_own_modules(model, spec.whole, imagined), spec, 0), folder,

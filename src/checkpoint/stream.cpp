@@ -3,12 +3,14 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "base/half.h"
 #include "io/staged_path.h"
 #include "model/state_dict.h"
 #include "nn/lora.h"
 #include "ops/ops.h"
+#include "weights/stored_rows.h"
 
 namespace onefit {
 namespace {
@@ -97,16 +99,47 @@ void stream_out(Device& device, const SavedTensor& saved, int shard,
   }
 }
 
-/// The tensor lies at `whole` in the file.
-void write_shard(Device& device, const SavedTensor& saved, int shard, const File& file, const FileRegion& whole) {
-  stream_out(device, saved, shard, [&](const ShardBlock& block, int64_t first, const Tensor& rows) {
+/// Goes by rows of the file, which cut across the experts and the ranks.
+void write_lora_b(Device& device, const SavedTensor& saved, int shard, const File& file, const FileRegion& whole) {
+  const NamedTensor& named = saved.source;
+  const ChunkBuffers buffers(device, named.tensor);
+  const int64_t experts = named.tensor.rows;
+  for (const LoraBChunk& chunk : lora_b_chunks(whole, buffers.chunk(0, experts).count())) {
+    const int64_t outputs = chunk.region.cols;
+    const Tensor staged = buffers.stored({.rows = named.rank * experts, .cols = outputs}, saved.dtype);
+    for (int64_t rank = 0; rank < named.rank; ++rank)
+      device.run(Copy{staged.row_range(rank * experts, experts), chunk.in_memory(named, rank)});
+    const Bytes bytes = device.download<std::byte>(staged).get();
+    const int64_t together = named.is_sharded() ? 1 : named.rank;
+    for (int64_t rank = 0; rank < named.rank; rank += together) {
+      chunk.region.part(LoraBChunk::first_row(named, rank, shard), together * experts, 0, outputs)
+          .write(file, &bytes[rank * experts * outputs * whole.size]);
+    }
+  }
+}
+
+/// The tensor lies at `runs` in the file.
+void write_shard(Device& device, const SavedTensor& saved, int shard, const File& file,
+                 const std::vector<StoredRows>& runs) {
+  if (saved.source.stack == ExpertStack::lora_b) return write_lora_b(device, saved, shard, file, runs[0].region);
+  stream_out(device, saved, shard, [&](ShardBlock block, int64_t first, const Tensor& rows) {
     const Bytes bytes = saved.low ? download_master(device, rows, saved.low.row_range(first, rows.rows))
                                   : device.download<std::byte>(rows).get();
-    // Only a vector has blocks side by side.
-    whole.part(block.rows.whole + first - block.rows.own, rows.rows, block.cols.whole, block.cols.size)
-        .write(file, &bytes[block.cols.own * whole.size]);
+    block.rows = {first, block.rows.whole + first - block.rows.own, rows.rows};
+    for_stored_rows(runs, block, [&](const StoredRows& part, int64_t row) {
+      // Only a vector has blocks side by side.
+      part.region.write(file, &bytes[(row * rows.cols + block.cols.own) * part.region.size]);
+    });
     return true;
   });
+}
+
+void add_entries(std::vector<HeaderEntry>& entries, const SavedTensor& saved) {
+  const NamedTensor& named = saved.source;
+  if (!saved.per_expert) return entries.push_back({named.name, saved.dtype, named.stored_shape()});
+  const std::vector<std::string> names = per_expert_names(named.name, named.experts);
+  for (const std::string& name : names)
+    entries.push_back({name, saved.dtype, part_of(named, name, std::ssize(names)).stored_shape()});
 }
 
 }  // namespace
@@ -126,8 +159,7 @@ void save_tensors(Device& device, const fs::path& path, const std::vector<SavedT
                   const std::vector<RawTensor>& raw, const std::vector<FileTensor>& copied) {
   std::vector<HeaderEntry> entries;
   entries.reserve(tensors.size() + raw.size() + copied.size());
-  for (const SavedTensor& saved : tensors)
-    entries.push_back({saved.source.name, saved.dtype, saved.source.stored_shape()});
+  for (const SavedTensor& saved : tensors) add_entries(entries, saved);
   for (const RawTensor& each : raw) entries.push_back(each.entry);
   for (const auto& [stored, from] : copied) entries.push_back({stored.name, stored.dtype.value(), stored.shape});
   const std::string header = make_header(entries);
@@ -137,12 +169,12 @@ void save_tensors(Device& device, const fs::path& path, const std::vector<SavedT
   file.write(0, std::as_bytes(std::span(header)));
   int64_t offset = std::ssize(header);
   for (const SavedTensor& saved : tensors) {
-    const int64_t rows = saved.source.whole_rows();
-    const int64_t cols = saved.source.whole_cols();
-    const bool transposed = saved.source.is_transposed;
-    const FileRegion whole{{}, offset, size_of(saved.dtype), rows, cols, transposed ? 1 : cols, transposed ? rows : 1};
+    const Shape shape = saved.source.stored_shape();
+    const StoredTensor whole({saved.source.name, type_of(saved.dtype), shape, dense_strides(shape), {}, offset},
+                             std::numeric_limits<int64_t>::max());
+    const std::vector<StoredRows> runs = rows_of(saved.source, whole);
     Device& holder = saved.holder != nullptr ? *saved.holder : device;
-    holder.for_shards([&](int shard) { write_shard(holder, saved, shard, file, whole); });
+    holder.for_shards([&](int shard) { write_shard(holder, saved, shard, file, runs); });
     offset += whole.bytes();
   }
   for (const auto& [entry, data, text] : raw) {

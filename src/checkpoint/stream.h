@@ -18,6 +18,7 @@ struct SavedTensor {
   const LoraSlice* fold = nullptr;  ///< An adapter to add on the way.
   Device* holder = nullptr;         ///< If another replica has it.
   Tensor low{};                     ///< The low bits of a 16-bit source that is saved as its fp32 master.
+  bool per_expert = false;          ///< Stacked experts are written as tensors for each, which have the same bytes.
 };
 
 /// A tensor that goes from one file to another. Its file is held open, since a run may remove or replace the folder.

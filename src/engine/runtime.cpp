@@ -86,6 +86,10 @@ Runtime::Planned Runtime::make_plan(Job& job) const {
     if (*settings) price_drafts(job, **settings);
   }
   note_slow_kernels(job);
+  if (const int64_t layers = job.model_config.expert_offload.layers; layers > 0) {
+    job.notes.push_back(concat("The experts of ", layers, " layers lie in host memory, which is much slower.",
+                               job.model_config.quantized.empty() ? " Quantised, more of them would fit." : ""));
+  }
   if (!sampling) return planned;
   try {
     planned.sampler = std::make_unique<Runtime>(std::move(*sampling));

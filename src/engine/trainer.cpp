@@ -13,15 +13,15 @@ namespace {
 /// The runtime as one trainer sees it, for as long as the weights are that trainer's.
 class TrainerContext final : public TrainContext {
  public:
-  TrainerContext(Runtime& runtime, int hand_overs, std::function<void()> poll, LossScale* loss_scale)
-      : runtime_(runtime), hand_overs_(hand_overs), poll_(std::move(poll)), loss_scale_(loss_scale) {
+  TrainerContext(Runtime& runtime, int hand_overs, std::function<void()> poll, Loop& loop)
+      : runtime_(runtime), hand_overs_(hand_overs), poll_(std::move(poll)), loop_(loop) {
     check();
   }
 
   void with_learner(const std::function<void(const Learner&)>& body) override {
     runtime_.with_replicas([&](Replicas& replicas) {
       check();
-      Learner learner{{}, runtime_.training_settings(), poll_, loss_scale_};
+      Learner learner{{}, runtime_.training_settings(), poll_, loop_.loss_scale(), &loop_.routing()};
       for (ReplicaState& state : replicas) learner.replicas.push_back(state.replica());
       body(learner);
     });
@@ -54,7 +54,7 @@ class TrainerContext final : public TrainContext {
   Runtime& runtime_;
   int hand_overs_;
   std::function<void()> poll_;
-  LossScale* loss_scale_;
+  Loop& loop_;
 };
 
 void prepare_output(const Job& job, const fs::path& output_dir) {
@@ -92,8 +92,7 @@ Trainer Trainer::set_up(const ModelOptions& model, const EngineOptions& engine, 
   if (train.sync_ref_model) check_syncing(job);
   job.workload.training.value().global_batch = global.per_device_train_batch_size * train.gradient_accumulation_steps;
   RunIdentity identity = identify_run(job, train, *method, rows);
-  auto loop = std::make_shared<Loop>(train, std::move(method), job.source, std::move(identity),
-                                     job.model_config.scales_for_fp16);
+  auto loop = std::make_shared<Loop>(train, std::move(method), job.source, std::move(identity), job.model_config);
   const std::shared_ptr<Runtime> runtime = earlier != nullptr ? earlier->runtime_ : Runtime::make(job);
   if (engine.target.empty()) prepare_output(job, train.output_dir);
   // Last, so that no refusal costs the earlier trainer its weights.
@@ -177,12 +176,12 @@ fs::path Trainer::log_folder() const { return loop_->log_folder(); }
 void Trainer::check_best_metric() const { loop_->check_best_metric(); }
 
 Metrics Trainer::train(const Hooks& hooks, const fs::path& resume_from, const std::function<void()>& on_accepted) {
-  TrainerContext context(*engine_.runtime_, engine_.hand_overs_, hooks.poll, loop_->loss_scale());
+  TrainerContext context(*engine_.runtime_, engine_.hand_overs_, hooks.poll, *loop_);
   return loop_->train(context, hooks, resume_from, on_accepted);
 }
 
 Metrics Trainer::evaluate(const Hooks& hooks, std::optional<Data> data, const std::string& prefix) {
-  TrainerContext context(*engine_.runtime_, engine_.hand_overs_, hooks.poll, loop_->loss_scale());
+  TrainerContext context(*engine_.runtime_, engine_.hand_overs_, hooks.poll, *loop_);
   return loop_->evaluate(context, hooks, std::move(data), prefix);
 }
 

@@ -71,6 +71,7 @@ void Batcher::drain(const Listener& listener) {
   for (size_t row = 0; row < tokens.size(); ++row) {
     Sequence* sequence = step.sampled[row].sequence;
     if (sequence == nullptr || sequence->finished()) continue;  // it ended while this step was already queued
+    step.choices.report(row, *sequence);
     sequence->accept(tokens[row], scores.of(row, tokens[row], sequence->params().logprobs));
     listener(*sequence);
   }
@@ -83,6 +84,7 @@ void Batcher::check_drafts(StepInFlight& step, std::vector<Sequence*>& open, con
   for (Sequence* sequence : std::exchange(open, {})) {
     for (bool goes_on = true; goes_on;) {
       const int32_t row = sequence->sampled_row();
+      step.choices.report(row, *sequence);
       sequence->accept(tokens[row], scores.of(row, tokens[row], sequence->params().logprobs));
       goes_on = speculator_->check(*sequence);
       listener(*sequence);

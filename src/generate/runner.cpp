@@ -46,6 +46,8 @@ Runner::Runner(Device& device, const Model& model, const GenerationSettings& set
   samples_ = arena.take(Purpose::logits, DType::i32, settings.rows(), 1);
   scores_ = arena.take(Purpose::logits, DType::i32, settings.tokens, kWords<TokenScore>);
   top_ = arena.take(Purpose::logits, DType::i32, settings.tokens, settings.top_tokens * kWords<TopToken>);
+  if (const MixtureSpec& mixture = model.spec().mixture; mixture.layers > 0)
+    choices_ = arena.take(Purpose::activations, DType::i32, mixture.layers * settings.tokens, mixture.top_k);
 }
 
 void Runner::set_follower(const Tensor& hidden, Follower follower) {
@@ -113,6 +115,7 @@ Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
   if (has_slots) batch.adapters = staging.add(layout.adapters, tokens);
   batch.cache = stage_cache(layout, staging);
   if (hidden_) batch.final_hidden = hidden_.head(batch.tokens.rows);
+  batch.routing.choices = choices_.head(model_.spec().mixture.layers * batch.tokens.rows);
 
   batch.sequences = {staging.add(layout.query_starts, sequences + 1), {}, settings_.attention()};
   const Tensor wanted = staging.add(layout.wanted, tokens);
@@ -159,6 +162,7 @@ StepInFlight Runner::launch(Step step, Distribution reported, const Model& model
       compute_logits(pass, logits_.head(rows), 0);
   };
   is_graph ? device_.replay(graph_key(layout), run_model) : run_model();
+  launched.choices = download_choices(layout, batch);
   if (accept_last) accept_last();
   while (!open.empty()) {
     sample(layout, open, staged.samplers, reported, launched);
@@ -226,6 +230,23 @@ void Runner::score(const Tensor& logits, const Tensor& targets, int64_t first_ro
   if (top == 0) return;
   const int64_t words = top * kWords<TopToken>;
   device_.run(TopLogits{top_.view(first_row * words, logits.rows, words), logits.col_range(0, vocabulary_.size)});
+}
+
+ChoicesInFlight Runner::download_choices(const StepLayout& layout, const Batch& batch) {
+  const auto asks = [](const LogitPosition& position) { return position.sequence->params().routed_experts; };
+  if (!choices_ || std::ranges::none_of(layout.sampled, asks)) return {};
+  return {device_.download<int32_t>(batch.routing.choices),
+          {layout.wanted.begin(), layout.wanted.begin() + std::ssize(layout.sampled)},
+          batch.tokens.rows,
+          choices_.cols};
+}
+
+void ChoicesInFlight::report(size_t sample, Sequence& sequence) {
+  if (rows.empty() || !sequence.params().routed_experts) return;
+  if (coming) all = coming.get();
+  std::vector<int16_t>& own = sequence.completion().routed_experts.emplace_back();
+  for (int64_t first = rows[sample] * top_k; first < std::ssize(all); first += step_rows * top_k)
+    own.insert(own.end(), all.begin() + first, all.begin() + first + top_k);
 }
 
 ScoresInFlight Runner::download_scores(int64_t rows, int64_t top) {

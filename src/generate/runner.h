@@ -15,11 +15,24 @@ struct ScoresInFlight {
   Download<TopToken> top;    ///< The same number for each row; absent if that is zero.
 };
 
+/// The routers' choices in a step, on their way to the host.
+struct ChoicesInFlight {
+  Download<int32_t> coming;   ///< See `Routing::choices`. Absent if no sequence asked.
+  std::vector<int32_t> rows;  ///< Of the sampled positions.
+  int64_t step_rows = 0;
+  int64_t top_k = 0;
+  std::vector<int32_t> all{};  ///< Once they are here.
+
+  /// Appends those of a sampled position to its sequence's, if that asks for them.
+  void report(size_t sample, Sequence& sequence);
+};
+
 /// A step that the device may still be running.
 struct StepInFlight {
   std::vector<LogitPosition> sampled, scored;
   Download<int32_t> tokens;  ///< One for each of `sampled`.
   ScoresInFlight sampled_scores, prompt_scores;
+  ChoicesInFlight choices{};
 };
 
 class Runner {
@@ -69,6 +82,7 @@ class Runner {
   void sample(const StepLayout& layout, const std::vector<Sequence*>& steered, const Tensor& samplers,
               Distribution reported, StepInFlight& step);
   void score(const Tensor& logits, const Tensor& targets, int64_t first_row, int64_t top, Distribution distribution);
+  ChoicesInFlight download_choices(const StepLayout& layout, const Batch& batch);
   ScoresInFlight download_scores(int64_t rows, int64_t top);
 
   Device& device_;
@@ -85,6 +99,7 @@ class Runner {
   Tensor top_;      // [tokens, top_tokens] TopToken
   Tensor hidden_;
   Follower follower_;
+  Tensor choices_;  // [expert blocks x tokens, top k], if there are experts
 };
 
 }  // namespace onefit

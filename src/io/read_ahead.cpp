@@ -10,7 +10,7 @@ int64_t reader_count(const Target& target) { return target.is_gpu() ? 12 : 2; }
 
 }  // namespace
 
-int64_t chunk_bytes(const Target& target) { return target.is_gpu() ? 4 * kMiB : kMiB; }
+int64_t chunk_bytes(const Target& target) { return target.is_gpu() ? kMostChunkBytes : kMiB; }
 int64_t read_buffer_bytes(const Target& target) { return 2 * reader_count(target) * chunk_bytes(target); }
 
 void read_ahead(Device& device, const std::vector<Chunk>& chunks, const LoadListener& listener) {

@@ -14,6 +14,8 @@ struct Chunk {
   std::function<void(std::byte*)> consume;  ///< In order. Its ops may read the bytes where they lie.
 };
 
+constexpr int64_t kMostChunkBytes = 4 * kMiB;
+
 /// The size that chunks should keep to, and that of the whole buffer.
 int64_t chunk_bytes(const Target& target);
 int64_t read_buffer_bytes(const Target& target);

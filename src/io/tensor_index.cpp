@@ -14,6 +14,12 @@ constexpr std::pair<std::string_view, const char*> kOtherPrefixes[] = {{"", ""},
                                                                        {kLanguageModelPrefix, "model."},
                                                                        {"lm_head.", "language_model.lm_head."}};
 
+/// The end of one of our names, and what files have in its place.
+constexpr std::pair<std::string_view, const char*> kSavedEndings[] = {
+    {"block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.input_linear.weight"},
+    {"block_sparse_moe.experts.down_proj", "block_sparse_moe.output_linear.weight"},
+    {"block_sparse_moe.router.weight", "block_sparse_moe.router.layer.weight"}};
+
 /// Far more elements than any file has, and few enough that their bytes can be counted.
 constexpr double kMostElements = 0x1p56;
 
@@ -24,6 +30,13 @@ std::optional<DType> dtype_of(const std::string& type) {
 }
 
 }  // namespace
+
+std::string saved_name(const std::string& name) {
+  for (const auto& [ours, theirs] : kSavedEndings) {
+    if (name.ends_with(ours)) return name.substr(0, name.size() - ours.size()) + theirs;
+  }
+  return name;
+}
 
 const char* type_of(DType dtype) { return traits_of(dtype).safetensors_name; }
 
@@ -86,6 +99,7 @@ const StoredTensor* TensorIndex::find(const std::string& name) const {
     const auto found = name.starts_with(ours) ? tensors.find(theirs + name.substr(ours.size())) : tensors.end();
     if (found != tensors.end()) return &found->second;
   }
+  if (const std::string saved = saved_name(name); saved != name) return find(saved);
   // Of two tied matrices, safetensors' `save_model` keeps the one whose name sorts first.
   const bool is_embedding = name.ends_with(".embed_tokens.weight") || name.ends_with(".wte.weight");
   return is_embedding ? find("lm_head.weight") : nullptr;

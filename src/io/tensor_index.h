@@ -15,6 +15,9 @@ namespace onefit {
 /// What stands for "model." in the names of a text model that is part of a larger one.
 constexpr const char* kLanguageModelPrefix = "model.language_model.";
 
+/// What files call a parameter, where transformers renames it as it loads and saves.
+std::string saved_name(const std::string& name);
+
 using Shape = std::vector<int64_t>;
 
 /// As safetensors spells it.

@@ -19,7 +19,8 @@ int64_t count_masters(const ModelSpec& spec, const AdapterSpec& adapter) {
   for (const ModuleSpec& row : spec.table) {
     for (const Slice& slice : row.slices) {
       if (const int64_t rank = adapter.padded_rank(slice.name); rank > 0)
-        count += rank * (row.cols + slice.rows) + (adapter.options.use_dora ? padded(slice.rows) : 0);
+        count += rank * (std::max<int64_t>(row.own_experts(), 1) * row.cols + slice.rows) +
+                 (adapter.options.use_dora ? padded(slice.rows) : 0);
     }
   }
   return count;
@@ -46,6 +47,15 @@ Parameter take_lora_masters(Model& model) {
     Lora& lora = *module.lora;
     lora.key = derive_key(0, &module - model.modules().data());
     const Parameter& a = lora.stacked_a = next(lora.ranks(), module.spec->cols);
+    if (const int64_t experts = module.spec->own_experts(); experts > 0) {
+      const std::string& name = module.spec->name();
+      lora.slices.push_back({.name = name,
+                             .shape = adapter.modules.at(name),
+                             .a = a,
+                             .b = next(lora.b.rows, lora.b.cols),
+                             .experts = experts});
+      continue;
+    }
     if (dora) lora.gains = take_row(Purpose::adapter, module.spec->padded_rows());
     int64_t first_row = 0;
     int64_t whole_first_row = 0;
@@ -95,6 +105,11 @@ void clear_slot(const Model& model, int slot) {
     if (!module.lora) continue;
     const int64_t ranks = module.lora->slot_ranks;
     // `Fill` takes no gaps between rows.
+    if (module.spec->experts > 0) {
+      for (const Tensor& matrix : {module.lora->a, module.lora->b})
+        model.device().run(FillRandom{.out = expert_ranks(*module.spec, matrix, slot * ranks, ranks), .radius = 0});
+      continue;
+    }
     model.device().run(FillRandom{.out = module.lora->a.row_range(slot * ranks, ranks), .radius = 0});
     model.device().run(FillRandom{.out = module.lora->b.col_range(slot * ranks, ranks), .radius = 0});
   }

@@ -9,8 +9,25 @@
 #include "cache/layout.h"
 #include "model/staging.h"
 #include "nn/embedding.h"
+#include "ops/routing.h"
 
 namespace onefit {
+
+/// What the routers of a mixture of experts read and leave. Each tensor is optional.
+struct Routing {
+  Tensor choices{};      ///< i32 [expert blocks x rows, top k]
+  bool replays = false;  ///< A row keeps the choices that it finds there, unless they are negative.
+  Tensor segments{};     ///< i32 [rows, 1]: each row's
+  /// fp32 [expert blocks, 2 x segments x experts]: added to once, and not again by a recomputation.
+  Tensor stats{};
+  Tensor d_probabilities{};  ///< See `BalancingLoss`. It is read only in the backward pass.
+
+  RoutingStats stats_of(int64_t block, int64_t experts) const {
+    const Tensor own = stats.row_range(block, 1);
+    const int64_t half = own.cols / 2;
+    return {own.view(0, half / experts, experts), own.view(half, half / experts, experts)};
+  }
+};
 
 /// Index tensors are i32 [count, 1].
 struct Batch {
@@ -26,6 +43,7 @@ struct Batch {
   /// state, then run on those rows alone.
   Tensor wanted_starts{};
   std::span<const Noise> noises{};
+  Routing routing{};
   /// Gradient-ready hook: called in the backward pass once this layer and all later ones are done.
   std::function<void(int)> on_gradients{};
   Tensor inputs{};        ///< [rows, cols], optional: goes through `project_in`, in place of the embeddings.

@@ -18,6 +18,7 @@ struct Export {
 struct SharedActivations {
   std::map<size_t, Export> exports;   ///< By the sublayer's index.
   Value* per_layer_inputs = nullptr;  ///< See `PerLayerEmbedding`.
+  ExpertStream* expert_stream = nullptr;
 };
 
 /// One branch of the residual stream, as its kind of sublayer sees it. It lasts only for the forward pass; what it
@@ -37,6 +38,9 @@ struct Branch {
 
   /// The stream after the branch has added `out(x)` to it.
   Value& output(ModuleId out, Value& x) const;
+
+  /// For a sublayer with an `out_norm`: the stream after the branch has added the norm of `x` to it.
+  Value& add_normed(Value& x) const;
 
   /// See `CacheLayout::offset_of`.
   int64_t state_offset() const { return batch.cache->layout->offset_of(sublayer.index); }

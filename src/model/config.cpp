@@ -31,6 +31,7 @@ Formats select_quantized(const ModelConfig& config, const Format& format,
   for (const ModuleSpec& module : config.spec.table) {
     const bool is_kept_head = config.spec.is_head(module) && !skip_modules;
     if (!config.spec.can_quantize(module) || is_kept_head || (config.adapter && config.changes(module))) continue;
+    if (std::holds_alternative<Mxfp4Format>(format) && module.experts == 0) continue;
     for (const Slice& slice : module.slices) {
       if (!is_skipped(slice.name)) formats[slice.name] = format;
     }
@@ -42,7 +43,8 @@ Json quantization_config(const ModelConfig& config, std::optional<DType> compute
   std::vector<std::string> skipped;
   for (const ModuleSpec& module : config.spec.table) {
     for (const Slice& slice : module.slices) {
-      if (module.kind == ModuleKind::linear && !config.quantized.contains(slice.name)) skipped.push_back(slice.name);
+      const bool is_router = module.is_bare && module.experts == 0;
+      if (module.is_projection() && !is_router && !config.quantized.contains(slice.name)) skipped.push_back(slice.name);
     }
   }
   return to_config(config.quantized.begin()->second, skipped, compute_dtype);

@@ -1,8 +1,10 @@
 // All that decides a model's bytes. It is known before any weight is read.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
+#include "model/host_experts.h"
 #include "model/lora_targets.h"
 #include "model/spec.h"
 
@@ -27,6 +29,7 @@ struct ModelConfig {
   bool compact_moments = false;  ///< AdamW keeps them in 8 bits.
   Offload offload = Offload::nothing;
   bool fp8_cache = false;
+  ExpertOffload expert_offload{};
   AdapterSlots slots{};
   int replicas = 1;
   /// Whether the loss and the activations are scaled to stay in fp16's range. The CPU does so if fp16 is named, though
@@ -53,6 +56,11 @@ struct ModelConfig {
   bool can_offload(const ModuleSpec& module) const {
     return spec.is_token_table(module) && !(&module == &spec.embedding() && is_tied()) &&
            !(trainable && changes(module));
+  }
+
+  bool changes_experts() const {
+    return std::ranges::any_of(spec.table,
+                               [this](const ModuleSpec& module) { return module.experts > 0 && changes(module); });
   }
 
   bool can_offload_embedding() const {

@@ -52,6 +52,7 @@ ForwardPass::ForwardPass(const Model& model, const Batch& batch, bool recording,
       wanted_{model.device(), tape_,
               batch.wanted ? lora_rows(model, batch, batch.wanted_dropout_keys, batch.wanted_adapters) : all_.rows} {
   const ModelSpec& spec = model.spec();
+  shared_.expert_stream = &expert_stream_;
   if (!batch.cache) take_exports();
   Value* h = batch.inputs ? &linear(all_, model[*spec.project_in], {tape_.make(batch.inputs, false)}) : &embed();
   const int first_stateless = batch.cache ? model.first_stateless_layer() : -1;

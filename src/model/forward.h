@@ -43,6 +43,7 @@ class ForwardPass {
   Tape tape_;
   NnContext all_, wanted_;  // for those rows
   SharedActivations shared_;
+  ExpertStream expert_stream_{model_.device(), model_.host_experts()};
   std::optional<Batch> wanted_batch_;  // once the layers run on the wanted rows alone
   Value* hidden_ = nullptr;
 };

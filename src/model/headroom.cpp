@@ -21,6 +21,7 @@ void set_headroom(ModelSpec& spec, Headroom headroom) {
       NormSpec& last = spec.table[*sublayer.out_norm].norm;
       last.output_scale = stream;
       const auto scale_product = [&](auto& kind) {
+        if constexpr (requires { kind.set_headroom(spec.table, headroom); }) kind.set_headroom(spec.table, headroom);
         if constexpr (requires { kind.product_scale; }) {
           if (!spec.table[kind.out].bias) last.input_scale = kind.product_scale = 1 / headroom.mlp;
         }

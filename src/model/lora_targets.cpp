@@ -11,6 +11,8 @@
 namespace onefit {
 namespace {
 
+constexpr const char* kExpertTargetsText = R"(target_parameters=["experts.gate_up_proj", "experts.down_proj"])";
+
 bool ends_with_module(const std::string& name, const std::string& ending) {
   return name == ending || name.ends_with("." + ending);
 }
@@ -21,12 +23,14 @@ bool is_within(const std::string& name, const std::string& parent) {
 
 /// PEFT sees modules alone, so a bare parameter goes by the name of the one that holds it.
 std::string module_name(const ModuleSpec& module, const Slice& slice) {
-  return module.kind == ModuleKind::parameter ? slice.name.substr(0, slice.name.rfind('.')) : slice.name;
+  return module.weight_name(slice) == slice.name ? slice.name.substr(0, slice.name.rfind('.')) : slice.name;
 }
+
+bool is_module(const ModuleSpec& module) { return module.kind != ModuleKind::parameter && !module.is_bare; }
 
 bool any_module(const ModelSpec& model, const std::function<bool(const std::string&)>& test) {
   return std::ranges::any_of(model.table, [&test](const ModuleSpec& module) {
-    return module.kind != ModuleKind::parameter && std::ranges::any_of(module.slices, test, &Slice::name);
+    return is_module(module) && std::ranges::any_of(module.slices, test, &Slice::name);
   });
 }
 
@@ -35,7 +39,22 @@ bool names_a_module(const ModelSpec& model, const std::string& ending) {
 }
 
 bool names_a_parent(const ModelSpec& model, const std::string& parent) {
-  return any_module(model, [&parent](const std::string& name) { return is_within(name, parent); });
+  return std::ranges::any_of(model.table, [&parent](const ModuleSpec& module) {
+    return std::ranges::any_of(module.slices,
+                               [&](const Slice& slice) { return is_within(module_name(module, slice), parent); });
+  });
+}
+
+/// Of those that can have LoRA.
+bool any_parameter(const ModelSpec& model, const std::function<bool(const std::string&)>& test) {
+  return std::ranges::any_of(model.table, [&test](const ModuleSpec& module) {
+    return module.is_projection() &&
+           std::ranges::any_of(module.slices, [&](const Slice& slice) { return test(module.weight_name(slice)); });
+  });
+}
+
+bool names_a_parameter(const ModelSpec& model, const std::string& ending) {
+  return any_parameter(model, [&ending](const std::string& name) { return ends_with_module(name, ending); });
 }
 
 bool has_layer(const ModelSpec& model, int layer) { return layer >= 0 && layer < std::ssize(model.layers); }
@@ -116,10 +135,12 @@ std::string describe_choices(const ModelSpec& model) {
   std::set<std::string> names;
   for (const ModuleSpec& module : model.table) {
     for (const Slice& slice : module.slices) {
-      if (module.kind == ModuleKind::linear) names.insert(slice.name.substr(slice.name.rfind('.') + 1));
+      if (module.kind == ModuleKind::linear && is_module(module))
+        names.insert(slice.name.substr(slice.name.rfind('.') + 1));
     }
   }
-  return concat("This model's linear modules are: ", join(names), ".");
+  return concat("This model's linear modules are: ", join(names), ".",
+                model.mixture.layers > 0 ? concat(" Its experts take ", kExpertTargetsText, ".") : "");
 }
 
 std::set<std::string> select_whole(const ModelSpec& model, const std::vector<std::string>& parents) {
@@ -147,7 +168,68 @@ LoraShape shape_of(int rank, double alpha, bool rslora) {
   return {rank, alpha, static_cast<float>(alpha / (rslora ? std::sqrt(rank) : rank))};
 }
 
+/// Moves to `target_parameters` what names the module `old`, which has become a part of the parameter `now`. Returns
+/// whether anything did.
+bool convert_target(const ModelSpec& model, LoraOptions& options, const std::string& old, const std::string& now) {
+  const size_t before = options.target_parameters.size();
+  if (!options.target_pattern.empty()) {
+    const Pattern pattern("target_modules", options.target_pattern);
+    const auto was_matched = [&](const std::string& name) {
+      return ends_with_module(name, now) && (options.target_pattern == "all-linear" ||
+                                             pattern.matches(name.substr(0, name.size() - now.size()) + old));
+    };
+    if (any_parameter(model, was_matched)) options.target_parameters.push_back(now);
+  }
+  std::erase_if(options.target_modules, [&](const std::string& target) {
+    if (!ends_with_module(target, old)) return false;
+    const std::string parameter = target.substr(0, target.size() - old.size()) + now;
+    if (!names_a_parameter(model, parameter)) return false;
+    options.target_parameters.push_back(parameter);
+    return !names_a_module(model, target);
+  });
+  return options.target_parameters.size() > before;
+}
+
+/// See `MixtureSpec::has_module_names`. The gate and up then share one A, of twice the rank.
+LoraOptions with_converted_targets(const ModelSpec& model, LoraOptions options) {
+  if (!model.mixture.has_module_names) return options;
+  options.default_targets = false;
+  convert_target(model, options, "gate", "gate.weight");
+  convert_target(model, options, "down_proj", "down_proj");
+  const bool has_gate = convert_target(model, options, "gate_proj", "gate_up_proj");
+  require(has_gate == convert_target(model, options, "up_proj", "gate_up_proj"),
+          "target_modules must name both gate_proj and up_proj or neither, since the experts have them as one matrix.");
+  if (!has_gate) return options;
+  options.rank_pattern.emplace_back("gate_up_proj", 2 * std::min(options.r, 1 << 20));
+  options.alpha_pattern.emplace_back("gate_up_proj", 2 * options.lora_alpha);
+  return options;
+}
+
+/// Adds those of `target_parameters`.
+void select_parameters(const ModelSpec& model, const LoraOptions& options, const std::set<std::string>& whole,
+                       const std::function<void(const Slice&, const std::string&)>& select) {
+  const std::string no_pattern;
+  const Selector targets("target_parameters", options.target_parameters, no_pattern);
+  for (const ModuleSpec& module : model.table) {
+    for (const Slice& slice : module.slices) {
+      const std::string name = module.weight_name(slice);
+      if (!module.is_projection() || !targets.matches(name) || whole.contains(slice.name)) continue;
+      require(options.lora_dropout == 0 && !options.use_dora, "LoRA on the parameter ", name,
+              " can have neither lora_dropout nor use_dora, as in PEFT. Turn them off, or name other targets.");
+      select(slice, name);
+    }
+  }
+}
+
 }  // namespace
+
+std::string describe_expert_training(const ModelSpec& model, const AdapterSpec& adapter) {
+  const bool trains = std::ranges::any_of(model.table, [&adapter](const ModuleSpec& module) {
+    return module.experts > 0 && (adapter.modules.contains(module.name()) || adapter.whole.contains(module.name()));
+  });
+  return trains ? "The adapter trains the routed experts."
+                : concat("The routed experts are not trained. For LoRA on them, add ", kExpertTargetsText, ".");
+}
 
 std::vector<std::string> AdapterSpec::notes() const {
   if (unused.empty()) return {};
@@ -157,7 +239,12 @@ std::vector<std::string> AdapterSpec::notes() const {
              unused.size() > kMostNamed ? concat(" and ", unused.size() - kMostNamed, " more.") : ".")};
 }
 
-void check_targets(const ModelSpec& model, const LoraOptions& options) {
+void check_targets(const ModelSpec& model, const LoraOptions& given) {
+  const LoraOptions options = with_converted_targets(model, given);
+  for (const std::string& ending : options.target_parameters) {
+    require(names_a_parameter(model, ending), "target_parameters: no matrix is called \"", ending, "\". ",
+            describe_choices(model));
+  }
   for (const std::string& ending : options.target_modules) {
     require(names_a_module(model, ending), "target_modules: no module is called \"", ending, "\". ",
             describe_choices(model));
@@ -171,11 +258,12 @@ void check_targets(const ModelSpec& model, const LoraOptions& options) {
 }
 
 AdapterSpec select_modules(const ModelSpec& model, LoraOptions options) {
+  options = with_converted_targets(model, std::move(options));
   if (options.target_modules.empty() && options.target_pattern.empty()) {
-    require(!model.default_targets.empty(),
+    require(!model.default_targets.empty() || !options.target_parameters.empty(),
             "PEFT has no default target_modules for this family. Give \"all-linear\", or ", "some names. ",
             describe_choices(model));
-    options.target_modules = model.default_targets;
+    if (options.default_targets) options.target_modules = model.default_targets;
   }
   require(options.lora_dropout >= 0 && options.lora_dropout < 1, "lora_dropout must be at least 0 and below 1, not ",
           options.lora_dropout, ".");
@@ -189,7 +277,7 @@ AdapterSpec select_modules(const ModelSpec& model, LoraOptions options) {
 
   std::map<std::string, LoraShape> selected;
   for (const ModuleSpec& module : model.table) {
-    if (module.kind == ModuleKind::parameter) continue;
+    if (!is_module(module)) continue;
     const bool is_in_layers = layers.empty() || std::ranges::count(layers, module.layer) > 0;
     for (const Slice& slice : module.slices) {
       // A module that is given by its full name, such as lm_head, is a target in whichever layer.
@@ -202,11 +290,18 @@ AdapterSpec select_modules(const ModelSpec& model, LoraOptions options) {
       selected[slice.name] = shape_of(ranks.of(slice.name), alphas.of(slice.name), options.use_rslora);
     }
   }
+  select_parameters(model, options, whole, [&](const Slice& slice, const std::string& name) {
+    selected[slice.name] = shape_of(ranks.of(name), alphas.of(name), options.use_rslora);
+  });
   require(!selected.empty(), "target_modules=\"", options.target_pattern, join(options.target_modules),
           "\" selects no module. ", describe_choices(model));
 
   std::vector<std::string> unused;
-  if (!all_linear) targets.list_unused(model, unused);
+  if (!all_linear && (options.target_pattern.empty() || !model.mixture.has_module_names))
+    targets.list_unused(model, unused);
+  for (const std::string& ending : options.target_parameters) {
+    if (!names_a_parameter(model, ending)) unused.push_back(entry("target_parameters", ending));
+  }
   excluded.list_unused(model, unused);
   ranks.list_unused(unused);
   alphas.list_unused(unused);

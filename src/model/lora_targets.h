@@ -27,6 +27,9 @@ struct AdapterSpec {
   }
 };
 
+/// Whether the adapter changes the routed experts, in a line for the user.
+std::string describe_expert_training(const ModelSpec& model, const AdapterSpec& adapter);
+
 /// Selects modules by PEFT's rules. It is an error to select none.
 AdapterSpec select_modules(const ModelSpec& model, LoraOptions options);
 

@@ -55,10 +55,11 @@ Model::Model(Device& device, const ModelConfig& config)
     frequencies_.push_back(device.arena().take(Purpose::weights, DType::f32, 1, std::ssize(table.frequencies)));
   std::vector<std::byte*> ends;
   for (const ModuleSpec& row : spec().table) {
-    modules_.push_back(take_module(row));
+    modules_.push_back(row.experts > 0 ? take_experts(row) : take_module(row));
     ends.push_back(device.arena().take(Purpose::weights, DType::u8, 1, 0).data);
   }
   link_upcoming(modules_, ends);
+  take_expert_buffers();
   if (config.adapter) lora_masters_ = take_lora_masters(*this);
   if (config.trainable) take_gradients();
 }
@@ -71,7 +72,6 @@ int64_t Model::ranks_of(const ModuleSpec& module) const {
 }
 
 Weight Model::take_weight(const ModuleSpec& row, DType dtype) {
-  Arena& arena = device_.arena();
   const int64_t rows = row.padded_rows();
   if (config_.is_tied_head(row)) return embedding().weight;
   if (config_.offload >= Offload::embedding && config_.can_offload(row)) {
@@ -80,6 +80,11 @@ Weight Model::take_weight(const ModuleSpec& row, DType dtype) {
     offloaded_.emplace_back(memory, table);
     return Weight(table);
   }
+  return take_weight(device_.arena(), row, dtype);
+}
+
+Weight Model::take_weight(Arena& arena, const ModuleSpec& row, DType dtype) const {
+  const int64_t rows = row.padded_rows();
   if (!is_quantized(config_, row)) return Weight(arena.take(Purpose::weights, dtype, rows, row.cols));
   std::vector<Weight::Slice> slices;
   for (const Slice& slice : row.slices) {
@@ -117,6 +122,45 @@ Module Model::take_module(const ModuleSpec& row) {
   return module;
 }
 
+Module Model::take_experts(const ModuleSpec& row) {
+  Arena& arena = device_.arena();
+  const DType compute_dtype = config_.compute_dtype;
+  const int64_t block = std::ssize(expert_stacks_) / 2;
+  const size_t part = expert_stacks_.size() % 2;
+  expert_stacks_.push_back(modules_.size());
+  Module module{&row};
+  if (config_.expert_offload.includes(block, spec().mixture.layers)) {
+    Arena imagined = Arena::imagined();
+    take_weight(imagined, row, config_.weight_dtype);
+    const HostMemory memory = device_.offload(imagined.top());
+    Arena host(memory.get(), imagined.top());
+    module.weight = take_weight(host, row, config_.weight_dtype);
+    host_experts_.layers[block].bytes[part] = offloaded_.emplace_back(memory, host.range(0, host.top())).second;
+  } else {
+    module.weight = take_weight(arena, row, config_.weight_dtype);
+  }
+  if (row.bias) module.bias.value = arena.take(Purpose::weights, compute_dtype, 1, row.rows());
+  // As one matrix for the gate and up, gate_up has room for the ranks of both.
+  const int64_t slot_ranks = config_.slots.rank * (part == 0 ? 2 : 1);
+  if (const int64_t ranks = row.own_experts() * (config_.slots.count * slot_ranks + ranks_of(row)); ranks > 0) {
+    Lora& lora = module.lora.emplace();
+    lora.a = arena.take(Purpose::adapter, compute_dtype, ranks, row.cols);
+    lora.b = arena.take(Purpose::adapter, compute_dtype, ranks, row.expert_rows);
+    lora.slot_ranks = slot_ranks;
+  }
+  return module;
+}
+
+void Model::take_expert_buffers() {
+  host_experts_.take_device_memory(device_.arena(), config_.expert_offload.cached, [this](int64_t block) {
+    const auto matrices = [&](int64_t part) {
+      const Module& module = modules_[expert_stacks_[2 * block + part]];
+      return module.weight.as_experts(module.spec->own_experts());
+    };
+    return std::array{matrices(0), matrices(1)};
+  });
+}
+
 void Model::take_gradients() {
   const auto take = [this](const Tensor& value) {
     return Gradient{device_.arena().take(Purpose::gradients, DType::f32, value.rows, value.cols)};
@@ -127,7 +171,7 @@ void Model::take_gradients() {
       module.weight_grad = embedding().weight_grad;
     } else {
       module.weight_grad = take(module.weight.matrix());
-      if (module.spec->kind == ModuleKind::linear || (&module == &embedding() && config_.is_tied()))
+      if (module.spec->is_projection() || (&module == &embedding() && config_.is_tied()))
         module.weight_grad.is_stale = std::make_shared<bool>(false);
     }
     if (module.bias.value) module.bias.grad = take(module.bias.value);
@@ -141,6 +185,7 @@ void Model::clear_offloaded() const {
 void Model::set_constants() const {
   for (size_t i = 0; i < frequencies_.size(); ++i) device_.upload(frequencies_[i], spec().rope_tables[i].frequencies);
   for (const Module& module : modules_) module.weight.set_constants(device_);
+  host_experts_.clear_caches(device_);
 }
 
 }  // namespace onefit

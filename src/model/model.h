@@ -36,6 +36,8 @@ class Model {
   /// fp32 [1, count]: all of LoRA's master weights, end to end.
   const Parameter& lora_masters() const { return lora_masters_; }
 
+  const HostExperts& host_experts() const { return host_experts_; }
+
   /// Zeroes what it keeps outside the arena.
   void clear_offloaded() const;
 
@@ -46,6 +48,9 @@ class Model {
   int64_t ranks_of(const ModuleSpec& module) const;
   Module take_module(const ModuleSpec& row);
   Weight take_weight(const ModuleSpec& row, DType dtype);
+  Weight take_weight(Arena& arena, const ModuleSpec& row, DType dtype) const;
+  Module take_experts(const ModuleSpec& row);
+  void take_expert_buffers();
   void take_gradients();
 
   Device& device_;
@@ -54,6 +59,8 @@ class Model {
   Parameter lora_masters_;
   std::vector<Tensor> frequencies_;
   std::vector<std::pair<HostMemory, Tensor>> offloaded_;
+  HostExperts host_experts_;
+  std::vector<ModuleId> expert_stacks_;  // gate_up and down of each block
   int64_t spare_cols_ = 0;
   int first_stateless_layer_;
 };

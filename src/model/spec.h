@@ -30,6 +30,7 @@ struct ModelSpec {
   std::vector<Layer> layers;
   std::optional<ModuleId> project_in, positions, final_norm, project_out;
   std::optional<PerLayerEmbedding> per_layer;
+  MixtureSpec mixture;
   int shards = 1;
   Task task = Task::language;
   bool has_new_head = false;  ///< The files are a language model's, so a reward model's head starts at random.
@@ -63,8 +64,9 @@ struct ModelSpec {
     return &module == &embedding() || (per_layer && &module == &table[per_layer->table]);
   }
 
-  /// A head that is the embedding, or gives one value, stays dense.
+  /// A head that is the embedding, or gives one value, stays dense. So does a router that is no linear module.
   bool can_quantize(const ModuleSpec& module) const {
+    if (module.is_bare) return module.kind == ModuleKind::experts;
     return module.kind == ModuleKind::linear && !(is_head(module) && (tied || module.rows() == 1));
   }
 

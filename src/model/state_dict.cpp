@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "nn/lora.h"
+
 namespace onefit {
 namespace {
 
@@ -31,11 +33,33 @@ NamedTensors named_lora(const ModuleSpec& module, const std::string& slice, cons
       {.name = name('B'), .tensor = b, .row_sharding = row_sharding, .has_partial_gradient = module.is_row_parallel()}};
 }
 
+/// PEFT wraps the experts' module once for each adapted parameter, gate_up first, and names only the depth.
+NamedTensors named_expert_lora(const AdapterSpec& adapter, const ModuleSpec& module, const Tensor& a, const Tensor& b,
+                               int64_t first_rank) {
+  const std::string parent = module.name().substr(0, module.name().rfind('.'));
+  const std::string down = parent + ".down_proj";
+  const char* depth = module.name() != down && adapter.modules.contains(down) ? ".base_layer" : "";
+  const int64_t rank = adapter.modules.at(module.name()).rank;
+  const auto named = [&](char letter, const Tensor& matrix, ExpertStack stack) {
+    return NamedTensor{.name = concat(kPeftPrefix, parent, depth, ".lora_", letter, ".weight"),
+                       .tensor = expert_ranks(module, matrix, first_rank, rank),
+                       .row_sharding = module.expert_sharding(),
+                       .stack = stack,
+                       .experts = module.experts,
+                       .rank = rank};
+  };
+  return {named('A', a, ExpertStack::lora_a), named('B', b, ExpertStack::lora_b)};
+}
+
 NamedTensors lora_tensors(const Model& model) {
   NamedTensors tensors;
   for (const Module& module : model.modules()) {
     if (!module.lora) continue;
     for (const LoraSlice& slice : module.lora->slices) {
+      if (slice.experts > 0) {
+        append(tensors, named_expert_lora(*model.config().adapter, *module.spec, slice.a.value, slice.b.value, 0));
+        continue;
+      }
       const int64_t rank = slice.shape.rank;
       append(tensors, named_lora(*module.spec, slice.name, slice.row_sharding, slice.a.value.head(rank),
                                  slice.b.value.col_range(0, rank)));
@@ -87,9 +111,13 @@ NamedTensors slot_tensors(const Model& model, const AdapterSpec& adapter, int sl
     for (const Slice& slice : module.spec->slices) {
       if (const auto found = adapter.modules.find(slice.name); found != adapter.modules.end()) {
         const LoraShape& shape = found->second;
-        const Tensor a = module.lora->a.row_range(first_rank, shape.rank);
-        const Tensor b = module.lora->b.row_range(first_row, slice.rows).col_range(first_rank, shape.rank);
-        append(tensors, named_lora(*module.spec, slice.name, slice.row_sharding, a, b));
+        const Tensor& a = module.lora->a;
+        const Tensor& b = module.lora->b;
+        append(tensors,
+               module.spec->experts > 0
+                   ? named_expert_lora(adapter, *module.spec, a, b, first_rank)
+                   : named_lora(*module.spec, slice.name, slice.row_sharding, a.row_range(first_rank, shape.rank),
+                                b.row_range(first_row, slice.rows).col_range(first_rank, shape.rank)));
         tensors.back().scale = shape.scale;
       }
       first_row += slice.rows;
@@ -110,7 +138,7 @@ std::vector<Trainable> trainables(const Model& model) {
     if (config.adapter && module.lora) runs[0].buckets.emplace_back(layer, bucket_of(*module.lora));
     if (!module.weight_grad || config.is_tied_head(spec)) continue;
     runs.push_back({.parameter = {module.weight.matrix(), module.weight_grad},
-                    .decays = spec.kind != ModuleKind::norm && !spec.name().ends_with("_bias"),
+                    .decays = (spec.kind != ModuleKind::norm || spec.is_bare) && !spec.name().ends_with("_bias"),
                     .parts = prefixed(prefix, module.named_weights()),
                     .is_embedding = spec.kind == ModuleKind::embedding,
                     .buckets = {{layer, module.weight_grad}}});

@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "model/ffn/experts.h"
 #include "model/ffn/mlp.h"
 #include "model/ffn/per_layer_input.h"
 #include "model/mixers/attention.h"
@@ -18,9 +19,10 @@ namespace onefit {
 ///   state()                 what it keeps between the steps of generation
 ///   forward(branch)         from `Branch::input` to `Branch::output`
 ///   exported_cols()         optional: the width of an activation that later sublayers read. See `Export`
+///   set_headroom(...)       optional: scales the norms of its own. See `Headroom`
 ///   kIsRowWise              whether it treats each token alone, and so can run in tiles
 ///   out                     the linear module that writes to the residual stream
-using SublayerKind = std::variant<SelfAttention, ShortConvMixer, DeltaNetMixer, Mlp, PerLayerInput>;
+using SublayerKind = std::variant<SelfAttention, ShortConvMixer, DeltaNetMixer, Mlp, ExpertBlock, PerLayerInput>;
 
 struct Sublayer {
   SublayerKind kind;

@@ -88,7 +88,7 @@ class Call {
 
 Value& linear(const NnContext& context, const Module& module, NormedInput in, const InPlaceEpilogue& epilogue) {
   const Call call(context, module, in);
-  Value& out = call.make_output(module.spec->rows());
+  Value& out = call.make_output(module.spec->padded_rows());
   call.run(out, epilogue ? epilogue(out.data) : Epilogue{});
   return out;
 }

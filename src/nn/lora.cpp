@@ -86,6 +86,38 @@ std::vector<float> gaussian_a(uint64_t key, int64_t rank, int64_t first_col, int
   return a;
 }
 
+void init_expert_lora(Device& device, const Module& module, uint64_t key, bool gaussian) {
+  const ModuleSpec& spec = *module.spec;
+  const LoraSlice& slice = module.lora->slices[0];
+  const Tensor a = expert_ranks(spec, slice.a.value, 0, slice.shape.rank);
+  device.for_shards([&](int shard) {
+    const int64_t first = spec.first_row(shard) / spec.expert_rows;
+    if (!gaussian) return device.run(FillRandom{a, key, 0, 1 / std::sqrt(static_cast<float>(spec.cols)), first});
+    for (int64_t expert = 0; expert < a.rows; ++expert)
+      device.upload(a.row_range(expert, 1),
+                    gaussian_a(derive_key(key, first + expert), slice.shape.rank, 0, spec.cols));
+  });
+}
+
+/// Adds to the rows from `first` on, which may be those of several experts.
+void add_expert_deltas(Device& device, const Tensor& out, const LoraSlice& lora, int64_t first) {
+  const int64_t ranks = lora.shape.padded_rank();
+  const int64_t each = lora.b.value.cols;
+  for (int64_t done = 0; done < out.rows;) {
+    const int64_t expert = (first + done) / each;
+    const int64_t row = (first + done) % each;
+    const Tensor part = out.row_range(done, std::min(out.rows - done, each - row));
+    device.run(MatMul{part,
+                      lora.b.value.row_range(expert * ranks, ranks).col_range(row, part.rows),
+                      lora.a.value.row_range(expert * ranks, ranks),
+                      Form::tn,
+                      part,
+                      {},
+                      lora.shape.scale});
+    done += part.rows;
+  }
+}
+
 }  // namespace
 
 void compute_ranks(Device& device, const Module& module, const Tensor& x, const LoraRows& rows) {
@@ -139,6 +171,7 @@ void init_lora(Device& device, const Module& module, uint64_t seed, bool gaussia
   for (const LoraSlice& slice : module.lora->slices) {
     const Tensor a = slice.a.value.head(slice.shape.rank);
     const uint64_t key = derive_key(derive_key(seed, Stream::adapter), module.lora->key + slice.whole_first_row);
+    if (slice.experts > 0) return init_expert_lora(device, module, key, gaussian);
     const float radius = 1 / std::sqrt(static_cast<float>(whole_extent(module.spec->col_sharding, a.cols)));
     device.for_shards([&](int shard) {
       const int64_t first_col = module.spec->first_col(shard);
@@ -151,7 +184,7 @@ void init_lora(Device& device, const Module& module, uint64_t seed, bool gaussia
 const LoraSlice* lora_of(const Module& module, const NamedTensor& weight) {
   if (!module.lora) return nullptr;
   for (const LoraSlice& slice : module.lora->slices) {
-    if (weight.name == slice.name + ".weight") return &slice;
+    if (weight.name == module.spec->weight_name({slice.name})) return &slice;
   }
   return nullptr;
 }
@@ -159,6 +192,7 @@ const LoraSlice* lora_of(const Module& module, const NamedTensor& weight) {
 void merge_rows(Device& device, const Tensor& out, const NamedTensor& weight, const LoraSlice* lora, int64_t first) {
   read_rows(device, out, weight, first);
   if (lora == nullptr) return;
+  if (lora->experts > 0) return add_expert_deltas(device, out, *lora, first);
   device.run(
       MatMul{out, lora->b.value.row_range(first, out.rows), lora->a.value, Form::nn, out, {}, lora->shape.scale});
 }

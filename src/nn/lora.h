@@ -9,6 +9,11 @@ namespace onefit {
 inline Tensor ranks_beside(const Tensor& t, const Lora& lora) { return t.col_range(t.cols, lora.ranks()); }
 inline Tensor with_ranks(const Tensor& t, const Lora& lora) { return t.col_range(0, t.cols + lora.ranks()); }
 
+/// [experts, count x cols]: some ranks of each expert, within the A or the B of stacked experts.
+inline Tensor expert_ranks(const ModuleSpec& spec, const Tensor& matrix, int64_t first, int64_t count) {
+  return by_expert(matrix, spec.own_experts()).col_range(first * matrix.cols, count * matrix.cols);
+}
+
 /// Computes the ranks beside `x`, if the module has LoRA.
 void compute_ranks(Device& device, const Module& module, const Tensor& x, const LoraRows& rows);
 

@@ -5,7 +5,8 @@
 namespace onefit {
 
 std::string ModuleSpec::weight_name(const Slice& slice) const {
-  return kind == ModuleKind::parameter ? slice.name : slice.name + ".weight";
+  const bool is_whole_name = kind == ModuleKind::parameter || kind == ModuleKind::experts;
+  return is_whole_name || (kind == ModuleKind::norm && is_bare) ? slice.name : slice.name + ".weight";
 }
 
 int64_t ModuleSpec::rows() const {
@@ -43,13 +44,24 @@ std::vector<NamedTensor> Module::named_weights() const {
     named.row_sharding = slice.row_sharding;
     named.col_sharding = spec->col_sharding;
     named.has_partial_gradient = spec->has_partial_gradient;
+    if (spec->experts > 0) named.stack = ExpertStack::matrices;
+    named.experts = spec->experts;
     first += slice.rows;
   }
   return tensors;
 }
 
+AxisSharding ModuleSpec::expert_sharding() const {
+  return is_column_parallel() ? AxisSharding{{experts, own_experts()}} : AxisSharding{};
+}
+
 std::vector<NamedTensor> Module::named_biases() const {
   if (!spec->bias) return {};
+  if (spec->experts > 0) {
+    return {{.name = spec->bias_name(spec->slices[0]),
+             .tensor = by_expert(bias.value, spec->own_experts()),
+             .row_sharding = spec->expert_sharding()}};
+  }
   std::vector<NamedTensor> tensors;
   for (int64_t first = 0; const Slice& slice : spec->slices) {
     tensors.push_back({.name = slice.name + ".bias",

@@ -16,6 +16,7 @@ enum class ModuleKind : uint8_t {
   norm,       ///< [1, width]
   linear,     ///< [outputs, inputs]
   filter,     ///< [channels, taps], of a depthwise convolution
+  experts,    ///< [experts x outputs, inputs]. It is one slice, whose name has no ".weight"
   parameter,  ///< fp32 [1, width], which belongs to no module of its own and so has no ".weight" in its name
 };
 
@@ -54,14 +55,22 @@ struct ModuleSpec {
   AxisSharding col_sharding{};
   bool has_partial_gradient = false;  ///< It is replicated, but each shard applies it to a part of the activations.
   bool is_buffer = false;             ///< Never trained.
+  /// PyTorch has it as a plain parameter of another module, and not as a linear module or a norm. A norm's name then
+  /// has no ".weight".
+  bool is_bare = false;
+  int64_t experts = 0;      ///< On all shards together. Each shard has some of them whole.
+  int64_t expert_rows = 0;  ///< Of each.
 
   const std::string& name() const { return slices[0].name; }
   std::string weight_name(const Slice& slice) const;
   int64_t rows() const;
+  std::string bias_name(const Slice& slice) const { return slice.name + (experts > 0 ? "_bias" : ".bias"); }
+  int64_t own_experts() const { return experts > 0 ? rows() / expert_rows : 0; }
   int64_t padded_rows() const { return round_up(rows(), row_multiple); }
 
   /// Whether it is kept in the weight dtype, and not in the compute dtype.
-  bool is_matrix() const { return kind == ModuleKind::embedding || kind == ModuleKind::linear; }
+  bool is_matrix() const { return kind == ModuleKind::embedding || is_projection(); }
+  bool is_projection() const { return kind == ModuleKind::linear || kind == ModuleKind::experts; }
 
   /// Megatron's terms, which are for [input, output]: the first splits the outputs, and the second the inputs.
   bool is_column_parallel() const { return !slices[0].row_sharding.empty(); }
@@ -70,6 +79,9 @@ struct ModuleSpec {
   /// Gives the slices the runs in turn. One that joins several projections takes as many.
   void make_column_parallel(const AxisSharding& runs);
   void make_row_parallel(int shards);
+
+  /// Of an axis with a row for each expert.
+  AxisSharding expert_sharding() const;
 
   /// In the whole matrix. The row is that of an embedding or a head.
   int64_t first_row(int shard) const { return is_column_parallel() ? slices[0].row_sharding[0].first(shard) : 0; }
@@ -116,6 +128,8 @@ struct LoraSlice {
   Parameter magnitudes{};  ///< [1, outputs], for DoRA: the trained lengths of the rows of W + B · A.
   Tensor inverse_norms{};  ///< [1, outputs]: one over their real lengths.
   Tensor gains{};          ///< [1, outputs]: the product of the two, within `Lora::gains`.
+  /// On experts, this shard's. `a` is then [experts x padded rank, inputs], and `b` [experts x padded rank, outputs].
+  int64_t experts = 0;
 };
 
 /// LoRA on a module, as GEMMs read it. Where the dtypes allow, A and B lie in the margins of the base matrix, so that
@@ -126,6 +140,8 @@ struct LoraSlice {
 ///
 /// With `AdapterSlots` it has no slices and no masters. Its ranks are then those of every slot in turn, and each row
 /// keeps only its own slot's part of x · Aᵀ.
+///
+/// On experts, `a` and `b` are those of an `ExpertLora`, and lie apart from the weights.
 struct Lora {
   std::vector<LoraSlice> slices;
   Parameter stacked_a;  ///< fp32 [ranks, inputs]: the slices' masters.

@@ -7,8 +7,9 @@ namespace onefit {
 using namespace shapes;
 
 OpInfo op_info(const Glu& op, const Target& /*target*/) {
+  const int64_t gates = op.gate.cols == 1 && !op.activation ? 1 : op.in.cols;
   const bool valid = alike(op.out, op.in) && (op.interleave == 0 || op.in.cols % op.interleave == 0) &&
-                     is(op.gate, op.in.dtype, op.in.rows, op.in.cols * (op.interleave == 0 ? 1 : 2));
+                     is(op.gate, op.in.dtype, op.in.rows, gates * (op.interleave == 0 ? 1 : 2));
   return {valid, kNoWorkspace, {3 * op.in.bytes()}};
 }
 

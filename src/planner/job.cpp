@@ -108,6 +108,7 @@ std::optional<Job> split_off_generation(Job& job, const Placement* earlier, int6
   sampler.model_config.replicas = sampler.placement.replicas();
   choose_dtypes(sampler);
   sampler.model_config.offload = Offload::nothing;
+  sampler.model_config.expert_offload = {};
   sampler.model_config.trainable = false;
   sampler.workload.generation = job.workload.generation;
   sampler.workload.length_floor = job.workload.length_floor;
@@ -140,6 +141,8 @@ Job open_job(const ModelOptions& model, const EngineOptions& options, bool train
       .spare_pages = ceil_div(whole_module_bytes(job.model_config), job.model_config.cache_layout().page_bytes())};
   if (trainable) job.notes = spec.notes;
   if (job.model_config.adapter) std::ranges::copy(job.model_config.adapter->notes(), std::back_inserter(job.notes));
+  if (trainable && job.model_config.adapter && spec.mixture.layers > 0)
+    job.notes.push_back(describe_expert_training(spec, *job.model_config.adapter));
   return job;
 }
 

@@ -1,6 +1,7 @@
 #include "planner/planner.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include "checkpoint/stream.h"
@@ -44,6 +45,8 @@ Sizes describe_settings(const PlannedJob& layout, const Job& job) {
   if (model_config.offload >= Offload::embedding && model_config.can_offload_embedding())
     settings["parked_embedding"] = 1;
   if (model_config.offload == Offload::optimizer) settings["parked_optimizer"] = 1;
+  if (const auto [layers, cached] = model_config.expert_offload; layers > 0)
+    settings.insert({{"parked_expert_layers", layers}, {"cached_experts", cached}});
   return settings;
 }
 
@@ -54,6 +57,12 @@ std::vector<Offload> offload_levels(const Job& job) {
   if (job.model_config.can_offload_embedding()) levels.push_back(Offload::embedding);
   if (job.model_config.trainable) levels.push_back(Offload::optimizer);
   return levels;
+}
+
+/// Frozen ones, if that frees more than the two layers' buffers take.
+bool can_offload_experts(const Job& job) {
+  return job.model_config.spec.mixture.layers > 2 && !job.inherits && job.placement.can_offload() &&
+         (job.grows || !job.model_config.changes_experts());
 }
 
 int64_t least_budget(const Job& job, DryRun& dry_run) {
@@ -128,10 +137,78 @@ Rated lay_out_as_offloaded(const Job& job, DryRun& dry_run, int64_t minimum) {
   return rated;
 }
 
+/// For a job that cannot hold all its experts on the device. What the smallest settings leave of the budget goes to
+/// experts but for a share, which is for larger steps and the cache.
+class ExpertSearch {
+ public:
+  ExpertSearch(Job& job, int64_t minimum)
+      : job_(job),
+        mixture_(job.model_config.spec.mixture),
+        minimum_(minimum),
+        budget_(std::max(job.placement.budget(), minimum)) {}
+
+  /// Also leaves the job with as much offloaded as it can have, but for the experts.
+  bool is_needed() {
+    job_.model_config.offload = offload_levels(job_).back();
+    return !fits({}, 0);
+  }
+
+  PlannedJob best() {
+    const bool trains = job_.workload.training.has_value();
+    // Real routing is uneven, so copies of the busiest experts of every layer serve decoding better than whole layers.
+    if (job_.grows) {
+      const auto fits_caching = [this](int64_t cached) { return fits({mixture_.layers, cached}, kCacheShare); };
+      const int64_t cached = last_that_holds(0, mixture_.experts / job_.placement.shards(), fits_caching);
+      if (cached >= mixture_.top_k) consider({mixture_.layers, cached});
+    }
+    if (trains) {
+      for (const double share : kTrainingShares) consider(fewest_layers(share));
+    }
+    for (const double share : {kCacheShare, 0.0}) {
+      if (!best_ || !best_->layout.plan.fits) consider(fewest_layers(share));
+    }
+    job_.model_config.expert_offload = chosen_;
+    return std::move(best_.value().layout);
+  }
+
+ private:
+  static constexpr double kCacheShare = 1.0 / 16;
+  static constexpr std::array kTrainingShares{1.0 / 8, 1.0 / 4};
+
+  bool fits(ExpertOffload offload, double spare) {
+    job_.model_config.expert_offload = offload;
+    DryRun dry_run(job_);
+    return least_budget(job_, dry_run) <= budget_ - static_cast<int64_t>(spare * static_cast<double>(budget_));
+  }
+
+  ExpertOffload fewest_layers(double spare) {
+    const auto fits_keeping = [&](int64_t kept) { return fits({mixture_.layers - kept}, spare); };
+    return {mixture_.layers - last_that_holds(0, mixture_.layers - 3, fits_keeping)};
+  }
+
+  void consider(ExpertOffload offload) {
+    if (best_ && offload.layers == chosen_.layers && offload.cached == chosen_.cached) return;
+    job_.model_config.expert_offload = offload;
+    DryRun dry_run(job_);
+    Rated rated = lay_out_as_offloaded(job_, dry_run, minimum_);
+    rated.layout.plan.fits &= host_shortfall(job_, rated.layout.plan) == 0;
+    if (best_ && best_->layout.plan.fits && !(rated.layout.plan.fits && rated.beats(*best_))) return;
+    best_ = std::move(rated);
+    chosen_ = offload;
+  }
+
+  Job& job_;
+  const MixtureSpec& mixture_;
+  int64_t minimum_, budget_;
+  std::optional<Rated> best_;
+  ExpertOffload chosen_;
+};
+
 }  // namespace
 
 Job most_offloaded(Job job) {
   job.model_config.offload = offload_levels(job).back();
+  if (can_offload_experts(job)) job.model_config.expert_offload = {job.model_config.spec.mixture.layers};
   return job;
 }
 
@@ -161,6 +238,7 @@ int64_t host_shortfall(const Job& job, const Plan& plan) {
 
 PlannedJob lay_out(Job& job) {
   const int64_t minimum = minimum_budget(job);
+  if (ExpertSearch experts(job, minimum); can_offload_experts(job) && experts.is_needed()) return experts.best();
   const std::vector<Offload> levels = offload_levels(job);
   std::optional<Rated> best;
   for (const Offload level : levels) {

@@ -162,10 +162,14 @@ void set_reserve_aside(const EngineOptions& options, Plan& plan) {
   const DeviceInfo device = job.placement.look();
   const DevicePlan& own = plan.devices.at(device.name);
   if (own.minimum <= own.budget) {
+    Remedies smaller(job);
+    const bool has_experts = job.model_config.expert_offload.layers > 0 && job.placement.inherited() == 0;
+    if (has_experts) consider_other_weights(smaller, job);
     throw DoesNotFit(
         concat("To fit in ", format_bytes(own.budget), " of ", device.name, " this run needs ", format_bytes(plan.host),
                " of host memory, which is ", format_bytes(host_shortfall(job, plan)),
-               " more than the machine or its container has free.\n", "Give it more of either, or shorter rows."),
+               " more than the machine or its container has free.\n", "Give it more of either, or shorter rows.",
+               has_experts ? "\n" + smaller.text() : ""),
         plan);
   }
   Remedies remedies(job);

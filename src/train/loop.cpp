@@ -62,12 +62,13 @@ void find_best_checkpoint(TrainContext& context, Progress& progress, const fs::p
 }  // namespace
 
 Loop::Loop(TrainOptions options, std::unique_ptr<Method> method, ModelOptions source, RunIdentity identity,
-           bool scales_loss)
+           const ModelConfig& model)
     : options_(std::move(options)),
       method_(std::move(method)),
       source_(std::move(source)),
       identity_(std::move(identity)),
-      scales_loss_(scales_loss),
+      scales_loss_(model.scales_for_fp16),
+      routing_(model.spec.mixture, options_.router_aux_loss_coef),
       folder_(options_.output_dir),
       batching_(method_->batching()),
       max_steps_(count_steps(options_, batching_)),
@@ -266,7 +267,11 @@ void Loop::run_epoch(TrainContext& context, const Hooks& hooks, int64_t epoch, i
 void Loop::run_step(TrainContext& context, const Hooks& hooks, const Assignment& assignment) {
   TrainerState& state = progress_.state;
   Averages unlogged = progress_.unlogged;  // a step that fails leaves no trace in what is saved
-  const StepResult result = method_->add_step(context, hooks, assignment, unlogged);
+  routing_.restart(false);
+  StepResult result = method_->add_step(context, hooks, assignment, unlogged);
+  result.loss += routing_.weighted_loss();
+  unlogged.add(routing_.metrics());
+  routing_.add_picks_to(state.expert_load);
   const int64_t updates = state.global_step - progress_.skipped_steps;
   const double rate = schedule_(updates);
   const bool has_metrics = !progress_.loss_scale.forward_overflowed();
@@ -403,9 +408,13 @@ Metrics Loop::evaluate(TrainContext& context, const Hooks& hooks, std::optional<
   const Clock::time_point began = Clock::now();
   const Assignment now{
       .step = state().global_step, .epoch = static_cast<int64_t>(state().epoch), .seed = options_.seed};
+  routing_.restart(true);
+  Metrics measured = method_->evaluate(context, hooks, now, std::move(data));
+  if (measured.contains("loss")) measured["loss"] += routing_.weighted_loss();
+  measured.merge(routing_.metrics());
+  routing_.restart(false);
   Metrics metrics;
-  for (const auto& [name, value] : method_->evaluate(context, hooks, now, std::move(data)))
-    metrics[concat(prefix, "_", name)] = value;
+  for (const auto& [name, value] : measured) metrics[concat(prefix, "_", name)] = value;
   metrics[prefix + "_runtime"] = seconds_since(began);
   metrics[prefix + "_num_tokens"] = static_cast<double>(state().num_input_tokens_seen);
   log(hooks, metrics);

@@ -9,6 +9,7 @@
 #include "train/checkpoints/run_folder.h"
 #include "train/method.h"
 #include "train/optimizer/schedule.h"
+#include "train/routing.h"
 
 namespace onefit {
 
@@ -17,10 +18,11 @@ class Loop {
  public:
   /// The options must have passed `check_options`.
   Loop(TrainOptions options, std::unique_ptr<Method> method, ModelOptions source, RunIdentity identity,
-       bool scales_loss);
+       const ModelConfig& model);
 
   const TrainerState& state() const { return progress_.state; }
   LossScale* loss_scale() { return scales_loss_ ? &progress_.loss_scale : nullptr; }
+  RoutingMeter& routing() { return routing_; }
   DataPreview preview() const { return method_->preview(); }
   fs::path log_folder() const { return folder_.log_folder(); }
 
@@ -57,6 +59,7 @@ class Loop {
   ModelOptions source_;
   RunIdentity identity_;
   bool scales_loss_;
+  RoutingMeter routing_;
   RunFolder folder_;
   Batching batching_;
   int64_t max_steps_;

@@ -63,10 +63,12 @@ MicroBatch::MicroBatch(const std::vector<TrainingSequence>& sequences, std::span
       noises.push_back({size32(tokens), end - begin, derive_key(own_key, Stream::noise),
                         static_cast<float>(alpha / std::sqrt(length_of(row)))});
     }
+    auto experts = row.routed_experts.begin();  // a shared prompt has no target
     for (auto position = static_cast<int32_t>(begin); position < end; ++position) {
       const int32_t label = position + 1 < length_of(row) ? label_at(row, position + 1) : kNoLabel;
       const bool counts = label != kNoLabel;
       dropout_keys.push_back(random_bits(position < group.common ? common_key : own_key, position));
+      if (counts && experts != row.routed_experts.end()) replayed.emplace_back(size32(tokens), *experts++);
       if (counts || !gather_targets) {
         wanted.push_back(size32(tokens));
         targets.push_back(counts ? label : 0);

@@ -44,6 +44,7 @@ struct MicroBatch {
   std::vector<uint32_t> dropout_keys;
   Segments segments;
   std::vector<Noise> noises;
+  std::vector<std::pair<int32_t, std::span<const int16_t>>> replayed;  ///< Rows with `Row::routed_experts`.
   // One for each row that reaches the head.
   std::vector<int32_t> wanted, targets;
   std::vector<uint32_t> wanted_dropout_keys;

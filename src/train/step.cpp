@@ -9,6 +9,7 @@
 #include "model/state_dict.h"
 #include "ops/ops.h"
 #include "train/micro_batch.h"
+#include "train/routing.h"
 
 namespace onefit {
 namespace {
@@ -27,7 +28,16 @@ class Pass {
         model_(model_of(replica, scorer)),
         sequences_(sequences),
         distribution_(distribution),
-        scores_(scores) {}
+        scores_(scores),
+        is_policy_(scorer == Scorer::policy) {}
+
+  /// Has the policy's routing counted, and its balancing loss added to the gradient.
+  Pass& count_routing(const Learner& learner) {
+    routing_ = learner.routing;
+    if (routing_ != nullptr)
+      balancing_weight_ = routing_->coefficient() * learner.step_share / static_cast<double>(sequences_.size());
+    return *this;
+  }
 
   /// It ends early if `goes_on` says so.
   void score(std::span<const Group> groups, const std::function<bool()>& goes_on = {}) {
@@ -64,12 +74,15 @@ class Pass {
     const Arena::Scope scope(arena);
     const Tensor scores =
         arena.take(Purpose::logits, DType::i32, settings_.tokens, kWords<TokenScore>).head(std::ssize(micro.targets));
+    RoutedBatch routed(model_, settings_);
     StagingBuffer staging(device_);
     Batch batch = pack(staging, micro);
     batch.on_gradients = on_gradients;
     const Tensor targets = staging.add(micro.targets, settings_.tokens);
     const Tensor weights = staging.add(scaled(micro.weights), settings_.tokens);
+    routed.stage(staging, micro, learning_ || (is_policy_ && routing_ != nullptr && routing_->counts_scoring()), batch);
     staging.send();
+    routed.begin(micro, is_policy_);
 
     ForwardPass forward(model_, batch, learning_, settings_.recompute, offload_);
     if (loss_hook_) {
@@ -80,7 +93,9 @@ class Pass {
     score_targets(forward, {scores, targets, learning_ ? weights : Tensor{}}, distribution_, settings_.head_rows);
     // Asked for before the backward pass, so that the host prepares what follows while that runs.
     Download<TokenScore> coming = loss_hook_ ? Download<TokenScore>() : device_.download<TokenScore>(scores);
+    routed.balance(micro, balancing_weight_ > 0 ? scaled({static_cast<float>(balancing_weight_)})[0] : 0, batch);
     if (learning_) forward.backward();
+    routed.report(micro, routing_);
     if (coming) keep(micro, std::move(coming));
   }
 
@@ -138,6 +153,9 @@ class Pass {
   const std::vector<TrainingSequence>& sequences_;
   Distribution distribution_;
   SequenceScores& scores_;
+  bool is_policy_;
+  RoutingMeter* routing_ = nullptr;
+  double balancing_weight_ = 0;  // of each sequence
   bool learning_ = false;
   bool drops_ = false;
   uint64_t dropout_key_ = 0;
@@ -224,6 +242,7 @@ SequenceScores add_gradients(const Learner& learner, const std::vector<TrainingS
   in_parallel(shares.size(), [&](size_t index) {
     const Replica& replica = learner.replicas[index];
     Pass(replica, learner.settings, Scorer::policy, sequences, distribution, scores)
+        .count_routing(learner)
         .learn(shares[index], dropout_key, loss_hook ? in_turn : nullptr, scale_for,
                [&replica](int layer) { replica.optimizer.send_gradients(layer); });
     replica.optimizer.finish_sending();
@@ -244,6 +263,7 @@ SequenceScores score_sequences(const Learner& learner, Scorer scorer, const std:
     };
     try {
       Pass(learner.replicas[index], learner.settings, scorer, sequences, distribution, scores)
+          .count_routing(learner)
           .score(shares[index], goes_on);
     } catch (...) {
       interrupted = true;

@@ -36,12 +36,16 @@ struct Replica {
   std::byte* offload = nullptr;      ///< Host memory for the settings' offloaded layers.
 };
 
+class RoutingMeter;
+
 /// The devices, for as long as it is training's turn.
 struct Learner {
   std::vector<Replica> replicas;
   StepSettings settings;
   std::function<void()> poll{};     ///< Called before each micro-batch that is only scored. It may throw.
   LossScale* loss_scale = nullptr;  ///< In fp16.
+  RoutingMeter* routing = nullptr;
+  double step_share = 1;  ///< Of the optimiser step's sequences, those that `add_gradients` is given.
 
   /// Those of all replicas.
   MasterWeights masters() const;

@@ -133,6 +133,19 @@ void Bnb4Weight::dequantize(Device& device, const Tensor& out, int64_t first_row
   device.run(Bnb4Dequantize{out, matrix_, first_row});
 }
 
+ExpertMatrices Bnb4Weight::as_experts(int64_t experts) const {
+  const int64_t rows = matrix_.rows / experts;
+  require(rows * matrix_.cols % matrix_.block == 0, "An expert of ", rows, " x ", matrix_.cols,
+          " cannot have four bits, which come in blocks of ", matrix_.block, ".");
+  return {.rows = rows,
+          .cols = matrix_.cols,
+          .values = by_expert(matrix_.codes, experts),
+          .format = ExpertFormat::bnb4,
+          .scales = by_expert(matrix_.scales, experts),
+          .block_cols = matrix_.block,
+          .codebooks = {matrix_.codebook, matrix_.nested_codebook, matrix_.nested_scales, matrix_.offset}};
+}
+
 int64_t Bnb4Weight::row_step() const { return matrix_.block / std::gcd<int64_t>(matrix_.block, matrix_.cols); }
 
 Bnb4Weight::Whole Bnb4Weight::whole(const NamedTensor& named, Arena& scratch) const {

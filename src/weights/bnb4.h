@@ -5,7 +5,7 @@
 
 #include "base/json_fwd.h"
 #include "io/read_ahead.h"
-#include "ops/gemm.h"
+#include "ops/experts.h"
 #include "weights/named_tensor.h"
 
 namespace onefit {
@@ -46,6 +46,7 @@ class Bnb4Weight {
   void set_constants(Device& device) const;
   void dequantize(Device& device, const Tensor& out, int64_t first_row) const;
   void attach(FusedLinear& op) const { op.quantized.emplace_back(matrix_); }
+  ExpertMatrices as_experts(int64_t experts) const;
 
   int64_t row_step() const;
   int64_t scratch_bytes(const NamedTensor& named) const;

@@ -17,6 +17,12 @@ bool any_format(const Body& body) {
   }(static_cast<const Format*>(nullptr));
 }
 
+/// Only MXFP4 has stacked experts in one tensor, whose name has no ".weight".
+template <class Own>
+bool is_stored_as(const TensorIndex& index, const std::string& name) {
+  return name.ends_with(kWeight) != std::is_same_v<Own, Mxfp4Format> && Own::is_stored(index, name);
+}
+
 std::vector<JsonFile> schemes_of(const JsonFile& given) {
   if (given.get<std::string>("quant_method", "") != "compressed-tensors") return {given};
   if (given.is_on("transform_config")) given.refuse("transform_config", "rotations of the weights are not built");
@@ -80,18 +86,16 @@ std::optional<DeclaredQuantization> declared_quantization(const JsonFile& config
 }
 
 bool is_stored_quantized(const TensorIndex& index, const std::string& name) {
-  return name.ends_with(kWeight) &&
-         any_format([&]<class Own>(const Own& /*kind*/) { return Own::is_stored(index, name); });
+  return any_format([&]<class Own>(const Own& /*kind*/) { return is_stored_as<Own>(index, name); });
 }
 
 std::vector<const StoredTensor*> stored_parts(const TensorIndex& index, const std::string& name) {
   std::vector<const StoredTensor*> parts;
-  if (!name.ends_with(kWeight)) return parts;
+  const std::string stem = name.substr(0, name.size() - (name.ends_with(kWeight) ? kWeight.size() : 0));
   any_format([&]<class Own>(const Own& /*kind*/) {
-    if (!Own::is_stored(index, name)) return false;
+    if (!is_stored_as<Own>(index, name)) return false;
     for (const std::string& suffix : Own::stored_suffixes()) {
-      if (const StoredTensor* part = index.find(name.substr(0, name.size() - kWeight.size()) + suffix))
-        parts.push_back(part);
+      if (const StoredTensor* part = index.find(stem + suffix)) parts.push_back(part);
     }
     return true;
   });
@@ -108,7 +112,7 @@ std::optional<Format> stored_format(const TensorIndex& index, const std::string&
                                     const std::optional<DeclaredQuantization>& declared, const Format* sibling) {
   std::optional<Format> format;
   any_format([&]<class Own>(const Own& /*kind*/) {
-    if (Own::is_stored(index, name))
+    if (is_stored_as<Own>(index, name))
       format = Own::stored(index, name, first_declared<Own>(declared), std::get_if<Own>(sibling));
     return format.has_value();
   });

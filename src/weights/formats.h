@@ -6,6 +6,7 @@
 
 #include "weights/bnb4.h"
 #include "weights/int4.h"
+#include "weights/mxfp4.h"
 
 namespace onefit {
 
@@ -19,9 +20,9 @@ namespace onefit {
 ///
 /// A scheme is a whole `quantization_config` or, for compressed-tensors, one of its `config_groups`, together with
 /// "quant_method" and "format".
-using Format = std::variant<Bnb4Format, Int4Format>;
+using Format = std::variant<Bnb4Format, Int4Format, Mxfp4Format>;
 
-constexpr const char* kReadFormatsText = "bitsandbytes' four bits, AWQ, GPTQ, compressed-tensors' W4A16";
+constexpr const char* kReadFormatsText = "bitsandbytes' four bits, AWQ, GPTQ, MXFP4, compressed-tensors' W4A16";
 
 /// By the name of the module. Those that it lacks are dense.
 using Formats = std::map<std::string, Format>;
@@ -78,6 +79,8 @@ struct WeightsOf<std::variant<Each...>> {
 ///   set_constants(device)                 uploads what no file holds
 ///   dequantize(device, out, first_row)    some rows; this alone lets the format train and generate
 ///   attach(op)                            adds itself to a `FusedLinear`, if a kernel can read it
+///   as_experts(experts)                   itself as the matrices of so many experts, for the grouped GEMMs
+///   row_range(first, rows)                optional: a view, for files that hold each expert as a matrix of its own
 ///   row_step(), scratch_bytes(named)      the rows that `quantize` takes together, and the memory of a `Destination`
 ///   quantize(to, rows, first_row)         dense rows, which come in order
 ///   check_stored(index, named)            throws unless the files match; false if they hold it dense
@@ -86,6 +89,8 @@ struct WeightsOf<std::variant<Each...>> {
 struct Quantized : WeightsOf<Format>::Variant {
   /// Takes the memory of one of so many shards.
   Quantized(Arena& arena, const Format& format, int64_t rows, int64_t cols, int shards);
+
+  explicit Quantized(const variant& own) : variant(own) {}
 
   template <class Visitor>
   decltype(auto) visit(const Visitor& visitor) const {

@@ -122,6 +122,15 @@ Int4Weight Int4Weight::row_range(int64_t first, int64_t rows) const {
   return part;
 }
 
+ExpertMatrices Int4Weight::as_experts(int64_t experts) const {
+  return {.rows = row_range(0, matrix_.rows / experts).matrix_.rows,
+          .cols = matrix_.cols,
+          .values = by_expert(matrix_.codes, experts),
+          .format = ExpertFormat::int4,
+          .scales = by_expert(matrix_.scales, experts),
+          .block_cols = static_cast<int>(matrix_.group)};
+}
+
 /// Files replace this order.
 void Int4Weight::set_constants(Device& device) const {
   if (!matrix_.order) return;

@@ -1,6 +1,7 @@
 #include "weights/loader.h"
 
 #include <algorithm>
+#include <memory>
 
 #include "ops/ops.h"
 #include "weights/dense.h"
@@ -20,11 +21,51 @@ void for_chunks(const Destination& to, DType dtype, const std::function<void(con
                        : for_row_chunks(to, DType::f32, row_step(*quantized), body);
 }
 
+/// One expert's projection in quantised files, and the rows of a stack that it fills.
+struct ExpertPart {
+  ExpertPart(const NamedTensor& stack, const std::vector<std::string>& names, int64_t part)
+      : named(part_of(stack, names[part], std::ssize(names))), rows(view_of(stack, part * named.tensor.rows)) {
+    named.quantized = &rows;
+  }
+
+  NamedTensor named;
+  Quantized rows;
+
+ private:
+  Quantized view_of(const NamedTensor& stack, int64_t whole_row) const {
+    return stack.quantized->visit([&](const auto& own) -> Quantized {
+      if constexpr (requires { own.row_range(0, 0); })
+        return Quantized(own.row_range(whole_row % stack.tensor.rows, named.tensor.rows));
+      fail(named.name, " is quantised in a format that is not read for single experts. Open the 16-bit files, with a ",
+           "quantization_config.");
+    });
+  }
+};
+
+/// None unless the files hold the stack so.
+std::vector<std::string> quantized_expert_names(const TensorIndex& index, const NamedTensor& named) {
+  if (named.quantized == nullptr || named.stacked_matrices() == 0) return {};
+  const bool is_so = is_stored_quantized(index, per_expert_names(named.name, 1)[0]);
+  return is_so ? per_expert_names(named.name, named.experts) : std::vector<std::string>();
+}
+
+/// Whether its format has something to say of the files: of a stack in one tensor only MXFP4 does.
+bool may_be_stored_quantized(const TensorIndex& index, const NamedTensor& named) {
+  return named.quantized != nullptr && (named.stacked_matrices() == 0 || is_stored_quantized(index, named.name));
+}
+
 }  // namespace
 
 void check_stored(const TensorIndex& index, const NamedTensor& named) {
+  const std::vector<std::string> names = quantized_expert_names(index, named);
+  for (int64_t each = 0; each < std::ssize(names); ++each) {
+    require(is_stored_quantized(index, names[each]), index.origin, " lacks ", names[each],
+            " in the format of the experts beside it.");
+    check_stored(index, ExpertPart(named, names, each).named);
+  }
+  if (!names.empty()) return;
   const auto check = [&](const auto& own) { return own.check_stored(index, named); };
-  if (named.quantized == nullptr || !named.quantized->visit(check)) check_dense(index.at(named.name), named);
+  if (!may_be_stored_quantized(index, named) || !named.quantized->visit(check)) find_rows(index, named);
 }
 
 Loader::Loader(Device& device, const std::vector<NamedTensor>& tensors)
@@ -53,46 +94,70 @@ void Loader::require_no_overflow() const {
        "dtype=\"bfloat16\" or, on a card with no bfloat16, dtype=\"float32\".");
 }
 
-void Loader::store(const Destination& to, const ShardBlock& chunk,
-                   const std::function<void(const Tensor&)>& write) const {
+Tensor Loader::rows_of(const Destination& to, const ShardBlock& chunk) const {
   const Tensor& tensor = to.named.tensor;
   if (to.named.quantized == nullptr)
-    return write(tensor.row_range(chunk.rows.own, chunk.rows.size).col_range(chunk.cols.own, chunk.cols.size));
+    return tensor.row_range(chunk.rows.own, chunk.rows.size).col_range(chunk.cols.own, chunk.cols.size);
   // In the dtype of the dense matrices, to which transformers too converts first.
-  const Tensor rows{rows_.data, tensor.dtype, chunk.rows.size, tensor.cols, tensor.cols};
-  write(rows);
-  to.named.quantized->visit([&](const auto& own) { own.quantize(to, rows, chunk.rows.own); });
+  return {rows_.data, tensor.dtype, chunk.rows.size, tensor.cols, tensor.cols};
+}
+
+void Loader::finish(const Destination& to, const ShardBlock& chunk) const {
+  if (to.named.quantized == nullptr) return;
+  to.named.quantized->visit([&](const auto& own) { own.quantize(to, rows_of(to, chunk), chunk.rows.own); });
+}
+
+void Loader::convert(const NamedTensor& named, const Tensor& out, std::byte* bytes, DType dtype) const {
+  device_.run(Copy{out, {bytes, dtype, out.rows, out.cols, out.cols}, named.scale});
+  if (out.dtype == DType::f16 && (dtype != DType::f16 || named.scale != 1))
+    device_.run(FlagOverflow{overflowed_, out, static_cast<int32_t>(&named - tensors_.data() + 1)});
+}
+
+void Loader::add_lora_b_chunks(const Destination& to, const StoredRows& stored, std::vector<Chunk>& chunks) const {
+  for (const LoraBChunk& chunk : lora_b_chunks(stored.region, chunk_bytes(device_.target()) / stored.region.size)) {
+    const auto consume = [=, this, dtype = stored.dtype](std::byte* bytes) {
+      for (int64_t rank = 0; rank < to.named.rank; ++rank) {
+        const int64_t before = LoraBChunk::first_row(to.named, rank, to.shard) * chunk.region.cols;
+        convert(to.named, chunk.in_memory(to.named, rank), bytes + before * size_of(dtype), dtype);
+      }
+    };
+    chunks.push_back({chunk.region, consume});
+  }
 }
 
 void Loader::add_chunks(const TensorIndex& index, const NamedTensor& named, int shard,
                         std::vector<Chunk>& chunks) const {
   const Destination to{device_, named, shard, scratch_};
+  if (const std::vector<std::string> names = quantized_expert_names(index, named); !names.empty()) {
+    const int64_t own = std::ssize(names) * named.tensor.rows / named.whole_rows();
+    for (int64_t each = shard * own; each < (shard + 1) * own; ++each) {
+      const auto part = std::make_shared<const ExpertPart>(named, names, each);
+      add_chunks(index, part->named, 0, chunks);
+      // It must outlive its chunks.
+      chunks.back().consume = [part, consume = std::move(chunks.back().consume)](std::byte* bytes) { consume(bytes); };
+    }
+    return;
+  }
   const auto add_quantized = [&](const auto& own) { return own.add_chunks(to, index, chunks); };
-  if (named.quantized != nullptr && named.quantized->visit(add_quantized)) return;
-  const StoredTensor& stored = index.at(named.name);
-  const DType dtype = stored.dtype.value();
-  const bool may_overflow = named.tensor.dtype == DType::f16 && (dtype != DType::f16 || named.scale != 1);
-  const auto mark = static_cast<int32_t>(&named - tensors_.data() + 1);
-  for_chunks(to, dtype, [&](const ShardBlock& chunk) {
-    const int64_t rows = chunk.rows.size;
-    const int64_t cols = chunk.cols.size;
-    const auto convert = [=, this](std::byte* bytes) {
-      store(to, chunk, [&](const Tensor& out) {
-        device_.run(Copy{out, {bytes, dtype, rows, cols, cols}, to.named.scale});
-        if (may_overflow) device_.run(FlagOverflow{overflowed_, out, mark});
-      });
-    };
-    chunks.push_back(
-        {stored.region(named.is_transposed).part(chunk.rows.whole, rows, chunk.cols.whole, cols), convert});
+  if (may_be_stored_quantized(index, named) && named.quantized->visit(add_quantized)) return;
+  const std::vector<StoredRows> runs = find_rows(index, named);
+  if (named.stack == ExpertStack::lora_b) return add_lora_b_chunks(to, runs[0], chunks);
+  for_chunks(to, runs[0].dtype, [&](const ShardBlock& chunk) {
+    for_stored_rows(runs, chunk, [&](const StoredRows& part, int64_t first) {
+      const auto consume = [=, this, rows = part.region.rows, dtype = part.dtype](std::byte* bytes) {
+        convert(to.named, rows_of(to, chunk).row_range(first, rows), bytes, dtype);
+        if (first + rows == chunk.rows.size) finish(to, chunk);
+      };
+      chunks.push_back({part.region, consume});
+    });
   });
 }
 
 void Loader::fill_random(const NamedTensor& named, int shard, uint64_t key, float mean, float radius) const {
   const Destination to{device_, named, shard, scratch_};
   const auto fill = [&](const ShardBlock& chunk) {
-    store(to, chunk, [&](const Tensor& out) {
-      device_.run(FillRandom{out, key, mean, radius, chunk.rows.whole, chunk.cols.whole});
-    });
+    device_.run(FillRandom{rows_of(to, chunk), key, mean, radius, chunk.rows.whole, chunk.cols.whole});
+    finish(to, chunk);
   };
   if (named.quantized != nullptr) return for_chunks(to, DType::f32, fill);
   std::ranges::for_each(named.blocks(shard), fill);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "io/read_ahead.h"
-#include "weights/named_tensor.h"
+#include "weights/stored_rows.h"
 
 namespace onefit {
 
@@ -24,8 +24,13 @@ class Loader {
   void require_no_overflow() const;
 
  private:
-  /// Has `write` fill the chunk's dense rows, and quantises them if the tensor is quantised.
-  void store(const Destination& to, const ShardBlock& chunk, const std::function<void(const Tensor&)>& write) const;
+  /// Where the chunk's dense rows go. Once they are there, `finish` quantises them if the tensor is quantised.
+  Tensor rows_of(const Destination& to, const ShardBlock& chunk) const;
+  void finish(const Destination& to, const ShardBlock& chunk) const;
+
+  /// out = a file's bytes, which are for a part of `named`.
+  void convert(const NamedTensor& named, const Tensor& out, std::byte* bytes, DType dtype) const;
+  void add_lora_b_chunks(const Destination& to, const StoredRows& stored, std::vector<Chunk>& chunks) const;
 
   Device& device_;
   const std::vector<NamedTensor>& tensors_;

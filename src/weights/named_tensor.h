@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,17 @@ namespace onefit {
 
 class Device;
 struct Quantized;
+
+/// What a tensor has for each of several experts, which lie one after the other along its rows.
+enum class ExpertStack : uint8_t {
+  none,
+  matrices,  ///< [experts x rows, cols]. Files have [experts, rows, cols], or tensors for each expert.
+  lora_a,    ///< [experts, rank x inputs]. Files have [experts x rank, inputs].
+  lora_b,    ///< [experts, rank x outputs]. Files have [outputs, rank x experts].
+};
+
+/// A contiguous tensor with a row for each expert.
+inline Tensor by_expert(const Tensor& t, int64_t experts) { return t.view(0, experts, t.count() / experts); }
 
 /// An entry of a state dict: a shard's part of a tensor, with what files call the whole.
 struct NamedTensor {
@@ -22,7 +34,11 @@ struct NamedTensor {
   float scale = 1;                       ///< Applied when it is loaded.
   AxisSharding row_sharding{}, col_sharding{};
   bool has_partial_gradient = false;  ///< Shards that hold the same elements each have a part of their gradient.
+  ExpertStack stack = ExpertStack::none;
+  int64_t experts = 0;  ///< Of a stack, on all shards together.
+  int64_t rank = 0;     ///< Of stacked LoRA.
 
+  int64_t stacked_matrices() const { return stack == ExpertStack::matrices ? experts : 0; }
   bool is_sharded() const { return !row_sharding.empty() || !col_sharding.empty(); }
   int64_t whole_rows() const { return whole_extent(row_sharding, tensor.rows); }
   int64_t whole_cols() const { return whole_extent(col_sharding, tensor.cols); }
@@ -30,7 +46,12 @@ struct NamedTensor {
   Shape stored_shape() const {
     if (is_vector) return {whole_cols()};
     if (is_filter) return {whole_rows(), 1, whole_cols()};
-    return is_transposed ? Shape{whole_cols(), whole_rows()} : Shape{whole_rows(), whole_cols()};
+    if (stack == ExpertStack::lora_a) return {experts * rank, tensor.cols / rank};
+    if (stack == ExpertStack::lora_b) return {tensor.cols / rank, rank * experts};
+    const int64_t rows = whole_rows() / std::max<int64_t>(experts, 1);
+    Shape shape = is_transposed ? Shape{whole_cols(), rows} : Shape{rows, whole_cols()};
+    if (stack == ExpertStack::matrices) shape.insert(shape.begin(), experts);
+    return shape;
   }
 
   std::vector<ShardBlock> blocks(int shard) const {

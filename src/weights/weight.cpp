@@ -55,12 +55,26 @@ void Weight::attach(FusedLinear& op) const {
   }
 }
 
+ExpertMatrices Weight::as_experts(int64_t experts) const {
+  if (is_dense()) return {matrix_.rows / experts, matrix_.cols, by_expert(matrix_, experts)};
+  return slices_[0].quantized->visit([experts](const auto& own) -> ExpertMatrices {
+    if constexpr (requires { own.as_experts(experts); }) return own.as_experts(experts);
+    fail("Experts cannot be quantised in this format.");
+  });
+}
+
 void read_rows(Device& device, const Tensor& out, const NamedTensor& named, int64_t first_row) {
   read_rows(device, out, named.tensor, named.quantized, first_row);
 }
 
 std::vector<RawTensor> to_stored(Device& device, const NamedTensor& named, DType dtype) {
-  return named.quantized->visit([&](const auto& own) { return own.to_stored(device, named.name, dtype); });
+  return named.quantized->visit([&](const auto& own) {
+    if constexpr (requires { own.to_stored(named); }) {
+      return own.to_stored(named);
+    } else {
+      return own.to_stored(device, named.name, dtype);
+    }
+  });
 }
 
 }  // namespace onefit

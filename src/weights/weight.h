@@ -36,6 +36,9 @@ class Weight {
   /// Makes itself the op's weight.
   void attach(FusedLinear& op) const;
 
+  /// Its rows as the matrices of so many experts. It must have one slice.
+  ExpertMatrices as_experts(int64_t experts) const;
+
  private:
   Tensor matrix_;
   std::vector<Slice> slices_;

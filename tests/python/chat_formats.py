@@ -55,6 +55,7 @@ _TOKENS = {
         ["</s>", "[TOOL_CALLS]", "[ARGS]", *(f"[{end}{tag}]" for tag in _MISTRAL_TAGS for end in ("", "/"))],
         [],
     ),
+    "gptoss": ([f"<|{tag}|>" for tag in ("return", "start", "end", "channel", "message", "constrain", "call")], []),
     "olmo": ([tiny.PAD], ["<function_calls>", "</function_calls>"]),
     "granite": (["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"], []),
 }

@@ -18,6 +18,7 @@ IN_ORDER = {"train_sampling_strategy": "sequential"}
 KEEP_GRADIENT = {"max_steps": 1, "adam_beta1": 0.0, "max_grad_norm": 0.0, "save_strategy": "steps"}
 # The same after two steps, large ones. A large epsilon keeps Adam from blowing rounding up into whole steps.
 LAST_GRADIENT = KEEP_GRADIENT | {"max_steps": 2, "learning_rate": 2e-3, "adam_epsilon": 1e-2}
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 TRL_ON_CPU = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
 
 
@@ -37,11 +38,18 @@ def torch_model(folder, adapter=None, dtype=torch.float32):
     return (model if adapter is None else peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)).eval()
 
 
+def has_experts(model):
+    return any(".experts." in name for name, _ in model.named_parameters())
+
+
 def make_adapter(model_folder, folder, target_modules="all-linear", deviation=0.1, **options):
     """Saves a PEFT adapter in which B is not zero, so that every matrix has a gradient."""
     torch.manual_seed(0)
     config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=target_modules, task_type="CAUSAL_LM", **options)
-    model = peft.get_peft_model(torch_model(model_folder), config)
+    base = torch_model(model_folder)
+    if target_modules == "all-linear" and not options and has_experts(base):
+        config.target_parameters = EXPERTS
+    model = peft.get_peft_model(base, config)
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=deviation)

@@ -27,6 +27,7 @@ SHAPES = (
     *("gemma-3-27b", "qwen3-4b", "gpt2", "mistral-7b", "smollm3-3b", "smollm2-135m", "lfm2-1.2b"),
     *("gemma-4-e4b", "gemma-4-31b", "granite-3.3-2b", "ministral-3-3b", "olmo-2-1b", "olmo-3-7b"),
     *("qwen3.5-0.8b", "qwen3.5-27b"),
+    *("qwen3-30b-a3b", "gpt-oss-20b", "granite-3.1-1b-a400m", "qwen3.5-35b-a3b", "gemma-4-26b-a4b"),
 )
 WEIGHTS = ("lora", "qlora", "full", "grouped")
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -41,6 +42,7 @@ _MOST_EMBEDDING = {"lora": 526e6, "qlora": 526e6, "grouped": 526e6, "full": 70e6
 _WIDEST_IN_FULL = 2560
 _MOST_TOKENS = 6000
 _MOST_BUDGET = 6 * GIB
+_MOST_EXPERTS = 12
 _GROUP = 4  # GRPO's completions for a prompt
 
 
@@ -103,9 +105,15 @@ class Job:
             "olmo3": {"layer_types": kinds[: self.layers]},
             "gemma4_text": {"layer_types": kinds[: self.layers]},
             "qwen3_5_text": {"layer_types": None, "full_attention_interval": 2},
+            "qwen3_5_moe_text": {"layer_types": None, "full_attention_interval": 2},
+            "gpt_oss": {"layer_types": kinds[: self.layers]},
             "lfm2": {"full_attn_idxs": [1]},
         }.get(fields["model_type"], {})
         fields |= {"num_hidden_layers": self.layers, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+        fields.pop("quantization_config", None)
+        fields |= {name: _MOST_EXPERTS for name in ("num_experts", "num_local_experts") if fields.get(name)}
+        if "router_aux_loss_coef" in fields or fields["model_type"] == "qwen3_5_moe_text":
+            fields["router_aux_loss_coef"] = 0.0
         if fields.get("num_kv_shared_layers"):
             fields |= {"num_hidden_layers": self.layers + 1, "num_kv_shared_layers": self.layers - 1}
             fields["layer_types"] = kinds[:2] + kinds[1 - self.layers :]
@@ -114,12 +122,27 @@ class Job:
             widths |= {"n_embd": 128, "n_head": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
             widths |= {"sliding_window": 16, "vocab_size": 300, "block_ff_dim": 192, "global_head_dim": 64}
             widths |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32}
+            widths |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
             fields |= {name: width for name, width in widths.items() if name in fields}
         config = transformers.AutoConfig.for_model(**fields)
         config.vocab_size = min(config.vocab_size, int(_MOST_EMBEDDING[self.weights] / config.hidden_size) // 8 * 8)
         if hasattr(config, "vocab_size_per_layer_input"):
             config.vocab_size_per_layer_input = config.vocab_size
         return config
+
+
+def quantise_in_place(model):
+    """Gives the projections, and each stack of experts as one matrix, the values that NF4 leaves."""
+    for name, weight in model.named_parameters():
+        is_stack = weight.ndim == 3 and ".experts." in name
+        if is_stack or (
+            is_projection(name, weight) and not name.endswith(("mlp.gate.weight", "router.weight", "_bias"))
+        ):
+            matrix = weight.data.mT if model.config.model_type == ("gpt_oss" if is_stack else "gpt2") else weight.data
+            rows = matrix.bfloat16().contiguous().view(1, -1)
+            codes, state = bnb.quantize_4bit(rows, quant_type="nf4", compress_statistics=True)
+            state.dtype = torch.float32
+            matrix.copy_(bnb.dequantize_4bit(codes, state).view(matrix.shape))
 
 
 class Trial:
@@ -143,6 +166,8 @@ class Trial:
         if self.adapter:
             torch.manual_seed(self.job.seed)
             lora = peft.LoraConfig(r=self.job.rank, lora_alpha=16, target_modules="all-linear")
+            if oracle.has_experts(model):
+                lora.target_parameters = oracle.EXPERTS
             model = peft.get_peft_model(model, lora)
             for name, weight in model.named_parameters():
                 if "lora_B" in name:
@@ -164,14 +189,8 @@ class Trial:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             self.folder / "model", dtype=dtype, attn_implementation="eager", device_map=self.device
         )
-        for name, weight in model.named_parameters():
-            if self.job.weights == "qlora" and is_projection(name, weight):
-                matrix = weight.data.T if self.config.model_type == "gpt2" else weight.data
-                codes, state = bnb.quantize_4bit(
-                    matrix.bfloat16().contiguous(), quant_type="nf4", compress_statistics=True
-                )
-                state.dtype = torch.float32
-                matrix.copy_(bnb.dequantize_4bit(codes, state))
+        if self.job.weights == "qlora":
+            quantise_in_place(model)
         if self.adapter:
             model = peft.PeftModel.from_pretrained(model, self.adapter, is_trainable=True)
         return model.eval()

@@ -26,7 +26,7 @@ CHAT = [{"role": "user", "content": "Hi"}]
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_examples_run(page, tiny_model, tmp_path, monkeypatch, closing, make_sft):
-    model = tiny_model(max_position_embeddings=2048)
+    model = tiny_model("qwen3_moe" if page.stem == "experts" else "llama", max_position_embeddings=2048)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.StringIO())
     Path("models").symlink_to(ROOT / "models")

@@ -54,6 +54,11 @@ _DELTA_NET = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 24,
 }
+_UNBALANCED = _GATED | {"router_aux_loss_coef": 0.0}
+_EXPERTS = _UNBALANCED | {"num_experts_per_tok": 2, "num_local_experts": 6, "intermediate_size": 32}
+_QWEN_EXPERTS = _UNBALANCED | {"num_experts_per_tok": 3, "num_experts": 8, "moe_intermediate_size": 32, "head_dim": 32}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+_GPT_OSS = {"head_dim": 16, "sliding_window": 8, "rope_parameters": _YARN | {"truncate": False}}
 _CONFIGS = {
     "llama": ("llama", _GATED),
     "llama3": ("llama", _GATED | {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True}),
@@ -82,7 +87,16 @@ _CONFIGS = {
     "olmo2": ("olmo2", _GATED),
     "olmo3": ("olmo3", _GATED | {"sliding_window": 8, "rope_parameters": _OLMO3_ROPE}),
     "qwen3_5": ("qwen3_5_text", _GATED | _DELTA_NET | {"head_dim": 32, "full_attention_interval": 2}),
+    "qwen3_moe": ("qwen3_moe", _QWEN_EXPERTS),
+    "granitemoe": ("granitemoe", _EXPERTS | _GRANITE),
+    "gpt_oss": ("gpt_oss", _EXPERTS | _GPT_OSS),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        _QWEN_EXPERTS | _DELTA_NET | {"full_attention_interval": 2, "shared_expert_intermediate_size": 48},
+    ),
+    "gemma4_moe": ("gemma4_text", _GEMMA4 | _LARGE_GEMMA4 | _GEMMA4_EXPERTS),
 }
+MIXTURES = ("qwen3_moe", "granitemoe", "gpt_oss", "qwen3_5_moe", "gemma4_moe")
 FAMILIES = tuple(_CONFIGS)
 MODEL_TYPES = {model_type for model_type, _ in _CONFIGS.values()}
 
@@ -118,7 +132,11 @@ def randomise(model, seed):
     generator = torch.Generator(model.device).manual_seed(seed)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator, device=model.device)
-        if weight.ndim == 2:
+        if weight.ndim == 3 and "gpt_oss" in model.config.model_type:  # Transposed. Gates are to reach their limit.
+            weight.copy_(noise * (3 if "gate_up" in name else 0.3) / weight.shape[1] ** 0.5)
+        elif weight.ndim == 3 and "experts" in name:
+            weight.copy_(noise * 1.2 / weight.shape[2] ** 0.5)
+        elif weight.ndim == 2:
             weight.copy_(noise * 1.2 / weight.shape[1] ** 0.5)
         elif weight.ndim == 3:
             weight.copy_(noise * 0.5)
@@ -141,7 +159,7 @@ def _layers_of(family, layers, vocab):
     if family == "gemma4":  # As many layers again share their keys and values.
         sharing = {"num_hidden_layers": 2 * layers, "num_kv_shared_layers": layers if layers > 1 else 0}
         return sharing | {"layer_types": alternating, "vocab_size_per_layer_input": vocab}
-    return {"layer_types": alternating[-layers:]} if family in ("gemma4_large", "olmo3") else {}
+    return {"layer_types": alternating[-layers:]} if family in ("gemma4_large", "gemma4_moe", "olmo3") else {}
 
 
 def make_model(folder, family, *, layers=2, vocab=VOCAB, dtype=torch.float32, seed=0, **config_overrides):

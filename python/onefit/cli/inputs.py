@@ -56,13 +56,13 @@ class LoraFlags(Options):
     lora_alpha: float = 32
     lora_dropout: float = 0.05
     lora_target_modules: list[str] | str | None = None
+    lora_target_parameters: list[str] | None = None
     lora_modules_to_save: list[str] | None = None
     use_rslora: bool = False
     use_dora: bool = False
 
     REFUSED: ClassVar[Mapping[str, object]] = {
         "lora_task_type": "CAUSAL_LM",
-        "lora_target_parameters": None,
     }
 
     def config(self) -> LoraConfig | None:
@@ -72,6 +72,7 @@ class LoraFlags(Options):
             return None
         return LoraConfig(
             r=self.lora_r,
+            target_parameters=self.lora_target_parameters,
             lora_alpha=self.lora_alpha,
             lora_dropout=self.lora_dropout,
             target_modules=targets_from_flag(self.lora_target_modules),

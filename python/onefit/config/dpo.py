@@ -31,6 +31,7 @@ class DPOConfig(TrainingConfig):
     loss_weights: list[float] | None = None
     label_smoothing: float = 0.0  # Of "robust".
     precompute_ref_log_probs: bool | None = None  # None means if that saves memory.
+    router_aux_loss_coef: float | None = None  # Default: the model's.
     sync_ref_model: bool = False
     ref_model_mixup_alpha: float = 0.6
     ref_model_sync_steps: int = 512

@@ -24,6 +24,7 @@ class GroupConfig(OnlineConfig):
     epsilon: float = 0.2
     epsilon_high: float | None = None
     beta: float = 0.0
+    router_aux_loss_coef: float | None = None  # Default: the model's.
     sync_ref_model: bool = False
     ref_model_mixup_alpha: float = 0.6
     ref_model_sync_steps: int = 512

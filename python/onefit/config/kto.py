@@ -17,6 +17,7 @@ class KTOConfig(TrainingConfig):
     desirable_weight: float = 1.0
     undesirable_weight: float = 1.0
     precompute_ref_log_probs: bool | None = None  # None means if that saves memory.
+    router_aux_loss_coef: float | None = None  # Default: the model's.
     sync_ref_model: bool = False
     ref_model_mixup_alpha: float = 0.6
     ref_model_sync_steps: int = 512

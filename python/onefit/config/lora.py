@@ -34,6 +34,7 @@ class LoraConfig(Options):
     use_dora: bool = False
     init_lora_weights: Literal[True, "gaussian"] = True
     target_modules: list[str] | str | None = None
+    target_parameters: list[str] | None = None
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
     layers_pattern: Literal["layers", "h"] | None = None
@@ -49,14 +50,13 @@ class LoraConfig(Options):
         "megatron_core": "megatron.core",
         "qalora_group_size": 16,
         **dict.fromkeys(("ensure_weight_tying", "inference_mode", "lora_bias", "use_qalora"), False),
-        "target_parameters": None,
         **dict.fromkeys(("trainable_token_indices", "alora_invocation_tokens", "layer_replication", "use_bdlora")),
         **dict.fromkeys(("arrow_config", "astra_config", "corda_config", "eva_config", "kasa_config")),
         **dict.fromkeys(("loftq_config", "lora_ga_config", "megatron_config", "monteclora_config", "velora_config")),
     }
 
     def to_core(self) -> _core.LoraOptions:
-        if self.target_modules is not None and not self.target_modules:
+        if self.target_modules is not None and not self.target_modules and not self.target_parameters:
             raise unsupported("target_modules", self.target_modules, 'Name some modules, or pass "all-linear".')
         targets, excluded, layers = self.target_modules, self.exclude_modules, self.layers_to_transform
         return self.fill(
@@ -64,6 +64,8 @@ class LoraConfig(Options):
             gaussian_start=self.init_lora_weights == "gaussian",
             target_modules=targets if isinstance(targets, list) else [],
             target_pattern=targets if isinstance(targets, str) else "",
+            target_parameters=self.target_parameters or [],
+            default_targets=targets is None,
             exclude_modules=excluded if isinstance(excluded, list) else [],
             exclude_pattern=excluded if isinstance(excluded, str) else "",
             layers_to_transform=[layers] if isinstance(layers, int) else layers or [],

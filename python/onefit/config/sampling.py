@@ -34,6 +34,7 @@ class SamplingParams(Options):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     structured_outputs: Any = None  # StructuredOutputsParams, or a dict of its fields.
+    routed_experts: bool = False  # Report the experts that a mixture of experts chose.
 
     REFUSED: ClassVar[Mapping[str, object]] = {
         "best_of": 1,

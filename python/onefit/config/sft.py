@@ -23,6 +23,7 @@ class SFTConfig(TrainingConfig):
     packing: bool = False
     packing_strategy: Literal["bfd", "bfd_split", "wrapped"] = "bfd"
     eval_packing: bool | None = None
+    router_aux_loss_coef: float | None = None  # Default: the model's.
     neftune_noise_alpha: float | None = None
 
     RENAMED: ClassVar[Mapping[str, str]] = {"max_seq_length": "max_length"}

@@ -193,6 +193,7 @@ class TrainingConfig(EngineConfig):
             lr_scheduler_kwargs=self.lr_scheduler_kwargs or {},
             warmup_steps=self.warmup_steps or min(ratio, math.nextafter(1, 0)),
             eval_delay=self.eval_delay or 0,
+            router_aux_loss_coef=getattr(self, "router_aux_loss_coef", 0.0),
             adam_8bit=self.optim.endswith("8bit"),
             max_grad_norm=self.max_grad_norm or 0,
         )

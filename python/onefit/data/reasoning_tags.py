@@ -9,6 +9,7 @@ class ReasoningTags(NamedTuple):
     layout: str  # Of a reply with reasoning.
     sign: str  # By this a chat template shows that its model uses these tags.
     switch: str = "enable_thinking"  # The template's variable that turns reasoning on.
+    answer: str = ""  # What must open the answer. Such a model cannot turn reasoning off.
 
     def write(self, reasoning: str, content: str) -> str:
         return self.layout.format(reasoning=reasoning.strip(), content=content)
@@ -33,7 +34,15 @@ GRANITE_3_3 = ReasoningTags(
     sign="<response></response>",
     switch="thinking",
 )
+HARMONY = ReasoningTags(
+    "<|channel|>analysis<|message|>",
+    "<|end|>",
+    "<|channel|>analysis<|message|>{reasoning}<|end|><|start|>assistant<|channel|>final<|message|>{content}",
+    sign="<|channel|>",
+    answer="<|channel|>final<|message|>",
+)
 
 
 def find_reasoning_tags(template: str) -> ReasoningTags | None:
-    return next((tags for tags in (GEMMA, MISTRAL, GRANITE_3_2, GRANITE_3_3, THINK) if tags.sign in template), None)
+    known = HARMONY, GEMMA, MISTRAL, GRANITE_3_2, GRANITE_3_3, THINK
+    return next((tags for tags in known if tags.sign in template), None)

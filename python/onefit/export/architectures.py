@@ -35,6 +35,7 @@ _LLAMA = Architecture(_ARCH.LLAMA, (*_SCALED, "llama3"), optional_biases=True, i
 _GEMMA4 = Architecture(_ARCH.GEMMA4, ("proportional",), _GELU)
 _GEMMA3 = Architecture(_ARCH.GEMMA3, ("default", "linear"), _GELU, gain_offset=1)
 _QWEN3_5 = Architecture(_ARCH.QWEN35, _SCALED, gain_offset=1)
+_QWEN3_5_MOE = Architecture(_ARCH.QWEN35MOE, _SCALED, gain_offset=1)
 _FAMILIES = {
     "gemma2": Architecture(_ARCH.GEMMA2, activation=_GELU, gain_offset=1),
     "gemma3": _GEMMA3,
@@ -44,6 +45,8 @@ _FAMILIES = {
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
     "gpt2": Architecture(_ARCH.GPT2, (), ("activation_function", "gelu_new"), transposed=True),
+    "gpt_oss": Architecture(_ARCH.GPT_OSS, ("yarn",), optional_biases=True),
+    "granitemoe": Architecture(_ARCH.GRANITE_MOE, optional_biases=True, interleaved_rope=True),
     "granite": Architecture(_ARCH.GRANITE, optional_biases=True, interleaved_rope=True),
     "lfm2": Architecture(_ARCH.LFM2),
     "llama": _LLAMA,
@@ -57,6 +60,9 @@ _FAMILIES = {
     "qwen3": Architecture(_ARCH.QWEN3, _SCALED),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5_MOE,
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen3_moe": Architecture(_ARCH.QWEN3MOE, _SCALED),
     "smollm3": Architecture(_ARCH.SMOLLM3, _SCALED, interleaved_rope=True),
 }
 
@@ -79,6 +85,12 @@ def head_dim(config: Config) -> int:
     return size
 
 
+def expert_count(config: Config) -> int:
+    if not getattr(config, "enable_moe_block", True):
+        return 0
+    return getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 0
+
+
 def require(config: Config, field: str, expected: object) -> None:
     if (value := getattr(config, field, expected)) != expected:
         raise OnefitError(f"the config has {field}={value!r}, and llama.cpp's {config.model_type} needs {expected!r}.")
@@ -98,8 +110,8 @@ def add_hyperparameters(writer: gguf.GGUFWriter, architecture: Architecture, con
     writer.add_value_length(head_dim(config))
     if architecture.id in (_ARCH.GEMMA2, _ARCH.GEMMA3):
         _add_gemma(writer, config)
-    elif config.model_type == "olmo3":
-        _require_pattern(config, 4)
+    elif config.model_type in ("olmo3", "gpt_oss"):
+        _require_pattern(config, 4 if config.model_type == "olmo3" else 2)
         writer.add_sliding_window(config.sliding_window)
     elif architecture.id != _ARCH.GEMMA4 and (window := _window(config)) and window < length:
         log.warning("llama.cpp has no sliding window for %s, so the file's context is %d.", config.model_type, window)
@@ -115,20 +127,22 @@ def add_hyperparameters(writer: gguf.GGUFWriter, architecture: Architecture, con
     else:
         writer.add_head_count_kv(config.num_key_value_heads)
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    if architecture.id == _ARCH.GRANITE:
+    if expert_count(config):
+        _add_experts(writer, config)
+    if architecture.id in (_ARCH.GRANITE, _ARCH.GRANITE_MOE):
         _add_granite(writer, config)
     if architecture.id == _ARCH.MISTRAL3:
         writer.add_attn_temperature_scale(config.rope_parameters["llama_4_scaling_beta"])
     if architecture.id == _ARCH.PHI3:
         writer.add_sliding_window(0)  # Earlier releases of llama.cpp demand the key.
-    if architecture.id == _ARCH.QWEN35:
+    if architecture.id in (_ARCH.QWEN35, _ARCH.QWEN35MOE):
         _add_qwen3_5(writer, config)
     if architecture.id == _ARCH.SMOLLM3:
         require(config, "no_rope_layers", [int(layer % 4 != 3) for layer in range(config.num_hidden_layers)])
 
 
 def _window(config: Config) -> int | None:
-    slides = config.model_type in ("ministral3", "mistral", "phi3") or "sliding_attention" in getattr(
+    slides = config.model_type in ("ministral3", "mistral", "phi3", "qwen3_moe") or "sliding_attention" in getattr(
         config, "layer_types", ()
     )
     return config.sliding_window if slides else None
@@ -180,6 +194,18 @@ def _add_gemma4(writer: gguf.GGUFWriter, config: Config) -> None:
     )
     writer.add_final_logit_softcapping(config.final_logit_softcapping or 0.0)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+
+
+def _add_experts(writer: gguf.GGUFWriter, config: Config) -> None:
+    for field, expected in {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1}.items():
+        require(config, field, expected)
+    if config.model_type == "gpt_oss":
+        require(config, "attention_bias", True)
+    writer.add_expert_count(expert_count(config))
+    writer.add_expert_used_count(getattr(config, "top_k_experts", None) or config.num_experts_per_tok)
+    writer.add_expert_feed_forward_length(getattr(config, "moe_intermediate_size", None) or config.intermediate_size)
+    if width := getattr(config, "shared_expert_intermediate_size", None):
+        writer.add_expert_shared_feed_forward_length(width)
 
 
 def _add_granite(writer: gguf.GGUFWriter, config: Config) -> None:

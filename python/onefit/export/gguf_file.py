@@ -2,10 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -13,8 +12,9 @@ import numpy as np
 from onefit.errors import OnefitError
 from onefit.export.architectures import add_hyperparameters, head_dim, read_architecture
 from onefit.export.delta_net import delta_net_chunks
+from onefit.export.experts import take_experts
 from onefit.export.rope import add_rope
-from onefit.export.stored import Rows, StoredTensor, index_tensors
+from onefit.export.stored import GgufTensor, Rows, StoredTensor, index_tensors
 from onefit.export.vocabulary import add_end_tokens, add_vocabulary
 from onefit.models.tokenizer import Tokenizer
 
@@ -22,12 +22,6 @@ _Type = gguf.GGMLQuantizationType
 _TOWERS = re.compile(r"\b(\w+_tower|embed_audio|embed_vision|mtp|multi_modal_projector|vision_embedder|visual)\.")
 _CHUNK_VALUES = 2**20
 _LARGEST_F16 = float(np.finfo(np.float16).max)
-
-
-class _Tensor(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    chunks: Iterable[Rows]  # Whole rows, in order. They are read when asked for.
 
 
 class GgufFile:
@@ -49,7 +43,10 @@ class GgufFile:
         writer, tensors = self._writer, self._tensors(merged)
         add_end_tokens(writer, self._tokenizer, merged)
         shapes = {each.name: each.shape for each in tensors}
-        widths = [shapes[f"blk.{layer}.ffn_down.weight"][1] for layer in range(self._config.num_hidden_layers)]
+        widths = [
+            (shapes.get(f"blk.{layer}.ffn_down.weight") or shapes[f"blk.{layer}.ffn_down_exps.weight"])[-1]
+            for layer in range(self._config.num_hidden_layers)
+        ]
         writer.add_feed_forward_length(widths if len(set(widths)) > 1 else widths[0])
         for tensor in tensors:
             kind = self._type_of(tensor)
@@ -66,25 +63,28 @@ class GgufFile:
                     file.write(_encode(tensor.name, rows, self._type_of(tensor)))
             writer.write_padding(file, file.tell())
 
-    def _tensors(self, merged: Path) -> list[_Tensor]:
+    def _tensors(self, merged: Path) -> list[GgufTensor]:
         architecture = self._architecture
         names = gguf.get_tensor_name_map(architecture.id, self._config.num_hidden_layers)
         tensors = [
-            _Tensor(name, table.shape, [table.astype(np.float32)]) for name, table in self._positions.divisors.items()
+            GgufTensor(name, table.shape, [table.astype(np.float32)])
+            for name, table in self._positions.divisors.items()
         ]
-        for source, stored in _text_tensors(merged).items():
+        sources = _text_tensors(merged)
+        tensors += take_experts(sources, architecture.id, self._config)
+        for source, stored in sources.items():
             name = names.get_name(source.replace(".dt_bias", ".dt_proj.bias"), try_suffixes=(".weight", ".bias"))
             if name is not None and source.endswith(".layer_scalar"):
                 name += ".weight"
             if name is None or (name == "output.weight" and architecture.id == gguf.MODEL_ARCH.GEMMA2):
                 raise OnefitError(f"llama.cpp's {architecture.name} has no place for the tensor {source}.")
             if architecture.transposed and name.startswith("blk.") and len(stored.shape) == 2:
-                tensors.append(_Tensor(name, stored.shape[::-1], _transposed(stored)))
+                tensors.append(GgufTensor(name, stored.shape[::-1], _transposed(stored)))
             else:  # A depthwise filter is [channels, 1, taps].
                 shape = stored.shape[::2] if len(stored.shape) == 3 else stored.shape
                 is_delta_net = ".linear_attn." in source
                 chunks = delta_net_chunks(self._config, name, stored) if is_delta_net else self._chunks(name, stored)
-                tensors.append(_Tensor(name, shape, chunks))
+                tensors.append(GgufTensor(name, shape, chunks))
         if architecture.id == gguf.MODEL_ARCH.OLMO2 and all(each.name != "output.weight" for each in tensors):
             raise OnefitError("the config has tie_word_embeddings, and llama.cpp's olmo2 needs a head of its own.")
         return tensors
@@ -98,13 +98,13 @@ class GgufFile:
                 rows = rows.reshape(-1, 2, head // 2, width).swapaxes(1, 2).reshape(-1, width)
             yield rows + np.float32(self._architecture.gain_offset) if name.endswith("norm.weight") else rows
 
-    def _type_of(self, tensor: _Tensor) -> gguf.GGMLQuantizationType:
-        """llama.cpp has only fp32 kernels for vectors, learned positions and filters."""
+    def _type_of(self, tensor: GgufTensor) -> gguf.GGMLQuantizationType:
+        """llama.cpp has only fp32 kernels for vectors, learned positions, filters and biases. Routers stay exact."""
         if len(tensor.shape) == 1 or tensor.name.endswith(
-            ("position_embd.weight", "shortconv.conv.weight", "ssm_conv1d.weight")
+            ("position_embd.weight", "shortconv.conv.weight", "ssm_conv1d.weight", "ffn_gate_inp.weight", ".bias")
         ):
             return _Type.F32
-        if tensor.shape[1] % gguf.GGML_QUANT_SIZES[self._type][0] != 0:  # A row must be whole blocks.
+        if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[self._type][0] != 0:  # A row must be whole blocks.
             return _Type.F16
         # The head suffers most from four bits, and the embedding may serve as the head.
         return _Type.Q8_0 if self._type == _Type.Q4_0 and not tensor.name.startswith("blk.") else self._type

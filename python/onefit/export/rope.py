@@ -70,6 +70,8 @@ def _add_yarn_amplitude(
     if architecture.id == gguf.MODEL_ARCH.MISTRAL3 and rope.get("mscale") and rope.get("mscale_all_dim"):
         fixed |= {"mscale": 1, "mscale_all_dim": 1, "attention_factor": None}
         writer.add_rope_scaling_yarn_log_mul(1.0)
+    if architecture.id == gguf.MODEL_ARCH.GPT_OSS:  # llama.cpp runs all its files with the ramp's ends rounded.
+        del fixed["truncate"]
     _require(rope, fixed)
 
 

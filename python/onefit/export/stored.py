@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,12 @@ class StoredTensor(NamedTuple):
         row_bytes = math.prod(self.shape[1:]) * gguf.GGML_QUANT_SIZES[self.type][1]
         data = np.fromfile(self.path, np.uint8, count * row_bytes, offset=self.offset + first * row_bytes)
         return gguf.dequantize(data.reshape(count, row_bytes), self.type)
+
+
+class GgufTensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    chunks: Iterable[Rows]  # Whole rows, in order. They are read when asked for.
 
 
 def index_tensors(path: Path) -> dict[str, StoredTensor]:

@@ -26,6 +26,8 @@ _TEKKEN = (
     rf"Split [^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_O200K = re.sub(r"(?<=M\}\][+*])(?=\|)", _ENDING, _TEKKEN).replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _QWEN3_5 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")  # Marks join letters.
 # By the steps of the pipeline, and whether a word of the vocabulary is taken whole (`ignore_merges`).
 _PRE_TOKENIZERS = {
@@ -34,6 +36,7 @@ _PRE_TOKENIZERS = {
     ((_LLAMA3, "ByteLevel"), True): "llama-bpe",
     ((_LLAMA3, "ByteLevel"), False): "dbrx",
     ((_TEKKEN, "ByteLevel"), True): "tekken",
+    ((_O200K, "ByteLevel"), True): "gpt-4o",
     ((_QWEN2, "ByteLevel"), False): "qwen2",
     (("NFC", _QWEN2, "ByteLevel"), False): "qwen2",
     (("NFC", _QWEN3_5, "ByteLevel"), False): "qwen35",

@@ -1,4 +1,4 @@
-"""The notations of tool calls other than JSON: Qwen3.5's XML, Gemma 4's, and the Python of LFM2 and OLMo 3.
+"""The notations of tool calls other than JSON: Qwen3.5's XML, Gemma 4's, harmony, and the Python of LFM2 and OLMo 3.
 
 Each also takes JSON for a value and for all the arguments, which is what a constraint falls back to.
 """
@@ -211,6 +211,17 @@ def find_definition(root: Json, reference: str) -> Any:
     return None
 
 
+_HARMONY_HEAD = r"(?:[^=]* to=)?(?:functions\.)?([^\s<]+)"
+
+
+def _read_harmony(block: str, _tools: Mapping[str, Json]) -> list[Json]:
+    """From the recipient on. The rest of the header says only that JSON follows."""
+    header, _, arguments = block.partition("<|message|>")
+    if not (recipient := re.match(_HARMONY_HEAD, header)):
+        raise ValueError(block)
+    return [{"name": recipient[1], "arguments": json.loads(arguments)}]
+
+
 _PYTHON_HEAD = r"\s*\[?\s*([^\s(),]+)\("
 
 QWEN_XML = CallNotation(
@@ -235,7 +246,8 @@ LFM = CallNotation(
     "<|tool_call_start|>", "<|tool_call_end|>", r"<\|tool_(?:call|list)_start\|>", _PYTHON_HEAD, _read_python
 )
 OLMO = CallNotation("<function_calls>", "</function_calls>", "<function_calls>", _PYTHON_HEAD, _read_python)
+HARMONY = CallNotation(" to=", "<|call|>", r"<\|channel\|>", _HARMONY_HEAD, _read_harmony, stop="<|call|>")
 
 
 def find_notation(template: str) -> CallNotation | None:
-    return next((each for each in (QWEN_XML, GEMMA, LFM, OLMO) if re.search(each.sign, template)), None)
+    return next((each for each in (HARMONY, QWEN_XML, GEMMA, LFM, OLMO) if re.search(each.sign, template)), None)

@@ -29,6 +29,8 @@ class CompletionOutput:
     # Speculative decoding's: those checked, and those of them that were right.
     num_draft_tokens: int = field(default=0, compare=False)
     num_accepted_tokens: int = field(default=0, compare=False)
+    # For each token, at the position that it was sampled at: top k for each layer that has experts.
+    routed_experts: list[list[int]] | None = None
 
 
 @dataclass
@@ -73,7 +75,15 @@ class RequestState:
         text = self._text(completion)
         drafts = completion.draft_tokens, completion.accepted_tokens
         return CompletionOutput(
-            index, text, tokens, cumulative, logprobs, completion.finish_reason, stop_reason, *drafts
+            index,
+            text,
+            tokens,
+            cumulative,
+            logprobs,
+            completion.finish_reason,
+            stop_reason,
+            *drafts,
+            completion.routed_experts or None,
         )
 
     def _text(self, completion: _core.Completion) -> str:

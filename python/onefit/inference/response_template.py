@@ -39,6 +39,18 @@ _JSON_CALLS: Json = {
     },
 }
 
+_NEXT_MESSAGE = r"(?:<\|start\|>assistant|\A)"
+# gpt-oss: a reply is several messages, each with a channel. Remarks before a call count as content.
+_HARMONY_FIELDS: Json = {
+    "content": {},
+    "reasoning_content": {"open_pattern": rf"{_NEXT_MESSAGE}<\|channel\|>analysis<\|message\|>", "close": "<|end|>"},
+    "content_in_message": {
+        "open_pattern": rf"{_NEXT_MESSAGE}<\|channel\|>(?:final|commentary) ?(?:<\|constrain\|>)?\w*<\|message\|>",
+        "close_pattern": r"<\|end\|>|<\|return\|>",
+    },
+    NOTATION_CALLS: {"open_pattern": rf"{_NEXT_MESSAGE}(?:<\|channel\|>\w+)? to=", "close": "<|call|>"},
+}
+
 # By vLLM's names. The others mean <think> tags, and calls in JSON.
 _NAMED_TAGS = {"gemma4": reasoning_tags.GEMMA, "granite": reasoning_tags.GRANITE_3_2, "mistral": reasoning_tags.MISTRAL}
 _NAMED_NOTATIONS = {
@@ -76,10 +88,14 @@ class ReplyFormat:
 
     def openings(self) -> tuple[str, ...]:
         """The markers that may start calls."""
+        if self.notation is call_notations.HARMONY:
+            return ()
         return (self.notation.open,) if self.notation else JSON_OPENINGS
 
     def response_template(self, *, json_answer: bool = False) -> Json:
         """With `json_answer`, a constraint allows either calls or JSON, whose strings may quote any marker."""
+        if self.notation is call_notations.HARMONY:  # Other templates lose a call whose recipient follows its channel.
+            return {"start_anchor_pattern": r"\A.*", "fields": _HARMONY_FIELDS}
         calls = _JSON_CALLS
         if self.notation:
             calls = {NOTATION_CALLS: {"open": self.notation.open, "close": self.notation.close}}

@@ -92,6 +92,23 @@ def marker_rule(text: str, specials: dict[str, int]) -> str:
     return json.dumps(text) + (f" | <[{specials[text]}]>" if text in specials else "")
 
 
+def with_specials(text: str, specials: dict[str, int]) -> str:
+    """A run of text and of tags such as `<|end|>`, each of which is its own token."""
+    pieces = filter(None, re.split(r"(<\|\w+\|>)", text))
+    return " ".join(f"<[{specials[each]}]>" if each in specials else json.dumps(each) for each in pieces)
+
+
+def harmony_messages(channels: tuple[str, ...], specials: dict[str, int]) -> str:
+    """Free text on one of the channels, and the start of the next message."""
+    header = " | ".join(with_specials(f"<|channel|>{each}<|message|>", specials) for each in channels)
+    return f"(({header}) TEXT? {with_specials('<|end|><|start|>assistant', specials)})"
+
+
+def _after_analysis(answer: str, header: str, specials: dict[str, int]) -> str:
+    start = f"{harmony_messages(('analysis',), specials)}? {with_specials(header, specials)} @reply"
+    return _enclosed(answer, f"start: {start}\nTEXT: /(?s:.+)/\n", "reply")
+
+
 def _after_reasoning(answer: str, reasoning: Reasoning, specials: dict[str, int]) -> str:
     """Free text in tags, and then the grammar `answer`. One grammar, since a token may span the boundary."""
     opening, closing = reasoning.tags.open, reasoning.tags.close
@@ -162,7 +179,12 @@ class GrammarCompiler:
         params = StructuredOutputsParams.read(given)
         with blame(params.BLAMED, ValueError, TypeError, RecursionError):
             grammar = _grammar(params)
-            unused = self._matcher(_after_reasoning(grammar, reasoning, self._specials) if reasoning else grammar)
+            if reasoning and reasoning.tags.answer:  # A grammar of calls writes its own headers.
+                header = "" if isinstance(params, EnclosingGrammar) else reasoning.tags.answer
+                grammar = _after_analysis(grammar, header, self._specials)
+            elif reasoning:
+                grammar = _after_reasoning(grammar, reasoning, self._specials)
+            unused = self._matcher(grammar)
         return lambda: functools.partial(_next_mask, unused.deep_copy())
 
 

@@ -116,4 +116,6 @@ def _reasoning_ahead(
     if reader.begins_in_reasoning():
         return Reasoning(form.tags, begun=True)
     is_off = template.variables.get(form.tags.switch) is False or prompt.rstrip().endswith(form.tags.close)
-    return None if is_off or body.continue_final_message else Reasoning(form.tags, begun=False)
+    return (
+        None if (is_off and not form.tags.answer) or body.continue_final_message else Reasoning(form.tags, begun=False)
+    )

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from onefit.config.options import unsupported
 from onefit.data.reasoning_tags import THINK
 from onefit.errors import OnefitError, blame
-from onefit.inference.call_notations import CallNotation
+from onefit.inference.call_notations import HARMONY, CallNotation
 from onefit.inference.response_template import (
     CALL_END_TAG,
     CALL_TAG,
@@ -18,6 +18,7 @@ from onefit.inference.response_template import (
 )
 from onefit.inference.structured import EnclosingGrammar, check_schema, grammar_specials
 from onefit.models.tokenizer import Tokenizer
+from onefit.server import harmony_grammar
 from onefit.server.call_grammar import Rules, block_rule, literal
 
 Json = dict[str, Any]
@@ -107,12 +108,17 @@ class CallConstraints:
         schemas, rules = _schemas(tools, all_strict=True), Rules(self._specials)
         if form.notation is None:
             return CallConstraint(json=_bare_call(schemas, "arguments"))
+        if form.notation is HARMONY:
+            return CallConstraint(grammar=rules.grammar(harmony_grammar.one_call(rules, schemas)))
         block = block_rule(rules, form.notation, schemas, one_call=True)
         return CallConstraint(grammar=rules.grammar(f"{rules.marker(form.notation.open)} {block}"))
 
     def calls_or_answer(self, tools: Mapping[str, Json], form: ReplyFormat, answer: object) -> CallConstraint:
         """The model chooses between calls and an answer under the constraint `answer`."""
         schemas, rules = _schemas(tools), Rules(self._specials)
+        if form.notation is HARMONY:
+            start = harmony_grammar.call_or_answer(rules, schemas, "@answer")
+            return CallConstraint(grammar=rules.grammar(start), answer=answer)
         blocks = _blocks(rules, form, schemas)
         call = rules.add(*(f"{rules.marker(opening)} {block}" for opening, block in blocks.items()))
         start = f"@answer | {call} (GAP? {call})*"
@@ -131,6 +137,8 @@ class CallConstraints:
                 "tool_choice."
             )
         schemas, rules = _schemas(tools), Rules(self._specials)
+        if form.notation is HARMONY:
+            return CallConstraint(grammar=rules.grammar(harmony_grammar.free_reply(rules, schemas)))
         pieces = [f"{rules.through(opening)} {block}" for opening, block in _blocks(rules, form, schemas).items()]
         if form.notation is None:
             endings = {name: literal(literal(name)[1:]) for name in schemas}  # Each name with its closing quote.

@@ -42,7 +42,7 @@ class TrainerState:
         return SimpleNamespace, (), self.to_dict()
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in dir(self._core) if not name.startswith("_")}
+        return {name: getattr(self, name) for name in dir(self._core) if not name.startswith(("_", "expert_load"))}
 
     @property
     def log_history(self) -> list[dict[str, float]]:

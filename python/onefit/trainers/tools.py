@@ -122,7 +122,8 @@ class ToolExecutor:
 
     def _suffix(self, replies: list[Message], *, ended: bool) -> list[int]:
         """The sampled tokens stay as they are, so only what the template writes after a calling turn is tokenised."""
-        after = self._after_call(replies).partition(PLACEHOLDER)[2]
+        # Harmony names a result after the call before it.
+        after = self._after_call(replies).partition(PLACEHOLDER)[2].replace(PLACEHOLDER, replies[0]["name"])
         end_of_turn = re.search("|".join(map(re.escape, self._turn_ends.values())), after)
         if end_of_turn is None:
             raise OnefitError("tools need a chat template that writes tool calls, and the tokenizer's does not.")

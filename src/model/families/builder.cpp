@@ -1,5 +1,6 @@
 #include "model/families/builder.h"
 
+#include <algorithm>
 #include <map>
 
 namespace onefit {
@@ -28,6 +29,12 @@ Activation activation_field(const JsonFile& config, const std::string& key) {
   return found->second;
 }
 
+ExpertActivation expert_activation_field(const JsonFile& config, const std::string& key) {
+  const Activation function = activation_field(config, key);
+  if (!has_fused_glu(function)) config.refuse(key, "experts are built with silu and gelu_pytorch_tanh");
+  return function == Activation::silu ? ExpertActivation::swiglu : ExpertActivation::geglu;
+}
+
 Heads heads_of(const JsonFile& config, int64_t hidden, const std::string& count_key) {
   const int64_t query = size_field(config, count_key, 4096);
   const auto field_or = [&config](const char* key, int64_t fallback) {
@@ -52,6 +59,13 @@ void SpecBuilder::begin(const std::string& embedding, int64_t hidden_size, int64
                 .slices = {{embedding, spec.vocabulary}},
                 .cols = embedding_size,
                 .row_multiple = kVocabularyStep});
+}
+
+void SpecBuilder::read_mixture(const char* count_key, const char* top_k_key) {
+  MixtureSpec& mixture = spec.mixture;
+  mixture.experts = size_field(config, count_key, kMaxExperts);
+  mixture.top_k = size_field(config, top_k_key, std::min<int64_t>(kMaxTopK, mixture.experts));
+  mixture.aux_loss_coef = config.find<double>("router_aux_loss_coef");
 }
 
 TableWriter SpecBuilder::layer_writer(const std::string& prefix) {

@@ -16,6 +16,7 @@ constexpr int64_t kMaxTokens = int64_t{1} << 26;  ///< Of a vocabulary, and of a
 /// Zero if the field is absent.
 float positive_field(const JsonFile& config, const std::string& key);
 Activation activation_field(const JsonFile& config, const std::string& key);
+ExpertActivation expert_activation_field(const JsonFile& config, const std::string& key);
 Heads heads_of(const JsonFile& config, int64_t hidden, const std::string& count_key = "num_attention_heads");
 
 /// A family calls `begin`, `add_layer` for each layer, and `end`.
@@ -29,6 +30,9 @@ struct SpecBuilder {
   /// Reads the fields that all families have, and adds the token embedding.
   void begin(const std::string& embedding, int64_t hidden_size, int64_t embedding_size,
              const std::string& positions_key = "max_position_embeddings");
+
+  /// Before the layers of a mixture of experts: reads how many it has, and how many a token takes.
+  void read_mixture(const char* count_key, const char* top_k_key);
 
   /// For modules outside the layers, and for those of the next layer.
   TableWriter writer() { return {spec.table, "", spec.hidden_size, norm}; }

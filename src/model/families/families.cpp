@@ -14,16 +14,18 @@ namespace onefit {
 
 extern const Family kGemma2, kGemma3Text, kGemma4Text, kGemma4UnifiedText, kGpt2, kGranite, kLfm2, kLlama, kMinistral3,
     kMistral, kOlmo2, kOlmo3, kOpt, kPhi3, kQwen2, kQwen3, kQwen35Text, kSmolLm3;
-extern const Wrapper kGemma3, kGemma4, kGemma4Unified, kMistral3, kQwen35;
+extern const Family kGptOss, kGraniteMoe, kQwen3Moe, kQwen35MoeText;
+extern const Wrapper kGemma3, kGemma4, kGemma4Unified, kMistral3, kQwen35, kQwen35Moe;
 
 namespace {
 
-constexpr const Family* kFamilies[] = {&kGemma2,     &kGemma3Text, &kGemma4Text, &kGemma4UnifiedText,
-                                       &kGpt2,       &kGranite,    &kLfm2,       &kLlama,
-                                       &kMinistral3, &kMistral,    &kOlmo2,      &kOlmo3,
-                                       &kOpt,        &kPhi3,       &kQwen2,      &kQwen3,
-                                       &kQwen35Text, &kSmolLm3};
-constexpr const Wrapper* kWrappers[] = {&kGemma3, &kGemma4, &kGemma4Unified, &kMistral3, &kQwen35};
+constexpr const Family* kFamilies[] = {&kGemma2,     &kGemma3Text,   &kGemma4Text, &kGemma4UnifiedText,
+                                       &kGpt2,       &kGranite,      &kLfm2,       &kLlama,
+                                       &kMinistral3, &kMistral,      &kOlmo2,      &kOlmo3,
+                                       &kOpt,        &kPhi3,         &kQwen2,      &kQwen3,
+                                       &kQwen35Text, &kSmolLm3,      &kGptOss,     &kGraniteMoe,
+                                       &kQwen3Moe,   &kQwen35MoeText};
+constexpr const Wrapper* kWrappers[] = {&kGemma3, &kGemma4, &kGemma4Unified, &kMistral3, &kQwen35, &kQwen35Moe};
 
 /// Fields by which other families and forks change the arithmetic. A config that turns one on is not what it says,
 /// unless its family has a default for it.

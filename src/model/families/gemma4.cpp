@@ -67,7 +67,7 @@ class Gemma4Layers {
     layer.push_back({.kind = add_attention(writer),
                      .norm = writer.add_norm("input_layernorm"),
                      .out_norm = writer.add_norm("post_attention_layernorm")});
-    layer.push_back({.kind = Mlp::add(writer, mlp),
+    layer.push_back({.kind = add_mlp(writer, mlp),
                      .norm = writer.add_norm("pre_feedforward_layernorm"),
                      .out_norm = writer.add_norm("post_feedforward_layernorm")});
     if (input_width_ > 0) {
@@ -97,6 +97,28 @@ class Gemma4Layers {
       config_.refuse("rope_parameters", concat("it must have ", name));
     builder_.add_rope_of(name, slides ? 1e4 : 1e6, {}, heads.dim);
     return place->second;
+  }
+
+  SublayerKind add_mlp(const TableWriter& writer, const Mlp::Options& options) {
+    const Mlp mlp = Mlp::add(writer, options);
+    if (!config_.is_on("enable_moe_block")) return mlp;
+    MixtureSpec& mixture = builder_.spec.mixture;
+    ExpertBlock block = ExpertBlock::add(writer, mixture,
+                                         {.router = "router.proj",
+                                          .experts = "experts",
+                                          .width = size_field(config_, "moe_intermediate_size"),
+                                          .activation = expert_activation_field(config_, "hidden_activation"),
+                                          .router_is_linear = true});
+    const ExpertBlock::DenseBranch& dense = block.dense.emplace(
+        ExpertBlock::DenseBranch{.mlp = mlp,
+                                 .mlp_out_norm = writer.add_norm("post_feedforward_layernorm_1"),
+                                 .router_norm = writer.add_norm("router.scale"),
+                                 .in_norm = writer.add_norm("pre_feedforward_layernorm_2"),
+                                 .out_norm = writer.add_norm("post_feedforward_layernorm_2"),
+                                 .expert_scales = writer.add_norm("router.per_expert_scale", mixture.experts)});
+    writer.table[dense.router_norm].is_bare = writer.table[dense.expert_scales].is_bare = true;
+    writer.table[dense.router_norm].norm.output_scale = 1 / std::sqrt(static_cast<float>(writer.hidden_size));
+    return block;
   }
 
   SelfAttention add_attention(const TableWriter& writer) {
@@ -134,7 +156,12 @@ class Gemma4Layers {
 void gemma4_with(SpecBuilder& builder, int64_t input_width) {
   const JsonFile& config = builder.config;
   ModelSpec& spec = builder.spec;
-  if (config.is_on("enable_moe_block")) config.refuse("enable_moe_block", "mixtures of experts are not built");
+  if (config.is_on("enable_moe_block")) {
+    if (config.is_on("num_kv_shared_layers"))
+      config.refuse("enable_moe_block", "it does not go with shared keys and values");
+    builder.read_mixture("num_experts", "top_k_experts");
+    spec.mixture.aux_loss_coef.reset();
+  }
   if (config.get<std::string>("use_bidirectional_attention", "vision") != "vision")
     config.refuse("use_bidirectional_attention", "attention over text is always causal");
   if (config.is_on("rope_scaling"))

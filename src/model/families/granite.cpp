@@ -5,11 +5,9 @@ namespace {
 
 /// Granite multiplies each branch by `residual_multiplier`. Here the stream is held divided by that instead, which
 /// costs nothing: only norms read it, and they feel it only through their epsilon.
-void granite(SpecBuilder& builder) {
+void granite_with(SpecBuilder& builder, LlamaVariant variant) {
   const JsonFile& config = builder.config;
   const auto multiplier = [&config](const char* key) { return config.has(key) ? positive_field(config, key) : 1; };
-  LlamaVariant variant = LlamaVariant::with_biases(config);
-  variant.mlp_bias = config.is_on("mlp_bias");
   variant.adjust = [&](int64_t /*layer*/, SelfAttention& attention) {
     attention.heads.query_scale = multiplier("attention_multiplier");
   };
@@ -22,6 +20,25 @@ void granite(SpecBuilder& builder) {
   spec.table[spec.final_norm.value()].norm.output_scale = 1 / multiplier("logits_scaling");
 }
 
+void granite(SpecBuilder& builder) {
+  LlamaVariant variant = LlamaVariant::with_biases(builder.config);
+  variant.mlp_bias = builder.config.is_on("mlp_bias");
+  granite_with(builder, variant);
+}
+
+void granite_moe(SpecBuilder& builder) {
+  const JsonFile& config = builder.config;
+  builder.read_mixture("num_local_experts", "num_experts_per_tok");
+  const ExpertBlock::Options experts{.router = "block_sparse_moe.router",
+                                     .experts = "block_sparse_moe.experts",
+                                     .width = size_field(config, "intermediate_size"),
+                                     .activation = expert_activation_field(config, "hidden_act")};
+  LlamaVariant variant = LlamaVariant::with_biases(config);
+  variant.experts = [&](const TableWriter& writer) { return ExpertBlock::add(writer, builder.spec.mixture, experts); };
+  granite_with(builder, variant);
+  builder.spec.default_targets = {};
+}
+
 }  // namespace
 
 extern const Family kGranite{
@@ -30,6 +47,15 @@ extern const Family kGranite{
     .describe = granite,
     .defaults = R"({"hidden_act": "silu", "max_position_embeddings": 2048, "embedding_multiplier": 1,
         "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1})",
+    .reward_class = nullptr};
+
+extern const Family kGraniteMoe{
+    .model_type = "granitemoe",
+    .class_prefix = "GraniteMoe",
+    .describe = granite_moe,
+    .defaults = R"({"hidden_act": "silu", "max_position_embeddings": 2048, "embedding_multiplier": 1,
+        "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1, "num_local_experts": 8,
+        "num_experts_per_tok": 2, "router_aux_loss_coef": 0.001})",
     .reward_class = nullptr};
 
 }  // namespace onefit

@@ -23,7 +23,9 @@ void add_layer(SpecBuilder& builder, const LlamaVariant& variant, const Heads& h
   const auto attention_norm = input_norm("input_layernorm");
   SelfAttention attention = SelfAttention::add(writer, heads, attention_options);
   const auto mlp_norm = input_norm(variant.output_norms ? "pre_feedforward_layernorm" : "post_attention_layernorm");
-  const Mlp mlp = Mlp::add(writer, mlp_options);
+  const std::optional<ExpertBlock> experts = variant.experts ? variant.experts(writer) : std::nullopt;
+  const SublayerKind mlp = experts ? SublayerKind(*experts) : Mlp::add(writer, mlp_options);
+  if (variant.sinks) attention.sinks = writer.add_parameter("self_attn.sinks", heads.query);
   if (variant.qk_norm)
     attention.add_qk_norm(writer, "self_attn.q_norm", "self_attn.k_norm", variant.qk_norm_across_heads);
   attention.rope_table = 0;

@@ -17,11 +17,14 @@ struct LlamaVariant {
   bool input_norms = true;    ///< Each branch starts with a norm.
   bool output_norms = false;  ///< Each branch has a norm at its end.
   bool joined = false;        ///< Files have one matrix for q, k and v, and one for gate and up.
+  bool sinks = false;
   const char* activation_key = "hidden_act";
   /// Which layers have the sliding window, if the config has no layer_types. Default: none, whatever it has.
   std::function<bool(int64_t)> windowed{};
   /// Last changes to a layer's attention, which has the model's first RoPE table.
   std::function<void(int64_t, SelfAttention&)> adjust{};
+  /// Adds a layer's experts, if it has them in place of the MLP.
+  std::function<std::optional<ExpertBlock>(const TableWriter&)> experts{};
 
   /// With the biases of `attention_bias`.
   static LlamaVariant with_biases(const JsonFile& config);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <functional>
 
 #include "model/families/builder.h"
 
@@ -57,15 +58,13 @@ SublayerKind add_gated_attention(const TableWriter& writer, const Heads& heads, 
   return attention;
 }
 
-void qwen3_5(SpecBuilder& builder) {
+void qwen3_5_with(SpecBuilder& builder, const std::function<SublayerKind(const TableWriter&)>& add_mlp) {
   const JsonFile& config = builder.config;
   refuse_other_gates(config);
   const int64_t hidden = size_field(config, "hidden_size");
   const std::vector<bool> layers = full_attention_layers(config);
   const Heads heads = heads_of(config, hidden);
   const DeltaHeads delta_heads = delta_heads_of(config, std::ssize(layers));
-  const Mlp::Options mlp{
-      .in = {"mlp.gate_proj", "mlp.up_proj"}, .out = "mlp.down_proj", .width = size_field(config, "intermediate_size")};
 
   builder.norm = {.epsilon = config.get("rms_norm_eps", 1e-6F), .gain_offset = 1};
   builder.begin(builder.prefix + "embed_tokens", hidden, hidden);
@@ -75,12 +74,36 @@ void qwen3_5(SpecBuilder& builder) {
     const SublayerKind mixer = attends ? add_gated_attention(writer, heads, config.is_on("attention_bias"))
                                        : DeltaNetMixer::add(writer, delta_heads, "linear_attn.");
     const ModuleId mlp_norm = writer.add_norm("post_attention_layernorm");
-    builder.add_layer({{mixer, mixer_norm}, {Mlp::add(writer, mlp), mlp_norm}});
+    builder.add_layer({{mixer, mixer_norm}, {add_mlp(writer), mlp_norm}});
   }
   builder.end(builder.prefix + "norm");
   // Text has the same position on all three axes of M-RoPE, which is then plain RoPE.
   builder.add_rope(rope_parameters(config), heads.dim);
   builder.spec.default_targets = {};
+}
+
+Mlp::Options mlp_options(const std::string& prefix, int64_t width) {
+  return {.in = {prefix + "gate_proj", prefix + "up_proj"}, .out = prefix + "down_proj", .width = width};
+}
+
+void qwen3_5(SpecBuilder& builder) {
+  const Mlp::Options mlp = mlp_options("mlp.", size_field(builder.config, "intermediate_size"));
+  qwen3_5_with(builder, [&mlp](const TableWriter& writer) { return Mlp::add(writer, mlp); });
+}
+
+void qwen3_5_moe(SpecBuilder& builder) {
+  const JsonFile& config = builder.config;
+  if (!config.get("norm_topk_prob", true)) config.refuse("norm_topk_prob", "this family's router always renormalises");
+  if (config.is_on("mlp_only_layers")) config.refuse("mlp_only_layers", "all of this family's layers have experts");
+  builder.read_mixture("num_experts", "num_experts_per_tok");
+  const ExpertBlock::Options experts{
+      .router = "mlp.gate", .experts = "mlp.experts", .width = size_field(config, "moe_intermediate_size")};
+  const Mlp::Options shared = mlp_options("mlp.shared_expert.", size_field(config, "shared_expert_intermediate_size"));
+  qwen3_5_with(builder, [&](const TableWriter& writer) {
+    ExpertBlock block = ExpertBlock::add(writer, builder.spec.mixture, experts);
+    block.add_shared_expert(writer, shared, "mlp.shared_expert_gate");
+    return block;
+  });
 }
 
 }  // namespace
@@ -100,5 +123,19 @@ extern const Wrapper kQwen35{.model_type = "qwen3_5",
                              .class_prefix = "Qwen3_5",
                              .text_families = {&kQwen35Text},
                              .reward_class = "ForSequenceClassification"};
+
+extern const Family kQwen35MoeText{
+    .model_type = "qwen3_5_moe_text",
+    .class_prefix = "Qwen3_5Moe",
+    .describe = qwen3_5_moe,
+    .defaults = R"({"vocab_size": 248320, "hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16,
+        "num_key_value_heads": 2, "head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_factor": 0.25,
+        "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "num_experts": 256,
+        "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+        "router_aux_loss_coef": 0.001})",
+    .reward_class = nullptr};
+
+extern const Wrapper kQwen35Moe{"qwen3_5_moe", "Qwen3_5Moe", {&kQwen35MoeText}};
 
 }  // namespace onefit

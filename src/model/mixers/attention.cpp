@@ -31,6 +31,10 @@ KvAccess kv_of(const SelfAttention& attention, const Branch& branch) {
   return branch.batch.cache->kv(attention.kv_source.value_or(branch.sublayer.index), attention.heads);
 }
 
+Tensor sinks_of(const SelfAttention& attention, const Branch& branch) {
+  return attention.sinks ? branch.model[*attention.sinks].weight.matrix() : Tensor{};
+}
+
 /// Otherwise RoPE is all that lies between the projection and attention, and is fused into one of the two.
 bool needs_norm_rope(const SelfAttention& attention) {
   return (attention.query_norm && !attention.norms_across_heads) || attention.is_gated || attention.values_are_keys ||
@@ -85,7 +89,8 @@ Value& attend(const SelfAttention& self, const Branch& branch, Value& projection
   Value& qkv = needs_norm_rope(self) ? norm_and_rotate(self, branch, projection) : projection;
   const Rope rope = rope_of(self, branch, qkv.data);
   const bool has_own_rope = !needs_norm_rope(self) && rope.frequencies;
-  Value& out = tape.make(tape.take(rope.q.rows, rope.q.cols), qkv.wants_grad);
+  const Tensor d_sinks = self.sinks ? Tensor(branch.model[*self.sinks].weight_grad) : Tensor{};
+  Value& out = tape.make(tape.take(rope.q.rows, rope.q.cols), qkv.wants_grad || d_sinks);
   if (has_own_rope && !is_rotated) device.run(rope);
   const int64_t kv_cols = self.heads.kv_cols();
   const bool shares = self.kv_source || self.exports_kv;
@@ -99,7 +104,8 @@ Value& attend(const SelfAttention& self, const Branch& branch, Value& projection
                             kv.col_range(0, kv_cols),
                             kv.col_range(kv_cols, kv_cols),
                             batch.sequences,
-                            self.heads};
+                            self.heads,
+                            sinks_of(self, branch)};
   device.run(attention);
   out.is_saved = true;
   tape.record(out, {&qkv}, [=, &self, &device, &batch, &qkv, &out] {
@@ -111,6 +117,7 @@ Value& attend(const SelfAttention& self, const Branch& branch, Value& projection
     AttentionBackward backward{rope.q, d_kv.col_range(0, kv_cols), d_kv.col_range(kv_cols, kv_cols), out.grad,
                                attention};
     if (has_own_rope) backward.rope = rope;
+    backward.d_sinks = d_sinks;
     device.run(backward);
     if (self.kv_source) device.run(Copy{.out = shared.grad, .in = d_kv, .add = true});
     if (self.exports_kv) device.run(Copy{.out = d_kv, .in = shared.grad, .add = true});
@@ -140,12 +147,12 @@ Value& attend_cached(const SelfAttention& self, const Branch& branch, const Tens
   if (decoding > 0) {
     device.run(PagedAttention{out.data.head(decoding), q.head(decoding), kv.cache, positions.head(decoding),
                               kv.decode_starts, kv.pages, self.heads, cache.max_length,
-                              is_fused ? std::optional(first) : std::nullopt, kv.shared});
+                              is_fused ? std::optional(first) : std::nullopt, kv.shared, sinks_of(self, branch)});
   }
   if (prefill > 0) {
     device.run(PagedPrefill{out.data.row_range(decoding, prefill), q.row_range(decoding, prefill), kv.cache,
                             positions.row_range(decoding, prefill), kv.prefill_starts, kv.pages, branch.batch.sequences,
-                            self.heads});
+                            self.heads, sinks_of(self, branch)});
   }
   return out;
 }
@@ -194,6 +201,7 @@ void SelfAttention::shard(ModuleTable& table, int shards) {
   for (const std::optional<ModuleId>& id : {query_norm, key_norm}) {
     if (id) table[*id].has_partial_gradient = true;
   }
+  if (sinks) table[*sinks].make_row_parallel(shards);
   heads.query /= shards;
   heads.kv = static_cast<int>(keys.share / heads.dim);
 }

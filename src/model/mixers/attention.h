@@ -37,6 +37,7 @@ struct SelfAttention {
   ModuleId qkv = 0;  ///< [(query heads + 2 x KV heads) x head size, hidden], but for what the options change
   ModuleId out = 0;  ///< [hidden, query heads x head size]
   std::optional<ModuleId> query_norm{}, key_norm{};
+  std::optional<ModuleId> sinks{};     ///< [1, query heads]. See `Attention::sinks`.
   std::optional<size_t> rope_table{};  ///< Among the model's.
   bool is_gated = false;
   bool values_are_keys = false;     ///< Before their norms and RoPE.

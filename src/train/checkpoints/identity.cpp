@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "io/tensor_index.h"
 #include "model/spec.h"
+#include "weights/stored_rows.h"
 
 namespace onefit {
 namespace {
@@ -49,8 +50,9 @@ std::string fingerprint_base(const ModelSpec& spec, const TensorIndex& weights) 
   for (const ModuleSpec& module : spec.table) {
     if (spec.tied && spec.is_head(module)) continue;  // Some formats store it, and others do not.
     for (const Slice& slice : module.slices) {
-      const std::vector<const StoredTensor*> parts = stored_parts(weights, module.weight_name(slice));
-      const StoredTensor* stored = parts.empty() ? weights.find(module.weight_name(slice)) : parts[0];
+      const std::string name = stored_names(weights, module.weight_name(slice), module.experts)[0];
+      const std::vector<const StoredTensor*> parts = stored_parts(weights, name);
+      const StoredTensor* stored = parts.empty() ? weights.find(name) : parts[0];
       if (stored != nullptr) add_sample(fingerprint, *stored);
     }
   }

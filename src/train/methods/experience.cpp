@@ -20,6 +20,7 @@ void save_experience(const fs::path& checkpoint, const Experience& experience) {
                        {"masked", sample.masked},
                        {"old", sample.old},
                        {"reference", sample.reference}});
+    if (!sample.row.routed_experts.empty()) samples.back()["routed_experts"] = sample.row.routed_experts;
   }
   write_json(checkpoint / kFile, {{"serial", experience.serial}, {"step", experience.step}, {"rollouts", samples}});
 }
@@ -35,7 +36,8 @@ std::optional<Experience> load_experience(const fs::path& checkpoint, const Expe
   for (const Json::object_t& fields : file.get<std::vector<Json::object_t>>("rollouts")) {
     const JsonFile entry(file.origin(), fields);
     const RolloutSample& sample = experience.samples.emplace_back(
-        RolloutSample{.row = {entry.get<Tokens>("input_ids"), entry.get<Tokens>("labels")},
+        RolloutSample{.row = {entry.get<Tokens>("input_ids"), entry.get<Tokens>("labels"),
+                              entry.get<RoutedExperts>("routed_experts", {})},
                       .advantage = entry.get<double>("advantage"),
                       .masked = entry.get<bool>("masked"),
                       .old = entry.get<std::vector<float>>("old"),

@@ -85,7 +85,9 @@ struct GroupMethod::LossTerms {
   /// Batch i is the `size` samples from `starts[i]` on. A step's loss is the mean of `step_batches` such losses.
   LossTerms(const GroupMethod& method, std::span<RolloutSample> samples, const std::vector<int64_t>& starts,
             int64_t size, int64_t group, int64_t step_batches)
-      : batches(starts.size()), batch_size(static_cast<double>(size)) {
+      : batches(starts.size()),
+        batch_size(static_cast<double>(size)),
+        step_share(static_cast<double>(batches) / static_cast<double>(step_batches)) {
     PolicyCounts counts{.batch_completions = batch_size,
                         .mean_batch_tokens = tokens_of(samples) * batch_size / static_cast<double>(samples.size())};
     for (size_t batch = 0; batch < batches; ++batch) {
@@ -105,6 +107,7 @@ struct GroupMethod::LossTerms {
 
   size_t batches;
   double batch_size;
+  double step_share;
   double masked_loss = 0;
   std::vector<TrainingSequence> sequences;
   std::vector<Entry> entries;  // one for each sequence
@@ -303,7 +306,8 @@ double GroupMethod::learn(TrainContext& context, LossTerms& work, bool fresh, ui
           std::max(1.0, std::abs(work.entries[i].sample->advantage)) / work.entries[i].normaliser;
   }
   SequenceScores scores;
-  context.with_learner([&](const Learner& learner) {
+  context.with_learner([&](Learner learner) {
+    learner.step_share = work.step_share;
     scores = add_gradients(learner, work.sequences, rollouts_.distribution(), dropout_key, loss_hook);
   });
   return report(work, scores, fresh, metrics);

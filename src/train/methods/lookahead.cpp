@@ -36,7 +36,10 @@ Json completion_fields(const Completion& completion) {
   std::vector<float> logprobs;
   logprobs.reserve(completion.logprobs.size());
   for (const LogProbs& position : completion.logprobs) logprobs.push_back(position[0].logprob);
-  return {{"tokens", completion.tokens}, {"logprobs", logprobs}, {"finish_reason", completion.finish_reason}};
+  return {{"tokens", completion.tokens},
+          {"logprobs", logprobs},
+          {"finish_reason", completion.finish_reason},
+          {"routed_experts", completion.routed_experts}};
 }
 
 Completion read_completion(const JsonFile& fields, int64_t vocabulary) {
@@ -47,6 +50,7 @@ Completion read_completion(const JsonFile& fields, int64_t vocabulary) {
           fields.origin(), " is damaged. Remove it to sample afresh.");
   for (size_t at = 0; at < logprobs.size(); ++at)
     completion.logprobs.push_back({{completion.tokens[at], logprobs[at]}});
+  completion.routed_experts = fields.get<RoutedExperts>("routed_experts", {});
   return completion;
 }
 

@@ -27,6 +27,7 @@ void add_turn(Episode& episode, const Tokens& tokens, bool is_own) {
 void add_completion(Episode& episode, const Completion& completion) {
   add_turn(episode, completion.tokens, true);
   for (const LogProbs& position : completion.logprobs) episode.logprobs.push_back(position[0].logprob);
+  std::ranges::copy(completion.routed_experts, std::back_inserter(episode.row.routed_experts));
   episode.truncated = completion.finish_reason == "length";
 }
 
@@ -52,6 +53,7 @@ Rollouts::Rollouts(const ModelLimits& model, OnlineOptions options, const char* 
   settle_weights(options_);
   options_.sampling.max_tokens = max_new_tokens;
   options_.sampling.prompt_logprobs.reset();
+  options_.sampling.routed_experts = true;  // for the update to replay
   check_params(options_.sampling, vocabulary_);
   require(!options_.sampling.is_greedy(),
           "temperature must be above 0: greedy completions are all alike, and teach nothing.");

@@ -76,6 +76,11 @@ MODELS = {
     "phi3-short": ("phi3", longrope(256)),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": False}),
     "gpt2-untied": ("gpt2", {"scale_attn_by_inverse_layer_idx": False, "tie_word_embeddings": False}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
+    "qwen3_5_moe": ("qwen3_5_moe", QWEN3_5),
+    "granitemoe": ("granitemoe", {}),
+    "gpt_oss": ("gpt_oss", YARN),
+    "gemma4_moe": ("gemma4_moe", {"layers": 4}),
     "lfm2": ("lfm2", {}),
     "lfm2-tied": ("lfm2", {"tie_word_embeddings": True, "layers": 3}),
     **{

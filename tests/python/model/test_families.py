@@ -104,6 +104,8 @@ def test_other_spellings_and_defaults_mean_what_they_mean_to_transformers(
         ("gemma3", "use_bidirectional_attention", True),
         ("gemma4", "use_bidirectional_attention", "all"),
         ("gemma4", "enable_moe_block", True),
+        ("gpt_oss", "swiglu_limit", 10),
+        ("qwen3_moe", "num_experts_per_tok", 9),
         ("gemma4", "per_layer_config", {"1": {"intermediate_size": 8}}),
         ("gemma4", "num_kv_shared_layers", 3),
         ("gemma4", "vocab_size_per_layer_input", 100),

@@ -119,7 +119,9 @@ def test_twenty_sft_steps_follow_trl(tiny_model, adapter_for, device, tmp_path, 
 @every_family
 @lora_and_full
 def test_bfloat16_errs_at_most_twice_as_much_as_transformers(tiny_model, adapter_for, device, tmp_path, family, lora):
-    folder = tiny_model(family)
+    # In so few rows, one choice that rounding tips would outweigh all else. So each token takes every expert.
+    every = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 4, "top_k_experts": 4}
+    folder = tiny_model(family, **every) if family in tiny.MIXTURES else tiny_model(family)
     adapter = adapter_for(folder, lora)
     rows = oracle.random_rows([100, 60])
 

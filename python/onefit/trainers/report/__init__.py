@@ -81,6 +81,7 @@ def write_report(
         outcome=outcome,
         state=state,
         charts=[chart for chart in charts if chart.lines],
+        loads=[[picks * len(row) / sum(row) for picks in row] for row in state.expert_load],
         settings=settings,
         plan=plan,
         memory=memory,
