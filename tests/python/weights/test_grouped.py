@@ -246,3 +246,12 @@ def test_a_qlora_adapter_takes_a_quantised_folder_as_it_is(tiny_model, make_llm,
     config["auto_mapping"] = {"quantization_config": {"load_in_4bit": True}}
     (adapter / "adapter_config.json").write_text(json.dumps(config))
     assert_close(oracle.our_logprobs(make_llm(PeftModel.from_pretrained(packed, adapter)), IDS), expected)
+
+
+@pytest.mark.parametrize(("scheme", "shards"), [(AWQ, 1), (GPTQ, 2), (W4A16, 1)], ids=str)
+def test_files_with_a_matrix_for_each_expert(tiny_model, devices, tmp_path, scheme, shards):
+    def wanted(name, weight):
+        return is_projection(name, weight) and "mlp.gate." not in name
+
+    packed, plain = folders(tiny_model("qwen3_moe", moe_intermediate_size=64), tmp_path, scheme, wanted=wanted)
+    assert_trains_and_samples_as(plain, packed, tmp_path, device=devices(shards), tensor_parallel_size=shards)
