@@ -210,7 +210,7 @@ LoraOptions read_adapter_config(const fs::path& folder) {
   read_selection(config, "target_modules", options.target_modules, options.target_pattern);
   read_selection(config, "exclude_modules", options.exclude_modules, options.exclude_pattern);
   options.target_parameters = config.get<std::vector<std::string>>("target_parameters", {});
-  options.default_targets = !config.has("target_modules") || options.target_parameters.empty();
+  options.default_targets = options.target_parameters.empty();
   options.rank_pattern = read_overrides<int>(config, "rank_pattern");
   options.alpha_pattern = read_overrides<double>(config, "alpha_pattern");
   options.modules_to_save = config.get<std::vector<std::string>>("modules_to_save", {});

@@ -149,6 +149,16 @@ void find_weights(const ExpertBlock& block, const Branch& branch, Experts& op) {
   stream.bring(block.index, op, goes_back ? ExpertStream::Direction::backward : ExpertStream::Direction::forward);
 }
 
+void run_forward(const ExpertBlock& block, const Branch& branch, Experts op, const Tensor& addend) {
+  Device& device = branch.context.device;
+  find_weights(block, branch, op);
+  for_own_experts(device, *branch.model[block.down].spec, {op.out}, [&](int64_t first) {
+    op.first_expert = static_cast<int>(first);
+    op.addend = first == 0 ? addend : Tensor{};
+    device.run(op);
+  });
+}
+
 /// The experts' weighted sum for `x`, plus `residual` if there is one. If it `ends_block`, a recomputation has no use
 /// for that.
 Value& apply_experts(const ExpertBlock& block, const Branch& branch, const Routed& routed, Value& x, Value* residual,
@@ -174,15 +184,9 @@ Value& apply_experts(const ExpertBlock& block, const Branch& branch, const Route
     op.adapters = context.rows_of(x).adapters;
     op.adapter_slots = model.config().slots.count;
   }
-  if (out.wants_grad) op.saved = take(context, x.data.dtype, x.data.rows, op.saved_cols());
+  if (wants_grad && tape.is_recording()) op.saved = take(context, x.data.dtype, x.data.rows, op.saved_cols());
 
-  Experts here = op;
-  find_weights(block, branch, here);
-  for_own_experts(context.device, *model[block.down].spec, {op.out}, [&](int64_t first) {
-    here.first_expert = static_cast<int>(first);
-    here.addend = residual != nullptr && op.out && first == 0 ? residual->data : Tensor{};
-    context.device.run(here);
-  });
+  if (op.out || op.saved) run_forward(block, branch, op, residual != nullptr && op.out ? residual->data : Tensor{});
   if (!out.wants_grad) return out;
   if (residual != nullptr)
     tape.record(out, {residual}, [&tape, residual, &out] { tape.accumulate(*residual, out.grad); });

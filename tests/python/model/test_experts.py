@@ -103,7 +103,11 @@ def test_a_qwen_with_dense_layers_and_renormalised_weights(tiny_model, frozen_sf
         ("qwen3_moe", {"target_modules": ["gate", "v_proj"]}, False),
         ("qwen3_moe", {"target_modules": r".*\.down_proj"}, True),
         ("qwen3_5_moe", {"target_modules": SEVEN}, False),
-        ("gemma4_moe", {"target_parameters": EXPERTS, "rank_pattern": {"experts.down_proj": 5}}, True),
+        (
+            "gemma4_moe",
+            {"target_modules": ["proj"], "target_parameters": EXPERTS, "rank_pattern": {"experts.down_proj": 5}},
+            True,
+        ),
         ("granitemoe", {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "router.weight"]}, True),
         ("gpt_oss", {"target_modules": [], "target_parameters": ["1.mlp.experts.down_proj"]}, True),
     ],
