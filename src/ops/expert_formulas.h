@@ -55,6 +55,7 @@ struct ExpertView {
   const int32_t* cache_slots;
   const float *codebook, *nested_codebook, *nested_scales, *offset;
   int rows, cols, block_rows, block_cols, blocks_per_row, blocks;
+  uint32_t inverse_block_cols;  ///< Times 2^32 and rounded up, so that a multiplication divides.
   ExpertFormat format;
   DType dtype;
   bool has_byte_scales;

@@ -131,6 +131,7 @@ ExpertView::ExpertView(const ExpertMatrices& matrices, const Tensor& slots)
       block_cols(matrices.format == ExpertFormat::dense ? cols : matrices.block_cols),
       blocks_per_row(static_cast<int>(ceil_div(cols, block_cols))),
       blocks(static_cast<int>(matrices.scales.cols)),
+      inverse_block_cols(UINT32_MAX / block_cols + 1),
       format(matrices.format),
       dtype(matrices.values.dtype),
       has_byte_scales(matrices.scales.dtype == DType::u8) {}

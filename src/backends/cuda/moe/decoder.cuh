@@ -31,8 +31,7 @@ class ExpertDecoder {
   };
 
   /// `format` is that of `view`, which a kernel may have as a constant.
-  __device__ __forceinline__ ExpertDecoder(const ExpertView& view, ExpertFormat format)
-      : view_(view), inverse_block_(UINT32_MAX / view.block_cols + 1) {
+  __device__ __forceinline__ ExpertDecoder(const ExpertView& view, ExpertFormat format) : view_(view) {
     if (format != ExpertFormat::bnb4) return;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -44,7 +43,7 @@ class ExpertDecoder {
   }
 
   __device__ __forceinline__ int block(ExpertView::RowBlocks row, int col) const {
-    return row.first + __umulhi(row.skipped + col, inverse_block_);
+    return row.first + __umulhi(row.skipped + col, view_.inverse_block_cols);
   }
 
   template <ExpertFormat kFormat>
@@ -127,7 +126,6 @@ class ExpertDecoder {
   }
 
   const ExpertView& view_;
-  uint32_t inverse_block_;
   Pairs low_{}, high_{};  // The bytes of the codebook's entries.
 };
 
