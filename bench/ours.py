@@ -37,7 +37,8 @@ class Clock(StepClock, onefit.TrainerCallback):
 
 
 def base_model(work: Workload) -> Any:
-    return onefit.AutoModelForCausalLM.from_pretrained(work.folder, quantization_config=NF4 if work.nf4 else None)
+    quantization = NF4 if work.nf4 else {"quant_method": "fp8"} if work.fp8 else None
+    return onefit.AutoModelForCausalLM.from_pretrained(work.folder, quantization_config=quantization)
 
 
 def placement(work: Workload) -> dict[str, Any]:

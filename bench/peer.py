@@ -110,7 +110,7 @@ def load(work: Loading) -> float:
 
 def measure(work: Workload) -> Figures:
     """Empty where the peer has no like benchmark."""
-    if work.nf4 or work.shape.is_grouped or isinstance(work, Serve):
+    if work.nf4 or work.fp8 or work.shape.is_grouped or isinstance(work, Serve):
         return {}
     if isinstance(work, Loading):
         return {"result": load(work)}

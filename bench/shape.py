@@ -5,8 +5,9 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# What an H100 sustains on large bf16 GEMMs, and in reading its memory.
+# What an H100 sustains on large GEMMs in bf16 and in FP8, and in reading its memory.
 FLOPS = 705e12
+FP8_FLOPS = 1258e12
 BYTES_PER_SECOND = 3.15e12
 
 # For configs with no layer_types.
@@ -26,7 +27,7 @@ class Attention(NamedTuple):
 class Shape:
     """A transformer with gated MLPs, or experts."""
 
-    def __init__(self, folder: Path, nf4: bool, adapts_experts: bool = False) -> None:
+    def __init__(self, folder: Path, nf4: bool, adapts_experts: bool = False, fp8: bool = False) -> None:
         config = json.loads((folder / "config.json").read_text())
         config = config.get("text_config", config)
         self.widths: list[int] = []  # Each matrix of the layers has the hidden size on one side, and this on the other.
@@ -51,7 +52,8 @@ class Shape:
         self.adapter = 16 * sum(hidden + width for width in self.widths if width)
         self.is_grouped = "group_size" in config.get("quantization_config", {})
         self.adapter += adapts_experts * 16 * layers * self.top_k * (2 * hidden + 3 * width)
-        size = 1 / 2 + 1 / 64 + 4 / (64 * 256) if nf4 else 2
+        size = 1 / 2 + 1 / 64 + 4 / (64 * 256) if nf4 else 1 if fp8 else 2
+        self.body_work = self.body - (dense * (1 - FLOPS / FP8_FLOPS) if fp8 else 0)  # As so many weights in bf16.
         if self.is_grouped:
             size = 1 / 2 + 4 / config["quantization_config"]["group_size"]
         self.bytes = dense * size + 2 * self.head
@@ -80,13 +82,13 @@ class Shape:
 
     def training_flops(self, context: float, adapter: bool) -> float:
         """A token's, with no recomputation: 4 for a frozen weight, 6 for a trained one, and attention."""
-        weights = self.body + self.head
+        weights = self.body_work + self.head
         matmuls = 4 * weights + 6 * self.adapter if adapter else 6 * weights
         return float(matmuls + sum(12 * each.query_cols * min(context, each.window) for each in self.attention))
 
     def generation_seconds(self, lengths: list[tuple[int, int]], group: int) -> float:
         """Prefill, then one read of the weights and of the KV cache a step, and two passes over recurrent state."""
-        prefill = 2 * self.body * sum(prompt for prompt, _ in lengths) / FLOPS
+        prefill = 2 * self.body_work * sum(prompt for prompt, _ in lengths) / FLOPS
         step = self.bytes + self.expert_bytes * self.chosen_share(group * len(lengths))
         weights = step * max(new for _, new in lengths)
         cache = sum(

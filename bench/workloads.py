@@ -27,6 +27,7 @@ class Workload:
     device: str = "cuda:0"
     budget: str | None = None
     nf4: bool = False
+    fp8: bool = False
     lora_dropout: float = 0.0
     as_t4: bool = False  # With the kernels that a T4 is given, so in fp16. It has no peer.
     adapts_experts: bool = False
@@ -37,7 +38,7 @@ class Workload:
 
     @cached_property
     def shape(self) -> Shape:
-        return Shape(self.folder, self.nf4, self.adapts_experts)
+        return Shape(self.folder, self.nf4, self.adapts_experts, self.fp8)
 
     @property
     def lora(self) -> dict[str, Any]:
@@ -177,6 +178,7 @@ WORKLOADS: dict[str, Workload] = {
     "sft-1b-full": Sft(MEDIUM, adapter=False),
     "sft-1b-tight": Sft(MEDIUM, budget="6.3GiB"),
     "sft-1b-ragged": Sft(MEDIUM, rows=32, ragged=True),
+    "sft-8b-fp8": Sft(LARGE, steps=7, fp8=True),
     "sft-8b-nf4": Sft(LARGE, steps=5, nf4=True),
     "sft-8b-nf4-long": Sft(LARGE, rows=1, length=81920, steps=1, nf4=True, budget="24GiB"),
     "sft-8b-awq": Sft(LARGE_AWQ, steps=5),
@@ -197,6 +199,8 @@ WORKLOADS: dict[str, Workload] = {
     "generate-8b-64": Generate(LARGE, prompts=64),
     "generate-8b-1-lora": Generate(LARGE, adapter=True),
     "generate-8b-64-lora": Generate(LARGE, adapter=True, prompts=64),
+    "generate-8b-1-fp8": Generate(LARGE, fp8=True),
+    "generate-8b-64-fp8": Generate(LARGE, prompts=64, fp8=True),
     "generate-8b-1-nf4": Generate(LARGE, nf4=True),
     "generate-8b-8-nf4": Generate(LARGE, prompts=8, nf4=True),
     "generate-8b-64-nf4": Generate(LARGE, prompts=64, nf4=True),
@@ -223,6 +227,7 @@ WORKLOADS: dict[str, Workload] = {
     "serve-8b-adapters": Serve(LARGE, prompts=64, adapters=8),
     "grpo-0.5b": Grpo(SMALL),
     "grpo-8b": Grpo(LARGE, steps=3),
+    "grpo-8b-fp8": Grpo(LARGE, steps=3, fp8=True),
     "grpo-32b-nf4": Grpo("qwen2.5-32b", steps=1, nf4=True, budget="24GiB"),
     "grpo-qwen3-4b-long": Grpo("qwen3-4b", prompt=2048, steps=3),
     "grpo-qwen3.5-9b": Grpo("qwen3.5-9b", steps=3),

@@ -13,7 +13,9 @@ file(COPY ${nvml_headers} DESTINATION nvml) # alone, since its folder may hold a
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/backends/cuda/*.cu)
 set(sm90a_sources ${kernel_sources})
 list(FILTER sm90a_sources INCLUDE REGEX "_sm90a\\.cu$")
-list(REMOVE_ITEM kernel_sources ${sm90a_sources})
+set(sm89_sources ${kernel_sources})
+list(FILTER sm89_sources INCLUDE REGEX "_sm89\\.cu$")
+list(REMOVE_ITEM kernel_sources ${sm90a_sources} ${sm89_sources})
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/backends/cuda/*.cpp)
 list(FILTER host_sources EXCLUDE REGEX "/(loader|without_sm90a)\\.cpp$")
 
@@ -30,6 +32,14 @@ endfunction()
 add_library(onefit_cuda MODULE ${host_sources})
 add_kernels(onefit_kernels "${ONEFIT_CUDA_ARCHS}" ${kernel_sources})
 target_link_libraries(onefit_cuda PRIVATE onefit_kernels)
+
+# Ada runs the kernels of 8.0, but for those that use its FP8 tensor cores.
+set(sm89_archs ${ONEFIT_CUDA_ARCHS})
+if("80-real" IN_LIST sm89_archs AND NOT sm89_archs MATCHES "(^|;)89")
+  list(APPEND sm89_archs 89-real)
+endif()
+add_kernels(onefit_kernels_sm89 "${sm89_archs}" ${sm89_sources})
+target_link_libraries(onefit_cuda PRIVATE onefit_kernels_sm89)
 
 # Hopper's own kernels are compiled for it alone.
 set(sm90a_archs ${ONEFIT_CUDA_ARCHS})

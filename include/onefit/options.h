@@ -38,10 +38,10 @@ struct LoraOptions {
   std::map<std::string, std::vector<int32_t>> trainable_token_indices{};
 };
 
-/// bitsandbytes' 4-bit settings.
+/// For quantising while loading: to bitsandbytes' four bits, or to FP8 with a scale for each row.
 struct QuantizationOptions {
-  std::string quant_type = "nf4";  ///< Or "fp4".
-  bool double_quant = false;       ///< The scales of the blocks take 8 bits each, not 32.
+  std::string quant_type = "nf4";  ///< Or "fp4", or "fp8".
+  bool double_quant = false;       ///< With four bits, the scales of the blocks take 8 bits each, not 32.
   /// The linear modules that stay as they are: endings, or regular expressions for beginnings. Default: the head.
   std::optional<std::vector<std::string>> skip_modules;
 };

@@ -240,8 +240,7 @@ def plan_engine(model: Model, config: LLMConfig) -> Engine:
         }
         tokenizer = AutoTokenizer.from_pretrained(tokenizer or model.name_or_path, **hub)
     tokenizer = check_tokenizer("tokenizer", tokenizer)
-    nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-    model = model.with_quantization(config.quantization_config or (nf4 if config.quantization else None))
+    model = model.with_quantization(config.quantization_config or None)
     source, placement = model.core_options(config, tokenizer)
     with blame("hf_overrides must hold what JSON can", TypeError):
         source.config_overrides = json.dumps(config.hf_overrides) if config.hf_overrides else ""

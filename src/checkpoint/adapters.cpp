@@ -168,11 +168,13 @@ std::string escape_dots(const std::string& name) {
 /// For `auto_mapping`, which says how to open the base. PEFT keeps that field, but reads it only without a task_type.
 Json describe_base(const ModelConfig& model_config) {
   if (model_config.quantized.empty()) return nullptr;
-  // Files in a format that no option asks for need none to be opened again.
-  const bool is_bnb4 = std::holds_alternative<Bnb4Format>(model_config.quantized.begin()->second);
-  if (model_config.spec.declared_quantization && !is_bnb4) return nullptr;
+  const Format& format = model_config.quantized.begin()->second;
+  const std::vector<std::string> skipped = dense_linear_names(model_config);
   // The compute dtype is a matter of the device, not of the weights.
-  return {{"quantization_config", quantization_config(model_config, std::nullopt)}};
+  if (std::holds_alternative<Bnb4Format>(format)) return {{"quantization_config", to_config(format, skipped, {})}};
+  // Files in another format need no option to be opened again.
+  if (model_config.spec.declared_quantization) return nullptr;
+  return {{"quantization_config", {{"quant_method", "fp8"}, {"modules_to_not_convert", skipped}}}};
 }
 
 /// One exact pattern for each module that differs, since a file keeps no order among patterns.

@@ -48,14 +48,13 @@ Json saved_config(const ModelConfig& model_config, bool tied, DType dtype, bool 
   if (is_wrapped) update(config["text_config"]);
   if (text.contains("eos_token_id")) config["eos_token_id"] = text["eos_token_id"];
   if (!is_quantized) return config;
-  Json& quantization = config["quantization_config"] =
-      quantization_config(model_config, model_config.saved_dtype.value_or(model_config.weight_dtype));
-  if (!quantization.contains(kSkipModulesOption)) return config;
-  Json& skipped = quantization[kSkipModulesOption];
+  std::vector<std::string> skipped = dense_linear_names(model_config);
   if (!is_wrapped) {
-    for (Json& name : skipped) name = Naming::of({spec.embedding().name()}).rename(name.get<std::string>(), {});
+    for (std::string& name : skipped) name = Naming::of({spec.embedding().name()}).rename(name, {});
   }
   if (spec.passthrough) std::ranges::copy(tower_names(*spec.passthrough), std::back_inserter(skipped));
+  config["quantization_config"] = to_config(model_config.quantized.begin()->second, skipped,
+                                            model_config.saved_dtype.value_or(model_config.weight_dtype));
   return config;
 }
 

@@ -22,8 +22,11 @@ constexpr const char* kBufferEndings[] = {"rotary_emb.inv_freq", "rotary_emb.cos
 
 bool has_no_effect(const std::string& name, Task task) {
   const bool is_other_head = name.starts_with("v_head.") || (task == Task::reward && name.ends_with("lm_head.weight"));
-  return is_other_head ||
-         std::ranges::any_of(kBufferEndings, [&name](const char* ending) { return name.ends_with(ending); });
+  // Some FP8 files scale attention's inputs, where an FP8 cache here has scales of its own for each token.
+  constexpr std::array kAttentionScales{".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"};
+  const auto ends_with = [&name](const char* ending) { return name.ends_with(ending); };
+  return is_other_head || std::ranges::any_of(kAttentionScales, ends_with) ||
+         std::ranges::any_of(kBufferEndings, ends_with);
 }
 
 /// A matrix of floats in a file.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/json.h"
 #include "model/patterns.h"
 
 namespace onefit {
@@ -39,7 +38,7 @@ Formats select_quantized(const ModelConfig& config, const Format& format,
   return formats;
 }
 
-Json quantization_config(const ModelConfig& config, std::optional<DType> compute_dtype) {
+std::vector<std::string> dense_linear_names(const ModelConfig& config) {
   std::vector<std::string> skipped;
   for (const ModuleSpec& module : config.spec.table) {
     for (const Slice& slice : module.slices) {
@@ -47,7 +46,7 @@ Json quantization_config(const ModelConfig& config, std::optional<DType> compute
       if (module.is_projection() && !is_router && !config.quantized.contains(slice.name)) skipped.push_back(slice.name);
     }
   }
-  return to_config(config.quantized.begin()->second, skipped, compute_dtype);
+  return skipped;
 }
 
 }  // namespace onefit

@@ -75,7 +75,7 @@ struct ModelConfig {
 Formats select_quantized(const ModelConfig& config, const Format& format,
                          const std::optional<std::vector<std::string>>& skip_modules);
 
-/// transformers' `quantization_config` for a model that has quantised modules.
-Json quantization_config(const ModelConfig& config, std::optional<DType> compute_dtype);
+/// The linear modules that are not quantised.
+std::vector<std::string> dense_linear_names(const ModelConfig& config);
 
 }  // namespace onefit

@@ -15,18 +15,19 @@ constexpr int64_t kStep = 64;
 
 }  // namespace
 
-void for_panels(Device& device, const Module& module, DType dtype, Margin margin,
+void for_panels(Device& device, const Module& module, DType dtype, Margin margin, int64_t from,
                 const std::function<void(int64_t, const Tensor&)>& body) {
   const int64_t rows = module.weight.matrix().rows;
   const int64_t cols = module.weight.matrix().cols;
-  const int64_t panels = ceil_div(rows * cols * size_of(dtype), panel_bytes(device.target()));
-  const int64_t each = std::min(rows, round_up(ceil_div(rows, panels), kStep));
+  if (from == rows) return;
+  const int64_t panels = ceil_div((rows - from) * cols * size_of(dtype), panel_bytes(device.target()));
+  const int64_t each = std::min(rows - from, round_up(ceil_div(rows - from, panels), kStep));
   const int64_t beside = margin == Margin::b ? module.lora->ranks() : 0;
   const int64_t below = margin == Margin::a ? module.lora->ranks() : 0;
 
   const Arena::Scope scope(device.arena());
   const Tensor buffer = device.arena().take(Purpose::workspace, dtype, each + below, cols, round_up(beside, kStep));
-  for (int64_t first = 0; first < rows; first += each) {
+  for (int64_t first = from; first < rows; first += each) {
     const Tensor weights = buffer.head(std::min(each, rows - first));
     const int64_t more_rows = first + each >= rows ? below : 0;
     module.weight.dequantize(device, weights, first);

@@ -14,8 +14,8 @@ enum class Margin : uint8_t {
   a,  ///< The last panel is [W; A].
 };
 
-/// Calls `body(first row, panel)` for all the rows of the module's matrix.
-void for_panels(Device& device, const Module& module, DType dtype, Margin margin,
+/// Calls `body(first row, panel)` for the rows of the module's matrix from `from` on, if there are any.
+void for_panels(Device& device, const Module& module, DType dtype, Margin margin, int64_t from,
                 const std::function<void(int64_t, const Tensor&)>& body);
 
 }  // namespace onefit

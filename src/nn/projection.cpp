@@ -32,6 +32,16 @@ class EpilogueFuser {
     epilogue_.op.reset();
   }
 
+  void run_fp8(Fp8MatMul gemm, bool finishes) {
+    const auto take = [&](const auto& next) {
+      if constexpr (std::is_constructible_v<decltype(Fp8MatMul::epilogue), decltype(next)>) gemm.epilogue = next;
+    };
+    if (epilogue_.op && finishes) std::visit(take, *epilogue_.op);
+    gemm.keeps_output = epilogue_.keeps_output;
+    device_.run(gemm);
+    if (gemm.epilogue) epilogue_.op.reset();
+  }
+
   void finish() { epilogue_.run(device_); }
 
  private:
@@ -39,17 +49,66 @@ class EpilogueFuser {
   Epilogue epilogue_;
 };
 
+/// The GEMM with the module's first slices, as many as the device multiplies in FP8. Its `b` may have no rows.
+Fp8MatMul in_fp8(const Device& device, const Module& module, MatMul gemm) {
+  const bool suits = multiplies_in_fp8(device.target(), gemm.a.dtype) && gemm.out.dtype == gemm.a.dtype &&
+                     in_packs(8, gemm.out, gemm.a, gemm.addend, gemm.bias);
+  Fp8MatMul op{gemm, suits ? module.weight.leading_fp8_slices() : std::vector<Fp8Matrix>()};
+  op.gemm.b.rows = 0;
+  for (const Fp8Matrix& slice : op.weights) op.gemm.b.rows += slice.rows;
+  return op;
+}
+
+void multiply_quantized(EpilogueFuser& fuser, Device& device, const Module& module, const MatMul& whole) {
+  const std::optional<Lora>& lora = module.lora;
+  const auto part = [&whole](int64_t first, const Tensor& a, const Tensor& b) {
+    const auto cols = [&](const Tensor& t) { return t ? t.col_range(first, b.rows) : t; };
+    return MatMul{cols(whole.out), a, b, Form::nt, cols(whole.addend), cols(whole.bias)};
+  };
+  Fp8MatMul fp8 = in_fp8(device, module, whole);
+  const int64_t done = fp8.gemm.b.rows;
+  if (done > 0) {
+    fp8.gemm = part(0, whole.a, fp8.gemm.b);
+    if (lora) {
+      fp8.ranks = ranks_beside(whole.a, *lora);
+      fp8.lora = lora->b.head(done);
+    }
+    fuser.run_fp8(fp8, done == whole.out.cols);
+  }
+  for_panels(device, module, whole.a.dtype, lora ? Margin::b : Margin::none, done,
+             [&](int64_t first, const Tensor& panel) {
+               fuser.run(part(first, whole.a.col_range(0, panel.cols), panel), panel.rows == whole.out.cols);
+             });
+}
+
+/// dx = dy · W + addend, and LoRA's part if it `rides`.
+void input_gradient_quantized(EpilogueFuser& fuser, Device& device, const Module& module, const MatMul& whole,
+                              bool rides) {
+  const Tensor& dx = whole.out;
+  const Tensor& dy = whole.a;
+  Fp8MatMul fp8 = in_fp8(device, module, whole);
+  const int64_t done = fp8.gemm.b.rows;
+  if (done > 0) {
+    fp8.gemm.a = dy.col_range(0, done);
+    if (rides && done == dy.cols) {
+      fp8.ranks = ranks_beside(dy, *module.lora);
+      fp8.lora = module.lora->a;
+    }
+    fuser.run_fp8(fp8, done == dy.cols);
+  }
+  for_panels(device, module, dx.dtype, rides ? Margin::a : Margin::none, done, [&](int64_t first, const Tensor& panel) {
+    fuser.run({dx, dy.col_range(first, panel.rows), panel, Form::nn, first == 0 ? whole.addend : dx},
+              first + panel.rows >= dy.cols);
+  });
+}
+
 /// out = x · (W + B · A)ᵀ + addend + bias, given the ranks beside `x`.
 void multiply(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend = {},
               const Tensor& bias = {}, const Epilogue& epilogue = {}) {
   const std::optional<Lora>& lora = module.lora;
   EpilogueFuser fuser(device, epilogue);
   if (!module.weight.is_dense()) {
-    for_panels(device, module, x.dtype, lora ? Margin::b : Margin::none, [&](int64_t first, const Tensor& panel) {
-      const auto part = [&](const Tensor& t) { return t ? t.col_range(first, panel.rows) : t; };
-      fuser.run({part(out), x.col_range(0, panel.cols), panel, Form::nt, part(addend), part(bias)},
-                panel.rows == out.cols);
-    });
+    multiply_quantized(fuser, device, module, {out, x, module.weight.matrix(), Form::nt, addend, bias});
   } else if (lora && lora->wide) {
     fuser.run({out, with_ranks(x, *lora), lora->wide, Form::nt, addend, bias});
   } else {
@@ -99,10 +158,7 @@ void input_gradient(Device& device, const Module& module, const Tensor& dx, bool
   const Tensor addend = add ? dx : Tensor{};
   EpilogueFuser fuser(device, epilogue);
   if (!module.weight.is_dense()) {
-    for_panels(device, module, dx.dtype, rides ? Margin::a : Margin::none, [&](int64_t first, const Tensor& panel) {
-      fuser.run({dx, dy.col_range(first, panel.rows), panel, Form::nn, first == 0 ? addend : dx},
-                first + panel.rows >= dy.cols);
-    });
+    input_gradient_quantized(fuser, device, module, {dx, dy, module.weight.matrix(), Form::nn, addend}, rides);
   } else {
     fuser.run({dx, rides ? with_ranks(dy, *lora) : dy, rides ? lora->tall : module.weight.matrix(), Form::nn, addend});
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/fp8_gemm.h"
 #include "ops/shapes.h"
 
 namespace onefit {
@@ -38,6 +39,7 @@ int64_t workspace_of(const FusedLinear& op, const Target& target) {
   // A row of weights for each thread, and then what the threads have in common.
   if (!target.is_gpu())
     return (target.processors * op.in.cols + kFusedRows * (op.in.cols + op.lora_a.rows + op.weight.rows)) * kFloat;
+  if (!fp8_slices(op).empty()) return Fp8Workspace::bytes(op, target);
   if (op.quantized.empty()) {
     const int64_t normed = op.in.dtype == DType::f16 ? op.in.cols : 0;
     return std::min(op.in.rows, kFusedRows) * (normed + kRankSplits * op.lora_a.rows) * size_of(op.in.dtype);
@@ -70,8 +72,9 @@ OpInfo op_info(const KeepRanks& op, const Target& /*target*/) {
 }
 
 OpInfo op_info(const FusedLinear& op, const Target& target) {
-  // Four bits, and about a quarter of a bit for the scales.
-  const int64_t weights = op.weight ? op.weight.bytes() : op.weight.count() * 17 / 32;
+  // Four bits have about a quarter of a bit for the scales.
+  const int64_t quantized = fp8_slices(op).empty() ? op.weight.count() * 17 / 32 : op.weight.count();
+  const int64_t weights = op.weight ? op.weight.bytes() : quantized;
   const int64_t adapter = op.lora_a.count() + op.lora_b.count();
   return {is_valid(op),
           workspace_of(op, target),

@@ -6,6 +6,7 @@
 
 #include "ops/bnb4.h"
 #include "ops/formulas.h"
+#include "ops/fp8.h"
 #include "ops/int4.h"
 #include "ops/op_info.h"
 
@@ -42,7 +43,7 @@ struct KeepRanks {
 };
 
 /// A quantised matrix that a `FusedLinear` may read as it is.
-using QuantizedMatrix = std::variant<Bnb4Matrix, Int4Matrix>;
+using QuantizedMatrix = std::variant<Bnb4Matrix, Int4Matrix, Fp8Matrix>;
 
 inline int64_t rows_of(const QuantizedMatrix& matrix) {
   return std::visit([](const auto& own) { return own.rows; }, matrix);

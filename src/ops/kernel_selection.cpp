@@ -53,6 +53,10 @@ AttentionKernel select_attention(const AnyAttention& op, const Target& target, K
 }
 
 /// Whether a GPU's decoding kernels read the slice, in the same launch as the first.
+bool is_decodable(const Fp8Matrix& slice, const QuantizedMatrix& first) {
+  return std::holds_alternative<Fp8Matrix>(first) && suits_fp8_gemm(slice, std::get<Fp8Matrix>(first));
+}
+
 bool is_decodable(const Bnb4Matrix& slice, const QuantizedMatrix& first) {
   const auto* other = std::get_if<Bnb4Matrix>(&first);
   return other != nullptr && slice.block >= 64 && slice.block == other->block &&
@@ -154,6 +158,32 @@ Tensor prefetched_by(const FusedLinear& op, const Target& target) {
 QuantizedKernel select_quantized_kernel(int64_t rows, DType dtype, const Target& target, KernelBuild build) {
   if (rows <= kGemvRows) return QuantizedKernel::gemv;
   return dtype == DType::bf16 && has_sm90a(target, build) ? QuantizedKernel::sm90a : QuantizedKernel::gemm;
+}
+
+bool multiplies_in_fp8(const Target& target, DType dtype) {
+  return target.sm == 90 ? dtype == DType::bf16 : is_half_precision(dtype) && (target.sm == 89 || target.sm >= 120);
+}
+
+Fp8Kernel select_fp8_kernel(DType dtype, const Target& target, KernelBuild build) {
+  if (!multiplies_in_fp8(target, dtype)) return Fp8Kernel::widening;
+  return has_sm90a(target, build) ? Fp8Kernel::split : Fp8Kernel::mma;
+}
+
+Fp8Kernel select_kernel(const Fp8MatMul& op, const Target& target, KernelBuild build) {
+  if (!has_sm90a(target, build) || op.gemm.a.dtype != DType::bf16) return Fp8Kernel::mma;
+  const int64_t clusters = rounded_rows(op.gemm) / kSm90aClusterRows * ceil_div(op.gemm.out.cols, kSm90aTileCols);
+  const bool fills_card = 2 * clusters >= target.processors * 2 / 3;
+  return fills_card ? Fp8Kernel::persistent : Fp8Kernel::split;
+}
+
+bool fuses_epilogue(const Fp8MatMul& op, const Target& target, KernelBuild build) {
+  if (!op.epilogue || op.gemm.addend || select_kernel(op, target, build) != Fp8Kernel::persistent) return false;
+  if (const auto* glu = std::get_if<Activate>(&*op.epilogue))
+    return is_fusable_glu(*glu) && glu->out.cols % kDecodeTileK == 0 && in_packs(8, glu->out);
+  if (const auto* glu = std::get_if<ActivateBackward>(&*op.epilogue))
+    return is_fusable_glu(*glu) && in_packs(8, glu->in);
+  const Rope& rope = std::get<Rope>(*op.epilogue);
+  return rotates_whole_heads(rope) && (rope.heads.dim == 64 || rope.heads.dim == 128);
 }
 
 bool has_flash_attention(DType dtype, const Heads& heads) { return size_of(dtype) == 2 && heads.dim % 8 == 0; }

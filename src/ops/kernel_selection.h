@@ -5,6 +5,7 @@
 #include "ops/attention.h"
 #include "ops/delta_net.h"
 #include "ops/epilogue.h"
+#include "ops/fp8_gemm.h"
 #include "ops/gemm.h"
 #include "ops/logits.h"
 
@@ -92,6 +93,24 @@ int64_t tuning(const std::string& name, int64_t usual);
 
 /// For a pass of a `FusedLinear` with quantised weights over so many rows, at most `kQuantizedPassRows`.
 QuantizedKernel select_quantized_kernel(int64_t rows, DType dtype, const Target& target, KernelBuild build = {});
+
+// GEMMs on FP8 weights.
+
+enum class Fp8Kernel : uint8_t {
+  widening,    ///< Decoding where the input is not rounded to FP8: `mma` on codes that are widened to 16 bits.
+  mma,         ///< `mma` in FP8.
+  split,       ///< wgmma, for few tiles, whose K a cluster splits.
+  persistent,  ///< wgmma, for many.
+};
+
+/// Whether a model's GEMMs round their inputs to FP8 on this target. Where its fastest FP8 instructions are none that
+/// these kernels have, dequantising for cuBLASLt is faster.
+bool multiplies_in_fp8(const Target& target, DType dtype);
+
+/// For a `FusedLinear`.
+Fp8Kernel select_fp8_kernel(DType dtype, const Target& target, KernelBuild build = {});
+Fp8Kernel select_kernel(const Fp8MatMul& op, const Target& target, KernelBuild build = {});
+bool fuses_epilogue(const Fp8MatMul& op, const Target& target, KernelBuild build = {});
 
 // Attention.
 

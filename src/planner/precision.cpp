@@ -11,8 +11,8 @@ void check_quantized_shards(const ModelConfig& config) {
     for (const Slice& slice : module.slices) {
       const auto found = config.quantized.find(slice.name);
       if (found == config.quantized.end()) continue;
-      require(!config.spec.is_head(module), "With tensor_parallel_size the head cannot have four bits. Add ",
-              slice.name, " to ", kSkipModulesOption, ".");
+      require(!config.spec.is_head(module), "With tensor_parallel_size the head cannot be quantised. Add ", slice.name,
+              " to ", kSkipModulesOption, ".");
       check_shard(found->second, slice.name, module.cols, config.spec.shards);
     }
   }
@@ -28,9 +28,9 @@ void choose_formats(ModelConfig& config, const ModelOptions& source, const std::
   }
   for (const auto& [name, format] : config.quantized) {
     require(config.adapter || !config.trainable,
-            "Weights with four bits cannot be trained themselves. Give a peft_config, or use a 16-bit model.");
+            "Quantised weights cannot be trained themselves. Give a peft_config, or use a 16-bit model.");
     require(!config.adapter || !config.adapter->whole.contains(name), "modules_to_save names ", name,
-            ", which the files hold in four bits.");
+            ", which the files hold quantised.");
   }
   if (config.spec.shards > 1) check_quantized_shards(config);
 }

@@ -74,7 +74,10 @@ const Own* first_declared(const std::optional<DeclaredQuantization>& declared) {
 
 }  // namespace
 
-Format format_for(const QuantizationOptions& options) { return Bnb4Format::from_options(options); }
+Format format_for(const QuantizationOptions& options) {
+  if (options.quant_type == "fp8") return Fp8Format{};
+  return Bnb4Format::from_options(options);
+}
 
 std::optional<DeclaredQuantization> declared_quantization(const JsonFile& config) {
   if (!config.is_on("quantization_config")) return {};

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "weights/bnb4.h"
+#include "weights/fp8.h"
 #include "weights/int4.h"
 #include "weights/mxfp4.h"
 
@@ -20,9 +21,10 @@ namespace onefit {
 ///
 /// A scheme is a whole `quantization_config` or, for compressed-tensors, one of its `config_groups`, together with
 /// "quant_method" and "format".
-using Format = std::variant<Bnb4Format, Int4Format, Mxfp4Format>;
+using Format = std::variant<Bnb4Format, Int4Format, Mxfp4Format, Fp8Format>;
 
-constexpr const char* kReadFormatsText = "bitsandbytes' four bits, AWQ, GPTQ, MXFP4, compressed-tensors' W4A16";
+constexpr const char* kReadFormatsText =
+    "bitsandbytes' four bits, AWQ, GPTQ, MXFP4, FP8, compressed-tensors' W4A16 and FP8";
 
 /// By the name of the module. Those that it lacks are dense.
 using Formats = std::map<std::string, Format>;

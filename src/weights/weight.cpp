@@ -48,6 +48,17 @@ void Weight::dequantize(Device& device, const Tensor& out, int64_t first_row) co
   if (begin < end) device.run(Fill{with_spare_cols(out.row_range(begin - first_row, end - begin))});
 }
 
+std::vector<Fp8Matrix> Weight::leading_fp8_slices() const {
+  std::vector<Fp8Matrix> leading;
+  for (const Slice& slice : slices_) {
+    const Fp8Weight* own = slice.quantized ? std::get_if<Fp8Weight>(&*slice.quantized) : nullptr;
+    if (own == nullptr || leading.size() == FusedLinear::kMaxSlices) break;
+    if (!suits_fp8_gemm(own->matrix(), leading.empty() ? own->matrix() : leading[0])) break;
+    leading.push_back(own->matrix());
+  }
+  return leading;
+}
+
 void Weight::attach(FusedLinear& op) const {
   op.weight = matrix_;
   for (const Slice& slice : slices_) {

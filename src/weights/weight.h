@@ -33,6 +33,9 @@ class Weight {
   /// out = the rows from `first_row` on.
   void dequantize(Device& device, const Tensor& out, int64_t first_row) const;
 
+  /// Those of its first slices that one `Fp8MatMul` can take.
+  std::vector<Fp8Matrix> leading_fp8_slices() const;
+
   /// Makes itself the op's weight.
   void attach(FusedLinear& op) const;
 

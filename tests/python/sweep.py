@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import bitsandbytes.functional as bnb
+import fp8_rounding
 import grouped_files
 import oracle
 import peft
@@ -29,7 +30,7 @@ SHAPES = (
     *("qwen3.5-0.8b", "qwen3.5-27b"),
     *("qwen3-30b-a3b", "gpt-oss-20b", "granite-3.1-1b-a400m", "qwen3.5-35b-a3b", "gemma-4-26b-a4b"),
 )
-WEIGHTS = ("lora", "qlora", "full", "grouped")
+WEIGHTS = ("lora", "qlora", "full", "grouped", "fp8")
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 GROUPED = tuple(
     grouped_files.Scheme(*fields)
@@ -38,7 +39,7 @@ GROUPED = tuple(
 GIB = 2**30
 
 # These keep a job to seconds, and let several share a card. Full training writes twelve bytes a parameter.
-_MOST_EMBEDDING = {"lora": 526e6, "qlora": 526e6, "grouped": 526e6, "full": 70e6}
+_MOST_EMBEDDING = {"lora": 526e6, "qlora": 526e6, "grouped": 526e6, "fp8": 526e6, "full": 70e6}
 _WIDEST_IN_FULL = 2560
 _MOST_TOKENS = 6000
 _MOST_BUDGET = 6 * GIB
@@ -191,6 +192,8 @@ class Trial:
         )
         if self.job.weights == "qlora":
             quantise_in_place(model)
+        if self.job.weights == "fp8":
+            fp8_rounding.quantise_in_place(model, fp8_rounding.multiplies_in_fp8(self.device, self.job.dtype))
         if self.adapter:
             model = peft.PeftModel.from_pretrained(model, self.adapter, is_trainable=True)
         return model.eval()
@@ -205,7 +208,7 @@ class Trial:
         """`make(model, **options)` under the job's budget."""
 
         def with_budget(budget):
-            quantization = NF4 if self.job.weights == "qlora" else None
+            quantization = {"qlora": NF4, "fp8": {"quant_method": "fp8"}}.get(self.job.weights)
             folder = self.folder / ("packed" if self.job.weights == "grouped" else "model")
             model = onefit.AutoModelForCausalLM.from_pretrained(folder, quantization_config=quantization)
             if self.adapter:

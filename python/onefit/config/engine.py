@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from onefit import _core
 from onefit.config.options import Options, unsupported
+from onefit.config.quantization import QuantizationName
 from onefit.console import log
 
 _UNITS = {"": 1, "b": 1} | {
@@ -29,6 +30,7 @@ class EngineConfig(Options):
     memory_budget: int | str | None = None
     gpu_memory_utilization: float | None = None
     dtype: str = "auto"
+    quantization: QuantizationName | None = None  # "bitsandbytes" is double-quantised NF4.
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     max_model_len: int | None = None
     max_num_seqs: int | None = None

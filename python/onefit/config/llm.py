@@ -31,7 +31,6 @@ class LLMConfig(EngineConfig):
     hf_token: str | bool | None = None
     download_dir: str | None = None
     quantization_config: Any = None
-    quantization: Literal["bitsandbytes"] | None = None  # vLLM's way to ask for double-quantised NF4.
     use_tqdm_on_load: bool = True
     enable_lora: bool = False
     max_loras: int = 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from onefit.config.options import Options
-from onefit.config.quantization import BitsAndBytesConfig
+from onefit.config.quantization import BitsAndBytesConfig, Quantization, read_quantization
 from onefit.errors import OnefitError
 
 
@@ -71,12 +71,12 @@ class LoadOptions(HubOptions):
         **dict.fromkeys(("gguf_file", "max_memory", "state_dict", "tp_plan", "variant")),
     }
 
-    def quantization(self) -> BitsAndBytesConfig:
+    def quantization(self) -> Quantization:
         if self.quantization_config is None:
             return BitsAndBytesConfig(load_in_4bit=self.load_in_4bit)
         if self.load_in_4bit:
             raise OnefitError("Give either load_in_4bit or quantization_config, not both.")
-        return BitsAndBytesConfig.read(self.quantization_config)
+        return read_quantization(self.quantization_config)
 
     def as_trained(self, base: str, adapter_config: Mapping[str, Any]) -> "LoadOptions":
         """With the revision and the quantisation of an adapter's base, where these options leave them open."""

@@ -1,11 +1,11 @@
-"""transformers' settings for a 4-bit base."""
+"""The settings that quantise a base while it loads: transformers' for four bits, and ours for FP8."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
 from onefit import _core
-from onefit.config.options import Options
+from onefit.config.options import Options, unsupported
 
 
 @dataclass(init=False)
@@ -54,3 +54,51 @@ class BitsAndBytesConfig(Options):
             double_quant=self.bnb_4bit_use_double_quant,
             skip_modules=self.llm_int8_skip_modules,
         )
+
+
+@dataclass(init=False)
+class Fp8Config(Options):
+    """What `quantization="fp8"` stands for. `modules_to_not_convert` is as `llm_int8_skip_modules`."""
+
+    quant_method: Literal["fp8"] = "fp8"
+    modules_to_not_convert: list[str] | None = None
+
+    # The scales are by row.
+    REFUSED: ClassVar[Mapping[str, object]] = {"activation_scheme": "dynamic", "weight_block_size": None}
+
+    def to_core(self) -> _core.QuantizationOptions:
+        return self.fill(_core.QuantizationOptions(), quant_type="fp8", skip_modules=self.modules_to_not_convert)
+
+
+Quantization = BitsAndBytesConfig | Fp8Config
+
+# vLLM's names. All but the first two only say what the files hold.
+QuantizationName = Literal["fp8", "bitsandbytes", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"]
+
+
+def read_quantization(config: object) -> Quantization:
+    """Of a `quantization_config`."""
+    method = config.get("quant_method") if isinstance(config, Mapping) else getattr(config, "quant_method", None)
+    if method != "fp8":
+        return BitsAndBytesConfig.read(config)
+    if isinstance(config, Mapping):
+        return Fp8Config(**config)
+    if not isinstance(config, Fp8Config):
+        raise unsupported("quantization_config", config, 'Use quantization="fp8", whose scales are by row.')
+    return Fp8Config.adopt(config)
+
+
+def named_quantization(name: QuantizationName | None, own: Quantization, stored: Mapping[str, object]) -> Quantization:
+    """For a model that was opened with `own`, and whose files have the `quantization_config` `stored`."""
+    if name is None or (own.to_core() is not None and own.quant_method == name):
+        return own
+    if own.to_core() is not None:
+        remedy = "Leave it out, or open the model with load_in_4bit=False and no quantization_config."
+        raise unsupported("quantization", name, f"The model is to be quantised as {own.quant_method}. {remedy}")
+    if name == "fp8":
+        return Fp8Config()
+    if name == "bitsandbytes":
+        return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    if stored.get("quant_method") != name.removesuffix("_marlin"):
+        raise unsupported("quantization", name, 'The files are not in that format. Use "fp8" or "bitsandbytes".')
+    return own

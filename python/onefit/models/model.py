@@ -12,7 +12,7 @@ from onefit import _core
 from onefit.config.engine import EngineConfig
 from onefit.config.loading import LoadOptions, SaveOptions
 from onefit.config.options import report_unneeded, unsupported
-from onefit.config.quantization import BitsAndBytesConfig
+from onefit.config.quantization import BitsAndBytesConfig, Quantization, named_quantization, read_quantization
 from onefit.config.speculative import SpeculativeConfig
 from onefit.console import log
 from onefit.errors import OnefitError, blame
@@ -130,7 +130,7 @@ class Model:
         if self.trained_core() is not None:
             raise OnefitError("A trainer holds these weights as they are. Leave out quantization_config.")
         other = copy.copy(self)
-        other.engine, other._quantization = None, BitsAndBytesConfig.read(config)
+        other.engine, other._quantization = None, read_quantization(config)
         report_unneeded(other._quantization.unneeded())
         return other
 
@@ -297,14 +297,19 @@ class Model:
         return self.engine.core if self.engine is not None and self.engine.trained else None
 
     def core_options(
-        self, config: EngineConfig, tokenizer: "Tokenizer | None"
+        self, config: EngineConfig, tokenizer: "Tokenizer | None", *, is_policy: bool = True
     ) -> tuple[_core.ModelOptions, _core.EngineOptions]:
-        """Downloads the weights, unless the run reads none."""
+        """Downloads the weights, unless the run reads none. The config's `quantization` is for the policy alone."""
         self._on_demand.close()  # The new engine gets its memory.
         engine = place(config, self._options.device())
         config.check_replicas(self.count_replicas(engine))
         engine.speculative = _speculative_options(config)
-        return self._model_options(config, tokenizer), engine
+        model = self._model_options(config, tokenizer)
+        if is_policy and config.quantization:
+            self._quantize(
+                model, named_quantization(config.quantization, self._quantization, self._stored_quantization())
+            )
+        return model, engine
 
     def count_replicas(self, engine: _core.EngineOptions) -> int:
         """A further trainer keeps the placement of the one that it takes over from."""
@@ -337,7 +342,9 @@ class Model:
         dtype = (self._options.dtype or "auto") if config.dtype == "auto" else config.dtype
         dtype = _DTYPE_SPELLINGS.get(dtype, dtype)
         quantization = self._quantization
-        asked = quantization.bnb_4bit_compute_dtype if quantization.load_in_4bit else None
+        asked = None
+        if isinstance(quantization, BitsAndBytesConfig) and quantization.load_in_4bit:
+            asked = quantization.bnb_4bit_compute_dtype
         if asked == "float32" and dtype in ("bfloat16", "float16"):
             raise OnefitError(
                 'bnb_4bit_compute_dtype="float32", which is the default in transformers, does not go with '
@@ -358,6 +365,15 @@ class Model:
         stored = getattr(self.config, "quantization_config", None)
         return stored if isinstance(stored, dict) else {}
 
+    def _quantize(self, model: _core.ModelOptions, quantization: Quantization) -> None:
+        model.quantization, stored = quantization.to_core(), self._stored_quantization()
+        if model.quantization is None or not stored:
+            return
+        if (method := stored.get("quant_method", "bitsandbytes")) != quantization.quant_method:
+            log.warning("%s is quantised already, as %s, and is read as it is.", self.name_or_path, method)
+        elif isinstance(quantization, BitsAndBytesConfig) and (differing := quantization.differences(stored)):
+            log.warning("%s has four bits already, and keeps its own %s.", self.name_or_path, " and ".join(differing))
+
     def has_weights(self) -> bool:
         return any(self.folder.glob("*.safetensors")) or any(self.folder.glob("pytorch_model*.bin"))
 
@@ -366,9 +382,7 @@ class Model:
         model.folder, model.dummy = self.folder, dummy
         model.name = str(self._source.local_folder or self.name_or_path)
         model.revision = self._source.commit or ""
-        model.quantization = self._quantization.to_core()
-        if model.quantization and (differing := self._quantization.differences(self._stored_quantization())):
-            log.warning("%s has four bits already, and keeps its own %s.", self.name_or_path, " and ".join(differing))
+        self._quantize(model, self._quantization)
         if not dummy:
             model.tensors = torch_files.index_model(self.folder, use_safetensors)
         return model

@@ -28,7 +28,7 @@ class RewardModelEncoder:
 
     def core_options(self, config: EngineConfig) -> _core.ModelOptions:
         """The value is read at the last token that is not padding. As in TRL, the tokenizer gives the pad id."""
-        options, tokenizer = self._model.core_options(config, None)[0], self._tokenizer
+        options, tokenizer = self._model.core_options(config, None, is_policy=False)[0], self._tokenizer
         named = () if tokenizer is None else (tokenizer.pad_token_id, tokenizer.eos_token_id)
         pad = next((each for each in named if each is not None), getattr(self._model.config, "pad_token_id", None))
         options.config_overrides = "" if pad is None else json.dumps({"pad_token_id": pad})

@@ -40,6 +40,7 @@ void sgemm(const Tensor& out, const Tensor& a, const Tensor& b, Form form, float
 /// Dequantises a row of a matrix. Threads may share it.
 using RowReader = std::function<void(float* out, int64_t row)>;
 RowReader row_reader(const Bnb4Matrix& matrix);
+RowReader row_reader(const Fp8Matrix& matrix);
 RowReader row_reader(const Int4Matrix& matrix);
 
 void run(const Context& context, const Fill& op);
@@ -70,6 +71,9 @@ void run(const Context& context, const LoraExpandBackward& op);
 void run(const Context& context, const MatMul& op);
 void run(const Context& context, const KeepRanks& op);
 void run(const Context& context, const FusedLinear& op);
+void run(const Context& context, const Fp8Quantize& op);
+void run(const Context& context, const Fp8Dequantize& op);
+void run(const Context& context, const Fp8MatMul& op);
 void run(const Context& context, const Norm& op);
 void run(const Context& context, const NormBackward& op);
 void run(const Context& context, const Activate& op);

@@ -28,6 +28,8 @@ FIXED_JOBS = [
     Job(-5, "llama-3.2-1b", 2, "generate", "grouped", 16, (9, 40) * 10),
     Job(-4, "qwen3-0.6b", 2, "generate", "grouped", 8, (30, 300, 5)),
     Job(-2, "qwen3-0.6b", 2, "sft", "lora", 16, (2, 1024, 37, 511, 130, 800, 9, 260)),
+    Job(-11, "llama-3.2-1b", 2, "sft", "fp8", 16, (2000, 700, 1300)),
+    Job(-12, "qwen2-0.5b", 2, "generate", "fp8", 8, (9, 40, 300) * 4),
 ]
 JOBS = [Job.draw(seed, narrow=not ON_GPU) for seed in SEEDS] + FIXED_JOBS * ON_GPU
 

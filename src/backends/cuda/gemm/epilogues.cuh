@@ -94,7 +94,7 @@ struct GluEpilogue {
   }
 };
 
-template <Activation kFunction, bool kAdds = false>
+template <Activation kFunction, bool kAdds = false, int kAtOnce = 3>
 struct GluBackwardEpilogue {
   static constexpr bool kMnMajor = true;
   static constexpr int kHalfCols = kSm90aTileCols / 2;
@@ -106,7 +106,7 @@ struct GluBackwardEpilogue {
 
   /// Double-buffered: some passes' inputs are in flight while the passes before them are computed.
   __device__ void finish(Half& half, int first_row, int index) const {
-    constexpr int kAtOnce = 3, kBatches = 4;  // for each panel
+    constexpr int kBatches = (Half::kPasses + 1) / kAtOnce;  // for each panel
     struct Inputs {
       Pairs gates[kAtOnce], ups[kAtOnce], addends[kAtOnce];
     };

@@ -1,6 +1,7 @@
 // Dispatch of the GEMM ops.
 #include "backends/cuda/gemm/gemm.h"
 
+#include "backends/cuda/fp8/fp8.h"
 #include "backends/cuda/gemm/cublaslt.h"
 
 namespace onefit::cuda {
@@ -34,6 +35,7 @@ void run(const Context& context, const FusedLinear& op) {
   expect(
       can_fuse(context.target, op) && in_packs(op.lora_a.rows, op.in, op.weight, op.lora_a, op.lora_b, op.norm_weight),
       "a linear module that can be fused");
+  if (!fp8_slices(op).empty()) return run_fp8(context, op);
   if (!op.quantized.empty()) return run_quantized(context, op);
   const bool is_few = op.in.rows <= tuning("FEW", kFusedRows) && !op.unrounded;
   is_few || !fits_sm90a_decoding(context.target, op) ? run_dense(context, op) : run_sm90a(context, op);
