@@ -170,7 +170,7 @@ int main(int count, char** arguments) try {
     }
     if (only_training) continue;
     layer.time_router();
-    for (const int tokens : {1, 2, 3, 8, 64, 128, 129, 256, 257}) layer.time_decoding(tokens);
+    for (const int tokens : {1, 2, 8, 64, 256}) layer.time_decoding(tokens);
   }
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

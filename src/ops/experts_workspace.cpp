@@ -5,11 +5,12 @@
 namespace onefit {
 namespace {
 
-/// Up to this many rows for an average expert, one pass of the decoding kernel serves nearly all of them.
+/// The most rows of an average expert for the decoding kernel. The other kernels dequantise more slowly.
 constexpr int64_t kGemvRowsPerExpert = 8;
+constexpr int64_t kQuantizedGemvRowsPerExpert = 32;
 
 /// From this many on, the faster GEMM gains more than it costs to write and read a panel.
-constexpr int64_t kPanelRowsPerExpert = 128;
+constexpr int64_t kPanelRowsPerExpert = 96;
 
 constexpr int64_t kExpertPanelBytes = 384 * kMiB;
 
@@ -41,7 +42,7 @@ ExpertKernel select_kernel(const Experts& op, const Target& target, KernelBuild 
   }
   const bool has_wgmma = has_sm90a(target, build) && op.in.dtype == DType::bf16 &&
                          (is_quantized(op) ? repays_panels(op, op.in.rows) : !op.cache_slots);
-  const int64_t few = has_wgmma ? kGemvRowsPerExpert : 2 * kGemvRowsPerExpert;
+  const int64_t few = is_quantized(op) ? kQuantizedGemvRowsPerExpert : kGemvRowsPerExpert;
   if (!op.saved && op.choices.count() <= few * op.experts()) return ExpertKernel::gemv;
   return has_wgmma ? ExpertKernel::sm90a : ExpertKernel::mma;
 }

@@ -304,6 +304,7 @@ TEST_P(ExpertsTest, TrainsWhenEveryTokenTakesTheSameExperts) {
 
 TEST_P(ExpertsTest, TrainsOnQuantizedExperts) {
   for (const ExpertFormat format : kQuantizedFormats) {
+    check_forward({.tokens = 70, .format = format, .bias = true});
     check_training({.tokens = 41, .hidden = 160, .width = 96, .format = format, .rank = 8});
     check_training({.tokens = 200, .experts = 3, .width = 32, .format = format, .glu = {clamped_swiglu}, .bias = true});
   }

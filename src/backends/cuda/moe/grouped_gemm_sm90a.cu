@@ -163,6 +163,15 @@ struct GluBackwardEpilogue {
     int pair;
   };
 
+  /// Brings the gates and ups of both halves into the L2 cache, a line at a time.
+  __device__ __forceinline__ void prefetch(const RowTile& tile, int first) const {
+    const int line = threadIdx.x % 8, col = first_col(first, line % 4);
+    if (col >= glu.width) return;
+    const int own = glu.gate_col(col) + line / 4 * (glu.interleaved ? min(kPanelCols, glu.width - col) : glu.width);
+    for (int row = tile.begin + Half::row(0); row < tile.end; row += Half::kThreads / 8)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(gate_up[row] + own));
+  }
+
   /// Past the tile's edges it reads nothing.
   __device__ __forceinline__ Inputs fetch(const RowTile& tile, int index, int pass) const {
     Inputs inputs{};
@@ -365,6 +374,7 @@ template <class Epilogue>
 __device__ __forceinline__ void run_epilogue(Shared& shared, const Problem& problem, const Epilogue& epilogue) {
   int halves = 0;
   problem.for_own_tiles([&](const RowTile& tile, int first) {
+    if constexpr (std::is_same_v<Epilogue, GluBackwardEpilogue>) epilogue.prefetch(tile, first);
 #pragma unroll 1
     for (int index = first; index < first + 2; ++index) {
       epilogue.finish(shared.half, tile, index, [&] { shared.half_is_full.wait(halves++); });

@@ -129,7 +129,14 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   extern __shared__ __align__(16) float router_inputs[];
   const int token = blockIdx.y, expert = token_of_warp();
   const T* weight = op.weight[min(expert, router.experts - 1)];
-  if (N > 1 && lane() == 0 && token == 0) prefetch_l2(weight, op.cols * sizeof(T));
+  constexpr int kAtOnce = 12;
+  Pack<T, N> weights[kAtOnce];
+  const auto fetch = [&](int first) {
+#pragma unroll
+    for (int j = 0; j < kAtOnce; ++j) weights[j] = load_raw<N>(weight + min(first + j * kWarp * N, op.cols - N));
+  };
+  fetch(lane() * N);
+  if (N > 1 && threadIdx.x == 0 && op.gain != nullptr) prefetch_l2(op.gain, op.cols * sizeof(T));
   pdl_wait();
   const float bias = op.bias != nullptr && expert < router.experts ? static_cast<float>(op.bias[expert]) : 0;
   float squares = 0;
@@ -142,32 +149,28 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   }
   squares = block_reduce(squares);
   const float factor = op.gain != nullptr ? rsqrtf(squares / op.cols + op.epsilon) : 1;
-  const auto normed = [&](int col) {
-    const Floats<N> x = load_raw<N>(router_inputs + col);
-    Pack<T, N> rounded;
+  T* normed = reinterpret_cast<T*>(router_inputs + op.cols);
+  for (int col = threadIdx.x * N; col < op.cols; col += blockDim.x * N) {
+    Floats<N> x = load_raw<N>(router_inputs + col);
 #pragma unroll
-    for (int i = 0; i < N; ++i) rounded[i] = static_cast<T>(x[i] * factor);
-    return rounded;
-  };
-  constexpr int kAtOnce = 12;
+    for (int i = 0; i < N; ++i) x[i] *= factor;
+    store<N>(normed + col, x);
+    if (op.normed && blockIdx.x == 0) store<N>(op.normed[token] + col, x);
+  }
+  __syncthreads();
   float sum = 0;
   for (int first = lane() * N; first < op.cols; first += kAtOnce * kWarp * N) {
-    Pack<T, N> weights[kAtOnce];
-#pragma unroll
-    for (int j = 0; j < kAtOnce; ++j) weights[j] = load_raw<N>(weight + min(first + j * kWarp * N, op.cols - N));
+    if (first >= kAtOnce * kWarp * N) fetch(first);
 #pragma unroll
     for (int j = 0; j < kAtOnce; ++j) {
       if (first + j * kWarp * N >= op.cols) break;
-      const Floats<N> x = widen(normed(first + j * kWarp * N)), w = widen(weights[j]);
+      const Floats<N> x = load<N>(normed + first + j * kWarp * N), w = widen(weights[j]);
 #pragma unroll
       for (int i = 0; i < N; ++i) sum += x[i] * w[i];
     }
   }
   sum = warp_reduce(sum);
   if (lane() == 0 && expert < router.experts) router.logits[token][expert] = sum + bias;
-  for (int col = (blockIdx.x * blockDim.x + threadIdx.x) * N; op.normed && col < op.cols;
-       col += gridDim.x * blockDim.x * N)
-    store_raw(op.normed[token] + col, normed(col));
   if (is_last_block(counters + token, gridDim.x) && threadIdx.x < kWarp)
     router.route(token, router_inputs, reinterpret_cast<uint32_t*>(router_inputs + router.experts));
 }
@@ -251,7 +254,7 @@ void run(const Context& context, const FusedRouter& op) {
   const Tensor& logits = op.route.logits;
   const Grid grid{{blocks_for(logits.cols, kWarps), static_cast<unsigned>(logits.rows)},
                   kWarps * kWarp,
-                  std::max(op.in.cols, 2 * logits.cols) * sizeof(float)};
+                  2 * std::max(op.in.cols, logits.cols) * sizeof(float)};
   with_packs(logits.dtype, in_packs(op.in.cols, op.in, op.normed, op.weight, op.norm_weight), [&]<class T, int N>() {
     const RouterInputs<T> inputs{.normed = op.normed,
                                  .weight = op.weight,
