@@ -27,6 +27,7 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(layers_to_transform))
         .def_rw(FIELD(rank_pattern))
         .def_rw(FIELD(alpha_pattern))
+        .def_rw(FIELD(trainable_token_indices))
         .def_rw(FIELD(modules_to_save));
   }
   {
@@ -56,6 +57,9 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(tokenizer_size))
         .def_rw(FIELD(quantization))
         .def_rw(FIELD(max_input_length))
+        .def_rw(FIELD(scalar_head))
+        .def_rw(FIELD(pad_token))
+        .def_rw(FIELD(vocab_size))
         .def_rw(FIELD(config_overrides))
         .def_rw(FIELD(tensors))
         .def_rw(FIELD(adapter_tensors));

@@ -23,11 +23,12 @@ std::function<void()> signal_poller() {
 void make_hooks(Hooks* self, const Listener& listener, const decltype(Hooks::on_checkpoint)& on_checkpoint,
                 const decltype(Hooks::reward)& reward, const decltype(Hooks::judge)& judge,
                 const decltype(Hooks::tools)& tools, const decltype(Hooks::on_advantages)& on_advantages,
-                const decltype(Hooks::evaluate_set)& evaluate_set) {
+                const decltype(Hooks::evaluate_set)& evaluate_set, const decltype(Hooks::rollouts)& rollouts) {
   const auto on_event = [listener](Event event, Metrics& metrics, TrainerControl& control) {
     metrics = listener(event, metrics, &control);
   };
-  new (self) Hooks{on_event, on_checkpoint, reward, judge, tools, on_advantages, signal_poller(), {}, evaluate_set};
+  new (self)
+      Hooks{on_event, on_checkpoint, reward, judge, tools, on_advantages, signal_poller(), rollouts, evaluate_set};
 }
 
 void bind_training_options(nb::module_& module) {
@@ -41,6 +42,7 @@ void bind_training_options(nb::module_& module) {
         .def_rw(FIELD(num_train_epochs))
         .def_rw(FIELD(max_steps))
         .def_rw(FIELD(shuffle))
+        .def_rw(FIELD(streaming))
         .def_rw(FIELD(dataloader_drop_last))
         .def_rw(FIELD(seed))
         .def_rw(FIELD(data_seed))
@@ -82,6 +84,7 @@ void bind_training_options(nb::module_& module) {
         .def_rw(FIELD(truncation_mode))
         .def_rw(FIELD(packing))
         .def_rw(FIELD(packing_strategy))
+        .def_rw(FIELD(loss_type))
         .def_rw(FIELD(eval_packing))
         .def_rw(FIELD(neftune_noise_alpha));
   }
@@ -92,6 +95,7 @@ void bind_training_options(nb::module_& module) {
         .def_rw(FIELD(sampling))
         .def_rw(FIELD(reward_names))
         .def_rw(FIELD(reward_weights))
+        .def_rw(FIELD(given_rollouts))
         .def_rw(FIELD(reward_models))
         .def_rw(FIELD(share_prompts));
   }
@@ -114,6 +118,18 @@ void bind_training_options(nb::module_& module) {
         .def_rw(FIELD(disable_dropout));
   }
   {
+    using Bound = EntropyOptions;
+    nb::class_<Bound>(module, "EntropyOptions")
+        .def(nb::init<>())
+        .def_rw(FIELD(top_entropy_quantile))
+        .def_rw(FIELD(entropy_coef))
+        .def_rw(FIELD(use_adaptive_entropy))
+        .def_rw(FIELD(entropy_coef_min))
+        .def_rw(FIELD(entropy_coef_max))
+        .def_rw(FIELD(entropy_coef_delta))
+        .def_rw(FIELD(entropy_target));
+  }
+  {
     using Bound = GrpoOptions;
     nb::class_<Bound, GroupOptions>(module, "GrpoOptions")
         .def(nb::init<>())
@@ -121,6 +137,14 @@ void bind_training_options(nb::module_& module) {
         .def_rw(FIELD(multi_objective_aggregation))
         .def_rw(FIELD(loss_type))
         .def_rw(FIELD(importance_sampling_level))
+        .def_rw(FIELD(off_policy_mask_threshold))
+        .def_rw(FIELD(sapo_temperature_pos))
+        .def_rw(FIELD(sapo_temperature_neg))
+        .def_rw(FIELD(vespo_k_pos))
+        .def_rw(FIELD(vespo_k_neg))
+        .def_rw(FIELD(vespo_lambda_pos))
+        .def_rw(FIELD(vespo_lambda_neg))
+        .def_rw(FIELD(entropy))
         .def_rw(FIELD(delta))
         .def_rw(FIELD(use_bias_correction_kl));
   }
@@ -152,6 +176,7 @@ void bind_training_options(nb::module_& module) {
         .def_rw(FIELD(loss_type))
         .def_rw(FIELD(loss_weights))
         .def_rw(FIELD(beta))
+        .def_rw(FIELD(discopop_tau))
         .def_rw(FIELD(label_smoothing))
         .def_rw(FIELD(precompute_ref_log_probs))
         .def_rw(FIELD(disable_dropout))
@@ -168,6 +193,26 @@ void bind_training_options(nb::module_& module) {
         .def_rw(FIELD(undesirable_weight))
         .def_rw(FIELD(per_device_eval_batch_size))
         .def_rw(FIELD(precompute_ref_log_probs))
+        .def_rw(FIELD(disable_dropout));
+  }
+  {
+    using Bound = RewardOptions;
+    nb::class_<Bound>(module, "RewardOptions")
+        .def(nb::init<>())
+        .def_rw(FIELD(max_length))
+        .def_rw(FIELD(center_rewards_coefficient))
+        .def_rw(FIELD(disable_dropout))
+        .def_rw(FIELD(share_prompts));
+  }
+  {
+    using Bound = DistillationOptions;
+    nb::class_<Bound>(module, "DistillationOptions")
+        .def(nb::init<>())
+        .def_rw(FIELD(teacher))
+        .def_rw(FIELD(sampling))
+        .def_rw(FIELD(beta))
+        .def_rw(FIELD(max_prompt_length))
+        .def_rw(FIELD(max_completion_length))
         .def_rw(FIELD(disable_dropout));
   }
   {
@@ -217,6 +262,8 @@ void bind_hooks(nb::module_& module) {
         .def_rw(FIELD(should_evaluate))
         .def_rw(FIELD(should_save));
   }
+  nb::class_<GivenRollout>(module, "GivenRollout")
+      .def(nb::init<Tokens, Tokens, std::vector<bool>>(), nb::arg("prompt"), nb::arg("completion"), nb::arg("is_own"));
   nb::enum_<Event>(module, "Event")
       .value("train_begin", Event::train_begin)
       .value("epoch_begin", Event::epoch_begin)
@@ -230,7 +277,7 @@ void bind_hooks(nb::module_& module) {
   nb::class_<Hooks>(module, "Hooks")
       .def("__init__", &make_hooks, nb::arg("on_event"), nb::arg("on_checkpoint"), nb::arg("reward").none(),
            nb::arg("judge") = nb::none(), nb::arg("tools") = nb::none(), nb::arg("on_advantages") = nb::none(),
-           nb::arg("evaluate_set") = nb::none());
+           nb::arg("evaluate_set") = nb::none(), nb::arg("rollouts") = nb::none());
 }
 
 void bind_data(nb::module_& module) {
@@ -250,7 +297,15 @@ void bind_data(nb::module_& module) {
         .def_ro(FIELD(dropped), nb::rv_policy::copy);
   }
   nb::class_<Pair>(module, "Pair")
-      .def(nb::init<Tokens, Tokens, Tokens>(), nb::arg("prompt"), nb::arg("chosen"), nb::arg("rejected"));
+      .def(nb::init<Tokens, Tokens, Tokens, double>(), nb::arg("prompt"), nb::arg("chosen"), nb::arg("rejected"),
+           nb::arg("margin") = 0.0);
+  {
+    using Bound = Prediction;
+    nb::class_<Bound>(module, "Prediction")
+        .def_ro(FIELD(tokens), nb::rv_policy::copy)
+        .def_ro(FIELD(labels), nb::rv_policy::copy)
+        .def_ro(FIELD(values), nb::rv_policy::copy);
+  }
   nb::class_<Unpaired>(module, "Unpaired")
       .def(nb::init<Tokens, Tokens, bool>(), nb::arg("prompt"), nb::arg("completion"), nb::arg("label"));
 }
@@ -282,6 +337,8 @@ void bind_trainer(nb::module_& module) {
   add_factory(trainer, "rloo", &Trainer::rloo);
   add_factory(trainer, "kto", &Trainer::kto);
   add_factory(trainer, "orpo", &Trainer::orpo);
+  add_factory(trainer, "reward", &Trainer::reward);
+  add_factory(trainer, "distillation", &Trainer::distillation);
   trainer.def("engine", &Trainer::engine)
       .def("state", &Trainer::state, nb::rv_policy::reference_internal)
       .def("preview", &Trainer::preview)
@@ -289,6 +346,7 @@ void bind_trainer(nb::module_& module) {
       .def("check_best_metric", &Trainer::check_best_metric)
       .def("train", &Trainer::train, nb::arg("hooks"), nb::arg("resume_from"),
            nb::arg("on_accepted").none() = nb::none(), WithoutGil())
+      .def("predict", &Trainer::predict, nb::arg("hooks"), nb::arg("data").none(), WithoutGil())
       .def("evaluate", &Trainer::evaluate, nb::arg("hooks"), nb::arg("data").none(), nb::arg("prefix"), WithoutGil());
   module.def("last_checkpoint", &last_checkpoint);
 }

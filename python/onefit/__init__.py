@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from onefit.config.distillation import DistillationConfig
 from onefit.config.dpo import DPOConfig
 from onefit.config.grpo import GRPOConfig
 from onefit.config.kto import KTOConfig
@@ -9,6 +10,7 @@ from onefit.config.lora import LoraConfig, TaskType
 from onefit.config.online_dpo import OnlineDPOConfig
 from onefit.config.orpo import ORPOConfig
 from onefit.config.quantization import BitsAndBytesConfig
+from onefit.config.reward import RewardConfig
 from onefit.config.rloo import RLOOConfig
 from onefit.config.sampling import SamplingParams
 from onefit.config.sft import SFTConfig
@@ -21,22 +23,26 @@ from onefit.llm import LLM
 from onefit.missing import missing_name
 from onefit.models.auto import (
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     AutoPeftModelForCausalLM,
     get_peft_model,
     prepare_model_for_kbit_training,
 )
+from onefit.models.chat_template import clone_chat_template
 from onefit.models.peft import PeftModel
-from onefit.models.reward import AutoModelForSequenceClassification
 from onefit.models.tokenizer import AutoTokenizer
 from onefit.plan import Plan
 from onefit.scripts.arguments import ModelConfig, ScriptArguments, get_peft_config, get_quantization_config
 from onefit.scripts.mixture import DatasetConfig, DatasetMixtureConfig, get_dataset
 from onefit.trainers.callbacks import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState
+from onefit.trainers.distillation import DistillationTrainer
 from onefit.trainers.dpo import DPOTrainer
 from onefit.trainers.grpo import GRPOTrainer
 from onefit.trainers.kto import KTOTrainer
 from onefit.trainers.online_dpo import OnlineDPOTrainer
 from onefit.trainers.orpo import ORPOTrainer
+from onefit.trainers.predictions import EvalPrediction
+from onefit.trainers.reward import RewardTrainer
 from onefit.trainers.rloo import RLOOTrainer
 from onefit.trainers.sft import SFTTrainer
 
@@ -65,8 +71,11 @@ __all__ = [
     "DPOTrainer",
     "DatasetConfig",
     "DatasetMixtureConfig",
+    "DistillationConfig",
+    "DistillationTrainer",
     "DoesNotFit",
     "EarlyStoppingCallback",
+    "EvalPrediction",
     "GRPOConfig",
     "GRPOTrainer",
     "HfArgumentParser",
@@ -88,6 +97,8 @@ __all__ = [
     "RLOOConfig",
     "RLOOTrainer",
     "RequestOutput",
+    "RewardConfig",
+    "RewardTrainer",
     "SFTConfig",
     "SFTTrainer",
     "SamplingParams",
@@ -98,6 +109,7 @@ __all__ = [
     "TrainerControl",
     "TrainerState",
     "TrlParser",
+    "clone_chat_template",
     "get_dataset",
     "get_peft_config",
     "get_peft_model",

@@ -1,5 +1,6 @@
 """vLLM's offline interface."""
 
+import functools
 import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -65,11 +66,17 @@ class LLM:
 
     def _attach(self, engine: Engine, model: Model, overrides: dict[str, Any], *, own_defaults: bool = True) -> None:
         self._engine = engine
-        self._inputs = InputProcessor(engine)
+        self._generates = not model.is_classifier
         self._name = model.name_or_path
         self._defaults_folder = model.folder if own_defaults else None
         self._overrides = overrides
         self._request_ids = itertools.count()
+
+    @functools.cached_property
+    def _inputs(self) -> InputProcessor:
+        if not self._generates:
+            raise OnefitError("A reward model gives values, and cannot generate. Use trainer.predict.")
+        return InputProcessor(self._engine)
 
     @property
     def plan(self) -> Plan:

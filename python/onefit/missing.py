@@ -18,12 +18,13 @@ def by_name(advice: Mapping[str, str]) -> dict[str, str]:
     return {name: text for names, text in advice.items() for name in names.split()}
 
 
-_TRAINERS = "Distillation Reward CPO BCO GKD GOLD PPO PRM NashMD XPO"
+_TRAINERS = "CPO BCO GKD GOLD PPO PRM NashMD XPO"
 _NAMES = by_name(
     {
         " ".join(f"{method}Trainer {method}Config" for method in _TRAINERS.split()): (
-            "Its trainers are SFTTrainer, DPOTrainer, KTOTrainer, ORPOTrainer, GRPOTrainer, RLOOTrainer and "
-            "OnlineDPOTrainer. For this method use TRL, which loads what onefit saves."
+            "Its trainers are SFTTrainer, DPOTrainer, KTOTrainer, ORPOTrainer, GRPOTrainer, RLOOTrainer, "
+            "OnlineDPOTrainer, RewardTrainer and DistillationTrainer. "
+            "For this method use TRL, which loads what onefit saves."
         ),
         "Trainer TrainingArguments": "Use SFTTrainer and SFTConfig, which also take rows of input_ids and labels.",
         "apply_chat_template extract_prompt is_conversational is_conversational_from_value maybe_apply_chat_template "
@@ -35,8 +36,8 @@ _NAMES = by_name(
         "GenerationConfig TextIteratorStreamer TextStreamer set_seed": "That of transformers works here.",
         "pack_dataset": "Set packing=True in SFTConfig.",
         "prepare_multimodal_messages AutoProcessor AutoModelForImageTextToText FastVisionModel": "It reads only text.",
-        "clone_chat_template setup_chat_format get_chat_template": (
-            "Set chat_template_path in SFTConfig, or tokenizer.chat_template. No token can be added to a model."
+        "setup_chat_format get_chat_template": (
+            "Set chat_template_path in SFTConfig, or use clone_chat_template, or set tokenizer.chat_template."
         ),
         "create_reference_model SyncRefModelCallback": (
             "The reference is the model before its first step. To move it, set sync_ref_model=True in the config."

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "base/json.h"
-#include "checkpoint/inventory.h"
 #include "checkpoint/load.h"
 #include "checkpoint/naming.h"
+#include "checkpoint/new_weights.h"
 #include "checkpoint/passthrough.h"
 #include "io/staged_path.h"
 #include "model/state_dict.h"
@@ -15,8 +15,12 @@
 namespace onefit {
 namespace {
 
-/// PEFT adds a copy of the frozen head when the head is a target, and loads it over the base's.
-constexpr const char* kHeadCopy = "base_model.model.lm_head.base_layer.weight";
+/// When the embedding or the head is a target, or was resized, PEFT adds copies of both and loads them over the base's.
+constexpr const char* kCopyEndings[] = {".weight", ".base_layer.weight", ".token_adapter.base_layer.weight"};
+
+/// With them come these, which only repeat other tensors.
+constexpr const char* kRepeatedEndings[] = {".original_module.weight", ".modules_to_save.weight",
+                                            ".token_adapter.trainable_tokens_original"};
 
 std::string without_peft_prefix(const std::string& name) {
   return name.starts_with(kPeftPrefix) ? name.substr(kPeftPrefix.size()) : name;
@@ -76,6 +80,7 @@ const std::set<std::string> kUnderstoodFields{
     "rank_pattern",
     "alpha_pattern",
     "modules_to_save",
+    "trainable_token_indices",
 };
 
 void read_selection(const JsonFile& config, const char* key, std::vector<std::string>& names, std::string& pattern) {
@@ -159,6 +164,41 @@ std::vector<std::pair<std::string, T>> read_overrides(const JsonFile& config, co
   return overrides;
 }
 
+/// A list is for the embedding.
+std::map<std::string, Tokens> read_tokens(const JsonFile& config) {
+  const char* key = "trainable_token_indices";
+  if (!config.is_on(key)) return {};
+  if (!config.object()[key].is_object()) return {{"", config.get<Tokens>(key)}};
+  const JsonFile table(concat(config.origin(), ": ", key), config.object()[key]);
+  std::map<std::string, Tokens> tokens;
+  for (const auto& [name, value] : table.object().items()) tokens[name] = table.get<Tokens>(name);
+  return tokens;
+}
+
+Json write_tokens(const ModelSpec& spec, const AdapterSpec& adapter) {
+  if (adapter.tokens.empty()) return nullptr;
+  return adapter.tokens.contains(spec.head().name()) ? Json(adapter.tokens) : Json(adapter.tokens.begin()->second);
+}
+
+/// Our base stays as its files have it, so a copy that differs is refused.
+void check_copies(const ModelSpec& model, const AdapterSpec& adapter, const TensorIndex& index) {
+  for (const auto& [module, stored] :
+       {std::pair{&model.embedding(), &model.stored_embedding}, {&model.head(), &model.stored_head}}) {
+    if (!*stored || adapter.whole.contains(module->name())) continue;
+    const auto trained = adapter.tokens.find(model.tied ? model.embedding().name() : module->name());
+    for (const char* ending : kCopyEndings) {
+      const StoredTensor* copy = index.find(concat(kPeftPrefix, module->name(), ending));
+      if (copy == nullptr) continue;
+      require(copy->shape.empty() || copy->shape[0] == model.vocabulary, copy->where(),
+              " has another count of tokens than the ", model.vocabulary,
+              " of this base. Call resize_token_embeddings on the base first, as for training.");
+      require(is_copy_of(model, *copy, **stored, trained == adapter.tokens.end() ? Tokens() : trained->second),
+              copy->where(), " differs from the ", model.is_head(*module) ? "head" : "embedding",
+              " of this base. Use the base that it was trained on, or merge it with PEFT.");
+    }
+  }
+}
+
 std::string escape_dots(const std::string& name) {
   std::string escaped;
   for (const char letter : name) escaped += letter == '.' ? std::string("\\.") : std::string(1, letter);
@@ -216,6 +256,7 @@ LoraOptions read_adapter_config(const fs::path& folder) {
   options.rank_pattern = read_overrides<int>(config, "rank_pattern");
   options.alpha_pattern = read_overrides<double>(config, "alpha_pattern");
   options.modules_to_save = config.get<std::vector<std::string>>("modules_to_save", {});
+  options.trainable_token_indices = read_tokens(config);
   const char* layers = "layers_to_transform";
   const bool one_layer = config.has(layers) && config.object()[layers].is_number();
   options.layers_to_transform =
@@ -227,11 +268,6 @@ AdapterSpec read_adapter(const ModelSpec& model, const fs::path& folder, const s
   const LoraOptions options = read_adapter_config(folder);
   const Naming ours = Naming::of({model.embedding().name()});
   const AdapterFile file(model, folder, entries);
-  if (const StoredTensor* copy = file.index.find(kHeadCopy); copy != nullptr && model.stored_head) {
-    constexpr float kBf16Rounding = 0x1p-7F;  // the base may have been opened in another dtype
-    require(have_same_values(*copy, *model.stored_head, kBf16Rounding), copy->where(),
-            " differs from the head of this base. Use the base that it was trained on, or merge it with PEFT.");
-  }
 
   // The settings name modules as the model did that the adapter was trained on.
   ModelSpec trained_on = model;
@@ -243,6 +279,9 @@ AdapterSpec read_adapter(const ModelSpec& model, const fs::path& folder, const s
     adapter.modules[file.naming.rename(name, ours)] = shape;
   for (const std::string& name : std::exchange(adapter.whole, {})) adapter.whole.insert(file.naming.rename(name, ours));
   for (std::string& name : adapter.options.modules_to_save) name = file.naming.rename(name, ours);
+  for (const auto& [name, tokens] : std::exchange(adapter.tokens, {}))
+    adapter.tokens[file.naming.rename(name, ours)] = tokens;
+  check_copies(model, adapter, file.index);
   if (file.tower_tensors > 0)
     adapter.unused.insert(adapter.unused.begin(), concat(file.tower_tensors, " tensors outside the text model"));
   return adapter;
@@ -250,7 +289,12 @@ AdapterSpec read_adapter(const ModelSpec& model, const fs::path& folder, const s
 
 TensorIndex index_adapter(const ModelSpec& model, const std::vector<NamedTensor>& wanted, const fs::path& folder,
                           const std::vector<TensorEntry>& entries) {
-  std::set<std::string> used{kHeadCopy};
+  std::set<std::string> used;
+  for (const ModuleSpec* module : {&model.embedding(), &model.head()}) {
+    for (const char* ending : kCopyEndings) used.insert(concat(kPeftPrefix, module->name(), ending));
+    for (const char* ending : kRepeatedEndings) used.insert(concat(kPeftPrefix, module->name(), ending));
+  }
+  if (model.tied) used.insert(concat(kPeftPrefix, model.head().name(), ".token_adapter.trainable_tokens_delta"));
   for (const NamedTensor& named : wanted) used.insert(named.name);
   TensorIndex index = AdapterFile(model, folder, entries).index;
   for (const auto& [name, stored] : index.tensors) {
@@ -279,12 +323,14 @@ void write_adapter_config(const Model& model, const ModelOptions& source, const 
     parameters.push_back(name);
     shapes[name] = shape;
   }
+  Json base = describe_base(model.config());
+  if (model.spec().stored_vocabulary > 0) base["vocab_size"] = model.spec().vocabulary;
   write_json(folder / kAdapterConfig,
              {{"peft_type", "LORA"},
-              {"task_type", "CAUSAL_LM"},
+              {"task_type", model.spec().task == Task::reward ? "SEQ_CLS" : "CAUSAL_LM"},
               {"base_model_name_or_path", source.name},
               {"revision", source.revision.empty() ? Json() : Json(source.revision)},
-              {"auto_mapping", describe_base(model.config())},
+              {"auto_mapping", base},
               {"inference_mode", true},
               {"r", adapter.options.r},
               {"lora_alpha", adapter.options.lora_alpha},
@@ -297,6 +343,7 @@ void write_adapter_config(const Model& model, const ModelOptions& source, const 
               {"alpha_pattern", write_overrides(shapes, &LoraShape::alpha, adapter.options.lora_alpha)},
               {"modules_to_save", modules_to_save(model.spec(), adapter)},
               {"target_parameters", parameters},
+              {"trainable_token_indices", write_tokens(model.spec(), adapter)},
               {"target_modules", target_list(model.spec(), adapter)}});
 }
 

@@ -20,7 +20,7 @@ AdapterSpec read_adapter(const ModelSpec& model, const fs::path& folder, const s
 TensorIndex index_adapter(const ModelSpec& model, const std::vector<NamedTensor>& wanted, const fs::path& folder,
                           const std::vector<TensorEntry>& entries = {});
 
-/// Writes adapter_config.json, which also records the base's name, revision and quantisation.
+/// Writes adapter_config.json, which also records the base's name, revision, quantisation and new size.
 void write_adapter_config(const Model& model, const ModelOptions& source, const fs::path& folder);
 
 }  // namespace onefit

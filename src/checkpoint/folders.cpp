@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "checkpoint/load.h"
+#include "checkpoint/new_weights.h"
 #include "checkpoint/passthrough.h"
 #include "checkpoint/replace.h"
 #include "checkpoint/stream.h"
@@ -99,15 +100,28 @@ Formats stored_formats(const ModelSpec& spec, const TensorIndex& weights) {
   return formats;
 }
 
-void check_base(const Model& model, const ModelOptions& source) {
-  if (const auto index = find_weights(source)) check_tensors(*index, base_tensors(model));
+void check_files(const Model& model, const ModelOptions& source) {
+  if (const auto index = find_weights(source))
+    check_tensors(without_lost_rows(model.spec(), *index), stored_base_tensors(model));
+  if (!source.adapter.empty())
+    index_adapter(model.spec(), adapter_tensors(model), source.adapter, source.adapter_tensors);
 }
 
 void load_base(Device& device, Model& model, const ModelOptions& source, uint64_t seed, const LoadListener& listener) {
   model.set_constants();
   if (source.dummy) return randomise_base(model, seed);
   const std::optional<TensorIndex> index = find_weights(source);
-  load_tensors(device, index ? *index : index_weights(source.folder), base_tensors(model), listener);
+  const TensorIndex kept = without_lost_rows(model.spec(), index ? *index : index_weights(source.folder));
+  load_tensors(device, kept, stored_base_tensors(model), listener);
+  fill_new_weights(model, kept, seed);
+}
+
+void load_frozen(Model& model, const ModelOptions& source, uint64_t seed) {
+  load_base(model.device(), model, source, seed);
+  if (source.adapter.empty()) return;
+  const std::vector<NamedTensor> tensors = adapter_tensors(model);
+  load_tensors(model.device(), index_adapter(model.spec(), tensors, source.adapter, source.adapter_tensors), tensors);
+  refresh_adapter(model);
 }
 
 void prepare_save(const ModelConfig& model_config, const ModelOptions& source, const fs::path& folder, bool whole) {
@@ -127,8 +141,8 @@ void prepare_save(const ModelConfig& model_config, const ModelOptions& source, c
 void write_model(Device& device, const Model& model, const MasterWeights& masters, const fs::path& folder,
                  bool keep_quantized) {
   const ModelConfig& model_config = model.config();
-  // An adapter on a tied head changes the head and not the embedding.
-  const bool tied = model_config.is_tied() && !(model_config.adapter && model.head().lora);
+  // LoRA on a tied head or embedding changes that one alone.
+  const bool tied = model_config.is_tied() && !(model_config.adapter && (model.head().lora || model.embedding().lora));
   const bool dequantizes = !model_config.quantized.empty() && !keep_quantized;
   require(dequantizes || model_config.quantized.empty() || model.spec().shards == 1,
           "A model in shards cannot be saved in four bits. Use save_merged, or open it on one device.");
@@ -186,6 +200,7 @@ void load_trained(Device& device, Model& model, const MasterWeights& masters, co
   }
   const AdapterSpec& own = *model.config().adapter;
   const AdapterSpec stored = select_modules(model.spec(), read_adapter_config(folder));
+  require(stored.tokens == own.tokens, folder.string(), " has other trainable_token_indices than this run.");
   for (const auto& [name, saved] : stored.modules) {
     const LoraShape shape = own.modules.contains(name) ? own.modules.at(name) : saved;
     require(saved == shape, folder.string(), " has r=", saved.rank, " and lora_alpha=", saved.alpha, " for ", name,
@@ -203,7 +218,11 @@ void load_first_masters(const Model& model, const ModelOptions& source, const Ma
   if (!source.adapter.empty()) {
     load_masters(index_adapter(model.spec(), adapter_tensors(model), source.adapter, source.adapter_tensors), masters);
   } else if (const std::optional<TensorIndex> weights = find_weights(source); weights && !source.lora) {
-    load_masters(*weights, masters);
+    MasterWeights stored;
+    for (const MasterWeight& master : masters) {
+      if (auto part = stored_part(model.spec(), master.high)) stored.push_back({master.device, *part, master.low});
+    }
+    load_masters(*weights, stored);
   }
 }
 

@@ -18,12 +18,15 @@ DType stored_dtype(const ModelSpec& spec, const TensorIndex& weights);
 /// The modules that the files hold quantised. Real files leave some dense.
 Formats stored_formats(const ModelSpec& spec, const TensorIndex& weights);
 
-/// Checks the headers of the folder's weights, if it has any.
-void check_base(const Model& model, const ModelOptions& source);
+/// Checks the headers of the folder's weights, if it has any, and those of the saved adapter.
+void check_files(const Model& model, const ModelOptions& source);
 
 /// Fills the zeroed model's base from the folder or, for a dummy, from the seed.
 void load_base(Device& device, Model& model, const ModelOptions& source, uint64_t seed,
                const LoadListener& listener = {});
+
+/// The same, and then its saved adapter if it has one, for a model that is not trained.
+void load_frozen(Model& model, const ModelOptions& source, uint64_t seed);
 
 /// Creates the folder, and checks that a save would harm nothing in it. That is the save of a `whole` model, or else of
 /// an adapter.

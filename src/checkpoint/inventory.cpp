@@ -97,7 +97,7 @@ void refuse_unplaced(const ModelOptions& source, Task task, const ModelSpec& spe
   erase_placed(names, spec, index);
   // Overrides may leave layers out on purpose.
   if (!names.empty() && !source.config_overrides.empty())
-    erase_placed(names, read_model_spec({.folder = source.folder}, task), index);
+    erase_placed(names, read_model_spec({.folder = source.folder, .scalar_head = source.scalar_head}, task), index);
   if (names.empty()) return;
   fail(
       index.origin, " holds the tensor ", *names.begin(),
@@ -130,24 +130,45 @@ bool have_same_values(const TensorEntry& first, const TensorEntry& second, float
   return true;
 }
 
+std::vector<float> mean_row(const TensorEntry& matrix, int64_t first, int64_t count) {
+  MatrixReader reader(matrix);
+  require(reader.is_readable(), matrix.file.string(), ": tensor ", matrix.name, " is no matrix of floats.");
+  const int64_t cols = matrix.shape[1];
+  std::vector<double> sums(cols);
+  const int64_t each = ceil_div(64 * kKiB, cols);
+  for (int64_t done = 0; done < count; done += each) {
+    const int64_t rows = std::min(each, count - done);
+    reader.read(first + done, rows);
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t col = 0; col < cols; ++col) sums[col] += reader.value(row * cols + col);
+    }
+  }
+  std::vector<float> mean(cols);
+  std::ranges::transform(sums, mean.begin(), [count](double sum) { return sum / static_cast<double>(count); });
+  return mean;
+}
+
 ModelSpec read_checked_spec(const ModelOptions& source, Task task, int64_t max_model_len) {
   ModelSpec spec = read_model_spec(source, task, max_model_len);
   const std::optional<TensorIndex> index = find_weights(source);
   if (!index) return spec;
+  task = spec.task;
   const std::string embedding_name = spec.embedding().name() + ".weight";
   const StoredTensor& embedding = index->at(embedding_name);
   require(spec.tied || &embedding != index->find("lm_head.weight"), index->origin, " lacks the tensor ", embedding_name,
           ", which its config calls for.");
   const std::string head_name = spec.head().name() + ".weight";
+  spec.stored_embedding = embedding;
+  spec.has_new_head &= index->find(head_name) == nullptr;
   if (is_stored_quantized(*index, head_name)) {
     spec.tied = false;
-  } else {
+  } else if (!spec.has_new_head) {
     const StoredTensor& head = spec.tied && index->find(head_name) == nullptr ? embedding : index->at(head_name);
     if (spec.tied && &head != &embedding) spec.tied = have_same_values(head, embedding);
     spec.stored_head = head;
   }
   refuse_unplaced(source, task, spec, *index);
-  if (task == Task::language) open_passthrough(spec, source.folder, *index);
+  if (task == Task::language || source.scalar_head) open_passthrough(spec, source.folder, *index);
   return spec;
 }
 

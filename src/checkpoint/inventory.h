@@ -13,4 +13,7 @@ ModelSpec read_checked_spec(const ModelOptions& source, Task task, int64_t max_m
 /// Whether two matrices are equal, to within `tolerance` times each element. It holds a few rows of each at a time.
 bool have_same_values(const TensorEntry& first, const TensorEntry& second, float tolerance = 0);
 
+/// The mean of those rows of a matrix.
+std::vector<float> mean_row(const TensorEntry& matrix, int64_t first, int64_t count);
+
 }  // namespace onefit

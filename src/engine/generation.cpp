@@ -18,6 +18,10 @@ const GenerationSettings& settings_for(const std::vector<Request>& requests, con
   return std::ranges::all_of(requests, fits) ? usual : layout.longest_generation();
 }
 
+void require_language_model(const Job& job) {
+  require(job.model_config.spec.task == Task::language, "A reward model gives values, and cannot generate.");
+}
+
 }  // namespace
 
 void Runtime::end_generation() {
@@ -34,6 +38,7 @@ std::vector<Result> Runtime::generate(const std::vector<Request>& requests, Dist
     const RaisedFlag flag = lock_.mark_generating();
     return sampler_->generate(requests, reported, listener, std::move(continuation));
   }
+  require_language_model(job_);
   const GenerationSettings& settings = settings_for(requests, layout_);
   check_requests(requests, job_.vocabulary, settings);
   load();
@@ -49,6 +54,7 @@ std::vector<Result> Runtime::generate(const std::vector<Request>& requests, Dist
 std::shared_ptr<RequestQueue> Runtime::open_queue() {
   const Turn turn = lock_.take_open();
   if (sampler_) return sampler_->open_queue();
+  require_language_model(job_);
   return std::make_shared<RequestQueue>(job_.vocabulary, layout_.longest_generation(), job_.placement.replicas(),
                                         derive_key(job_.options.seed, Stream::served));
 }

@@ -1,5 +1,7 @@
 #include "engine/identify.h"
 
+#include <bit>
+
 #include "checkpoint/folders.h"
 #include "train/checkpoints/checkpoints.h"
 
@@ -17,6 +19,12 @@ std::string describe_adapter(const ModelOptions& source) {
   return "fingerprint " + fingerprint_tensors(index);
 }
 
+std::string describe_teacher(const ModelOptions& source) {
+  const std::optional<TensorIndex> weights = find_weights(source);
+  return concat(weights ? "fingerprint " + fingerprint_base(read_model_spec(source), *weights) : "dummy",
+                " with the adapter ", describe_adapter(source));
+}
+
 }  // namespace
 
 void add_example(Fingerprint& fingerprint, const Tokens& prompt) { fingerprint.add_all(prompt); }
@@ -28,6 +36,7 @@ void add_example(Fingerprint& fingerprint, const Row& row) {
 
 void add_example(Fingerprint& fingerprint, const Pair& pair) {
   for (const Tokens* part : {&pair.prompt, &pair.chosen, &pair.rejected}) fingerprint.add_all(*part);
+  if (pair.margin != 0) fingerprint.add(std::bit_cast<uint64_t>(pair.margin));
 }
 
 void add_example(Fingerprint& fingerprint, const Unpaired& example) {
@@ -49,6 +58,7 @@ RunIdentity identify_run(const Job& job, const TrainOptions& train, const Method
                                     {"learning_rate", concat(train.learning_rate)},
                                     {"lr_scheduler_type", train.lr_scheduler_type},
                                     {"quantization_config", describe_quantization(job.model_config.quantized)}}};
+  if (job.workload.teacher) identity.settings["the teacher"] = describe_teacher(*job.workload.teacher);
   if (workload.reference || method.precomputes_reference()) {
     identity.settings["the reference model's adapter"] = describe_adapter(job.source);
   } else if (const std::optional<Progress> origin =

@@ -56,7 +56,7 @@ std::shared_ptr<Runtime> Runtime::make(Job job) {
 }
 
 Runtime::Planned Runtime::make_plan(Job& job) const {
-  open_reward_models(job);
+  open_frozen_models(job);
   std::optional<Job> sampling =
       sampler_ ? split_off_generation(job, &sampler_->job_.placement, sampler_->replicas_.committed())
                : split_off_generation(job, nullptr, 0);
@@ -64,14 +64,13 @@ Runtime::Planned Runtime::make_plan(Job& job) const {
   open_drafter(job);
   {
     const DryRun dry_run(job);
-    if (!replicas_.has_weights()) {
-      check_base(dry_run.model(), job.source);
-      if (!job.source.adapter.empty())
-        index_adapter(job.model_config.spec, adapter_tensors(dry_run.model()), job.source.adapter,
-                      job.source.adapter_tensors);
+    if (!replicas_.has_weights()) check_files(dry_run.model(), job.source);
+    if (dry_run.teacher() != nullptr) dry_run.teacher()->check();
+    for (const RewardModel& model : dry_run.reward_models()) {
+      model.check();
+      model.check_length();
     }
-    for (const RewardModel& model : dry_run.reward_models()) model.check();
-    if (job.draft) check_base(*dry_run.draft_model(), job.draft->source);
+    if (job.draft) check_files(*dry_run.draft_model(), job.draft->source);
   }
 
   Planned planned{lay_out_or_refuse(job), nullptr};
@@ -161,6 +160,7 @@ void Runtime::hand_over(Job job) {
   job_.classifiers = std::move(job.classifiers);
   job_.draft = std::move(job.draft);
   job_.model_config.mtp_states = std::move(job.model_config.mtp_states);
+  job_.teacher = std::move(job.teacher);
   job_.generates = job.generates;
   layout_ = std::move(layout);
   sampler_ = std::move(sampler);

@@ -82,12 +82,16 @@ Trainer Trainer::set_up(const ModelOptions& model, const EngineOptions& engine, 
   choose_moments(job, train.adam_8bit);
   TrainOptions global = train;
   global.per_device_train_batch_size *= job.placement.replicas();
+  if (train.streaming)
+    data.stop_at(train.max_steps * global.per_device_train_batch_size * train.gradient_accumulation_steps);
   Fingerprint rows;
   data.observe([&rows](const Item& item) { add_example(rows, item); });
-  std::unique_ptr<Method> method = make(
-      global,
-      {job.vocabulary, job.model_config.spec.max_positions, engine.max_model_len, job.model_config.adapter.has_value()},
-      job.notes);
+  std::unique_ptr<Method> method =
+      make(global,
+           {job.vocabulary, job.model_config.spec.max_positions, engine.max_model_len,
+            job.model_config.adapter.has_value(), model.pad_token.value_or(job.model_config.spec.lookup.padding_token)},
+           job.notes);
+  require(model.scalar_head == method->trains_values(), "Only a reward model is trained with a scalar head.");
   job.workload = method->workload();
   if (train.sync_ref_model) check_syncing(job);
   job.workload.training.value().global_batch = global.per_device_train_batch_size * train.gradient_accumulation_steps;
@@ -167,6 +171,27 @@ Trainer Trainer::orpo(const ModelOptions& model, const EngineOptions& engine, co
                 });
 }
 
+Trainer Trainer::reward(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
+                        const RewardOptions& reward, Feed<Pair> pairs, const std::vector<Pair>& eval_pairs,
+                        const Engine* earlier) {
+  ModelOptions classifier = model;
+  classifier.scalar_head = true;
+  return set_up(classifier, engine, train, earlier, pairs,
+                [&](const TrainOptions& global, const ModelLimits& limits, std::vector<std::string>& notes) {
+                  return make_reward(limits, global, reward, std::move(pairs), eval_pairs, notes);
+                });
+}
+
+Trainer Trainer::distillation(const ModelOptions& model, const EngineOptions& engine, const TrainOptions& train,
+                              const DistillationOptions& distillation, Feed<Tokens> prompts,
+                              std::vector<Tokens> eval_prompts, const Engine* earlier) {
+  return set_up(model, engine, train, earlier, prompts,
+                [&](const TrainOptions& global, const ModelLimits& limits, std::vector<std::string>& notes) {
+                  return make_distillation(limits, global, distillation, std::move(prompts), std::move(eval_prompts),
+                                           notes);
+                });
+}
+
 const TrainerState& Trainer::state() const { return loop_->state(); }
 
 DataPreview Trainer::preview() const { return loop_->preview(); }
@@ -183,6 +208,11 @@ Metrics Trainer::train(const Hooks& hooks, const fs::path& resume_from, const st
 Metrics Trainer::evaluate(const Hooks& hooks, std::optional<Data> data, const std::string& prefix) {
   TrainerContext context(*engine_.runtime_, engine_.hand_overs_, hooks.poll, *loop_);
   return loop_->evaluate(context, hooks, std::move(data), prefix);
+}
+
+std::vector<Prediction> Trainer::predict(const Hooks& hooks, const std::optional<Data>& data) {
+  TrainerContext context(*engine_.runtime_, engine_.hand_overs_, hooks.poll, *loop_);
+  return loop_->predict(context, data);
 }
 
 }  // namespace onefit

@@ -3,6 +3,7 @@
 #include "base/random.h"
 #include "nn/dora.h"
 #include "nn/lora.h"
+#include "nn/token_adapters.h"
 #include "ops/ops.h"
 
 namespace onefit {
@@ -22,6 +23,7 @@ int64_t count_masters(const ModelSpec& spec, const AdapterSpec& adapter) {
         count += rank * (std::max<int64_t>(row.own_experts(), 1) * row.cols + slice.rows) +
                  (adapter.options.use_dora ? padded(slice.rows) : 0);
     }
+    if (adapter.tokens.contains(row.name())) count += padded(std::ssize(adapter.tokens.at(row.name())) * row.cols);
   }
   return count;
 }
@@ -77,14 +79,23 @@ Parameter take_lora_masters(Model& model) {
       first_row += slice.rows;
     }
   }
+  for (Module& module : model.modules()) {
+    if (const auto found = adapter.tokens.find(module.spec->name()); found != adapter.tokens.end())
+      module.trained_rows = make_trained_rows(next(std::ssize(found->second), module.spec->cols), found->second);
+    if (model.config().is_tied_head(*module.spec)) module.trained_rows = model.embedding().trained_rows;
+  }
   return all;
 }
 
 void init_adapter(const Model& model, uint64_t seed) {
   if (!model.config().adapter) return;
   for (const Module& module : model.modules()) {
+    read_trained_rows(model.device(), module);
     if (!module.lora) continue;
-    init_lora(model.device(), module, seed, model.config().adapter->options.gaussian_start);
+    const bool is_embedding = &module == &model.embedding();
+    init_lora(model.device(), module, seed, is_embedding || model.config().adapter->options.gaussian_start);
+    if (const LoraSlice& slice = module.lora->slices.front(); is_embedding)  // to a deviation of one
+      model.device().run(Copy{slice.a.value, slice.a.value, static_cast<float>(slice.shape.rank)});
     refresh_gains(model.device(), module, true);
   }
 }
@@ -92,11 +103,14 @@ void init_adapter(const Model& model, uint64_t seed) {
 void refresh_adapter(const Model& model) {
   if (!model.config().adapter) return;
   Device& device = model.device();
-  device.replay(kRefreshGraph, [&] {
+  const auto refresh = [&] {
     for (const Module& module : model.modules()) {
       if (module.lora) refresh_lora(device, *module.lora);
+      write_trained_rows(device, module);
     }
-  });
+  };
+  // A device has one graph for this, and may have frozen models beside the trained one.
+  model.config().trainable ? device.replay(kRefreshGraph, refresh) : refresh();
   for (const Module& module : model.modules()) refresh_gains(device, module);
 }
 

@@ -162,6 +162,41 @@ std::set<std::string> select_whole(const ModelSpec& model, const std::vector<std
   return whole;
 }
 
+/// As PEFT does for the task SEQ_CLS, whose list has the names that any model's head may have.
+void save_scalar_head(const ModelSpec& model, std::vector<std::string>& modules_to_save) {
+  std::erase_if(modules_to_save,
+                [&](const std::string& name) { return name == "classifier" || name == model.head().name(); });
+  modules_to_save.push_back(model.head().name());
+}
+
+void select_tokens(const ModelSpec& model, AdapterSpec& adapter) {
+  const std::string& embedding = model.embedding().name();
+  const std::string& head = model.head().name();
+  for (const auto& [ending, tokens] : adapter.options.trainable_token_indices) {
+    const bool is_head = ending == head && model.task == Task::language;
+    require(is_head || ending.empty() || ends_with_module(embedding, ending), "trainable_token_indices names \"",
+            ending, "\", but only the rows of ", embedding, " and lm_head can be trained.");
+    const std::string& name = is_head ? head : embedding;
+    require(!adapter.whole.contains(name) && !adapter.modules.contains(name), "trainable_token_indices is for ", name,
+            ", which is also in modules_to_save or target_modules. Name it in only one.");
+    const std::set<int32_t> distinct(tokens.begin(), tokens.end());
+    require(!tokens.empty() && distinct.size() == tokens.size(),
+            "trainable_token_indices must list some tokens, and none twice.");
+    require(*distinct.begin() >= 0 && *distinct.rbegin() < model.vocabulary,
+            "trainable_token_indices must be from 0 to ", model.vocabulary - 1,
+            ". For new tokens, call resize_token_embeddings first.");
+    adapter.tokens[name] = tokens;
+  }
+  if (adapter.tokens.empty() || !model.tied || adapter.whole.contains(embedding)) return;
+  // PEFT cannot put both on one module.
+  require(!adapter.whole.contains(head) && !adapter.modules.contains(head),
+          "This model's head is its embedding, so trainable_token_indices trains its rows too. Leave lm_head out of ",
+          "modules_to_save and target_modules, or name both in modules_to_save.");
+  require(!adapter.tokens.contains(head) || adapter.tokens[head] == adapter.tokens[embedding],
+          "This model's head is its embedding, so trainable_token_indices must be the same for both. Give one list.");
+  adapter.tokens.erase(head);
+}
+
 LoraShape shape_of(int rank, double alpha, bool rslora) {
   require(rank >= 1 && rank <= 4096, "r must be from 1 to 4096, not ", rank, ".");
   require(std::abs(alpha) < 1e30, "lora_alpha must be finite.");
@@ -250,7 +285,8 @@ void check_targets(const ModelSpec& model, const LoraOptions& given) {
             describe_choices(model));
   }
   for (const std::string& parent : options.modules_to_save)
-    require(names_a_parent(model, parent), "modules_to_save: no module is called \"", parent, "\".");
+    require(names_a_parent(model, parent) || (model.task == Task::reward && parent == "classifier"),
+            "modules_to_save: no module is called \"", parent, "\".");
   for (const int layer : options.layers_to_transform) {
     require(has_layer(model, layer), "layers_to_transform names layer ", layer, ", but the model has ",
             model.layers.size(), ".");
@@ -273,6 +309,7 @@ AdapterSpec select_modules(const ModelSpec& model, LoraOptions options) {
   Overrides ranks("rank_pattern", options.rank_pattern, options.r);
   Overrides alphas("alpha_pattern", options.alpha_pattern, options.lora_alpha);
   const std::vector<int>& layers = options.layers_to_transform;
+  if (model.task == Task::reward) save_scalar_head(model, options.modules_to_save);
   std::set<std::string> whole = select_whole(model, options.modules_to_save);
 
   std::map<std::string, LoraShape> selected;
@@ -285,8 +322,10 @@ AdapterSpec select_modules(const ModelSpec& model, LoraOptions options) {
       const bool wanted =
           all_linear ? module.kind == ModuleKind::linear && !model.is_head(module) : targets.matches(slice.name);
       if (!wanted || excluded.matches(slice.name) || whole.contains(slice.name)) continue;
-      require(module.kind == ModuleKind::linear, "target_modules selects ", slice.name,
-              ", but LoRA is built for linear modules only. Name it in modules_to_save to train all of it.");
+      require(module.kind == ModuleKind::linear || (&module == &model.embedding() && !options.use_dora),
+              "target_modules selects ", slice.name,
+              ", but LoRA is built for linear modules only, and without DoRA for ",
+              "the token embedding. Name it in modules_to_save to train all of it.");
       selected[slice.name] = shape_of(ranks.of(slice.name), alphas.of(slice.name), options.use_rslora);
     }
   }
@@ -313,7 +352,9 @@ AdapterSpec select_modules(const ModelSpec& model, LoraOptions options) {
     names_a_parent(model, parent) ? options.modules_to_save.push_back(parent)
                                   : unused.push_back(entry("modules_to_save", parent));
   }
-  return {std::move(options), std::move(selected), std::move(whole), {}, std::move(unused)};
+  AdapterSpec adapter{std::move(options), std::move(selected), std::move(whole), {}, std::move(unused)};
+  select_tokens(model, adapter);
+  return adapter;
 }
 
 }  // namespace onefit

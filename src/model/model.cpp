@@ -108,7 +108,8 @@ Module Model::take_module(const ModuleSpec& row) {
   Module module{&row};
   if (row.bias)
     module.bias.value = arena.take(Purpose::weights, compute_dtype, 1, row.kind == ModuleKind::norm ? row.cols : rows);
-  if (ranks > 0 && dtype == compute_dtype && !spec().is_head(row) && !is_quantized(config_, row)) {
+  if (ranks > 0 && dtype == compute_dtype && !spec().is_head(row) && !spec().is_token_table(row) &&
+      !is_quantized(config_, row)) {
     take_with_margins(arena, module, dtype, ranks);
   } else {
     module.weight = take_weight(row, dtype);

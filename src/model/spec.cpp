@@ -14,6 +14,10 @@ void add_end_tokens(const JsonFile& config, std::vector<int32_t>& tokens) {
   for (const int32_t token : config.get<std::vector<int32_t>>("eos_token_id")) tokens.push_back(token);
 }
 
+Json& text_fields(Json& config) {
+  return config.value("text_config", Json()).is_object() ? config["text_config"] : config;
+}
+
 /// The overrides are for the language model, if the file describes more than that.
 JsonFile overridden(const JsonFile& config, const std::string& text) {
   if (text.empty()) return config;
@@ -22,13 +26,34 @@ JsonFile overridden(const JsonFile& config, const std::string& text) {
   changes.erase("text_config");
   changes.update(given.get<Json::object_t>("text_config", {}));
   Json whole = config.object();
-  Json& fields = whole.value("text_config", Json()).is_object() ? whole["text_config"] : whole;
+  Json& fields = text_fields(whole);
   // Files have either of two names for RoPE's settings, and only the newer holds its base.
   if (changes.contains("rope_parameters")) fields.erase("rope_scaling");
   if (const Json::json_pointer base("/rope_parameters/rope_theta"); fields.contains(base))
     fields["rope_theta"] = Json(fields[base]);
   fields.update(changes);
   return {config.origin() + " with hf_overrides", whole};
+}
+
+ModelSpec describe_resized(const JsonFile& config, Task task, int64_t max_model_len, int64_t vocab_size) {
+  ModelSpec stored = describe_family(config, task, max_model_len);
+  if (vocab_size == 0 || vocab_size == stored.vocabulary) return stored;
+  require(!stored.per_layer, "A model with per-layer embeddings cannot be resized. Rename some of its unused tokens.");
+  Json fields = config.object();
+  text_fields(fields)["vocab_size"] = vocab_size;
+  ModelSpec spec = describe_family({config.origin() + ", resized", fields}, task, max_model_len);
+  spec.stored_vocabulary = stored.vocabulary;
+  return spec;
+}
+
+/// Only in the saved config. As in TRL, the row of the embedding that gets no gradient stays the same.
+void set_pad_token(ModelSpec& spec, int32_t token) {
+  for (std::string* text : {&spec.config, &spec.wrapper_config}) {
+    if (text->empty()) continue;
+    Json fields = Json::parse(*text);
+    text_fields(fields)["pad_token_id"] = token;
+    *text = fields.dump();
+  }
 }
 
 }  // namespace
@@ -52,8 +77,12 @@ int ModelSpec::first_stateless_layer() const {
 }
 
 ModelSpec read_model_spec(const ModelOptions& source, Task task, int64_t max_model_len) {
-  const JsonFile config = overridden(JsonFile(source.folder / "config.json"), source.config_overrides);
-  ModelSpec spec = describe_family(config, task, max_model_len);
+  const JsonFile given = overridden(JsonFile(source.folder / "config.json"), source.config_overrides);
+  const std::optional<JsonFile> converted = source.scalar_head ? as_classifier(given) : std::nullopt;
+  const JsonFile& config = converted ? *converted : given;
+  ModelSpec spec = describe_resized(config, source.scalar_head ? Task::reward : task, max_model_len, source.vocab_size);
+  spec.has_new_head = converted.has_value();
+  if (source.pad_token) set_pad_token(spec, *source.pad_token);
   spec.declared_quantization = declared_quantization(config);
   const auto weights = config.get<std::string>("transformers_weights", "model.safetensors");
   if (weights != "model.safetensors" && weights != "model.safetensors.index.json")
@@ -70,7 +99,7 @@ ModelSpec read_model_spec(const ModelOptions& source, Task task, int64_t max_mod
   }
 
   add_end_tokens(text, spec.end_tokens);
-  if (const auto path = source.folder / "generation_config.json"; exists(path)) {
+  if (const auto path = source.folder / "generation_config.json"; exists(path) && spec.task == Task::language) {
     const JsonFile generation(path);
     spec.generation_config = generation.object().dump();
     add_end_tokens(generation, spec.end_tokens);
@@ -82,7 +111,7 @@ void shard_model(ModelSpec& spec, int shards) {
   if (shards == 1) return;
   spec.shards = shards;
   for (ModuleSpec& module : spec.table) {
-    if (spec.is_token_table(module) || spec.is_head(module))
+    if (spec.is_token_table(module) || (spec.is_head(module) && spec.task == Task::language))
       module.make_column_parallel({{module.rows(), round_up(ceil_div(module.rows(), shards), kVocabularyStep)}});
   }
   for (Layer& layer : spec.layers) {

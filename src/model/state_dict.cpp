@@ -24,6 +24,10 @@ void append(NamedTensors& tensors, const Module& module, std::string_view prefix
 /// Where one of the two is sharded, every shard has a part of the other's gradient.
 NamedTensors named_lora(const ModuleSpec& module, const std::string& slice, const AxisSharding& row_sharding,
                         const Tensor& a, const Tensor& b) {
+  if (module.kind == ModuleKind::embedding) {
+    return {{.name = concat(kPeftPrefix, slice, ".lora_embedding_B"), .tensor = a, .is_transposed = true},
+            {.name = concat(kPeftPrefix, slice, ".lora_embedding_A"), .tensor = b, .is_transposed = true}};
+  }
   const auto name = [&slice](char matrix) { return concat(kPeftPrefix, slice, ".lora_", matrix, ".weight"); };
   return {
       {.name = name('A'),
@@ -54,6 +58,10 @@ NamedTensors named_expert_lora(const AdapterSpec& adapter, const ModuleSpec& mod
 NamedTensors lora_tensors(const Model& model) {
   NamedTensors tensors;
   for (const Module& module : model.modules()) {
+    if (module.trained_rows && !model.config().is_tied_head(*module.spec)) {
+      tensors.push_back({concat(kPeftPrefix, module.spec->name(), ".token_adapter.trainable_tokens_delta"),
+                         module.trained_rows->all.value});
+    }
     if (!module.lora) continue;
     for (const LoraSlice& slice : module.lora->slices) {
       if (slice.experts > 0) {
@@ -136,6 +144,8 @@ std::vector<Trainable> trainables(const Model& model) {
     const ModuleSpec& spec = *module.spec;
     const int layer = spec.follows_layers ? static_cast<int>(config.spec.layers.size()) : spec.layer;
     if (config.adapter && module.lora) runs[0].buckets.emplace_back(layer, bucket_of(*module.lora));
+    if (module.trained_rows && !config.is_tied_head(spec))
+      runs[0].buckets.emplace_back(layer, module.trained_rows->all.grad);
     if (!module.weight_grad || config.is_tied_head(spec)) continue;
     runs.push_back({.parameter = {module.weight.matrix(), module.weight_grad},
                     .decays = (spec.kind != ModuleKind::norm || spec.is_bare) && !spec.name().ends_with("_bias"),

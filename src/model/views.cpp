@@ -1,5 +1,7 @@
 #include "model/views.h"
 
+#include <utility>
+
 #include "ops/ops.h"
 
 namespace onefit {
@@ -25,6 +27,10 @@ Model frozen_copy(Model model) {
     return t ? model.device().arena().take(Purpose::reference, t.dtype, t.rows, t.cols) : t;
   };
   for (Module& module : model.modules()) {
+    if (std::exchange(module.trained_rows, std::nullopt)) {
+      const bool is_tied = model.config().is_tied_head(*module.spec);
+      module.weight = is_tied ? model.embedding().weight : Weight(like(module.weight.matrix()));
+    }
     if (module.lora) {
       const Lora trained = *module.lora;
       Lora& own = module.lora.emplace();

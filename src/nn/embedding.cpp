@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "nn/token_adapters.h"
 #include "ops/ops.h"
 
 namespace onefit {
@@ -22,12 +23,15 @@ Value& embed_tokens(const NnContext& context, const Module& table, const Embeddi
     device.run(GatherRows{out.data, table.weight.matrix(), tokens, is_noisy, table.spec->first_row(shard)});
   });
   if (is_sharded) device.sum_over_shards(out.data);
+  add_embedding_lora(device, table, out.data, tokens);
   const auto scale = [&device, factor = spec.scale * spec.stream_scale * spec.multiplier](const Tensor& t) {
     if (factor != 1) device.run(Copy{t, t, factor});
   };
   scale(out.data);
   context.tape.record(out, {}, [=, &device, &table, &out] {
     scale(out.grad);
+    add_embedding_gradients(device, table, out.grad, tokens, spec.padding_token);
+    if (!table.weight_grad) return;
     table.weight_grad.clear_stale(device);
     device.for_shards([&](int shard) {
       device.run(ScatterRows{table.weight_grad, out.grad, tokens, spec.padding_token, table.spec->first_row(shard)});

@@ -30,6 +30,7 @@ Footprint DryRun::streaming() {
     run_dummy_load(state_.model);
     if (draft_model() != nullptr) run_dummy_load(*draft_model());
     refresh_adapter(state_.model);
+    if (teacher() != nullptr) teacher()->run_dummy_load();
     run_dummy_save(state_.model, optimizer ? optimizer->state_tensors() : std::vector<NamedTensor>());
   });
 }
@@ -46,7 +47,7 @@ Footprint DryRun::update() {
 Footprint DryRun::rewards() {
   return measure([this] {
     for (const RewardModel& model : reward_models()) {
-      run_dummy_load(model.model());
+      model.run_dummy_load();
       model.run_dummy();
     }
   });

@@ -25,6 +25,7 @@ class DryRun {
 
   /// With no memory behind them.
   const Model& model() const { return state_.model; }
+  const FrozenModel* teacher() const { return state_.auxiliary.value().teacher(); }
   const std::deque<RewardModel>& reward_models() const { return state_.auxiliary.value().reward_models(); }
 
   /// The host memory that `ReplicaState` holds.

@@ -15,8 +15,8 @@ void keep(bool kept, const auto&... what) {
 
 bool is_same_adapter(const std::optional<AdapterSpec>& a, const std::optional<AdapterSpec>& b) {
   if (!a || !b) return !a && !b;
-  return a->modules == b->modules && a->whole == b->whole && a->options.lora_dropout == b->options.lora_dropout &&
-         a->options.use_dora == b->options.use_dora;
+  return a->modules == b->modules && a->whole == b->whole && a->tokens == b->tokens &&
+         a->options.lora_dropout == b->options.lora_dropout && a->options.use_dora == b->options.use_dora;
 }
 
 }  // namespace
@@ -37,6 +37,8 @@ Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, Eng
   Job job = open_job(model, options, true, &earlier.placement);
   keep(job.model_config.weight_dtype == held.weight_dtype, "its dtype must be ", name_of(held.weight_dtype));
   keep(model.folder == earlier.source.folder, "its model must be ", earlier.source.name);
+  keep(job.model_config.spec.task == held.spec.task, "it cannot change the kind of head");
+  keep(job.model_config.spec.vocabulary == held.spec.vocabulary, "it cannot resize the embedding");
   keep(is_same_adapter(job.model_config.adapter, held.adapter), "it cannot add, drop or change an adapter");
   keep(job.model_config.quantized == held.quantized, "its quantization_config must be the same");
   keep(job.model_config.spec.max_positions == held.spec.max_positions,

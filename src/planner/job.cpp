@@ -19,8 +19,8 @@ constexpr int64_t kLeastUsefulLength = 256;
 /// A full batch gets KV pages for sequences of this length; longer ones run fewer at a time.
 constexpr int64_t kTypicalLength = 4096;
 
-ModelConfig read_model_config(const ModelOptions& model, int64_t max_model_len = 0) {
-  ModelConfig model_config{read_checked_spec(model, Task::language, max_model_len), {}};
+ModelConfig read_model_config(const ModelOptions& model, int64_t max_model_len = 0, Task task = Task::language) {
+  ModelConfig model_config{read_checked_spec(model, task, max_model_len), {}};
   add_end_tokens(model_config.spec, model);
   require(!model.lora || model.adapter.empty(), "Give either a new adapter or a saved one, not both.");
   if (model.lora) {
@@ -80,14 +80,25 @@ void add_end_tokens(ModelSpec& spec, const ModelOptions& model) {
   }
 }
 
-void open_reward_models(Job& job) {
-  for (const ModelOptions& source : job.workload.reward_models) {
-    require(!source.lora && source.adapter.empty(), "The reward model ", source.folder.string(),
-            " cannot have an adapter. Merge it first.");
-    Classifier& classifier =
-        job.classifiers.emplace_back(Classifier{source, {read_checked_spec(source, Task::reward)}});
-    choose_dtypes(classifier.model_config, source, job.placement);
-  }
+void open_frozen_models(Job& job) {
+  const auto open = [&job](ModelOptions source, Task task) {
+    require(!source.lora, source.folder.string(), " is not trained here, so it cannot have a new adapter.");
+    source.scalar_head = task == Task::reward && !source.adapter.empty();  // The adapter then brings the head.
+    FrozenSource frozen{source, read_model_config(source, 0, task)};
+    choose_dtypes(frozen.model_config, source, job.placement);
+    return frozen;
+  };
+  for (const ModelOptions& source : job.workload.reward_models) job.classifiers.push_back(open(source, Task::reward));
+  if (!job.workload.teacher) return;
+  job.teacher = open(*job.workload.teacher, Task::language);
+  check_sharding(job);
+  const ModelSpec& spec = job.teacher->model_config.spec;
+  require(spec.vocabulary >= job.vocabulary.sampled, "The teacher has ", spec.vocabulary, " tokens, and the student ",
+          job.vocabulary.sampled, ". Distillation needs two models with one tokenizer.");
+  const int64_t length = job.workload.training.value().length;
+  require(length <= spec.max_positions, "The teacher has ", spec.max_positions,
+          " positions, but a prompt with a completion of full length has ", length,
+          " tokens. Set max_model_len=", spec.max_positions, ".");
 }
 
 std::optional<Job> split_off_generation(Job& job, const Placement* earlier, int64_t inherited) {
@@ -130,7 +141,8 @@ Job open_job(const ModelOptions& model, const EngineOptions& options, bool train
   job.model_config.slots = choose_slots(options, job.model_config);
   require_one_of("kv_cache_dtype", options.kv_cache_dtype, {"auto", "fp8", "fp8_e4m3"});
   job.model_config.fp8_cache = options.kv_cache_dtype != "auto";
-  job.grows = !trainable;
+  job.generates = spec.task == Task::language;
+  job.grows = !trainable && job.generates;
   job.weight_seed = options.seed;
   choose_dtypes(job);
   job.vocabulary = make_vocabulary(spec, model);

@@ -11,7 +11,8 @@
 
 namespace onefit {
 
-struct Classifier {
+/// A model that a trainer only runs: a reward model, or a teacher.
+struct FrozenSource {
   ModelOptions source;
   ModelConfig model_config;
 };
@@ -30,11 +31,12 @@ struct Job {
   Vocabulary vocabulary;
   Workload workload;
   std::vector<std::string> notes;
-  std::vector<Classifier> classifiers{};  ///< The workload's reward models.
-  uint64_t weight_seed = 0;               ///< Of dummy weights.
-  bool generates = true;                  ///< False if another device does that for it.
-  bool grows = false;                     ///< Whether it takes KV pages only as requests need them.
-  bool inherits = false;                  ///< Whether an earlier job has settled the model config.
+  std::vector<FrozenSource> classifiers{};  ///< The workload's reward models,
+  std::optional<FrozenSource> teacher{};    ///< and its teacher.
+  uint64_t weight_seed = 0;                 ///< Of dummy weights.
+  bool generates = true;                    ///< False if another device does that for it, and for a reward model.
+  bool grows = false;                       ///< Whether it takes KV pages only as requests need them.
+  bool inherits = false;                    ///< Whether an earlier job has settled the model config.
   std::optional<DraftModel> draft{};
 };
 
@@ -49,8 +51,8 @@ Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, Eng
 /// Has the optimiser keep its moments in 8 bits, or in 32.
 void choose_moments(Job& job, bool compact);
 
-/// Reads the configs of the workload's reward models.
-void open_reward_models(Job& job);
+/// Reads the configs of the workload's reward models and teacher.
+void open_frozen_models(Job& job);
 
 /// If `generation_device` names another device, moves the job's generation into a job for that one. An earlier such job
 /// has `inherited` bytes in the placement `earlier`.
@@ -64,6 +66,9 @@ void choose_dtypes(ModelConfig& model_config, const ModelOptions& source, const 
 
 /// The same for all of a job's models.
 void choose_dtypes(Job& job);
+
+/// Refuses what is not built for `tensor_parallel_size`.
+void check_sharding(const Job& job);
 
 /// Makes the tokenizer's end tokens end generation, also in the saved generation config.
 void add_end_tokens(ModelSpec& spec, const ModelOptions& model);

@@ -32,6 +32,11 @@ void choose_formats(ModelConfig& config, const ModelOptions& source, const std::
     require(!config.adapter || !config.adapter->whole.contains(name), "modules_to_save names ", name,
             ", which the files hold quantised.");
   }
+  const std::string& head = config.spec.head().name();
+  const bool changes_rows =
+      config.spec.stored_vocabulary > 0 || (config.adapter && config.adapter->tokens.contains(head));
+  require(!changes_rows || !config.quantized.contains(head), "A quantised ", head,
+          " cannot be resized, or have trainable_token_indices.");
   if (config.spec.shards > 1) check_quantized_shards(config);
 }
 
@@ -77,12 +82,25 @@ void choose_dtypes(ModelConfig& model_config, const ModelOptions& source, const 
 
 void choose_dtypes(Job& job) {
   choose_dtypes(job.model_config, job.source, job.placement);
-  for (Classifier& classifier : job.classifiers)
+  for (FrozenSource& classifier : job.classifiers)
     choose_dtypes(classifier.model_config, classifier.source, job.placement);
+  if (job.teacher) choose_dtypes(job.teacher->model_config, job.teacher->source, job.placement);
+  check_sharding(job);
   if (!job.draft) return;
   job.draft->source.dtype = job.source.dtype;
   job.draft->source.prefers_fp16 = job.source.prefers_fp16;
   choose_dtypes(job.draft->model_config, job.draft->source, job.placement);
+}
+
+void check_sharding(const Job& job) {
+  if (job.placement.shards() == 1) return;
+  require(!job.teacher,
+          "Distillation does not go with tensor_parallel_size. Several devices can each hold both models.");
+  const std::optional<AdapterSpec>& adapter = job.model_config.adapter;
+  require(
+      !adapter || (adapter->tokens.empty() && !adapter->modules.contains(job.model_config.spec.embedding().name())),
+      "trainable_token_indices and LoRA on the embedding do not go with tensor_parallel_size. Name the embedding in ",
+      "modules_to_save, or merge the adapter.");
 }
 
 }  // namespace onefit

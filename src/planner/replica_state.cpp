@@ -10,10 +10,12 @@ AuxiliaryModels::AuxiliaryModels(Device& device, const Model& policy, const Job&
     : device_(device), policy_(policy), bottom_(device.arena().top()), scope_(device.arena()), draft_(job.draft) {
   if (job.workload.training && job.workload.training->reference) {
     // New LoRA adds nothing yet, so the base alone is the policy at the start.
-    const bool is_new = job.source.lora && job.source.lora->modules_to_save.empty() && job.placement.inherited() == 0;
+    const bool is_new = job.source.lora && job.source.lora->modules_to_save.empty() &&
+                        job.source.lora->trainable_token_indices.empty() && job.placement.inherited() == 0;
     reference_.emplace(is_new ? without_lora(policy) : frozen_copy(policy));
   }
-  for (const Classifier& classifier : job.classifiers) {
+  if (job.teacher) teacher_.emplace(device, *job.teacher, Purpose::teacher);
+  for (const FrozenSource& classifier : job.classifiers) {
     reward_models_.emplace_back(device, classifier, job.workload.generation.most_length);
   }
   if (!draft_) return;
@@ -26,6 +28,7 @@ void AuxiliaryModels::fill(uint64_t seed) {
   Arena& arena = device_.arena();
   if (arena.top() > bottom_) device_.run(Fill{arena.range(bottom_, arena.top())});
   if (reference_) copy_trained(*reference_, policy_);
+  if (teacher_) teacher_->load(++seed);
   for (RewardModel& model : reward_models_) model.load(++seed);
   if (draft_) load_base(device_, *draft_model_, draft_->source, ++seed);
 }
@@ -37,7 +40,13 @@ ReplicaState::ReplicaState(std::unique_ptr<Backend> backend, const Target& targe
 }
 
 Replica ReplicaState::replica() {
-  return {device, model, optimizer.value(), auxiliary.value().reference(), offload.get()};
+  const FrozenModel* teacher = auxiliary.value().teacher();
+  return {device,
+          model,
+          optimizer.value(),
+          auxiliary.value().reference(),
+          offload.get(),
+          teacher != nullptr ? &teacher->model() : nullptr};
 }
 
 void ReplicaState::clear(int64_t top) {

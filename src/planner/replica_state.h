@@ -20,6 +20,7 @@ class AuxiliaryModels {
   void fill(uint64_t seed);
 
   const Model* reference() const { return reference_ ? &*reference_ : nullptr; }
+  const FrozenModel* teacher() const { return teacher_ ? &*teacher_ : nullptr; }
   const std::deque<RewardModel>& reward_models() const { return reward_models_; }
   const Model* draft_model() const { return draft_model_ ? &*draft_model_ : nullptr; }
 
@@ -29,6 +30,7 @@ class AuxiliaryModels {
   int64_t bottom_;
   Arena::Scope scope_;
   std::optional<Model> reference_;
+  std::optional<FrozenModel> teacher_;
   std::deque<RewardModel> reward_models_;
   std::optional<DraftModel> draft_;
   std::optional<Model> draft_model_;

@@ -3,22 +3,17 @@
 
 #include <vector>
 
-#include "planner/job.h"
+#include "planner/frozen_model.h"
 
 namespace onefit {
 
-class RewardModel {
+class RewardModel : public FrozenModel {
  public:
   /// Takes memory for the weights, and runs no op. `policy_length` is the most tokens in a sequence of the policy.
-  RewardModel(Device& device, Classifier classifier, int64_t policy_length);
-  RewardModel(const RewardModel&) = delete;
-  RewardModel& operator=(const RewardModel&) = delete;
-  ~RewardModel() = default;
+  RewardModel(Device& device, FrozenSource classifier, int64_t policy_length);
 
-  const Model& model() const { return model_; }
-
-  void check() const;
-  void load(uint64_t seed);
+  /// Refuses a run whose sequences it could not take.
+  void check_length() const;
 
   /// The most tokens in a sequence. A longer one is refused.
   int64_t length() const { return length_; }
@@ -34,8 +29,6 @@ class RewardModel {
                    std::vector<double>& values) const;
 
   Device& device_;
-  Classifier classifier_;
-  Model model_;
   int64_t length_;
 };
 

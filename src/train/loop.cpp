@@ -425,6 +425,11 @@ Metrics Loop::evaluate(TrainContext& context, const Hooks& hooks, std::optional<
   return metrics;
 }
 
+std::vector<Prediction> Loop::predict(TrainContext& context, const std::optional<Data>& data) {
+  const std::scoped_lock lock(mutex_);
+  return method_->predict(context, data);
+}
+
 void Loop::log(const Hooks& hooks, Metrics& metrics) {
   metrics["epoch"] = state().epoch;
   control_.should_log = false;

@@ -32,6 +32,7 @@ class Loop {
   Metrics train(TrainContext& context, const Hooks& hooks, const fs::path& resume_from,
                 const std::function<void()>& on_accepted);
   Metrics evaluate(TrainContext& context, const Hooks& hooks, std::optional<Data> data, const std::string& prefix);
+  std::vector<Prediction> predict(TrainContext& context, const std::optional<Data>& data);
 
  private:
   void adopt(Progress progress);

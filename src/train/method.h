@@ -89,6 +89,9 @@ class Method {
   /// Whether `begin` scores with the starting weights, which a resumed run then needs though it holds no reference.
   virtual bool precomputes_reference() const { return false; }
 
+  /// Whether it is for a model with a scalar head.
+  virtual bool trains_values() const { return false; }
+
   /// Called at the start of each run, before the weights of its `checkpoint` are read. That is empty if there is none.
   virtual void begin(TrainContext& /*context*/, const std::filesystem::path& /*checkpoint*/) {}
 
@@ -105,6 +108,10 @@ class Method {
   /// Over `data`, or over the method's own.
   virtual Metrics evaluate(TrainContext& context, const Hooks& hooks, const Assignment& assignment,
                            std::optional<Data> data) = 0;
+
+  virtual std::vector<Prediction> predict(TrainContext& /*context*/, const std::optional<Data>& /*data*/) {
+    fail(name(), " makes no predictions. Use evaluate, or generate.");
+  }
 };
 
 }  // namespace onefit

@@ -8,8 +8,9 @@ namespace onefit {
 std::vector<Group> find_groups(const std::vector<TrainingSequence>& sequences) {
   std::vector<Group> groups;
   for (int64_t index = 0; index < std::ssize(sequences); ++index) {
-    const auto& [row, weight, name, noise] = sequences[index];
-    expect(!name || noise == 0, "no noise in a group");
+    const Row* row = sequences[index].row;
+    const std::optional<int64_t>& name = sequences[index].group;
+    expect(!name || sequences[index].noise == 0, "no noise in a group");
     if (!name) {
       groups.push_back({index, 0, {length_of(*row)}});
       continue;
@@ -64,6 +65,8 @@ MicroBatch::MicroBatch(const std::vector<TrainingSequence>& sequences, std::span
                         static_cast<float>(alpha / std::sqrt(length_of(row)))});
     }
     auto experts = row.routed_experts.begin();  // a shared prompt has no target
+    const std::span<const float> bonuses = sequences[index].entropy_weights;
+    size_t target = 0;  // A parent segment has none.
     for (auto position = static_cast<int32_t>(begin); position < end; ++position) {
       const int32_t label = position + 1 < length_of(row) ? label_at(row, position + 1) : kNoLabel;
       const bool counts = label != kNoLabel;
@@ -74,6 +77,7 @@ MicroBatch::MicroBatch(const std::vector<TrainingSequence>& sequences, std::span
         targets.push_back(counts ? label : 0);
         wanted_dropout_keys.push_back(dropout_keys.back());
         weights.push_back(counts ? static_cast<float>(sequences[index].weight) : 0);
+        if (!bonuses.empty()) entropy_weights.push_back(counts ? bonuses[target++] : 0);
         owners.push_back(counts ? index : kNoSequence);
       }
       tokens.push_back(row.input_ids[position]);

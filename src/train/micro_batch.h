@@ -49,7 +49,8 @@ struct MicroBatch {
   std::vector<int32_t> wanted, targets;
   std::vector<uint32_t> wanted_dropout_keys;
   std::vector<float> weights;
-  std::vector<int64_t> owners;  ///< The sequence whose target the row predicts. This stays on the host.
+  std::vector<float> entropy_weights;  ///< Empty unless the sequences have them.
+  std::vector<int64_t> owners;         ///< The sequence whose target the row predicts. This stays on the host.
 };
 
 }  // namespace onefit

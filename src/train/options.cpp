@@ -40,6 +40,9 @@ void check_options(const TrainOptions& options) {
   check_amount("num_train_epochs", options.num_train_epochs);
   require(options.max_steps > 0 || (options.max_steps < 0 && options.num_train_epochs > 0),
           "The run has no steps. Set max_steps above 0, or leave it at -1 and set num_train_epochs above 0.");
+  require(!options.streaming || options.max_steps > 0,
+          "train_dataset is a stream, which has no length. Set max_steps, or make a list of it.");
+  if (options.streaming) check_amount("max_steps", static_cast<double>(options.max_steps));
 
   check_amount("learning_rate", options.learning_rate);
   check_amount("warmup_steps", options.warmup_steps);

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/parallel.h"
+#include "model/heads/scalar.h"
 #include "model/state_dict.h"
 #include "ops/ops.h"
 #include "train/micro_batch.h"
@@ -26,6 +27,7 @@ class Pass {
         settings_(settings),
         offload_(replica.offload),
         model_(model_of(replica, scorer)),
+        teacher_(replica.teacher),
         sequences_(sequences),
         distribution_(distribution),
         scores_(scores),
@@ -63,6 +65,27 @@ class Pass {
     }
   }
 
+  /// For sequences in no group, and settings that gather no targets.
+  std::vector<Tokens> predict(const std::function<void()>& poll) {
+    std::vector<Tokens> predictions(sequences_.size());
+    const std::vector<Group> groups = find_groups(sequences_);
+    for (const std::vector<Part>& parts : split_groups(groups, settings_)) {
+      if (poll) poll();
+      const Arena::Scope scope(device_.arena());
+      const MicroBatch micro(sequences_, parts, false, dropout_key_);
+      StagingBuffer staging(device_);
+      const Batch batch = pack(staging, micro);
+      staging.send();
+      const ForwardPass forward(model_, batch, false, settings_.recompute, offload_);
+      const Tokens all = likeliest_tokens(forward, distribution_.vocabulary, settings_.head_rows);
+      for (auto next = all.begin(); const Part& part : parts) {
+        predictions[part.group->first].assign(next, next + part.group->rows[0]);
+        next += part.group->rows[0];
+      }
+    }
+    return predictions;
+  }
+
  private:
   static const Model& model_of(const Replica& replica, Scorer scorer) {
     expect(scorer == Scorer::policy || replica.reference != nullptr, "the reference that the workload asked for");
@@ -77,26 +100,40 @@ class Pass {
     RoutedBatch routed(model_, settings_);
     StagingBuffer staging(device_);
     Batch batch = pack(staging, micro);
+    Batch plain = batch;  // for the teacher
+    plain.dropout_keys = plain.wanted_dropout_keys = {};
     batch.on_gradients = on_gradients;
     const Tensor targets = staging.add(micro.targets, settings_.tokens);
     const Tensor weights = staging.add(scaled(micro.weights), settings_.tokens);
     routed.stage(staging, micro, learning_ || (is_policy_ && routing_ != nullptr && routing_->counts_scoring()), batch);
+    const Tensor bonuses = staging.add(scaled(micro.entropy_weights), settings_.tokens);
     staging.send();
     routed.begin(micro, is_policy_);
 
+    std::optional<ForwardPass> taught;
+    if (teacher_ != nullptr)
+      taught.emplace(*teacher_, plain, false, RecomputePolicy{0, 0, settings_.recompute.mlp_tile});
+    Scoring scoring{.scores = scores, .targets = targets, .teacher = taught ? &*taught : nullptr};
     ForwardPass forward(model_, batch, learning_, settings_.recompute, offload_);
     if (loss_hook_) {
-      score_targets(forward, {scores, targets}, distribution_, settings_.head_rows);
+      run_head(forward, scoring);
       keep(micro, device_.download<TokenScore>(scores));
       device_.upload(weights, scaled(weigh(micro)));
     }
-    score_targets(forward, {scores, targets, learning_ ? weights : Tensor{}}, distribution_, settings_.head_rows);
+    if (learning_) scoring.weights = weights;
+    if (learning_ && bonuses.rows > 0) scoring.entropy_weights = bonuses;
+    run_head(forward, scoring);
     // Asked for before the backward pass, so that the host prepares what follows while that runs.
     Download<TokenScore> coming = loss_hook_ ? Download<TokenScore>() : device_.download<TokenScore>(scores);
     routed.balance(micro, balancing_weight_ > 0 ? scaled({static_cast<float>(balancing_weight_)})[0] : 0, batch);
     if (learning_) forward.backward();
     routed.report(micro, routing_);
     if (coming) keep(micro, std::move(coming));
+  }
+
+  void run_head(const ForwardPass& forward, const Scoring& scoring) const {
+    if (model_.spec().task == Task::reward) return score_values(forward, scoring, settings_.head_rows);
+    score_targets(forward, scoring, distribution_, settings_.head_rows);
   }
 
   Batch pack(StagingBuffer& staging, const MicroBatch& micro) const {
@@ -150,6 +187,7 @@ class Pass {
   const StepSettings& settings_;
   std::byte* offload_;
   const Model& model_;
+  const Model* teacher_;
   const std::vector<TrainingSequence>& sequences_;
   Distribution distribution_;
   SequenceScores& scores_;
@@ -274,6 +312,16 @@ SequenceScores score_sequences(const Learner& learner, Scorer scorer, const std:
   require(learner.loss_scale == nullptr || are_finite(scores),
           "The forward pass gave log-probabilities that are not finite. ", kOverflowAdvice);
   return scores;
+}
+
+std::vector<Tokens> predict_tokens(const Learner& learner, const Rows& rows, int64_t vocabulary) {
+  std::vector<TrainingSequence> sequences(rows.size());
+  std::ranges::transform(rows, sequences.begin(), [](const Row& row) { return TrainingSequence{&row}; });
+  StepSettings settings = learner.settings;
+  settings.gather_targets = false;
+  SequenceScores unused;
+  return Pass(learner.replicas.front(), settings, Scorer::policy, sequences, {vocabulary}, unused)
+      .predict(learner.poll);
 }
 
 ScoreTotals& ScoreTotals::add(const ScoreTotals& other) {

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "model/heads/language.h"
@@ -34,6 +35,7 @@ struct Replica {
   Optimizer& optimizer;
   const Model* reference = nullptr;  ///< The policy as it was before any training, if the workload asked for it.
   std::byte* offload = nullptr;      ///< Host memory for the settings' offloaded layers.
+  const Model* teacher = nullptr;    ///< If there is one, the policy is scored against it. See `Scoring::teacher`.
 };
 
 class RoutingMeter;
@@ -68,9 +70,11 @@ struct TrainingSequence {
   double weight = 0;
   std::optional<int64_t> group{};  ///< Neighbours with the same one share the prompt that they have in common.
   double noise = 0;                ///< NEFTune's alpha. Not for a group, whose prompt has one embedding for all.
+  std::span<const float>
+      entropy_weights{};  ///< None, or one for each target: of its entropy, as `weight` is of its logprob.
 };
 
-/// For each sequence, a score for each of its targets.
+/// For each sequence, a score for each of its targets. A scalar head gives its value as the `logprob`.
 using SequenceScores = std::vector<std::vector<TokenScore>>;
 
 /// For an objective whose weights depend on the log-probabilities: gives a weight for each target of a sequence. The
@@ -86,6 +90,9 @@ SequenceScores add_gradients(const Learner& learner, const std::vector<TrainingS
 /// Only scores them, under the learner's model or its reference, with no dropout.
 SequenceScores score_sequences(const Learner& learner, Scorer scorer, const std::vector<TrainingSequence>& sequences,
                                Distribution distribution);
+
+/// For each row, the likeliest token after each of its own.
+std::vector<Tokens> predict_tokens(const Learner& learner, const Rows& rows, int64_t vocabulary);
 
 /// Sums over targets.
 struct ScoreTotals {

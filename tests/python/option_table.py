@@ -46,6 +46,8 @@ TRAINERS = {
     onefit.GRPOConfig: trl.GRPOConfig,
     onefit.RLOOConfig: trl.RLOOConfig,
     onefit.OnlineDPOConfig: trl.experimental.online_dpo.OnlineDPOConfig,
+    onefit.RewardConfig: trl.RewardConfig,
+    onefit.DistillationConfig: trl.DistillationConfig,
 }
 HEAD = """# Every option
 

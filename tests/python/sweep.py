@@ -18,6 +18,7 @@ import tiny
 import torch
 import transformers
 from packing import is_projection
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 import onefit
@@ -45,6 +46,8 @@ _MOST_TOKENS = 6000
 _MOST_BUDGET = 6 * GIB
 _MOST_EXPERTS = 12
 _GROUP = 4  # GRPO's completions for a prompt
+_COPIES = {"grpo": _GROUP, "rloo": _GROUP, "dpo": 2, "kto": 2, "orpo": 2, "reward": 2}  # of a row
+_NO_CLASSIFIER = ("gemma4_text", "granite", "lfm2")
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,14 @@ class Job:
         turn, index = divmod(seed, len(SHAPES))
         shape, method = SHAPES[index], list(METHODS)[(turn + index) % len(METHODS)]
         config = transformers.AutoConfig.from_pretrained(MODELS / shape).get_text_config()
+        method = "sft" if method == "reward" and config.model_type in _NO_CLASSIFIER else method
         weights = choose.choice([each for each in WEIGHTS if each != "full" or config.hidden_size <= _WIDEST_IN_FULL])
         longest = 60 if narrow else min(2000, config.max_position_embeddings - 48)
         lengths = []
         for _ in range(choose.choice((1, 2, 3, 5, 8, 16, 24))):
             short = round(math.exp(choose.uniform(math.log(2), math.log(longest))))
             length = choose.choice((short, short, choose.randint(2, longest), choose.choice((2, longest))))
-            if (sum(lengths) + length) * {"grpo": _GROUP, "dpo": 2}.get(method, 1) <= _MOST_TOKENS or not lengths:
+            if (sum(lengths) + length) * _COPIES.get(method, 1) <= _MOST_TOKENS or not lengths:
                 lengths.append(length)
         half = random.Random(-seed - 1).choice(("bfloat16", "bfloat16", "float16"))
         return cls(
@@ -210,7 +214,9 @@ class Trial:
         def with_budget(budget):
             quantization = {"qlora": NF4, "fp8": {"quant_method": "fp8"}}.get(self.job.weights)
             folder = self.folder / ("packed" if self.job.weights == "grouped" else "model")
-            model = onefit.AutoModelForCausalLM.from_pretrained(folder, quantization_config=quantization)
+            is_reward = self.job.method == "reward"
+            auto = onefit.AutoModelForSequenceClassification if is_reward else onefit.AutoModelForCausalLM
+            model = auto.from_pretrained(folder, quantization_config=quantization)
             if self.adapter:
                 model = onefit.PeftModel.from_pretrained(model, self.adapter, is_trainable=True)
             return make(model, device=self.device, dtype=self.job.dtype, memory_budget=budget, wait_for_memory=120)
@@ -228,17 +234,24 @@ class Trial:
         options |= {"train_dataset": rows, "per_device_train_batch_size": batch_size, "output_dir": self.folder / "out"}
         with self.planned(lambda model, **placement: trainer_class(model, **options, **placement)) as trainer:
             trainer.train()
+        self.trainer = trainer
         return oracle.our_gradients(self.folder / "out", self.job.steps)
 
     def gradient_of(self, terms):
         """For a model, the gradient of -sum(weight * logprob) over each (ids, start, weight)."""
+        return self.gradient_of_losses(
+            lambda model: (-weight * self.logprobs(model, ids, start).sum() for ids, start, weight in terms),
+            max(abs(weight) for *_, weight in terms),
+        )
 
+    def gradient_of_losses(self, losses, largest_weight):
+        """The same for the sum of `losses(model)`."""
         # A loss scale, without which fp16's gradient would underflow and so widen the tolerance.
-        scale = 2.0 ** -math.ceil(math.log2(max(abs(weight) for *_, weight in terms)))
+        scale = 2.0 ** -math.ceil(math.log2(largest_weight))
 
         def gradient(model):
-            for ids, start, weight in terms:
-                (-scale * weight * self.logprobs(model, ids, start).sum()).backward()
+            for loss in losses(model):
+                (scale * loss).backward()
             return {name: each / scale for name, each in oracle.torch_gradients(model).items()}
 
         return gradient
@@ -253,37 +266,146 @@ def _sft(trial):
     return ours, trial.gradient_of([(ids, 1, 1 / targets) for ids in trial.ids])
 
 
+def _pairs(trial):
+    choose = random.Random(trial.job.seed)
+    pairs = []
+    for ids in trial.ids:
+        split = choose.randint(1, len(ids) - 1)
+        rejected = choose.choices(range(trial.config.vocab_size), k=choose.randint(1, len(ids) - split))
+        pairs.append({"prompt": ids[:split], "chosen": ids[split:], "rejected": rejected})
+    return pairs
+
+
+def _opposed(pairs, slope):
+    sides = (("chosen", slope), ("rejected", -slope))
+    return [(pair["prompt"] + pair[side], len(pair["prompt"]), weight) for pair in pairs for side, weight in sides]
+
+
+def _ending_at_random(trial):
+    bias = {trial.config.eos_token_id: math.log(trial.config.vocab_size / 12)}
+    return {"max_completion_length": 40, "generation_kwargs": {"logit_bias": bias}}
+
+
 def _dpo(trial):
     """The policy still equals the reference, where the slope of the sigmoid loss is half of beta.
 
     The oracle takes the margin as zero, while onefit's two passes round apart, by a nat or so in 2,000 tokens. Beta is
     small so that this does not pass for an error of the gradient; a wrong reference would still show.
     """
-    choose, beta = random.Random(trial.job.seed), 0.01
-    pairs = []
-    for ids in trial.ids:
-        split = choose.randint(1, len(ids) - 1)
-        rejected = choose.choices(range(trial.config.vocab_size), k=choose.randint(1, len(ids) - split))
-        pairs.append({"prompt": ids[:split], "chosen": ids[split:], "rejected": rejected})
+    pairs, beta = _pairs(trial), 0.01
     ours = trial.train(onefit.DPOTrainer, pairs, len(pairs), max_length=None, beta=beta)
-    slope = beta / 2 / len(pairs)
-    sides = (("chosen", slope), ("rejected", -slope))
-    return ours, trial.gradient_of(
-        [(pair["prompt"] + pair[side], len(pair["prompt"]), weight) for pair in pairs for side, weight in sides]
-    )
+    return ours, trial.gradient_of(_opposed(pairs, beta / 2 / len(pairs)))
 
 
-def _grpo(trial):
-    """The oracle is given the completions that onefit sampled, which end at random."""
+def _kto(trial):
+    """As in DPO, but each side is a row, whose loss has a slope of a quarter of beta."""
+    pairs, beta = _pairs(trial), 0.01
+    ours = trial.train(onefit.KTOTrainer, pairs, 2 * len(pairs), beta=beta)
+    return ours, trial.gradient_of(_opposed(pairs, beta / 4 / (2 * len(pairs))))
+
+
+def _orpo(trial):
+    pairs, beta = _pairs(trial), 0.5
+    ours = trial.train(onefit.ORPOTrainer, pairs, len(pairs), beta=beta)
+    targets = sum(len(ids) - 1 for ids in trial.ids)
+
+    def losses(model):
+        for pair in pairs:
+            chosen, rejected = (trial.logprobs(model, pair["prompt"] + pair[side]) for side in ("chosen", "rejected"))
+            means = torch.stack([each[len(pair["prompt"]) - 1 :].mean() for each in (chosen, rejected)])
+            log_odds = means - (-means.exp()).log1p()
+            yield -chosen.sum() / targets - beta * (log_odds[0] - log_odds[1]).sigmoid().log() / len(pairs)
+
+    return ours, trial.gradient_of_losses(losses, 1 / targets)
+
+
+def _reward(trial):
+    """A wide margin makes the loss's slope one. The oracle puts onefit's head on the inputs of the language model's."""
+    pairs = [pair | {"margin": 40} for pair in _pairs(trial)]
+    for pair in pairs:  # Zero is padding.
+        pair |= {side: [token or 1 for token in pair[side]] for side in ("chosen", "rejected")}
+    name = "base_model.model.score.weight" if trial.adapter else "score.weight"
+    if trial.adapter:
+        width = getattr(trial.config, "word_embed_proj_dim", trial.config.hidden_size)
+        tensors = {key: each.clone() for key, each in oracle.saved_weights(trial.adapter).items()}
+        score = (torch.randn(1, width) / 50).bfloat16().float()
+        save_file(tensors | {name: score}, trial.adapter / "adapter_model.safetensors")
+    ours = trial.train(onefit.RewardTrainer, pairs, len(pairs))
+    with safe_open(next((trial.folder / "out").glob("checkpoint-*/*model.safetensors")), "pt") as file:
+        stored = file.get_tensor(name)
+
+    def gradient(model):
+        head, inputs = model.get_output_embeddings(), []
+        head.weight.requires_grad &= head.weight is model.get_input_embeddings().weight
+        head.register_forward_pre_hook(lambda _, given: inputs.append(given[0][0, -1]))
+        score = stored.to(trial.device, head.weight.dtype, copy=True).requires_grad_()
+        for ids, _, sign in _opposed(pairs, 1):
+            model(torch.tensor([ids], device=trial.device), logits_to_keep=1)
+            (-sign * score @ inputs.pop()).sum().backward()
+        return {
+            key: each / len(pairs) for key, each in (oracle.torch_gradients(model) | {name: score.grad.float()}).items()
+        }
+
+    return ours, gradient
+
+
+def _distillation(trial):
+    """The teacher is a narrow Llama, and the oracle is given the completions that onefit sampled."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=trial.config.vocab_size, max_position_embeddings=4096, **sizes)
+    with torch.device(trial.device):
+        teacher = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    tiny.randomise(teacher, trial.job.seed)
+    teacher.save_pretrained(trial.folder / "teacher")
+    beta = random.Random(trial.job.seed).choice((0.0, 0.5, 1.0))
+    options = {"teacher_model": trial.folder / "teacher", "beta": beta} | _ending_at_random(trial)
+    ours = trial.train(onefit.DistillationTrainer, [{"prompt": ids} for ids in trial.ids], len(trial.ids), **options)
+    samples = trial.trainer._latest.samples
+    targets = sum(len(sample.ids) for sample in samples)
+
+    def losses(model):
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        frozen = load(trial.folder / "teacher", dtype=model.dtype, device_map=trial.device).requires_grad_(False)
+        for sample in samples:
+            ids = torch.tensor([sample.prompt + sample.ids[:-1]], device=trial.device)
+            p, q = (
+                each(ids, logits_to_keep=len(sample.ids)).logits.float().log_softmax(-1) for each in (model, frozen)
+            )
+            mixture = torch.logaddexp(p, q) - math.log(2)
+            pairs = {0.0: [(q, p)], 0.5: [(q, mixture), (p, mixture)], 1.0: [(p, q)]}[beta]
+            yield sum((first.exp() * (first - second)).sum() for first, second in pairs) / len(pairs) / targets
+
+    return ours, trial.gradient_of_losses(losses, 1 / targets)
+
+
+def _train_on_groups(trial, trainer_class):
+    """Also returns the completions that onefit sampled, for the oracle."""
     sampled = []
 
     def place_in_group(prompts, completion_ids, **_):
         sampled[:] = zip(prompts, completion_ids, strict=True)
         return [float(index % _GROUP) ** 2 for index in range(len(prompts))]
 
-    options = {"reward_funcs": place_in_group, "num_generations": _GROUP, "max_completion_length": 40}
-    options["generation_kwargs"] = {"logit_bias": {trial.config.eos_token_id: math.log(trial.config.vocab_size / 12)}}
-    ours = trial.train(onefit.GRPOTrainer, [{"prompt": ids} for ids in trial.ids], _GROUP * len(trial.ids), **options)
+    options = {"reward_funcs": place_in_group, "num_generations": _GROUP} | _ending_at_random(trial)
+    return trial.train(
+        trainer_class, [{"prompt": ids} for ids in trial.ids], _GROUP * len(trial.ids), **options
+    ), sampled
+
+
+def _rloo(trial):
+    ours, sampled = _train_on_groups(trial, onefit.RLOOTrainer)
+    rewards = [place**2 for place in range(_GROUP)]
+    weights = [(reward - (sum(rewards) - reward) / (_GROUP - 1)) / len(sampled) for reward in rewards]
+    return ours, trial.gradient_of(
+        [
+            (prompt + completion, len(prompt), weights[index % _GROUP])
+            for index, (prompt, completion) in enumerate(sampled)
+        ]
+    )
+
+
+def _grpo(trial):
+    ours, sampled = _train_on_groups(trial, onefit.GRPOTrainer)
     rewards = torch.arange(_GROUP).double() ** 2
     advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4)).tolist()
     targets = sum(len(completion) for _, completion in sampled)
@@ -322,3 +444,4 @@ def _generate(trial):
 
 
 METHODS = {"sft": _sft, "grpo": _grpo, "dpo": _dpo, "generate": _generate}
+METHODS |= {"rloo": _rloo, "kto": _kto, "orpo": _orpo, "reward": _reward, "distillation": _distillation}

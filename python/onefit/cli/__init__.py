@@ -12,6 +12,7 @@ from onefit.cli import export, generate, serve, tools, train
 from onefit.cli.generate import ChatFlags, PromptFlags, SamplingFlags
 from onefit.cli.inputs import DataFlags, LoraFlags, ModelFlags
 from onefit.cli.scoring import JudgeFlags, RewardFlags, ToolFlags
+from onefit.config.distillation import DistillationConfig
 from onefit.config.dpo import DPOConfig
 from onefit.config.flags import add_flags, as_flags, build, read_config, unknown_option
 from onefit.config.grpo import GRPOConfig
@@ -20,6 +21,7 @@ from onefit.config.llm import LLMConfig
 from onefit.config.online_dpo import OnlineDPOConfig
 from onefit.config.options import Options
 from onefit.config.orpo import ORPOConfig
+from onefit.config.reward import RewardConfig
 from onefit.config.rloo import RLOOConfig
 from onefit.config.sft import SFTConfig
 from onefit.console import escape_what_stdout_cannot_encode
@@ -53,6 +55,8 @@ COMMANDS = {
     "online-dpo": _training(
         "fine-tune on a judge's verdicts", train.online_dpo, RewardFlags, JudgeFlags, OnlineDPOConfig
     ),
+    "reward": _training("train a reward model on pairs", train.reward, RewardConfig),
+    "distillation": _training("fine-tune on a teacher's distributions", train.distillation, DistillationConfig),
     "generate": Command(
         "complete prompts", (ModelFlags, PromptFlags, SamplingFlags, LLMConfig), generate.generate, generate.plan
     ),

@@ -10,7 +10,7 @@ from onefit.config.quantization import BitsAndBytesConfig
 from onefit.console import log
 from onefit.data.records import Data, is_data_file
 from onefit.errors import OnefitError, blame
-from onefit.models.auto import AutoModelForCausalLM
+from onefit.models.auto import AutoModelForCausalLM, AutoModelForSequenceClassification
 from onefit.models.model import Model
 from onefit.models.peft import PeftModel
 
@@ -28,7 +28,7 @@ class ModelFlags(Options):
     UNNEEDED = frozenset({"attn_implementation", "bnb_4bit_quant_storage"})
     REFUSED: ClassVar[Mapping[str, object]] = {"load_in_8bit": False}
 
-    def open(self, *, plan_only: bool = False, **hub_options: Any) -> Model:
+    def open(self, *, plan_only: bool = False, is_classifier: bool = False, **hub_options: Any) -> Model:
         """For a plan, a model whose weights are not at hand gets dummy ones, so that nothing is downloaded."""
         if self.model_name_or_path is None:
             raise OnefitError("Name the model with --model_name_or_path.")
@@ -42,10 +42,11 @@ class ModelFlags(Options):
             )
         elif self.use_bnb_nested_quant or self.bnb_4bit_quant_type != "nf4":
             raise OnefitError("--use_bnb_nested_quant and --bnb_4bit_quant_type have no effect without --load_in_4bit.")
-        model = AutoModelForCausalLM.from_pretrained(self.model_name_or_path, **options)
+        auto = AutoModelForSequenceClassification if is_classifier else AutoModelForCausalLM
+        model = auto.from_pretrained(self.model_name_or_path, **options)
         if plan_only and not model.has_weights():
             log.info("The weights are not at hand, so the plan rests on config.json alone.")
-            model = AutoModelForCausalLM.from_pretrained(self.model_name_or_path, **options | {"load_format": "dummy"})
+            model = auto.from_pretrained(self.model_name_or_path, **options | {"load_format": "dummy"})
         return model if self.adapter is None else PeftModel.from_pretrained(model, self.adapter, is_trainable=True)
 
 
@@ -58,12 +59,9 @@ class LoraFlags(Options):
     lora_target_modules: list[str] | str | None = None
     lora_target_parameters: list[str] | None = None
     lora_modules_to_save: list[str] | None = None
+    lora_task_type: Literal["CAUSAL_LM", "SEQ_CLS"] = "CAUSAL_LM"
     use_rslora: bool = False
     use_dora: bool = False
-
-    REFUSED: ClassVar[Mapping[str, object]] = {
-        "lora_task_type": "CAUSAL_LM",
-    }
 
     def config(self) -> LoraConfig | None:
         if not self.use_peft:
@@ -71,6 +69,7 @@ class LoraFlags(Options):
                 raise OnefitError(f"--{stray[0]} has no effect without --use_peft.")
             return None
         return LoraConfig(
+            task_type=self.lora_task_type,
             r=self.lora_r,
             target_parameters=self.lora_target_parameters,
             lora_alpha=self.lora_alpha,
@@ -88,11 +87,11 @@ class DataFlags(Options):
     dataset_config: str | None = None
     dataset_train_split: str = "train"
     dataset_test_split: str = "test"
+    dataset_streaming: bool = False
     eval_dataset_name: str | None = None
     dry_run: bool = False  # Show the plan and the data, and train nothing.
 
     UNNEEDED = frozenset({"ignore_bias_buffers"})
-    REFUSED: ClassVar[Mapping[str, object]] = {"dataset_streaming": False}
 
     def train_data(self) -> Data:
         if self.dataset_name is None:
@@ -110,6 +109,8 @@ class DataFlags(Options):
         if is_data_file(name):
             if split_flag in self.given():
                 raise OnefitError(f"--{split_flag} has no effect on the file {name}. Leave it out.")
+            if self.dataset_streaming and name == self.dataset_name:
+                raise OnefitError(f"--dataset_streaming has no effect on the file {name}. Leave it out.")
             if self.dataset_config is not None and name == self.dataset_name:
                 raise OnefitError(f"--dataset_config has no effect on the file {name}. Leave it out.")
             return name
@@ -118,5 +119,7 @@ class DataFlags(Options):
 
         # Loaders raise errors of many unrelated classes.
         with blame(f"Cannot load the data set {name}", Exception):
-            data: Data = datasets.load_dataset(name, self.dataset_config, split=getattr(self, split_flag))
+            data: Data = datasets.load_dataset(
+                name, self.dataset_config, split=getattr(self, split_flag), streaming=self.dataset_streaming
+            )
         return data

@@ -9,7 +9,8 @@ from typing import Any
 from onefit.config.options import Options
 from onefit.errors import OnefitError, blame
 from onefit.judges import BasePairwiseJudge, OpenAIPairwiseJudge, PairRMJudge
-from onefit.models.reward import AutoModelForSequenceClassification, RewardModel
+from onefit.models.auto import AutoModelForSequenceClassification
+from onefit.models.model import Model
 from onefit.trainers.rewards import RewardSource
 from onefit.trainers.tools import Tool
 
@@ -56,7 +57,7 @@ class JudgeFlags(Options):
         return judge
 
 
-def _open_reward_model(name: str, plan_only: bool) -> RewardModel:
+def _open_reward_model(name: str, plan_only: bool) -> Model:
     model = AutoModelForSequenceClassification.from_pretrained(name)
     if plan_only and not model.has_weights():
         return AutoModelForSequenceClassification.from_pretrained(name, load_format="dummy")

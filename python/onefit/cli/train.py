@@ -1,5 +1,6 @@
 """The training commands and their plans. With no data, a plan gets rows of the longest kind."""
 
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,25 +9,30 @@ from typing import Any, NamedTuple
 from onefit.cli.inputs import DataFlags, LoraFlags, ModelFlags
 from onefit.cli.scoring import JudgeFlags, RewardFlags, ToolFlags
 from onefit.cli.serve import TrainingServerFlags
+from onefit.config.distillation import DistillationConfig
 from onefit.config.dpo import DPOConfig
 from onefit.config.group import GroupConfig
 from onefit.config.grpo import GRPOConfig
 from onefit.config.kto import KTOConfig
 from onefit.config.online_dpo import OnlineDPOConfig
 from onefit.config.orpo import ORPOConfig
+from onefit.config.reward import RewardConfig
 from onefit.config.rloo import RLOOConfig
 from onefit.config.sft import SFTConfig
 from onefit.config.training import TrainingConfig
 from onefit.console import log
 from onefit.data.records import Data
+from onefit.errors import OnefitError
 from onefit.models.model import Model
 from onefit.plan import Plan
 from onefit.ranks import count_replicas, place
+from onefit.trainers.distillation import DistillationTrainer
 from onefit.trainers.dpo import DPOTrainer
 from onefit.trainers.grpo import GRPOTrainer
 from onefit.trainers.kto import KTOTrainer
 from onefit.trainers.online_dpo import OnlineDPOTrainer
 from onefit.trainers.orpo import ORPOTrainer
+from onefit.trainers.reward import RewardTrainer
 from onefit.trainers.rloo import RLOOTrainer
 from onefit.trainers.sft import SFTTrainer
 from onefit.trainers.trainer import Trainer
@@ -90,6 +96,18 @@ def orpo(job: TrainingJob, config: ORPOConfig) -> ORPOTrainer:
     return ORPOTrainer(job.model, **job.arguments(lambda: _assumed_pairs(job, config.max_length)))
 
 
+def reward(job: TrainingJob, config: RewardConfig) -> RewardTrainer:
+    def rows() -> Data:
+        """The sides differ from their first token on, and neither ends in padding."""
+        rest = job.assumed_ids("row", config.max_length)[2:]
+        tokenizer = job.model.find_tokenizer()
+        special = {getattr(job.model.config, "pad_token_id", None), *(tokenizer.all_special_ids if tokenizer else ())}
+        last = next(token for token in itertools.count() if token not in special)
+        return [{"chosen": [0, *rest, last], "rejected": [1, *rest, last]}] * job.rows_a_step()
+
+    return RewardTrainer(job.model, **job.arguments(rows))
+
+
 def kto(job: TrainingJob, config: KTOConfig) -> KTOTrainer:
     def rows() -> Data:
         ids = job.assumed_ids("row", config.max_length)
@@ -113,6 +131,19 @@ def grpo(job: TrainingJob, rewards: RewardFlags, tools: ToolFlags, config: GRPOC
     sources = rewards.sources(job.plan_only, config.reward_weights)
     functions = None if job.plan_only and job.data.dataset_name is None else tools.functions()
     return GRPOTrainer(job.model, sources, tools=functions, **job.arguments(lambda: _assumed_prompts(job, config)))
+
+
+def distillation(job: TrainingJob, config: DistillationConfig) -> DistillationTrainer:
+    def rows() -> Data:
+        ids = job.assumed_ids("prompt", config.max_prompt_length, beside=config.max_completion_length)
+        return [{"prompt": ids}] * job.rows_a_step()
+
+    if config.teacher_model_name_or_path is None:
+        raise OnefitError("Name the teacher with --teacher_model_name_or_path.")
+    flags = ModelFlags(model_name_or_path=config.teacher_model_name_or_path)
+    teacher = flags.open(plan_only=job.plan_only, **config.teacher_options())
+    config.teacher_model_revision = config.teacher_model_init_kwargs = None
+    return DistillationTrainer(job.model, teacher, **job.arguments(rows))
 
 
 def online_dpo(job: TrainingJob, rewards: RewardFlags, judge: JudgeFlags, config: OnlineDPOConfig) -> OnlineDPOTrainer:
@@ -170,5 +201,6 @@ def _trainer(
     with ExitStack() as stack:
         if plan_only:  # A trainer creates and claims its folder, and a plan must touch no real one.
             config.output_dir = stack.enter_context(tempfile.TemporaryDirectory())
-        job = TrainingJob(model.open(plan_only=plan_only, **options), lora.config(), data, config, plan_only)
+        opened = model.open(plan_only=plan_only, is_classifier=isinstance(config, RewardConfig), **options)
+        job = TrainingJob(opened, lora.config(), data, config, plan_only)
         yield stack.enter_context(make(job, *own))

@@ -18,6 +18,10 @@ Loss = Literal[
     "bco_pair",
     "nca_pair",
     "sppo_hard",
+    "exo_pair",
+    "aot",
+    "aot_unpaired",
+    "discopop",
 ]
 
 
@@ -29,7 +33,8 @@ class DPOConfig(TrainingConfig):
     beta: float = 0.1
     loss_type: Loss | list[Loss] = "sigmoid"  # Several are summed.
     loss_weights: list[float] | None = None
-    label_smoothing: float = 0.0  # Of "robust".
+    label_smoothing: float = 0.0  # Of "robust", "exo_pair", "aot" and "aot_unpaired".
+    discopop_tau: float = 0.05
     precompute_ref_log_probs: bool | None = None  # None means if that saves memory.
     router_aux_loss_coef: float | None = None  # Default: the model's.
     sync_ref_model: bool = False
@@ -44,7 +49,6 @@ class DPOConfig(TrainingConfig):
         | {"remove_unused_columns"}
     )
     REFUSED: ClassVar[Mapping[str, object]] = {
-        "discopop_tau": 0.05,
         "f_alpha_divergence_coef": 0.5,
         "f_divergence_type": "reverse_kl",
         "ld_alpha": None,

@@ -1,5 +1,6 @@
 """The options that GRPO and RLOO share."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
@@ -45,6 +46,11 @@ class GroupConfig(OnlineConfig):
 
     def completion_limit(self) -> int:
         return self.max_completion_length
+
+    def prompts_for_run(self, replicas: int) -> int:
+        slices = self.rollout_steps(replicas) or self.gradient_accumulation_steps
+        rounds = math.ceil(self.max_steps * self.gradient_accumulation_steps / max(1, slices * self.num_iterations))
+        return rounds * math.ceil(slices * self.per_device_train_batch_size * replicas / max(1, self.num_generations))
 
     def rollout_steps(self, replicas: int) -> int | None:
         """`steps_per_generation`, which `generation_batch_size` may give."""

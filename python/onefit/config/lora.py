@@ -12,6 +12,7 @@ from onefit.config.options import Options, unsupported
 
 class TaskType(StrEnum):
     CAUSAL_LM = "CAUSAL_LM"
+    SEQ_CLS = "SEQ_CLS"
 
 
 def targets_from_flag(words: list[str] | str | None) -> list[str] | str | None:
@@ -26,7 +27,7 @@ class LoraConfig(Options):
     """Modules are named by a list of dotted endings, by a regular expression, or by "all-linear"."""
 
     peft_type: Literal["LORA"] = "LORA"
-    task_type: Literal["CAUSAL_LM"] | None = None
+    task_type: Literal["CAUSAL_LM", "SEQ_CLS"] | None = None
     r: int = 8
     lora_alpha: float = 8
     lora_dropout: float = 0.0
@@ -41,6 +42,7 @@ class LoraConfig(Options):
     rank_pattern: dict[str, int] | None = None
     alpha_pattern: dict[str, float] | None = None
     modules_to_save: list[str] | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None  # A list is for the embedding.
 
     UNNEEDED = frozenset(
         {"auto_mapping", "base_model_name_or_path", "fan_in_fan_out", "peft_version", "revision", "runtime_config"}
@@ -50,7 +52,7 @@ class LoraConfig(Options):
         "megatron_core": "megatron.core",
         "qalora_group_size": 16,
         **dict.fromkeys(("ensure_weight_tying", "inference_mode", "lora_bias", "use_qalora"), False),
-        **dict.fromkeys(("trainable_token_indices", "alora_invocation_tokens", "layer_replication", "use_bdlora")),
+        **dict.fromkeys(("alora_invocation_tokens", "layer_replication", "use_bdlora")),
         **dict.fromkeys(("arrow_config", "astra_config", "corda_config", "eva_config", "kasa_config")),
         **dict.fromkeys(("loftq_config", "lora_ga_config", "megatron_config", "monteclora_config", "velora_config")),
     }
@@ -72,4 +74,21 @@ class LoraConfig(Options):
             rank_pattern=list((self.rank_pattern or {}).items()),
             alpha_pattern=list((self.alpha_pattern or {}).items()),
             modules_to_save=self.modules_to_save or [],
+            trainable_token_indices=self._tokens_by_module(),
         )
+
+    def add_tokens(self, tokens: list[int], *, with_head: bool) -> None:
+        """Has their rows trained in the embedding and the head, unless the adapter trains that module anyway."""
+        targets = self.target_modules if isinstance(self.target_modules, list) else []
+        trained = {name.rpartition(".")[2] for name in [*targets, *(self.modules_to_save or ())]}
+        given = self._tokens_by_module()
+        names = ["lm_head"] if with_head and "lm_head" not in trained else []
+        if trained.isdisjoint({"embed_tokens", "wte"}):
+            names.append(next((name for name in given if name != "lm_head"), ""))
+        self.trainable_token_indices = given | {
+            name: list(dict.fromkeys([*given.get(name, ()), *tokens])) for name in names
+        }
+
+    def _tokens_by_module(self) -> dict[str, list[int]]:
+        tokens = self.trainable_token_indices or {}
+        return {"": tokens} if isinstance(tokens, list) else tokens

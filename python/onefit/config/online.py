@@ -52,6 +52,10 @@ class OnlineConfig(TrainingConfig):
     def completion_limit(self) -> int:
         raise NotImplementedError
 
+    def prompts_for_run(self, replicas: int) -> int:
+        """How many `max_steps` take."""
+        return self.max_steps * self.gradient_accumulation_steps * self.per_device_train_batch_size * replicas
+
     def sampling_params(self) -> SamplingParams:
         extra = self.generation_kwargs or {}
         for name in extra.keys() & _NOT_FOR_ROLLOUTS.keys():

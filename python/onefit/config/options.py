@@ -16,7 +16,8 @@ Struct = TypeVar("Struct")
 
 _REMEDIES = {
     "chat_template": "Give it to chat, or set that of the tokenizer.",
-    "rollout_func": "The engine samples every rollout. Use tools or environment_factory for several turns.",
+    "rollout_func": "Only GRPOTrainer takes it.",
+    "compute_metrics": "Only SFTTrainer and RewardTrainer take it. Add metrics in a callback's on_evaluate.",
     "data_collator": "Choose the labels with completion_only_loss, assistant_only_loss or a `labels` column.",
 }
 # Infinity is a ban, or no limit.

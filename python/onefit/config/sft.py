@@ -11,12 +11,12 @@ from onefit.config.training import TrainingConfig
 @dataclass(init=False)
 class SFTConfig(TrainingConfig):
     dataset_text_field: str = "text"
-    chat_template_path: str | None = None  # A Jinja file.
+    chat_template_path: str | None = None  # A Jinja file, or a model whose template and added tokens are taken.
     eos_token: str | None = None
     pad_token: str | None = None  # Nothing is padded, but the tokenizer is saved with it.
     completion_only_loss: bool | None = None  # None means wherever a row marks its completion.
     assistant_only_loss: bool = False
-    loss_type: Literal["nll", "chunked_nll"] = "nll"  # Two names for one loss.
+    loss_type: Literal["nll", "chunked_nll", "dft"] = "nll"  # The first two are one loss.
     max_length: int | None = None  # None keeps rows whole, and packs to 1,024.
     truncation_mode: Literal["keep_start", "keep_end"] = "keep_start"
     shuffle_dataset: bool = False  # Once, before packing.

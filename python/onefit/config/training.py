@@ -174,7 +174,7 @@ class TrainingConfig(EngineConfig):
         values = super().to_dict()
         if self.hub_token is not None:
             values["hub_token"] = "<HUB_TOKEN>"
-        if loading := values["model_init_kwargs"]:
+        for loading in filter(None, map(values.get, ("model_init_kwargs", "teacher_model_init_kwargs"))):
             loading |= {name: "<TOKEN>" for name in _TOKENS if isinstance(loading.get(name), str)}
         return values
 

@@ -18,6 +18,7 @@ _SIDES = ("chosen", "rejected")
 _PARTS = ("prompt", *_SIDES)
 PAIR_COLUMNS = (*_PARTS, *(f"{part}_ids" for part in _PARTS), *conversations.COLUMNS)
 UNPAIRED_COLUMNS = (*PAIR_COLUMNS, "completion", "completion_ids", "label")
+RANKED_COLUMNS = (*PAIR_COLUMNS, "chosen_input_ids", "rejected_input_ids", "margin")
 
 _UNPAIRED_AT_ONCE = 1000  # TRL puts the chosen sides of so many pairs before their rejected ones.
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -36,6 +37,12 @@ class Unpaired(NamedTuple):
     prompt: list[int]
     completion: list[int]
     label: bool
+
+
+class RankedPair(NamedTuple):
+    chosen: list[int]  # With the prompt.
+    rejected: list[int]
+    margin: float
 
 
 class _PreferenceEncoder:
@@ -150,6 +157,41 @@ class UnpairedEncoder(_PreferenceEncoder):
                 yield from rejected
                 rejected.clear()
         yield from rejected
+
+
+class RankedPairEncoder(_PreferenceEncoder):
+    """A reward model reads each side whole, so the two need have nothing in common."""
+
+    def encode(self, records: Iterable[Record]) -> Iterator[RankedPair]:
+        to_read, to_label = itertools.tee(records)
+        for item, record in zip(self._tokenize(map(self._read_sides, to_read)), to_label, strict=True):
+            with blame(f"{record.where}: margin", TypeError, ValueError):
+                margin = float(record.columns.get("margin") or 0)
+            yield RankedPair(list(item[0]), list(item[1]), margin)
+
+    def _read_sides(self, record: Record) -> _Given | _Texts:
+        row = {name: value for name, value in record.columns.items() if value is not None}
+        with blame(record.where):
+            for ending in ("_ids", "_input_ids"):
+                if all(side + ending in row for side in _SIDES):
+                    return _joined_ids(row, "prompt_ids", [side + ending for side in _SIDES])
+            if not all(side in row for side in _SIDES):
+                raise OnefitError(missing_columns(record, "the columns chosen and rejected", _SIDES))
+            if is_conversation(row["chosen"]):
+                prompt = read_messages("prompt", row["prompt"]) if is_conversation(row.get("prompt")) else []
+                sides = [prompt + read_messages(side, row[side]) for side in _SIDES]
+                if not prompt:
+                    _refuse_unused_question(row, [text_of(message) for message in sides[0]])
+                return [Text(self.writer.render(row, messages), templated=True) for messages in sides]
+            if "prompt" in record.columns and "prompt" not in row:
+                raise OnefitError(missing_columns(record, "a prompt", ["prompt"]))
+            if isinstance(row["chosen"], str):
+                return self._read_text(row, _SIDES)[1:]
+            return _joined_ids(row, "prompt", _SIDES)
+
+
+def _joined_ids(row: Mapping[str, Any], prompt: str, sides: Sequence[str]) -> _Given:
+    return tuple(token_ids(prompt, row.get(prompt, [])) + token_ids(side, row[side]) for side in sides)
 
 
 def _is_pair(record: Record) -> bool:

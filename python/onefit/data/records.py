@@ -46,6 +46,11 @@ def is_data_file(name: str) -> bool:
     return Path(name).is_file() or Path(name).suffix.lower() in _READERS
 
 
+def is_stream(data: object) -> bool:
+    """Such as an `IterableDataset`: it has no length, and can be read more than once."""
+    return isinstance(data, Iterable) and not isinstance(data, Sized | Iterator)
+
+
 def read_records(name: str, data: Data | None, known: Collection[str]) -> Iterator[Record]:
     """`name` is the argument that the data came in. A file may spell the `known` columns in any letter case."""
     if isinstance(data, str | os.PathLike):
@@ -57,12 +62,12 @@ def read_records(name: str, data: Data | None, known: Collection[str]) -> Iterat
             f"{name} has a transform from with_transform. Rows are read once, so its first results would serve every "
             "epoch. Apply it with Dataset.map instead."
         )
-    elif isinstance(data, Sized):
+    elif data is not None and (isinstance(data, Sized) or is_stream(data)):
         rows = _numbered(data)
     else:
         raise OnefitError(
-            f"{name} must be a list of dicts, a datasets.Dataset or a file, not {type(data).__name__}. "
-            "The plan needs the longest row, so make a list of a stream: list(stream.take(n))."
+            f"{name} must be a list of dicts, a datasets.Dataset or IterableDataset, or a file, "
+            f"not {type(data).__name__}. Rows may be read again, so make a list of a stream that can be read only once."
         )
     is_empty = True
     for place, columns in _blamed(name, rows):

@@ -7,7 +7,7 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from onefit.data.records import Data, Record, read_records
 from onefit.errors import OnefitError
@@ -38,6 +38,18 @@ def feed(items: Iterable[Item], tokens: Callable[[Item], int], to_core: Callable
     batches = (list(map(to_core, batch)) for batch in in_batches(items, tokens, _BATCH_TOKENS))
     rest = itertools.chain([next(batches, [])], batches)
     return lambda: next(rest, [])
+
+
+class StreamHead:
+    """The first rows of a stream, or all. As in TRL, one that can shuffle itself does so by the seed."""
+
+    def __init__(self, stream: Any, seed: int | None, rows: int | None = None) -> None:
+        self.features = getattr(stream, "features", None)
+        self._stream = stream.shuffle(seed=seed) if seed is not None and hasattr(stream, "shuffle") else stream
+        self._rows = rows
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self._stream, self._rows)
 
 
 class SpooledRecords:

@@ -18,22 +18,34 @@ class AutoModelForCausalLM:
     @staticmethod
     def from_pretrained(pretrained_model_name_or_path: StrPath, **options: Any) -> Model:
         """Opens a hub name or a folder. An adapter's folder gives its base model with that adapter."""
-        load = LoadOptions(**options)
-        report_unneeded(load.unneeded())
-        source = Source.of(pretrained_model_name_or_path, load)
-        folder = source.folder
-        adapter_config = folder / "adapter_config.json"
-        if not adapter_config.exists():
-            return Model(source, load)
-        base = read_json_object(adapter_config).get("base_model_name_or_path")
-        if not base or not isinstance(base, str):
-            raise OnefitError(f"{adapter_config} names no base model. Use PeftModel.from_pretrained(base, adapter).")
-        config = folder / "config.json"  # Scripts also write their own settings under this name.
-        if config.exists() and "model_type" in read_json_object(config) and Path(base).resolve() != folder.resolve():
-            raise OnefitError(
-                f"{folder} holds both a whole model and an adapter for {base}. Move one to another folder."
-            )
-        return PeftModel(open_base(base, LoadOptions.adopt(load, revision=None), folder), source.with_weights())
+        return _open(pretrained_model_name_or_path, options, is_classifier=False)
+
+
+class AutoModelForSequenceClassification:
+    @staticmethod
+    def from_pretrained(pretrained_model_name_or_path: StrPath, num_labels: int = 1, **options: Any) -> Model:
+        """A reward model, or an adapter for one. For training, a language model gets a new head."""
+        if num_labels != 1:
+            raise unsupported("num_labels", num_labels, "A reward model has one label.")
+        return _open(pretrained_model_name_or_path, options, is_classifier=True)
+
+
+def _open(name: StrPath, options: dict[str, Any], *, is_classifier: bool) -> Model:
+    load = LoadOptions(**options)
+    report_unneeded(load.unneeded())
+    source = Source.of(name, load)
+    folder = source.folder
+    adapter_config = folder / "adapter_config.json"
+    if not adapter_config.exists():
+        return Model(source, load, is_classifier=is_classifier)
+    base = read_json_object(adapter_config).get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
+        raise OnefitError(f"{adapter_config} names no base model. Use PeftModel.from_pretrained(base, adapter).")
+    config = folder / "config.json"  # Scripts also write their own settings under this name.
+    if config.exists() and "model_type" in read_json_object(config) and Path(base).resolve() != folder.resolve():
+        raise OnefitError(f"{folder} holds both a whole model and an adapter for {base}. Move one to another folder.")
+    opened = open_base(base, LoadOptions.adopt(load, revision=None), folder, is_classifier=is_classifier)
+    return PeftModel(opened, source.with_weights())
 
 
 class AutoPeftModelForCausalLM:
@@ -55,7 +67,7 @@ class AutoPeftModelForCausalLM:
 def get_peft_model(model: ModelLike, peft_config: object) -> PeftModel:
     """`peft_config` is a LoraConfig, ours or PEFT's."""
     lora = LoraConfig.adopt(peft_config)
-    return PeftModel(as_model(model), lora)
+    return PeftModel(model if isinstance(model, Model) else as_model(model), lora)
 
 
 def prepare_model_for_kbit_training(
@@ -68,7 +80,24 @@ def prepare_model_for_kbit_training(
 def as_model(model: object, **options: Any) -> Model:
     """`options` are those of `from_pretrained`, for a model given by name."""
     if isinstance(model, str | os.PathLike):
-        return AutoModelForCausalLM.from_pretrained(model, **options)
+        handle = AutoModelForCausalLM.from_pretrained(model, **options)
+    else:
+        handle = _open_already(model, options)
+    handle.check_language_model()
+    return handle
+
+
+def as_classifier(model: object, **options: Any) -> Model:
+    """The same for a reward model."""
+    if isinstance(model, str | os.PathLike):
+        return AutoModelForSequenceClassification.from_pretrained(model, **options)
+    handle = _open_already(model, options)
+    if not handle.is_classifier:
+        raise OnefitError(f"{handle!r} is a language model. Open it with AutoModelForSequenceClassification.")
+    return handle
+
+
+def _open_already(model: object, options: dict[str, Any]) -> Model:
     handle = check_handle(model)
     if options:
         raise OnefitError(f"The model is open already. Pass {', '.join(options)} to its from_pretrained instead.")

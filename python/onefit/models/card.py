@@ -19,6 +19,7 @@ class ModelCard:
     dataset_name: str | None = None
     tags: Iterable[str] = ()
     training: Mapping[str, object] = field(default_factory=dict)
+    is_classifier: bool = False
 
     def render(self, repo_id: str) -> str:
         import yaml
@@ -26,13 +27,16 @@ class ModelCard:
         base, dataset = _on_the_hub(self.base), _on_the_hub(self.dataset_name)
         metadata = {
             "library_name": "peft" if self.is_adapter else "transformers",
-            "pipeline_tag": "text-generation",
+            "pipeline_tag": "text-classification" if self.is_classifier else "text-generation",
             "base_model": base,
             "datasets": dataset and [dataset],
             "tags": list(dict.fromkeys(["onefit", *self.tags])),
         }
         library, loader = ("peft", "AutoPeftModel") if self.is_adapter else ("transformers", "AutoModel")
-        summary = "A LoRA adapter" if self.is_adapter else "A language model"
+        loader += "ForSequenceClassification" if self.is_classifier else "ForCausalLM"
+        summary = (
+            "A LoRA adapter" if self.is_adapter else "A reward model" if self.is_classifier else "A language model"
+        )
         if base:
             summary += f", made from [{base}](https://huggingface.co/{base})"
         if dataset:
@@ -41,8 +45,7 @@ class ModelCard:
             f"---\n{yaml.safe_dump({name: value for name, value in metadata.items() if value})}---\n{MARK}",
             f"# {_as_text(self.model_name or repo_id.rpartition('/')[2])}",
             f"{summary}.",
-            f"```python\nfrom {library} import {loader}ForCausalLM\n\n"
-            f"model = {loader}ForCausalLM.from_pretrained({repo_id!r})\n```",
+            f"```python\nfrom {library} import {loader}\n\nmodel = {loader}.from_pretrained({repo_id!r})\n```",
         ]
         if self.training:
             rows = "".join(f"\n| {_as_text(name)} | {_as_text(value)} |" for name, value in self.training.items())

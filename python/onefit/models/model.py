@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from onefit import _core
 from onefit.config.engine import EngineConfig
@@ -14,6 +14,7 @@ from onefit.config.loading import LoadOptions, SaveOptions
 from onefit.config.options import report_unneeded, unsupported
 from onefit.config.quantization import BitsAndBytesConfig, Quantization, named_quantization, read_quantization
 from onefit.config.speculative import SpeculativeConfig
+from onefit.config.values import plain
 from onefit.console import log
 from onefit.errors import OnefitError, blame
 from onefit.files import StrPath
@@ -82,18 +83,18 @@ class GenerationDefaults(SimpleNamespace):
 class Model:
     """Says which weights to use. Once a trainer has it, it stands for the weights being trained."""
 
-    AUTO_CLASS: ClassVar[str] = "AutoModelForCausalLM"
-
     device = "cpu"  # Where the inputs of `generate` belong, wherever the weights are.
 
-    def __init__(self, source: Source, options: LoadOptions) -> None:
+    def __init__(self, source: Source, options: LoadOptions, *, is_classifier: bool = False) -> None:
+        self.is_classifier = is_classifier  # Whether its head gives one value, as a reward model's does.
         self.name_or_path = source.name
         self.folder = source.folder
         fields = read_json_object(self.folder / "config.json")
         if options.trust_remote_code:
-            check_model_code(source.name, fields, self.AUTO_CLASS)
+            check_model_code(source.name, fields, self._auto_class())
         text_fields = fields.get("text_config")
         self.config = PretrainedConfig(**(text_fields if isinstance(text_fields, dict) else {}) | fields)
+        self._stored_vocab_size = getattr(self.config, "vocab_size", None)
         self.engine: Engine | None = None
         self._adapted = False  # Whether an adapter that was put on this handle has been trained.
         self._merged = False  # Whether a save folds the adapter in.
@@ -147,11 +148,31 @@ class Model:
     def enable_input_require_grads(self) -> None:
         report_unneeded(["enable_input_require_grads()"])
 
-    def resize_token_embeddings(self, new_num_tokens: int) -> None:
-        if new_num_tokens != getattr(self.config, "vocab_size", None):
-            raise unsupported(
-                "new_num_tokens", new_num_tokens, "Resize the model with transformers, and open its folder."
-            )
+    def resize_token_embeddings(
+        self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+    ) -> None:
+        """When the weights are read, each new row of the embedding and the head is the mean of the old ones."""
+        report_unneeded(["mean_resizing=False"] * (not mean_resizing))
+        present = getattr(self.config, "vocab_size", None)
+        size = present if new_num_tokens is None else plain(new_num_tokens)
+        multiple = 1 if pad_to_multiple_of is None else plain(pad_to_multiple_of)
+        if not isinstance(size, int) or not 0 < size < 2**31:
+            raise unsupported("new_num_tokens", new_num_tokens, "Give a count of tokens, such as len(tokenizer).")
+        if not isinstance(multiple, int) or not 0 < multiple < 2**31:
+            raise unsupported("pad_to_multiple_of", pad_to_multiple_of, "Give a whole number from 1 on.")
+        size += -size % multiple
+        if size == present:
+            return
+        if self.engine is not None:
+            raise OnefitError("A trainer has planned this model at its present size. Resize it before you make one.")
+        self._on_demand.close()
+        vars(self.config)["vocab_size"] = size
+
+    def is_resized(self) -> bool:
+        return getattr(self.config, "vocab_size", None) != self._stored_vocab_size
+
+    def train_new_tokens(self, tokens: list[int]) -> None:
+        """With no adapter, they are trained anyway."""
 
     @functools.cached_property
     def generation_config(self) -> GenerationDefaults:
@@ -205,7 +226,6 @@ class Model:
         return engine
 
     def num_parameters(self, only_trainable: bool = False) -> int:
-        self.check_language_model()
         counts = _core.count_parameters(self._describe(dummy=not self.has_weights()))
         return counts.trained if only_trainable else counts.total
 
@@ -243,12 +263,12 @@ class Model:
         with TemporaryDirectory(prefix="onefit-upload-") as folder:
             files = self._save(folder)
             commit = uploader.push(Path(folder), files, commit_message or "Upload model")
-        uploader.push_card(ModelCard(self.name_or_path, "adapter_config.json" in files, tags=tags or ()))
+        is_adapter = "adapter_config.json" in files
+        uploader.push_card(ModelCard(self.name_or_path, is_adapter, tags=tags or (), is_classifier=self.is_classifier))
         return commit
 
     def _save(self, folder: StrPath) -> list[str]:
         """Returns the files that it wrote."""
-        self.check_language_model()
         self.check_current()
         if self.engine is not None and self.engine.trained:
             return self.engine.save(folder, merged=self._merged)
@@ -269,7 +289,14 @@ class Model:
         return [self.folder.resolve()]
 
     def check_language_model(self) -> None:
-        """Raises if the handle is of another kind of model."""
+        if self.is_classifier:
+            raise OnefitError(
+                f"{self.name_or_path} was opened for sequence classification, so it can only score completions. "
+                "Pass it to RewardTrainer or in reward_funcs, or open a language model with AutoModelForCausalLM."
+            )
+
+    def _auto_class(self) -> str:
+        return "AutoModelForSequenceClassification" if self.is_classifier else "AutoModelForCausalLM"
 
     def check_trainable(self) -> None:
         self.check_current()
@@ -311,6 +338,15 @@ class Model:
             )
         return model, engine
 
+    def frozen_options(self, config: EngineConfig) -> _core.ModelOptions:
+        """For another model's trainer, which reads the files."""
+        if self._adapted or self.trained_core() is not None:
+            raise OnefitError(
+                f"{self!r} stands for weights that a trainer has changed, and a teacher or a reward model is read from "
+                "files. Write it with save_model, and pass that folder."
+            )
+        return self.core_options(config, None, is_policy=False)[0]
+
     def count_replicas(self, engine: _core.EngineOptions) -> int:
         """A further trainer keeps the placement of the one that it takes over from."""
         previous = self.trained_core()
@@ -326,13 +362,15 @@ class Model:
             self._source.with_weights(use_safetensors)
         model = self._describe(dummy=dummy, use_safetensors=use_safetensors)
         model.dtype, model.prefers_fp16 = self._precision(config)
-        if tokenizer is not None:
+        if tokenizer is not None and self.is_classifier:
+            model.pad_token = tokenizer.pad_token_id
+        elif tokenizer is not None:
             model.tokenizer_size = len(tokenizer)
             model.end_tokens = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         return model
 
     def _check_code(self) -> None:
-        check_model_code(self.name_or_path, vars(self.config), self.AUTO_CLASS)
+        check_model_code(self.name_or_path, vars(self.config), self._auto_class())
         for folder in self._folders():
             if (path := folder / "tokenizer_config.json").exists():
                 check_tokenizer_code(folder, read_json_object(path))
@@ -382,6 +420,8 @@ class Model:
         model.folder, model.dummy = self.folder, dummy
         model.name = str(self._source.local_folder or self.name_or_path)
         model.revision = self._source.commit or ""
+        model.scalar_head = self.is_classifier
+        model.vocab_size = self.config.vocab_size if self.is_resized() else 0
         self._quantize(model, self._quantization)
         if not dummy:
             model.tensors = torch_files.index_model(self.folder, use_safetensors)
@@ -414,7 +454,6 @@ def check_handle(model: object) -> Model:
         raise OnefitError(
             f"onefit reads weights from files, so it cannot use this {type(model).__name__}. {_remedy_for(model)}"
         )
-    model.check_language_model()
     return model
 
 

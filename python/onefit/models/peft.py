@@ -9,7 +9,7 @@ from typing import Any, Self
 from onefit import _core
 from onefit.config.loading import AdapterOptions, LoadOptions
 from onefit.config.lora import LoraConfig
-from onefit.config.options import report_unneeded
+from onefit.config.options import report_unneeded, unsupported
 from onefit.config.quantization import BitsAndBytesConfig
 from onefit.errors import OnefitError
 from onefit.files import StrPath
@@ -23,7 +23,6 @@ class PeftModel(Model):
     """A model with a LoRA adapter: a new one from its config, or a saved one from its folder."""
 
     def __init__(self, base: Model, adapter: LoraConfig | Path, *, is_trainable: bool = True) -> None:
-        base.check_language_model()
         if isinstance(base, PeftModel):
             raise OnefitError(
                 f"{base!r} has an adapter already. Train that one, with no peft_config, "
@@ -39,6 +38,18 @@ class PeftModel(Model):
         self._adapter = adapter
         self._is_trainable = is_trainable
         self._snapshot: TemporaryDirectory[str] | None = None
+        if isinstance(adapter, Path):
+            self._follow(read_json_object(adapter / "adapter_config.json"))
+        elif adapter.task_type == "SEQ_CLS" and not self.is_classifier:
+            raise unsupported("task_type", "SEQ_CLS", "That is for a reward model, and this is a language model.")
+
+    def _follow(self, saved: dict[str, Any]) -> None:
+        """Gives the base the head and the size that a saved adapter was trained with."""
+        self.is_classifier |= saved.get("task_type") == "SEQ_CLS"
+        recorded = saved.get("auto_mapping")
+        if isinstance(recorded, dict) and "vocab_size" in recorded and not self.is_resized():
+            self.config = copy.copy(self.config)
+            self.resize_token_embeddings(recorded["vocab_size"])
 
     @classmethod
     def from_pretrained(
@@ -56,6 +67,7 @@ class PeftModel(Model):
         if not isinstance(self._adapter, Path):
             return self
         base = open_base(self.name_or_path, self._options, self._adapter)
+        base.config, base.is_classifier = self.config, self.is_classifier
         return PeftModel(base, self._adapter, is_trainable=self._is_trainable)
 
     def merge_and_unload(
@@ -90,6 +102,11 @@ class PeftModel(Model):
         saved = read_json_object(self._adapter / "adapter_config.json")
         return {name: saved[name] for name in LoraConfig.types() if name in saved}
 
+    def train_new_tokens(self, tokens: list[int]) -> None:
+        if isinstance(self._adapter, Path):
+            raise OnefitError(f"The template brings new tokens, which {self._adapter} would not train. Merge it first.")
+        self._adapter.add_tokens(tokens, with_head=not self.is_classifier)
+
     def set_trainable(self, is_trainable: bool) -> Self:
         self._is_trainable = is_trainable
         return self
@@ -116,10 +133,10 @@ class PeftModel(Model):
         return model
 
 
-def open_base(name: str, options: LoadOptions, adapter: Path) -> Model:
+def open_base(name: str, options: LoadOptions, adapter: Path, *, is_classifier: bool = False) -> Model:
     """The base of a saved adapter, with the revision and the quantisation that it was trained on."""
     options = options.as_trained(name, read_json_object(adapter / "adapter_config.json"))
     source = Source.of(name, options)
     if source.folder.resolve() != adapter.resolve() and (source.folder / "adapter_config.json").exists():
         raise OnefitError(f"{name} has an adapter already. Merge that one first, and put {adapter} on the result.")
-    return Model(source, options)
+    return Model(source, options, is_classifier=is_classifier)

@@ -45,13 +45,13 @@ def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
 
     if not mixture_config.datasets:
         raise OnefitError("The mixture has no datasets. List them under `datasets:` in the config file.")
-    if mixture_config.streaming:
-        raise OnefitError("streaming=True is not supported: the plan needs the longest row. Leave it out.")
     fractions = [part.fraction for part in mixture_config.datasets if part.fraction is not None]
     if fractions and (len(fractions) < len(mixture_config.datasets) or min(fractions) < 0 or not any(fractions)):
         raise OnefitError("Give a fraction for all of the datasets or for none: none below 0, and some above.")
+    if mixture_config.streaming and (fractions or mixture_config.test_split_size is not None):
+        raise OnefitError("A stream has no length, so streaming=True does not go with fraction or test_split_size.")
 
-    parts = [_load(part) for part in mixture_config.datasets]
+    parts = [_load(part, mixture_config.streaming) for part in mixture_config.datasets]
     if fractions:
         # The largest mixture in which no row comes twice.
         shares = [(part, fraction / sum(fractions)) for part, fraction in zip(parts, fractions, strict=True)]
@@ -59,16 +59,20 @@ def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
         parts = [part.select(range(round(rows * share))) for part, share in shares]
     with blame("Cannot join the datasets", ValueError):
         mixture = datasets.concatenate_datasets(parts)
+    if mixture_config.streaming:
+        return datasets.IterableDatasetDict(train=mixture)
     if mixture_config.test_split_size is None:
         return datasets.DatasetDict(train=mixture)
     # With a fixed seed, since a resumed run must not train on what was held out.
     return mixture.train_test_split(test_size=mixture_config.test_split_size, seed=0)
 
 
-def _load(part: DatasetConfig) -> Any:
+def _load(part: DatasetConfig, streaming: bool) -> Any:
     import datasets
 
     # Loaders raise errors of many unrelated classes.
     with blame(f"Cannot load the data set {part.path}", Exception):
-        data = datasets.load_dataset(part.path, part.name, part.data_dir, part.data_files, split=part.split)
+        data = datasets.load_dataset(
+            part.path, part.name, part.data_dir, part.data_files, split=part.split, streaming=streaming
+        )
         return data if part.columns is None else data.select_columns(part.columns)

@@ -3,10 +3,17 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from onefit.console import printable
 from onefit.data.prompts import Sample, as_text
+from onefit.trainers.metrics import append_lines
+
+
+class TableOptions(Protocol):
+    log_unique_prompts: bool
+    num_completions_to_print: int | None
 
 
 @dataclass
@@ -21,6 +28,12 @@ class CompletionTable:
             for index, sample in enumerate(self.samples)
         ]
         return list({repr(row["prompt"]): row for row in rows}.values()) if unique_prompts else rows
+
+    def log(self, options: TableOptions, folder: Path, step: int, evaluating: bool) -> None:
+        split, rows = "eval" if evaluating else "train", self.rows(unique_prompts=options.log_unique_prompts)
+        append_lines(folder / "completions.jsonl", [{"step": step, "split": split, **row} for row in rows])
+        if shown := rows[: options.num_completions_to_print]:
+            print_rows(f"{split}, step {step}", shown)
 
 
 def as_cell(value: object) -> str:

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from onefit import _core
 from onefit.config.group import GroupConfig
 from onefit.data.prompts import Sample
-from onefit.trainers.completions import CompletionTable, print_rows
-from onefit.trainers.metrics import Metrics, append_lines
+from onefit.trainers.completions import CompletionTable
+from onefit.trainers.metrics import Metrics
 from onefit.trainers.online import OnlineTrainer
 from onefit.trainers.replies import ReplyReader
 from onefit.trainers.special_tokens import stopping_at_end_of_turn
@@ -60,9 +60,5 @@ class GroupTrainer(OnlineTrainer[Config]):
 
     def _on_log(self, evaluating: bool) -> Metrics:
         if table := self._tables.pop(evaluating, None):
-            step, split = self.state.global_step, "eval" if evaluating else "train"
-            rows = table.rows(unique_prompts=self.args.log_unique_prompts)
-            append_lines(self.log_folder / "completions.jsonl", [{"step": step, "split": split, **row} for row in rows])
-            if shown := rows[: self.args.num_completions_to_print]:
-                print_rows(f"{split}, step {step}", shown)
+            table.log(self.args, self.log_folder, self.state.global_step, evaluating)
         return super()._on_log(evaluating)

@@ -12,6 +12,7 @@ from onefit.errors import OnefitError
 from onefit.models.model import ModelLike
 from onefit.models.tokenizer import Tokenizer, require
 from onefit.trainers.environments import EnvironmentFactory, Environments
+from onefit.trainers.given_rollouts import GivenRollouts, RolloutFunc
 from onefit.trainers.group import GroupTrainer
 from onefit.trainers.rewards import RewardSource
 from onefit.trainers.tools import Tool, ToolExecutor, describe_tools
@@ -33,11 +34,15 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
         callbacks: Iterable[object] | None = None,
         peft_config: object = None,
         tools: Sequence[Tool] | None = None,
+        rollout_func: RolloutFunc | None = None,
         environment_factory: EnvironmentFactory | None = None,
         **options: Any,
     ) -> None:
         datasets = (train_dataset, eval_dataset)
         super().__init__(GRPOConfig, model, args, datasets, processing_class, callbacks, peft_config, options)
+        if rollout_func is not None and (tools or environment_factory):
+            raise OnefitError("rollout_func makes whole rollouts, so it does not go with tools or environment_factory.")
+        self._given = None if rollout_func is None else GivenRollouts(rollout_func)
         self._environments = environments = (
             None if environment_factory is None else Environments(environment_factory, tools or (), self._async_runner)
         )
@@ -48,14 +53,35 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
         toolsets = environments.toolsets if environments else {"": list(tools or ())}
         schemas = next((describe_tools(each) for each in toolsets.values() if each), None)
         added_rewards = environments.reward_functions() if environments else ()
-        self._open((reward_funcs, reward_processing_classes), None if environments else schemas, added_rewards)
+        self._open(
+            (reward_funcs, reward_processing_classes),
+            None if environments else schemas,
+            added_rewards,
+            shuffle=self.args.shuffle_dataset,
+            given_rollouts=self._given is not None,
+        )
         self._tool_executor: ToolExecutor | None = None
         if schemas:
             template = Template(require(self.processing_class), **self._template_variables | {"tools": schemas})
             tools_of = environments.tools_of if environments else None
             self._tool_executor = ToolExecutor(toolsets, template, self._async_runner, tools_of)
         stops = self._tool_executor.stop_token_ids if self._tool_executor else ()
-        self._plan(_core.Trainer.grpo, _core.GrpoOptions(), stops, scale_rewards=self.args.reward_scaling())
+        self._plan(
+            _core.Trainer.grpo,
+            _core.GrpoOptions(),
+            stops,
+            scale_rewards=self.args.reward_scaling(),
+            entropy=self.args.fill(_core.EntropyOptions()),
+            given_rollouts=self._given is not None,
+        )
+
+    @property
+    def num_generations(self) -> int:
+        return self.args.num_generations
+
+    @property
+    def num_generations_eval(self) -> int:
+        return self.args.num_generations_eval or self.args.num_generations
 
     @property
     def environments(self) -> list[Any] | None:
@@ -66,9 +92,17 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
         return super()._read(name, data, self._environments.amend if self._environments else amend)
 
     def _reward_extras(self, evaluating: bool, state: object) -> dict[str, object]:
-        return super()._reward_extras(evaluating, state) | (
-            {"environments": self.environments} if self._environments else {}
+        columns = self._given.columns if self._given else {}
+        return (
+            columns
+            | super()._reward_extras(evaluating, state)
+            | ({"environments": self.environments} if self._environments else {})
         )
+
+    def _make_rollouts(self, rollouts: Sequence[_core.Rollout]) -> list[_core.GivenRollout]:
+        assert self._given
+        prompts = self._prompts_of(rollouts)
+        return self._given.make([prompts.row(each.row)["prompt"] for each in rollouts], self)
 
     def _respond(self, rollouts: Sequence[_core.Rollout]) -> list[list[int]]:
         assert self._tool_executor
@@ -88,4 +122,7 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
         return [sample._replace(completion=each) for sample, each in zip(prompts.samples(rollouts), turns, strict=True)]
 
     def _own_hooks(self) -> dict[str, Callable[..., Any] | None]:
-        return super()._own_hooks() | {"tools": self._respond if self._tool_executor else None}
+        return super()._own_hooks() | {
+            "tools": self._respond if self._tool_executor else None,
+            "rollouts": self._make_rollouts if self._given else None,
+        }

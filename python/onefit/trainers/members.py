@@ -16,7 +16,7 @@ LOOP_MEMBERS = by_name(
             "The engine makes the batches. preview() shows the first example with its labels."
         ),
         "_generate_and_score_completions _calculate_rewards": "Pass reward_funcs to the trainer.",
-        "compute_metrics evaluation_loop": "Add metrics in a callback's on_evaluate, where model.generate works.",
+        "evaluation_loop": "Use compute_metrics, or a callback's on_evaluate, where model.generate works.",
         "log": "Add to `logs` in a callback's on_log.",
         "_save_checkpoint": "Use a callback's on_save.",
         "ref_model": "The reference is the model before its first step, and only the engine holds it.",
@@ -24,6 +24,7 @@ LOOP_MEMBERS = by_name(
 )
 ADVICE = LOOP_MEMBERS | by_name(
     {
+        "compute_metrics": "Add metrics in a callback's on_evaluate, where model.generate works.",
         "predict": "Use evaluate(rows) for metrics, and llm.generate(prompts) or model.generate(ids) for completions.",
         "callback_handler control": "Use add_callback, remove_callback and the `control` that a callback is given.",
         "model_wrapped": "Use trainer.model.",

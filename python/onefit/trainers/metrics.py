@@ -22,7 +22,7 @@ Metrics = dict[str, float]
 # What the log line of a training step shows, of those that its trainer has.
 _HEADLINE = (
     *("loss", "reward", "rewards/*/mean", "objective/scores", "rewards/accuracies", "rewards/margins"),
-    *("nll_loss", "mean_token_accuracy"),
+    *("nll_loss", "accuracy", "margin", "mean_token_accuracy"),
     *("completions/mean_length", "kl", "objective/kl", "grad_norm", "learning_rate", "epoch"),
 )
 

@@ -11,10 +11,11 @@ from onefit import _core
 from onefit.config.online import OnlineConfig
 from onefit.config.options import Struct
 from onefit.data.prompts import Amend, Prompts, Sample
-from onefit.data.records import Data
-from onefit.data.streams import Feed, feed
+from onefit.data.records import Data, is_stream
+from onefit.data.streams import Feed, StreamHead, feed
 from onefit.inference.sampling import SamplingCompiler
 from onefit.models.tokenizer import require
+from onefit.ranks import place
 from onefit.trainers.async_runner import AsyncRunner
 from onefit.trainers.completions import CompletionTable
 from onefit.trainers.metrics import Metrics
@@ -34,13 +35,19 @@ class OnlineTrainer(Trainer[Config]):
         reward_sources: tuple[object, object] | None,
         tools: list[dict[str, Any]] | None = None,
         added_rewards: Sequence[RewardFunction] = (),
+        *,
+        shuffle: bool = False,
+        given_rollouts: bool = False,
     ) -> None:
-        """Reads the prompts, and checks the reward functions and models against them. `added_rewards` weigh one."""
+        """Reads the prompts, and checks the reward functions and models against them. `added_rewards` weigh one.
+
+        `shuffle` is for a stream, and `given_rollouts` may bring further arguments for the reward functions.
+        """
         weights = self.args.reward_weights
         self._reward_weights = [*weights, *[1.0] * len(added_rewards)] if weights else []
         self._latest = CompletionTable([], {})
         self._template_variables = {"tools": tools, **(self.args.chat_template_kwargs or {})}
-        self._train_prompts = self._read("train_dataset", self.train_dataset)
+        self._train_prompts = self._read("train_dataset", self._train_rows(shuffle))
         self._eval_sets = self._planned_eval(lambda data: [self._read("eval_dataset", data)])
         self._eval_prompts = self._eval_sets[0] if self._eval_sets else None  # Those being evaluated.
         self._logged: dict[bool, defaultdict[str, list[float]]] = {False: defaultdict(list), True: defaultdict(list)}
@@ -50,7 +57,20 @@ class OnlineTrainer(Trainer[Config]):
         )
         for prompts in (self._train_prompts, *self._eval_sets):
             if self._rewards:
-                self._rewards.check(prompts, self._new_tokens, self._reward_extras(False, state=None))
+                extras = self._reward_extras(False, state=None)
+                self._rewards.check(prompts, self._new_tokens, extras, has_all=not given_rollouts)
+
+    def _train_rows(self, shuffle: bool) -> Data | None:
+        """Of a stream, those that the run takes."""
+        if not is_stream(self.train_dataset):
+            return self.train_dataset
+        rows = self.args.prompts_for_run(self.model.count_replicas(place(self.args)))
+        return StreamHead(self.train_dataset, self.args.seed if shuffle else None, max(1, rows))
+
+    def _train_options(self, *, shuffle: bool = True) -> _core.TrainOptions:
+        options = super()._train_options(shuffle=shuffle)
+        options.streaming = False  # It has been cut already.
+        return options
 
     def _evaluate_set(self, data: Data | None, prefix: str) -> Metrics:
         if data is None:
@@ -65,13 +85,17 @@ class OnlineTrainer(Trainer[Config]):
         super().close()
         self._async_runner.close()
 
-    def _online_options(self, struct: Struct, **overrides: object) -> Struct:
-        config, rewards, sampling = self.args, self._rewards, self.args.sampling_params()
+    def _sampling(self) -> _core.SamplingParams:
+        sampling = self.args.sampling_params()
         if sampling.stop:
             require(self.processing_class)
+        return SamplingCompiler(self.processing_class).compile(sampling)
+
+    def _online_options(self, struct: Struct, **overrides: object) -> Struct:
+        config, rewards = self.args, self._rewards
         return config.fill(
             struct,
-            sampling=SamplingCompiler(self.processing_class).compile(sampling),
+            sampling=self._sampling(),
             reward_names=rewards.names if rewards else [],
             reward_weights=self._reward_weights,
             reward_models=rewards.core_models(config) if rewards else [],

@@ -9,14 +9,14 @@ from onefit.config.engine import EngineConfig
 from onefit.data.chat import is_conversation, read_messages
 from onefit.data.conversations import ConversationWriter
 from onefit.data.prompts import Sample
-from onefit.models.reward import RewardModel
+from onefit.models.model import Model
 from onefit.models.tokenizer import Tokenizer, encode, token_ids
 
 
 class RewardModelEncoder:
     """A reward model in one trainer. It reads a prompt with its completion in its own template and tokens."""
 
-    def __init__(self, model: RewardModel, tokenizer: "Tokenizer | None", variables: Mapping[str, Any]) -> None:
+    def __init__(self, model: Model, tokenizer: "Tokenizer | None", variables: Mapping[str, Any]) -> None:
         self._model = model
         self._tokenizer = model.find_tokenizer() if tokenizer is None else tokenizer
         self._writer = ConversationWriter(self._tokenizer, variables)
@@ -28,7 +28,7 @@ class RewardModelEncoder:
 
     def core_options(self, config: EngineConfig) -> _core.ModelOptions:
         """The value is read at the last token that is not padding. As in TRL, the tokenizer gives the pad id."""
-        options, tokenizer = self._model.core_options(config, None, is_policy=False)[0], self._tokenizer
+        options, tokenizer = self._model.frozen_options(config), self._tokenizer
         named = () if tokenizer is None else (tokenizer.pad_token_id, tokenizer.eos_token_id)
         pad = next((each for each in named if each is not None), getattr(self._model.config, "pad_token_id", None))
         options.config_overrides = "" if pad is None else json.dumps({"pad_token_id": pad})

@@ -14,13 +14,14 @@ from onefit.config.values import plain
 from onefit.data.prompts import Prompts, Sample
 from onefit.errors import OnefitError, blame
 from onefit.files import StrPath
-from onefit.models.reward import AutoModelForSequenceClassification, RewardModel
+from onefit.models.auto import AutoModelForSequenceClassification
+from onefit.models.model import Model
 from onefit.models.tokenizer import Tokenizer, check_tokenizer
 from onefit.trainers.async_runner import AsyncRunner
 from onefit.trainers.reward_model import RewardModelEncoder
 
 RewardFunction = Callable[..., Any]
-RewardSource: TypeAlias = RewardFunction | StrPath | RewardModel
+RewardSource: TypeAlias = RewardFunction | StrPath | Model
 
 
 class Rewards:
@@ -53,7 +54,7 @@ class Rewards:
     def _add(self, source: Any, tokenizer: "Tokenizer | None", variables: Mapping[str, Any]) -> None:
         if isinstance(source, str | os.PathLike):
             source = AutoModelForSequenceClassification.from_pretrained(source)
-        if isinstance(source, RewardModel):
+        if isinstance(source, Model) and source.is_classifier:
             self.names.append(source.name_or_path.rstrip("/").rpartition("/")[2])
             self._encoders.append(RewardModelEncoder(source, tokenizer, variables))
             self._sources.append(self._encoders[-1])
@@ -67,8 +68,13 @@ class Rewards:
     def core_models(self, config: EngineConfig) -> list[_core.ModelOptions]:
         return [encoder.core_options(config) for encoder in self._encoders]
 
-    def check(self, prompts: Prompts, new_tokens: Callable[[int], int], extras: Mapping[str, object]) -> None:
-        """Refuses what would fail in a step. `new_tokens` gives the most that may follow a prompt of some length."""
+    def check(
+        self, prompts: Prompts, new_tokens: Callable[[int], int], extras: Mapping[str, object], *, has_all: bool = True
+    ) -> None:
+        """Refuses what would fail in a step. `new_tokens` gives the most that may follow a prompt of some length.
+
+        `has_all` says that the rollouts will bring no further arguments.
+        """
         columns = prompts.columns
         arguments = _arguments([next(prompts.examples()).sample], columns, extras)
         for name, source in zip(self.names, self._sources, strict=True):
@@ -79,7 +85,8 @@ class Rewards:
             else:
                 rule = f"must take prompts, completions and **kwargs, and the data's other columns are {list(columns)}"
                 with blame(f"The reward function {name} {rule}", TypeError):
-                    inspect.signature(source).bind(**arguments)
+                    signature = inspect.signature(source)
+                    (signature.bind if has_all else signature.bind_partial)(**arguments)
 
     def score(
         self, engine: _core.Engine, samples: Sequence[Sample], columns: Iterable[str], extras: Mapping[str, object]

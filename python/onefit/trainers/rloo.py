@@ -31,5 +31,5 @@ class RLOOTrainer(GroupTrainer[RLOOConfig]):
     ) -> None:
         datasets = (train_dataset, eval_dataset)
         super().__init__(RLOOConfig, model, args, datasets, processing_class, callbacks, peft_config, options)
-        self._open((reward_funcs, reward_processing_classes))
+        self._open((reward_funcs, reward_processing_classes), shuffle=self.args.shuffle_dataset)
         self._plan(_core.Trainer.rloo, _core.RlooOptions(), reward_clip_range=self.args.reward_clip_range or [])

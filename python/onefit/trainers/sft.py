@@ -1,28 +1,24 @@
 """Supervised fine-tuning."""
 
-import os
 import random
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from onefit import _core
 from onefit.config.options import refuse
 from onefit.config.sft import SFTConfig
 from onefit.config.training import TrainingConfig
-from onefit.data.records import Data, EvalData, Record, read_records
+from onefit.data.records import Data, EvalData, Record, is_stream, read_records
 from onefit.data.sft import FORM_COLUMNS, Row, RowEncoder
-from onefit.data.streams import feed, index_records
-from onefit.errors import blame
+from onefit.data.streams import StreamHead, feed, index_records
 from onefit.models.model import ModelLike
-from onefit.models.tokenizer import Tokenizer, require
-from onefit.trainers.metrics import Metrics
-from onefit.trainers.special_tokens import set_special_tokens, stopping_at_end_of_turn
-from onefit.trainers.trainer import Trainer
+from onefit.models.tokenizer import Tokenizer
+from onefit.trainers.predictions import ComputeMetrics, PredictingTrainer, check_takes_argmax
+from onefit.trainers.special_tokens import set_chat_template, set_special_tokens, stopping_at_end_of_turn
 
 
-class SFTTrainer(Trainer[SFTConfig]):
+class SFTTrainer(PredictingTrainer[SFTConfig]):
     """Trains the adapter if the model has one or `peft_config` is given, else every weight."""
 
     def __init__(
@@ -34,6 +30,8 @@ class SFTTrainer(Trainer[SFTConfig]):
         eval_dataset: EvalData | None = None,
         processing_class: "Tokenizer | None" = None,
         *,
+        compute_metrics: ComputeMetrics | None = None,
+        preprocess_logits_for_metrics: Callable[..., Any] | None = None,
         callbacks: Iterable[object] | None = None,
         peft_config: object = None,
         formatting_func: Callable[[dict[str, Any]], str] | None = None,
@@ -43,7 +41,10 @@ class SFTTrainer(Trainer[SFTConfig]):
         datasets = (train_dataset, eval_dataset)
         super().__init__(SFTConfig, model, args, datasets, processing_class, callbacks, peft_config, options)
         config = self.args
-        self._configure_tokenizer()
+        check_takes_argmax(preprocess_logits_for_metrics)
+        self.compute_metrics = compute_metrics
+        set_special_tokens(self.processing_class, eos_token=config.eos_token, pad_token=config.pad_token)
+        set_chat_template(self.model, self.processing_class, config.chat_template_path)
         packs = config.packing or config.eval_packing
         self._encoder = RowEncoder(
             self.processing_class,
@@ -59,17 +60,16 @@ class SFTTrainer(Trainer[SFTConfig]):
         )
         encoded = self._rows("train_dataset", train_dataset, shuffle=config.shuffle_dataset)
         rows = feed(encoded, lambda row: len(row.input_ids), lambda row: _core.Row(*row))
-        eval_rows = self._planned_eval(self._eval_rows)
+        eval_rows = self._planned_eval(self._eval_examples)
         placement = self.model.core_options(config, self.processing_class)
-        sft = config.fill(_core.SftOptions())
+        sft = config.fill(_core.SftOptions(), loss_type="dft" if config.loss_type == "dft" else "nll")
+        train = self._train_options()
+        train.shuffle |= train.streaming and config.packing  # Or the packs would come longest first.
         earlier = self.model.trained_core()
         writer, keep_eos = self._encoder.writer, config.eos_token is not None
         with stopping_at_end_of_turn(rows, writer, placement[0], trains_end=True, keep_eos=keep_eos) as rows:
-            core = _core.Trainer.sft(*placement, self._train_options(), sft, rows, eval_rows, earlier)
+            core = _core.Trainer.sft(*placement, train, sft, rows, eval_rows, earlier)
         self._adopt(core)
-
-    def _evaluate_set(self, data: Data | None, prefix: str) -> Metrics:
-        return self._evaluate(None if data is None else self._eval_rows(data), prefix)
 
     def _leftover_columns(self, *, sets_every_field: bool) -> tuple[str, ...]:
         """A text column that the user names wins over the columns that it was made from."""
@@ -80,10 +80,12 @@ class SFTTrainer(Trainer[SFTConfig]):
         # TRL's config, like any `@dataclass`, does not tell whether "text" was named, so TRL's forms keep their rank.
         return ("conversations",) if sets_every_field and config.dataset_text_field == "text" else FORM_COLUMNS
 
-    def _eval_rows(self, data: Data) -> list[_core.Row]:
+    def _eval_examples(self, data: Data) -> list[_core.Row]:
         return [_core.Row(*row) for row in self._rows("eval_dataset", data)]
 
     def _rows(self, name: str, data: Data | None, *, shuffle: bool = False) -> Iterator[Row]:
+        if shuffle and is_stream(data):
+            data, shuffle = StreamHead(data, self.args.seed), False
         if shuffle:
             indexed = index_records(name, data, self._encoder.columns())
             order = array("q", range(len(indexed)))
@@ -92,10 +94,3 @@ class SFTTrainer(Trainer[SFTConfig]):
         else:
             records = read_records(name, data, self._encoder.columns())
         return self._encoder.encode(records)
-
-    def _configure_tokenizer(self) -> None:
-        set_special_tokens(self.processing_class, eos_token=self.args.eos_token, pad_token=self.args.pad_token)
-        if (path := self.args.chat_template_path) is not None:
-            with blame("chat_template_path must be a Jinja file", OSError, UnicodeError):
-                template = Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig")
-            require(self.processing_class).chat_template = template

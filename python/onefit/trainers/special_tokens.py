@@ -1,15 +1,19 @@
 """What the options and the data of a trainer change in the tokenizer, which is saved with the model."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from onefit import _core
 from onefit.console import log
 from onefit.data.conversations import ConversationWriter
 from onefit.data.streams import Fed, Feed
-from onefit.errors import OnefitError
+from onefit.errors import OnefitError, blame
+from onefit.models.chat_template import clone_chat_template
+from onefit.models.model import Model
 from onefit.models.tokenizer import Tokenizer, require
 
 
@@ -19,6 +23,21 @@ def set_special_tokens(tokenizer: "Tokenizer | None", **tokens: str | None) -> N
             if token not in require(tokenizer).get_vocab():
                 raise OnefitError(f"{name}={token!r} is not in the tokenizer's vocabulary. Name one of its tokens.")
             setattr(tokenizer, name, token)
+
+
+def set_chat_template(model: Model, tokenizer: "Tokenizer | None", path: str | None) -> None:
+    """From a Jinja file, or else from the model of that name."""
+    if path is None:
+        return
+    file = Path(os.path.expanduser(path))
+    if file.is_file() or file.suffix in (".jinja", ".j2"):
+        with blame("chat_template_path must be a Jinja file", OSError, UnicodeError):
+            require(tokenizer).chat_template = file.read_text(encoding="utf-8-sig")
+        return
+    with blame("chat_template_path"):
+        if added := clone_chat_template(model, require(tokenizer), path)[2]:
+            model.train_new_tokens(added)
+            log.info("The template of %s brings %d new tokens, which are trained.", path, len(added))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from onefit.config.server import ServerConfig
 from onefit.config.training import TrainingConfig
 from onefit.console import log, progress_bar
 from onefit.data.preview import Preview
-from onefit.data.records import Data, EvalData
+from onefit.data.records import Data, EvalData, is_stream
 from onefit.errors import OnefitError, blame
 from onefit.export import export
 from onefit.files import StrPath, replace_text
@@ -63,6 +63,7 @@ class Trainer(Generic[Config]):
 
     accelerator = Accelerator()
     is_deepspeed_enabled = is_fsdp_enabled = False
+    _open_model = staticmethod(as_model)
 
     def __init__(
         self,
@@ -93,6 +94,8 @@ class Trainer(Generic[Config]):
         self._config_class = config_class
         self.args = config_class.adopt(args, **options)
         self.args.settle()
+        if is_stream(datasets[0]) and self.args.max_steps <= 0:
+            raise OnefitError("train_dataset is a stream, which has no length. Set max_steps, or make a list of it.")
         if self.args.log_level != "passive":
             log.setLevel(self.args.log_level.upper())
         report_unneeded(self.args.unneeded())
@@ -104,7 +107,7 @@ class Trainer(Generic[Config]):
         self._hub_model_id = self.args.hub_model_id
         self._checkpoint_files: list[str] = []  # Those of the last one that may be uploaded.
         self._eval_prefix = "eval"
-        self.model = as_model(model, **self.args.model_init_kwargs or {}).with_quantization(quantization)
+        self.model = self._open_model(model, **self.args.model_init_kwargs or {}).with_quantization(quantization)
         if peft_config is not None:
             self.model = get_peft_model(self.model, peft_config)
         self.model.check_trainable()
@@ -130,6 +133,8 @@ class Trainer(Generic[Config]):
                 raise OnefitError(f"{name} cannot change once the run is planned. Make another trainer.")
             if name in members.LOOP_MEMBERS:
                 raise OnefitError(f"To set {name} would have no effect. {members.LOOP_MEMBERS[name]}")
+            if name == "compute_metrics" and not hasattr(type(self), name):
+                refuse(compute_metrics=value)
             super().__setattr__(name, value)
 
     @property
@@ -234,7 +239,9 @@ class Trainer(Generic[Config]):
         return items
 
     def _train_options(self, *, shuffle: bool = True) -> _core.TrainOptions:
-        options = self.args.train_options(shuffle=shuffle)
+        streams = is_stream(self.train_dataset)
+        options = self.args.train_options(shuffle=shuffle and not streams)
+        options.streaming = streams
         options.eval_set_names = list(self._named_sets)
         return options
 
@@ -250,7 +257,7 @@ class Trainer(Generic[Config]):
             resume = _core.last_checkpoint(self.args.output_folder)
             if resume is None:
                 raise OnefitError(f"{self.args.output_dir} has no checkpoint. Leave out resume_from_checkpoint.")
-        if not self._callbacks.users and self._own_hooks()["reward"] is None:
+        if not self._callbacks.users and not self._adds_metrics():
             self._core.check_best_metric()  # No code of the user's could add it.
         before = self.state.global_step
 
@@ -307,6 +314,7 @@ class Trainer(Generic[Config]):
         self, path: StrPath, format: str = "gguf", quantization: str | None = None, *, original_base: bool = False
     ) -> None:
         """Writes what `save_merged` would, as a GGUF file or a folder of NF4 safetensors."""
+        self.model.check_language_model()
         save_merged = functools.partial(self.save_merged, original_base=original_base)
         export(self.model, self._engine.tokenizer, save_merged, path, format, quantization)
 
@@ -354,7 +362,9 @@ class Trainer(Generic[Config]):
         training |= {name: getattr(self.args, name) for name in _CARD_SETTINGS}
         tags = ["generated_from_trainer", *([tags] if isinstance(tags, str) else tags or ())]
         is_adapter = isinstance(self.model, PeftModel)
-        return ModelCard(self.model.name_or_path, is_adapter, model_name, dataset_name, tags, training)
+        return ModelCard(
+            self.model.name_or_path, is_adapter, model_name, dataset_name, tags, training, self.model.is_classifier
+        )
 
     def _repository_name(self) -> str:
         return self._hub_model_id or self.args.output_folder.absolute().name
@@ -422,6 +432,10 @@ class Trainer(Generic[Config]):
     def _own_hooks(self) -> dict[str, Callable[..., Any] | None]:
         """The arguments of `_core.Hooks` that differ between trainers."""
         return {"reward": None}
+
+    def _adds_metrics(self) -> bool:
+        """Whether code of the user's, beside callbacks, may add to those of an evaluation."""
+        return self._own_hooks()["reward"] is not None
 
     def _on_log(self, evaluating: bool) -> Metrics:
         """Metrics that only Python knows."""

@@ -146,6 +146,23 @@ ModelSpec describe_wrapper(const Wrapper& wrapper, const JsonFile& config, Task 
 
 }  // namespace
 
+std::optional<JsonFile> as_classifier(const JsonFile& config) {
+  const auto architectures = config.get<std::vector<std::string>>("architectures", {});
+  if (!architectures.empty() && architectures[0].ends_with("ForSequenceClassification")) return {};
+  const auto class_of = [&config](const auto& kind) {
+    if (kind.reward_class == nullptr) config.refuse("model_type", "transformers has no reward model of it");
+    return concat(kind.class_prefix, kind.reward_class);
+  };
+  const auto* wrapper = std::ranges::find(kWrappers, config.get<std::string>("model_type"), &Wrapper::model_type);
+  Json fields = config.object();
+  fields["architectures"] = Json::array(
+      {wrapper != std::end(kWrappers) ? class_of(**wrapper) : class_of(find_family(config, Task::language))});
+  fields["id2label"] = {{"0", "LABEL_0"}};
+  fields["label2id"] = {{"LABEL_0", 0}};
+  fields.erase("num_labels");
+  return JsonFile(config.origin(), fields);
+}
+
 ModelSpec describe_family(const JsonFile& config, Task task, int64_t max_model_len) {
   const auto* wrapper = std::ranges::find(kWrappers, config.get<std::string>("model_type"), &Wrapper::model_type);
   if (wrapper != std::end(kWrappers)) return describe_wrapper(**wrapper, config, task, max_model_len);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "nn/projection.h"
+#include "nn/token_adapters.h"
 #include "ops/ops.h"
 
 namespace onefit {
@@ -31,6 +32,23 @@ void score_logits(const Model& model, const ScoreLogits& op, int64_t capacity) {
     device.run(Collective{.kind = CollectiveKind::all_gather, .data = all, .in = summary.scores});
     device.run(ScoreShard{{op, first}, all});
   });
+}
+
+/// Completes the op with the teacher's logits for the wanted rows from `first` on, and runs it.
+void score_divergence(const ForwardPass& teacher, ScoreDivergence op, int64_t first, int64_t chunk) {
+  const Model& model = teacher.model();
+  Device& device = model.device();
+  const Arena::Scope scope(device.arena());
+  const auto take = [&](DType dtype) {
+    return device.arena().take(Purpose::logits, dtype, chunk, logit_cols(model)).head(op.logits.rows);
+  };
+  const Tensor hidden = teacher.hidden().data.row_range(first, op.logits.rows);
+  const Tensor logits = take(hidden.dtype);
+  compute_own_logits(model, logits, hidden, {.capacity = chunk});
+  op.teacher_logits = logits.dtype == op.logits.dtype ? logits : take(op.logits.dtype);
+  if (op.teacher_logits.data != logits.data) device.run(Copy{op.teacher_logits, logits});
+  op.vocabulary = std::min(op.vocabulary, model.spec().vocabulary);
+  device.run(op);
 }
 
 }  // namespace
@@ -71,12 +89,46 @@ void score_targets(const ForwardPass& pass, const Scoring& scoring, Distribution
     const auto part = [&](const Tensor& t) { return t.row_range(first, logits.rows); };
     const LoraRows rows = pass.wanted_rows().part(first, logits.rows, chunk);
     compute_own_logits(model, logits, part(hidden.data), rows);
-    score_logits(model,
-                 {part(scoring.scores), logits, part(scoring.targets), part(scoring.weights), distribution.vocabulary,
-                  distribution.temperature, model.spec().logit_cap},
-                 pass.wanted_rows().capacity);
-    if (scoring.weights) project_backward(device, head, {part(hidden.grad)}, logits, part(hidden.data), rows);
+    if (scoring.teacher != nullptr) {
+      score_divergence(*scoring.teacher,
+                       {part(scoring.scores),
+                        logits,
+                        {},
+                        part(scoring.weights),
+                        distribution.vocabulary,
+                        distribution.temperature,
+                        model.spec().logit_cap,
+                        distribution.beta},
+                       first, chunk);
+    } else {
+      score_logits(model,
+                   {part(scoring.scores), logits, part(scoring.targets), part(scoring.weights), distribution.vocabulary,
+                    distribution.temperature, model.spec().logit_cap, part(scoring.entropy_weights)},
+                   pass.wanted_rows().capacity);
+    }
+    if (!scoring.weights) continue;
+    add_head_row_gradients(device, head, logits, part(hidden.data));
+    project_backward(device, head, {part(hidden.grad)}, logits, part(hidden.data), rows);
   }
+}
+
+std::vector<int32_t> likeliest_tokens(const ForwardPass& pass, int64_t vocabulary, int64_t chunk) {
+  const Model& model = pass.model();
+  Device& device = model.device();
+  const Tensor& hidden = pass.hidden().data;
+  // Gathering holds a shard's logits, and twice those of all.
+  if (const int shards = model.spec().shards; shards > 1) chunk = std::max<int64_t>(1, chunk / (2 * shards + 1));
+  const Arena::Scope scope(device.arena());
+  const Tensor tops = device.arena().take(Purpose::logits, DType::i32, hidden.rows, kWords<TopToken>);
+  const Tensor buffer = device.arena().take(Purpose::logits, hidden.dtype, chunk, logit_cols(model));
+  for (int64_t first = 0; first < hidden.rows; first += chunk) {
+    const Tensor logits = buffer.head(std::min(chunk, hidden.rows - first));
+    compute_logits(pass, logits, first);
+    device.run(TopLogits{tops.row_range(first, logits.rows), logits.col_range(0, vocabulary)});
+  }
+  std::vector<int32_t> tokens(hidden.rows);
+  std::ranges::transform(device.download<TopToken>(tops).get(), tokens.begin(), &TopToken::token);
+  return tokens;
 }
 
 }  // namespace onefit

@@ -9,6 +9,7 @@ namespace onefit {
 struct Distribution {
   int64_t vocabulary = 0;
   float temperature = 1;
+  float beta = 1;  ///< Of its divergence from a teacher's. See `DivergenceTerm`.
 };
 
 /// Of all shards' logits, padding included.
@@ -25,9 +26,15 @@ struct Scoring {
   Tensor scores;     ///< The output: `TokenScore`s.
   Tensor targets;    ///< i32
   Tensor weights{};  ///< fp32. If given, the head's backward pass runs too, for the loss -sum(weights * logprob).
+  Tensor entropy_weights{};  ///< fp32, optional beside those: the loss then also has -sum(entropy_weights * entropy).
+  /// A pass over the same rows. If given, a row's `logprob` is minus its divergence from the teacher's distribution.
+  const ForwardPass* teacher = nullptr;
 };
 
 /// Holds the logits of only `chunk` rows at a time, so [tokens, vocabulary] never exists.
 void score_targets(const ForwardPass& pass, const Scoring& scoring, Distribution distribution, int64_t chunk);
+
+/// The likeliest token after each wanted row. It takes no more memory than `score_targets`, and waits.
+std::vector<int32_t> likeliest_tokens(const ForwardPass& pass, int64_t vocabulary, int64_t chunk);
 
 }  // namespace onefit

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/json_fwd.h"
-#include "model/forward.h"
+#include "model/heads/language.h"
 
 namespace onefit {
 
@@ -11,5 +11,8 @@ void use_scalar_head(const JsonFile& config, ModelSpec& spec);
 
 /// Waits for them. `capacity` is the most rows that any batch wants.
 std::vector<float> compute_values(const ForwardPass& pass, int64_t capacity);
+
+/// As `score_targets`, with each row's value as its `logprob`. The targets are not read.
+void score_values(const ForwardPass& pass, const Scoring& scoring, int64_t chunk);
 
 }  // namespace onefit

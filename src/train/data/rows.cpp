@@ -78,17 +78,19 @@ Packs prepare_rows(const std::string& name, Feed<Row> rows, const SftOptions& op
   const bool splits = options.packing && options.packing_strategy != "bfd";
   const int64_t limit = options.max_length.value_or(std::numeric_limits<int64_t>::max());
   Packs packs;
-  const auto keep = [&packs](const Row& row) {
+  int64_t kept_tokens = 0;
+  const auto keep = [&](const Row& row) {
     const int64_t targets = count_targets(row);
     packs.targets += targets;
     ++packs.preview.rows;
+    kept_tokens += targets > 0 ? std::min(length_of(row), pack_length) : 0;
     if (targets > 0) return packs.rows.add(row);
     ++packs.preview.dropped;
   };
 
   int64_t given = 0;
   Row rest;
-  rows.drain([&](Row row) {
+  const auto take = [&](Row row) {
     check_row(concat("Row ", given++, " of ", name), row, vocabulary);
     if (!splits) {
       packs.preview.cut += truncate(row, limit, options.truncation_mode == "keep_end") ? 1 : 0;
@@ -99,7 +101,8 @@ Packs prepare_rows(const std::string& name, Feed<Row> rows, const SftOptions& op
     for (; begin + pack_length <= length_of(row); begin += pack_length) keep(slice(row, begin, pack_length));
     rest = slice(row, begin, length_of(row) - begin);
     if (!wraps && length_of(rest) > 0) keep(rest);
-  });
+  };
+  rows.drain(take, [&] { return options.packing ? kept_tokens / pack_length : packs.rows.size(); });
   require(given > 0, name, " has no rows.");
   if (wraps && length_of(rest) > 0) keep(rest);
   report_trimming(name, packs.preview, limit, notes);

@@ -39,6 +39,26 @@ TokenLoss cispo(const GrpoOptions& options, double advantage, double ratio, doub
   return {.loss = -weight * logprob, .d_logprob = -weight, .clipped_high = ratio > most && advantage > 0};
 }
 
+/// SAPO has a smooth gate in place of the clip.
+TokenLoss sapo(const GrpoOptions& options, double advantage, double ratio) {
+  const double temperature = advantage > 0 ? options.sapo_temperature_pos : options.sapo_temperature_neg;
+  const double gate = sigmoid(temperature * (ratio - 1));
+  return {.loss = -4 * gate / temperature * advantage, .d_log_ratio = -4 * gate * (1 - gate) * ratio * advantage};
+}
+
+/// VESPO reshapes a whole completion's ratio w into w^k e^(lambda (1 - w)), which has no gradient. The bounds are
+/// TRL's.
+double vespo_weight(const GrpoOptions& options, double advantage, const PolicyLogProbs& logprobs) {
+  constexpr double kMostLogRatio = 20;
+  double log_ratio = 0;
+  for (size_t at = 0; at < logprobs.now.size(); ++at)
+    log_ratio += std::clamp<double>(logprobs.now[at] - logprobs.old[at], -kMostLogRatio, kMostLogRatio);
+  log_ratio = std::clamp(log_ratio, std::log(1e-8), kMostLogRatio);
+  const double k = advantage >= 0 ? options.vespo_k_pos : options.vespo_k_neg;
+  const double lambda = std::max(advantage >= 0 ? options.vespo_lambda_pos : options.vespo_lambda_neg, 1e-4);
+  return std::exp(k * log_ratio - lambda * std::expm1(log_ratio));
+}
+
 /// Schulman's k3 estimate of the KL to the reference. Times the ratio, its gradient is unbiased too.
 TokenLoss kl_estimate(const GrpoOptions& options, double ratio, double logprob, double reference) {
   const double gap = reference - logprob;
@@ -87,19 +107,30 @@ Advantages group_advantages(std::span<const double> rewards, int64_t group, cons
 }
 
 PolicyLoss policy_loss(const GrpoOptions& options, double advantage, const PolicyLogProbs& logprobs) {
-  const auto& [now, old, reference] = logprobs;
+  const auto& [now, old, reference, kept] = logprobs;
   const bool by_sequence = options.importance_sampling_level == "sequence";
   const bool is_cispo = options.loss_type == "cispo";
   const auto tokens = static_cast<double>(now.size());
   double mean_log_ratio = 0;
   for (size_t at = 0; at < now.size(); ++at) mean_log_ratio += (now[at] - old[at]) / tokens;
+  const bool is_sapo = options.loss_type == "sapo";
+  const bool is_vespo = options.loss_type == "vespo";
+  const std::optional<double> threshold = options.off_policy_mask_threshold;
+  const bool is_off_policy = threshold && advantage < 0 && -mean_log_ratio > *threshold;
 
   PolicyLoss sum;
+  if (is_vespo) sum.vespo_weight = vespo_weight(options, advantage, logprobs);
+  const auto gain_of = [&](double ratio, double logprob) {
+    if (is_cispo) return cispo(options, advantage, ratio, logprob);
+    if (is_sapo) return sapo(options, advantage, ratio);
+    if (is_vespo) return TokenLoss{-sum.vespo_weight * advantage * logprob, -sum.vespo_weight * advantage};
+    return clipped_surrogate(options, advantage, ratio, options.delta);
+  };
   double shared_slope = 0;
   for (size_t at = 0; at < now.size(); ++at) {
     const double ratio = std::exp(by_sequence ? mean_log_ratio : now[at] - old[at]);
-    const TokenLoss gain = is_cispo ? cispo(options, advantage, ratio, now[at])
-                                    : clipped_surrogate(options, advantage, ratio, options.delta);
+    TokenLoss gain = gain_of(ratio, now[at]);
+    if (is_off_policy || (!kept.empty() && kept[at] == 0)) gain.loss = gain.d_logprob = gain.d_log_ratio = 0;
     const TokenLoss kl = reference.empty() ? TokenLoss() : kl_estimate(options, ratio, now[at], reference[at]);
     const double d_log_ratio = gain.d_log_ratio + options.beta * kl.d_log_ratio;
     sum.loss += gain.loss + options.beta * kl.loss;
@@ -115,7 +146,8 @@ PolicyLoss policy_loss(const GrpoOptions& options, double advantage, const Polic
 
 double policy_normaliser(const GrpoOptions& options, const PolicyCounts& counts) {
   const std::string& type = options.loss_type;
-  if (type == "grpo") return counts.batch_completions * counts.completion_tokens;
+  if (type == "luspo") return counts.batch_completions;
+  if (type == "grpo" || type == "sapo") return counts.batch_completions * counts.completion_tokens;
   if (type == "dr_grpo") return counts.batch_completions * static_cast<double>(options.max_completion_length);
   return type == "bnpo" ? counts.batch_tokens : counts.mean_batch_tokens;
 }
@@ -170,6 +202,28 @@ MarginLoss dpo_robust(double margin, double beta, double noise) {
   const MarginLoss flipped = dpo_sigmoid(-margin, beta);
   return {((1 - noise) * kept.loss - noise * flipped.loss) / (1 - 2 * noise),
           ((1 - noise) * kept.slope + noise * flipped.slope) / (1 - 2 * noise)};
+}
+
+MarginLoss dpo_smoothed(double margin, double beta, double smoothing) {
+  const MarginLoss kept = dpo_sigmoid(margin, beta);
+  const MarginLoss flipped = dpo_sigmoid(-margin, beta);
+  return {std::lerp(kept.loss, flipped.loss, smoothing), std::lerp(kept.slope, -flipped.slope, smoothing)};
+}
+
+MarginLoss dpo_exo(double margin, double beta, double smoothing) {
+  const double x = beta * margin;
+  const double chosen = -softplus(-x) - std::log1p(-smoothing);
+  const double rejected = -softplus(x) - std::log(smoothing);
+  return {sigmoid(x) * chosen + sigmoid(-x) * rejected, beta * sigmoid(x) * sigmoid(-x) * (chosen - rejected)};
+}
+
+MarginLoss dpo_discopop(double margin, double beta, double tau) {
+  const double x = beta * margin;
+  const double share = sigmoid(x / tau);
+  const double exponential = std::exp(-x - softplus(-x / tau));  // times its share, which keeps it finite
+  const double logistic = softplus(-x);
+  return {(1 - share) * logistic + exponential,
+          beta * ((1 - share) * ((exponential - share * logistic) / tau - sigmoid(-x)) - exponential)};
 }
 
 MarginLoss kto_loss(const KtoOptions& options, bool desirable, double log_ratio, double kl) {

@@ -40,6 +40,7 @@ struct PolicyLogProbs {
   std::span<const float> now;
   std::span<const float> old;        ///< Under the policy that made it.
   std::span<const float> reference;  ///< Empty if `beta` is zero.
+  std::span<const uint8_t> kept{};   ///< Zero for a token that has only the KL term. Empty keeps all.
 };
 
 /// Sums over a completion's tokens.
@@ -48,10 +49,11 @@ struct PolicyLoss {
   double kl = 0;
   double clipped_low = 0;
   double clipped_high = 0;
+  double vespo_weight = 0;      ///< Of the whole completion.
   std::vector<double> weights;  ///< For each token, minus the slope of `loss` in its log-probability.
 };
 
-/// PPO's clipped surrogate or CISPO's, plus the KL to the reference.
+/// PPO's clipped surrogate or that of the `loss_type`, plus the KL to the reference.
 PolicyLoss policy_loss(const GrpoOptions& options, double advantage, const PolicyLogProbs& logprobs);
 
 /// The counts by which the loss types normalise.
@@ -88,6 +90,15 @@ MarginLoss dpo_ipo(double margin, double beta);
 
 /// Unbiased when a share `noise` of the labels is flipped.
 MarginLoss dpo_robust(double margin, double beta, double noise);
+
+/// The cross-entropy with a label that is wrong with that probability.
+MarginLoss dpo_smoothed(double margin, double beta, double smoothing);
+
+/// EXO's: the reverse KL to the same label.
+MarginLoss dpo_exo(double margin, double beta, double smoothing);
+
+/// DiscoPOP's: the logistic loss for a negative margin and the exponential one for a positive, blended over `tau`.
+MarginLoss dpo_discopop(double margin, double beta, double tau);
 
 /// APO's loss is bounded, so it gives up on what is far off.
 MarginLoss dpo_anchored(double margin, double beta);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <ranges>
 
 #include "train/losses/objectives.h"
@@ -14,10 +15,65 @@ PairLoss operator+(const PairLoss& a, const PairLoss& b) {
   return {a.loss + b.loss, a.d_chosen + b.d_chosen, a.d_rejected + b.d_rejected};
 }
 
-/// One of the summed losses. `mean_chosen_tokens` is that of the pair's batch.
-PairLoss pair_loss(const DpoOptions& options, const std::string& type, const PreferencePair& pair,
-                   double mean_chosen_tokens) {
+/// What a pair's loss needs to know of its batch.
+struct Place {
+  double share = 0;  // of the step's loss
+  double mean_chosen_tokens = 0;
+  // AOT sorts two lists over the batch, and compares each value with the other list's of the same rank.
+  double reference_margin = 0;  // that the pair's margin under the policy is compared with
+  double rejected_ratio = 0;    // likewise for its chosen side's log-ratio
+  double chosen_ratio = 0;      // and for its rejected side's
+};
+
+bool is_aot(const std::string& type) { return type.starts_with("aot"); }
+
+/// Sets that field of each pair's place to the value of `other` that has the rank of the pair's `own`.
+template <class Own, class Other>
+void match_ranks(std::span<const PreferencePair> batch, const Own& own, const Other& other, std::span<Place> places,
+                 double Place::*field) {
+  std::vector<size_t> order(batch.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](size_t pair) { return own(batch[pair]); });
+  std::vector<double> others(batch.size());
+  std::ranges::transform(batch, others.begin(), other);
+  std::ranges::stable_sort(others);
+  for (size_t rank = 0; rank < order.size(); ++rank) places[order[rank]].*field = others[rank];
+}
+
+std::vector<Place> places_in(std::span<const PreferencePair> batch, size_t step_batches) {
+  int64_t tokens = 0;
+  for (const PreferencePair& pair : batch) tokens += count_targets(*pair.chosen.row);
+  const auto pairs = static_cast<double>(batch.size());
+  std::vector<Place> places(batch.size(),
+                            {1 / (pairs * static_cast<double>(step_batches)), static_cast<double>(tokens) / pairs});
+  const auto chosen = [](const PreferencePair& pair) { return pair.chosen.log_ratio(); };
+  const auto rejected = [](const PreferencePair& pair) { return pair.rejected.log_ratio(); };
+  const auto policy = [](const PreferencePair& pair) {
+    return pair.chosen.policy.logprob - pair.rejected.policy.logprob;
+  };
+  const auto reference = [](const PreferencePair& pair) { return pair.chosen.reference - pair.rejected.reference; };
+  match_ranks(batch, policy, reference, places, &Place::reference_margin);
+  match_ranks(batch, chosen, rejected, places, &Place::rejected_ratio);
+  match_ranks(batch, rejected, chosen, places, &Place::chosen_ratio);
+  return places;
+}
+
+PairLoss aot_loss(const DpoOptions& options, bool paired, const PreferencePair& pair, const Place& place) {
+  const auto of = [&options](double margin) { return dpo_smoothed(margin, options.beta, options.label_smoothing); };
   const auto& [chosen, rejected] = pair;
+  if (paired) {
+    const auto [loss, slope] = of(chosen.policy.logprob - rejected.policy.logprob - place.reference_margin);
+    return {loss, slope, -slope};
+  }
+  const auto [loss, slope] = of(chosen.log_ratio() - place.rejected_ratio);
+  return {loss, slope, -of(place.chosen_ratio - rejected.log_ratio()).slope};
+}
+
+/// One of the summed losses.
+PairLoss pair_loss(const DpoOptions& options, const std::string& type, const PreferencePair& pair, const Place& place) {
+  const auto& [chosen, rejected] = pair;
+  const double mean_chosen_tokens = place.mean_chosen_tokens;
+  if (is_aot(type)) return aot_loss(options, type == "aot", pair, place);
   if (type == "sft") return {-chosen.policy.logprob / mean_chosen_tokens, -1 / mean_chosen_tokens, 0};
   // Every other loss is made of terms, each for the margin c * the chosen one's log-ratio + r * the rejected one's.
   const auto term = [&](const auto& function, double c, double r, double share = 1) {
@@ -25,6 +81,10 @@ PairLoss pair_loss(const DpoOptions& options, const std::string& type, const Pre
     return PairLoss{share * loss, share * slope * c, share * slope * r};
   };
   const auto robust = [&](double margin, double beta) { return dpo_robust(margin, beta, options.label_smoothing); };
+  const auto exo = [&](double margin, double beta) { return dpo_exo(margin, beta, options.label_smoothing); };
+  const auto discopop = [&](double margin, double beta) { return dpo_discopop(margin, beta, options.discopop_tau); };
+  if (type == "exo_pair") return term(exo, 1, -1);
+  if (type == "discopop") return term(discopop, 1, -1);
   if (type == "hinge") return term(dpo_hinge, 1, -1);
   if (type == "robust") return term(robust, 1, -1);
   // As in TRL, IPO's margin is of means over tokens.
@@ -80,12 +140,14 @@ class Dpo final : public Method {
     StepResult result;
     Pairs loaded = train_.load(assignment.examples());
     std::vector<PreferencePair>& pairs = loaded.pairs;
+    if (!ahead_) score_reference(context, pairs, Scorer::reference, limits_.vocabulary);
+    // A batch's order must be known before any gradient.
+    if (std::ranges::any_of(options_.loss_type, is_aot)) score_policy(context, pairs, limits_.vocabulary);
     std::vector<Place> places;
     for (const std::span<const int64_t>& batch : assignment.batches) {
-      const Place place = place_in(std::span(pairs).subspan(places.size(), batch.size()), assignment.batches.size());
-      places.resize(places.size() + batch.size(), place);
+      std::ranges::copy(places_in(std::span(pairs).subspan(places.size(), batch.size()), assignment.batches.size()),
+                        std::back_inserter(places));
     }
-    if (!ahead_) score_reference(context, pairs, Scorer::reference, limits_.vocabulary);
     const auto loss_at = [&](size_t pair) { return loss_of(pairs[pair], places[pair]); };
     add_pair_gradients(context, pairs, limits_.vocabulary, assignment.key(Stream::dropout), loss_at);
 
@@ -123,9 +185,9 @@ class Dpo final : public Method {
     if (!ahead_) score_reference(context, pairs.pairs, Scorer::reference, limits_.vocabulary);
     score_policy(context, pairs.pairs, limits_.vocabulary);
 
-    const Place place = place_in(pairs.pairs, 1);
+    const std::vector<Place> places = places_in(pairs.pairs, 1);
     double loss = 0;
-    for (const PreferencePair& pair : pairs.pairs) loss += loss_of(pair, place).loss;
+    for (size_t pair = 0; pair < places.size(); ++pair) loss += loss_of(pairs.pairs[pair], places[pair]).loss;
     Averages metrics;
     metrics.add("loss", loss);
     add_metrics(pairs.pairs, metrics);
@@ -133,23 +195,10 @@ class Dpo final : public Method {
   }
 
  private:
-  /// What a pair's loss needs to know of its batch.
-  struct Place {
-    double share;  // of the step's loss
-    double mean_chosen_tokens;
-  };
-
-  static Place place_in(std::span<const PreferencePair> batch, size_t step_batches) {
-    int64_t tokens = 0;
-    for (const PreferencePair& pair : batch) tokens += count_targets(*pair.chosen.row);
-    const auto pairs = static_cast<double>(batch.size());
-    return {1 / (pairs * static_cast<double>(step_batches)), static_cast<double>(tokens) / pairs};
-  }
-
   PairLoss loss_of(const PreferencePair& pair, const Place& place) const {
     PairLoss sum;
     for (size_t i = 0; i < options_.loss_type.size(); ++i) {
-      const PairLoss own = pair_loss(options_, options_.loss_type[i], pair, place.mean_chosen_tokens);
+      const PairLoss own = pair_loss(options_, options_.loss_type[i], pair, place);
       const double weight = options_.loss_weights[i] * place.share;
       sum = sum + PairLoss{weight * own.loss, weight * own.d_chosen, weight * own.d_rejected};
     }
@@ -204,7 +253,7 @@ std::unique_ptr<Method> make_dpo(const ModelLimits& model, const TrainOptions& t
   for (const std::string& type : options.loss_type) {
     require_one_of("loss_type", type,
                    {"sigmoid", "hinge", "ipo", "robust", "sft", "sigmoid_norm", "apo_zero", "apo_down", "bco_pair",
-                    "nca_pair", "sppo_hard"});
+                    "nca_pair", "sppo_hard", "exo_pair", "aot", "aot_unpaired", "discopop"});
   }
   if (options.loss_weights.empty()) options.loss_weights.assign(options.loss_type.size(), 1);
   require(options.loss_weights.size() == options.loss_type.size(), "loss_weights has ", options.loss_weights.size(),
@@ -213,8 +262,13 @@ std::unique_ptr<Method> make_dpo(const ModelLimits& model, const TrainOptions& t
   check_positive("beta", options.beta);
   require(options.label_smoothing >= 0 && options.label_smoothing < 0.5,
           "label_smoothing must be at least 0 and below 0.5, not ", options.label_smoothing, ".");
-  require(options.label_smoothing == 0 || std::ranges::count(options.loss_type, "robust") > 0,
-          "label_smoothing has no effect but on loss_type=\"robust\". Use that loss, or leave it out.");
+  const auto smooths = [](const std::string& type) { return type == "robust" || type == "exo_pair" || is_aot(type); };
+  require(options.label_smoothing == 0 || std::ranges::any_of(options.loss_type, smooths),
+          "label_smoothing has no effect but on loss_type=\"robust\", \"exo_pair\", \"aot\" and \"aot_unpaired\". ",
+          "Use one of them, or leave it out.");
+  require(options.label_smoothing > 0 || std::ranges::count(options.loss_type, "exo_pair") == 0,
+          "loss_type=\"exo_pair\" needs a label_smoothing above 0. Its authors advise 0.001.");
+  check_positive("discopop_tau", options.discopop_tau);
   return std::make_unique<Dpo>(model, train, std::move(options), std::move(pairs), eval_pairs, notes);
 }
 

@@ -25,14 +25,6 @@ double tokens_of(std::span<const RolloutSample> samples) {
   return static_cast<double>(tokens);
 }
 
-PromptLimit prompt_limit(const ModelLimits& model, const GroupOptions& options) {
-  if (options.max_prompt_length) return {*options.max_prompt_length, "max_prompt_length"};
-  const int64_t length = model.max_model_len.value_or(model.max_positions);
-  const int64_t offered = std::max(length - options.max_completion_length, length / 2);
-  return {length - 1, concat("the most that leaves room for a new one within max_model_len=", length),
-          concat("Set max_prompt_length=", offered, " to keep the end of such prompts.")};
-}
-
 int64_t tool_tokens(const Row& row) {
   const auto first = std::ranges::find_if(row.labels, [](int32_t label) { return label != kNoLabel; });
   return std::count(first, row.labels.end(), kNoLabel);
@@ -68,8 +60,6 @@ void settle_group_options(const char* method, GroupOptions& options) {
   check_amount("epsilon", options.epsilon);
   check_amount("epsilon_high", options.epsilon_high.value_or(0));
   check_amount("beta", options.beta);
-  const int64_t longest = options.max_prompt_length.value_or(1);
-  require(longest >= 1, "max_prompt_length must be at least 1, not ", longest, ".");
   options.sampling.n = options.num_generations;
   options.sampling.logprobs = 0;
 }
@@ -86,6 +76,7 @@ struct GroupMethod::LossTerms {
   LossTerms(const GroupMethod& method, std::span<RolloutSample> samples, const std::vector<int64_t>& starts,
             int64_t size, int64_t group, int64_t step_batches)
       : batches(starts.size()),
+        step_batches(step_batches),
         batch_size(static_cast<double>(size)),
         step_share(static_cast<double>(batches) / static_cast<double>(step_batches)) {
     PolicyCounts counts{.batch_completions = batch_size,
@@ -106,26 +97,31 @@ struct GroupMethod::LossTerms {
   }
 
   size_t batches;
+  int64_t step_batches;
   double batch_size;
   double step_share;
   double masked_loss = 0;
+  EntropyTotals entropy;  // which `report` adds to
   std::vector<TrainingSequence> sequences;
   std::vector<Entry> entries;  // one for each sequence
 };
 
 GroupMethod::GroupMethod(const ModelLimits& model, const TrainOptions& train, const GroupOptions& options,
                          KlTerm kl_term, Feed<Tokens> prompts, std::vector<Tokens> eval_prompts,
-                         std::vector<std::string>& notes)
+                         std::vector<std::string>& notes, const EntropyOptions& entropy)
     : options_(options),
       kl_term_(kl_term),
       vocabulary_(model.vocabulary.size),
-      rollouts_(model, options_, "max_completion_length", options_.max_completion_length, prompt_limit(model, options_),
-                std::move(prompts), std::move(eval_prompts), notes),
+      rollouts_(model, options_, "max_completion_length", options_.max_completion_length,
+                prompt_limit(model, options_.max_prompt_length, options_.max_completion_length), std::move(prompts),
+                std::move(eval_prompts), notes),
       batch_size_(train.per_device_train_batch_size),
       slices_(options_.steps_per_generation.value_or(train.gradient_accumulation_steps)),
       batching_{rollouts_.prompts(), batch_size_ * slices_ / options_.num_generations,
-                train.gradient_accumulation_steps, true, slices_ * options_.num_iterations} {
+                train.gradient_accumulation_steps, true, slices_ * options_.num_iterations},
+      entropy_(entropy) {
   require(options_.max_staleness == 0 || kl_term == KlTerm::loss, "max_staleness is built for GRPO alone.");
+  require(options_.max_staleness == 0 || !options_.given_rollouts, "max_staleness does not go with rollout_func.");
   const char* factor = options_.steps_per_generation ? "steps_per_generation" : "gradient_accumulation_steps";
   require(batch_size_ * slices_ % options_.num_generations == 0, "per_device_train_batch_size times ", factor, " (",
           batch_size_ * slices_, " on all devices together) must be a multiple of num_generations (",
@@ -147,12 +143,14 @@ void GroupMethod::begin(TrainContext& /*context*/, const std::filesystem::path& 
   experience_.reset();
   pending_ =
       checkpoint.empty() || options_.max_staleness == 0 ? PendingRollouts() : load_pending(checkpoint, vocabulary_);
+  entropy_.begin(checkpoint);
   if (checkpoint.empty()) return;
   experience_ = load_experience(
       checkpoint, {batch_size_ * slices_, workload().training->length, vocabulary_, has_kl_in(KlTerm::loss)});
 }
 
 void GroupMethod::save(const std::filesystem::path& checkpoint) const {
+  entropy_.save(checkpoint);
   if (experience_ && outlives_its_step()) save_experience(checkpoint, *experience_);
   save_pending(checkpoint, pending_);
 }
@@ -160,6 +158,7 @@ void GroupMethod::save(const std::filesystem::path& checkpoint) const {
 StepResult GroupMethod::add_step(TrainContext& context, const Hooks& hooks, const Assignment& assignment,
                                  Averages& metrics) {
   StepResult result{.has_signal = false};
+  EntropyTotals entropy;
   const int64_t count = std::ssize(assignment.batches);
   const bool is_on_policy = options_.max_staleness == 0;
   PendingRollouts pending = pending_;  // a step that fails leaves them as they were
@@ -181,9 +180,13 @@ StepResult GroupMethod::add_step(TrainContext& context, const Hooks& hooks, cons
     }
     LossTerms work(*this, experience_->samples, starts, batch_size_, options_.num_generations, count);
     const uint64_t key = derive_key(assignment.key(Stream::dropout), serial);
+    work.entropy = entropy;
     result.loss += learn(context, work, is_on_policy && experience_->step == assignment.step, key, metrics);
+    entropy = work.entropy;
     for (const LossTerms::Entry& entry : work.entries) result.has_signal |= entry.sample->advantage != 0;
   }
+  result.loss = entropy_.add_bonus(result.loss, entropy, metrics);
+  entropy_.end_step(entropy, metrics);
   pending_ = std::move(pending);
   return result;
 }
@@ -196,6 +199,7 @@ std::vector<std::string> GroupMethod::evaluation_metrics() const {
   add_reward_metrics(options_, Rewards(options_.reward_names.size()), {}, blank);
   if (has_kl_in(KlTerm::reward)) blank.add("kl", 0);
   add_batch_metrics({}, 1, blank);
+  entropy_.add_bonus(0, {}, blank);
   return blank.names();
 }
 
@@ -205,9 +209,11 @@ Metrics GroupMethod::evaluate(TrainContext& context, const Hooks& hooks, const A
       rollouts_.for_evaluation(data, options_.num_generations_eval.value_or(options_.num_generations));
   Averages metrics;
   std::vector<RolloutSample> samples = gather(context, hooks, asked, assignment, metrics);
-  const LossTerms work(*this, samples, {0}, std::ssize(samples), asked.completions, 1);
-  metrics.add("loss",
-              report(work, score(context, work.sequences, Scorer::policy, rollouts_.distribution()), true, metrics));
+  LossTerms work(*this, samples, {0}, std::ssize(samples), asked.completions, 1);
+  weigh_entropy(context, work);
+  const double loss =
+      report(work, score(context, work.sequences, Scorer::policy, rollouts_.distribution()), true, metrics);
+  metrics.add("loss", entropy_.add_bonus(loss, work.entropy, metrics));
   return metrics.take();
 }
 
@@ -224,9 +230,8 @@ std::vector<RolloutSample> GroupMethod::gather(TrainContext& context, const Hook
   std::vector<RolloutSample> samples;
   samples.reserve(episodes.size());
   for (Episode& episode : episodes) {
-    samples.push_back({.row = std::move(episode.row),
-                       .masked = options_.mask_truncated_completions && episode.truncated,
-                       .sampled = std::move(episode.logprobs)});
+    const bool masked = (options_.mask_truncated_completions && episode.truncated) || count_targets(episode.row) == 0;
+    samples.push_back({.row = std::move(episode.row), .masked = masked, .sampled = std::move(episode.logprobs)});
   }
   score_rollouts(context, asked, samples, metrics);
   const std::vector<double> kl =
@@ -280,19 +285,38 @@ void GroupMethod::score_rollouts(TrainContext& context, const RolloutBatch& aske
   }
 }
 
+/// A batch's quantile must be known before any gradient, so it takes a pass of its own.
+void GroupMethod::weigh_entropy(TrainContext& context, LossTerms& work) const {
+  if (!entropy_.is_on()) return;
+  const SequenceScores scores = entropy_.selects()
+                                    ? score(context, work.sequences, Scorer::policy, rollouts_.distribution())
+                                    : SequenceScores(work.sequences.size());
+  for (size_t batch = 0, first = 0; batch < work.batches; ++batch) {
+    std::vector<RolloutSample*> samples;
+    for (const LossTerms::Entry& entry : work.entries) {
+      if (entry.batch == batch) samples.push_back(entry.sample);
+    }
+    entropy_.weigh(samples, std::span(scores).subspan(first, samples.size()), work.step_batches);
+    first += samples.size();
+  }
+  for (size_t i = 0; i < work.entries.size(); ++i)
+    work.sequences[i].entropy_weights = work.entries[i].sample->entropy_weights;
+}
+
 /// If the weights are still those that sampled (`fresh`), every ratio is one, with dropout too.
 PolicyLoss GroupMethod::sample_loss(const RolloutSample& sample, const std::vector<float>& now, bool fresh) const {
-  return loss_of(sample.advantage, {now, fresh ? now : sample.old, sample.reference});
+  return loss_of(sample.advantage, {now, fresh ? now : sample.old, sample.reference, sample.kept});
 }
 
 double GroupMethod::learn(TrainContext& context, LossTerms& work, bool fresh, uint64_t dropout_key,
                           Averages& metrics) const {
+  weigh_entropy(context, work);
   LossHook loss_hook = [&](int64_t index, const SequenceScores& scores) {
     std::vector<double> weights = sample_loss(*work.entries[index].sample, logprobs_of(scores[index]), fresh).weights;
     for (double& weight : weights) weight /= work.entries[index].normaliser;
     return weights;
   };
-  if (fresh && !has_kl_in(KlTerm::loss)) {
+  if (fresh && !has_kl_in(KlTerm::loss) && !entropy_.is_on()) {
     // The weight is then the same for every token, whatever its log-probability, and one pass will do.
     for (size_t i = 0; i < work.entries.size(); ++i) {
       work.sequences[i].weight =
@@ -314,7 +338,7 @@ double GroupMethod::learn(TrainContext& context, LossTerms& work, bool fresh, ui
 }
 
 /// Returns the batches' part of the step's loss.
-double GroupMethod::report(const LossTerms& work, const SequenceScores& scores, bool fresh, Averages& metrics) const {
+double GroupMethod::report(LossTerms& work, const SequenceScores& scores, bool fresh, Averages& metrics) const {
   double total = work.masked_loss;
   SamplerGap gap;
   std::vector<std::vector<Scored>> batches(work.batches);
@@ -324,6 +348,7 @@ double GroupMethod::report(const LossTerms& work, const SequenceScores& scores, 
     batches[entry.batch].push_back({&scores[i], sample_loss(*entry.sample, now, fresh)});
     total += batches[entry.batch].back().loss.loss / entry.normaliser;
     gap.add(entry.sample->sampled, now);
+    work.entropy.add(*entry.sample, scores[i]);
   }
   for (const std::vector<Scored>& batch : batches) add_batch_metrics(batch, work.batch_size, metrics);
   gap.report(metrics);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "train/losses/objectives.h"
+#include "train/methods/entropy.h"
 #include "train/methods/experience.h"
 #include "train/methods/lookahead.h"
 #include "train/methods/rollouts.h"
@@ -39,7 +40,8 @@ class GroupMethod : public Method {
   };
 
   GroupMethod(const ModelLimits& model, const TrainOptions& train, const GroupOptions& options, KlTerm kl_term,
-              Feed<Tokens> prompts, std::vector<Tokens> eval_prompts, std::vector<std::string>& notes);
+              Feed<Tokens> prompts, std::vector<Tokens> eval_prompts, std::vector<std::string>& notes,
+              const EntropyOptions& entropy = {});
 
   /// Of groups of that size. `sums` are the weighted sums of `rewards`, and `kl` each completion's log-ratio of policy
   /// to reference if that enters the reward, else zero.
@@ -73,9 +75,10 @@ class GroupMethod : public Method {
                                           Averages& metrics) const;
   void score_rollouts(TrainContext& context, const RolloutBatch& asked, std::span<RolloutSample> samples,
                       Averages& metrics) const;
+  void weigh_entropy(TrainContext& context, LossTerms& work) const;
   PolicyLoss sample_loss(const RolloutSample& sample, const std::vector<float>& now, bool fresh) const;
   double learn(TrainContext& context, LossTerms& work, bool fresh, uint64_t dropout_key, Averages& metrics) const;
-  double report(const LossTerms& work, const SequenceScores& scores, bool fresh, Averages& metrics) const;
+  double report(LossTerms& work, const SequenceScores& scores, bool fresh, Averages& metrics) const;
 
   GroupOptions options_;
   KlTerm kl_term_;
@@ -84,6 +87,7 @@ class GroupMethod : public Method {
   int64_t batch_size_;  // in completions; that of `batching_` is the prompts that are sampled together
   int64_t slices_;      // the batches that those make
   Batching batching_;
+  EntropyControl entropy_;
   std::optional<Experience> experience_;
   PendingRollouts pending_;
 };

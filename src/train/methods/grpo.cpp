@@ -12,7 +12,8 @@ class Grpo final : public GroupMethod {
  public:
   Grpo(const ModelLimits& model, const TrainOptions& train, GrpoOptions options, Feed<Tokens> prompts,
        std::vector<Tokens> eval_prompts, std::vector<std::string>& notes)
-      : GroupMethod(model, train, options, KlTerm::loss, std::move(prompts), std::move(eval_prompts), notes),
+      : GroupMethod(model, train, options, KlTerm::loss, std::move(prompts), std::move(eval_prompts), notes,
+                    options.entropy),
         options_(std::move(options)) {}
 
   std::string name() const override { return "GRPO"; }
@@ -55,9 +56,17 @@ std::unique_ptr<Method> make_grpo(const ModelLimits& model, const TrainOptions& 
   require_one_of("scale_rewards", options.scale_rewards, {"group", "batch", "none"});
   require_one_of("multi_objective_aggregation", options.multi_objective_aggregation,
                  {"sum_then_normalize", "normalize_then_sum"});
-  require_one_of("loss_type", options.loss_type, {"dapo", "grpo", "dr_grpo", "bnpo", "cispo"});
+  require_one_of("loss_type", options.loss_type,
+                 {"dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"});
   require_one_of("importance_sampling_level", options.importance_sampling_level, {"token", "sequence"});
   check_amount("delta", options.delta.value_or(0));
+  check_amount("off_policy_mask_threshold", options.off_policy_mask_threshold.value_or(0));
+  check_positive("sapo_temperature_pos", options.sapo_temperature_pos);
+  check_positive("sapo_temperature_neg", options.sapo_temperature_neg);
+  check_amount("vespo_k_pos", options.vespo_k_pos);
+  check_amount("vespo_k_neg", options.vespo_k_neg);
+  check_amount("vespo_lambda_pos", options.vespo_lambda_pos);
+  check_amount("vespo_lambda_neg", options.vespo_lambda_neg);
   return std::make_unique<Grpo>(model, train, std::move(options), std::move(prompts), std::move(eval_prompts), notes);
 }
 

@@ -53,6 +53,7 @@ void SamplerGap::report(Averages& metrics) const {
 void PolicyMetrics::add(const std::vector<TokenScore>& scores, const PolicyLoss& loss) {
   totals_.add(scores);
   kl_ += loss.kl;
+  vespo_weights_ += loss.vespo_weight;
   low_tokens_ += loss.clipped_low;
   high_tokens_ += loss.clipped_high;
   low_shares_.push_back(loss.clipped_low / static_cast<double>(scores.size()));
@@ -66,6 +67,11 @@ void PolicyMetrics::report(double completions, Averages& metrics) const {
   if (tokens == 0) completions = none;
   metrics.add("entropy", totals_.entropy / tokens);
   if (options_.beta != 0) metrics.add("kl", kl_ / tokens);
+  if (options_.loss_type == "sapo") return;
+  if (options_.loss_type == "vespo") {
+    const double masked = completions - static_cast<double>(low_shares_.size());  // each with a weight of one
+    return metrics.add("vespo/phi_seq_mean", (vespo_weights_ + masked) / completions);
+  }
   // A sequence's ratio is clipped or not as a whole, and counts once.
   const bool by_sequence = options_.importance_sampling_level == "sequence";
   const double low =

@@ -41,6 +41,7 @@ class PolicyMetrics {
   const GrpoOptions& options_;
   ScoreTotals totals_;
   double kl_ = 0;
+  double vespo_weights_ = 0;
   double low_tokens_ = 0, high_tokens_ = 0;
   std::vector<double> low_shares_, high_shares_;  // one a completion
 };

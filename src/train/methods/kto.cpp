@@ -269,7 +269,7 @@ class Kto final : public Method {
     };
     int64_t longest_prompt = 0;
     int64_t longest_completion = 0;
-    examples.drain([&](Unpaired example) {
+    const auto take = [&](Unpaired example) {
       Row row = join_row(example.prompt, example.completion);
       check_row(concat("Row ", preview.rows++, " of ", name), row, limits_.vocabulary);
       preview.cut += truncate(row, limit, false) ? 1 : 0;
@@ -281,7 +281,8 @@ class Kto final : public Method {
       longest_completion = std::max(longest_completion, std::ssize(example.completion));
       batch.emplace_back(std::move(example), std::move(row));
       if (std::ssize(batch) == batching_.batch_size) store_batch();
-    });
+    };
+    examples.drain(take, [&preview] { return preview.rows - preview.dropped; });
     store_batch();
     require(preview.rows > 0, name, " has no rows.");
     report_trimming(name, preview, limit, notes);

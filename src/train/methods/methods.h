@@ -17,6 +17,7 @@ struct ModelLimits {
   int64_t max_positions = 0;
   std::optional<int64_t> max_model_len;  ///< If the user gave one. It is within `max_positions`.
   bool has_adapter = false;
+  int32_t padding_token = -1;
 };
 
 /// Supervised fine-tuning: the negative log-likelihood of the labels.
@@ -52,6 +53,17 @@ std::unique_ptr<Method> make_kto(const ModelLimits& model, const TrainOptions& t
 std::unique_ptr<Method> make_orpo(const ModelLimits& model, const TrainOptions& train, OrpoOptions options,
                                   Feed<Pair> pairs, const std::vector<Pair>& eval_pairs,
                                   std::vector<std::string>& notes);
+
+/// A reward model: raises the value of each pair's chosen side over that of its rejected one.
+std::unique_ptr<Method> make_reward(const ModelLimits& model, const TrainOptions& train, RewardOptions options,
+                                    Feed<Pair> pairs, const std::vector<Pair>& eval_pairs,
+                                    std::vector<std::string>& notes);
+
+/// Distillation: samples a completion for each prompt, and moves towards a teacher's distribution at each of its
+/// tokens.
+std::unique_ptr<Method> make_distillation(const ModelLimits& model, const TrainOptions& train,
+                                          DistillationOptions options, Feed<Tokens> prompts,
+                                          std::vector<Tokens> eval_prompts, std::vector<std::string>& notes);
 
 /// The limits as the methods see them that train on given rows.
 struct RowLimits {

@@ -22,7 +22,7 @@ PairSet prepare_pairs(const std::string& name, Feed<Pair> pairs, const RowLimits
   const int64_t limit = form.max_length.value_or(std::numeric_limits<int64_t>::max());
   PairSet set;
   DataPreview& preview = set.preview;
-  pairs.drain([&](const Pair& pair) {
+  const auto take = [&](const Pair& pair) {
     Rows sides(2);
     bool cut = false;
     for (Row& side : sides) {
@@ -39,7 +39,8 @@ PairSet prepare_pairs(const std::string& name, Feed<Pair> pairs, const RowLimits
     } else {
       ++preview.dropped;
     }
-  });
+  };
+  pairs.drain(take, [&set] { return set.size(); });
   require(preview.rows > 0, name, " has no pairs.");
   report_trimming(name, preview, limit, notes);
   limits.check_length(name, set.rows.longest());

@@ -39,12 +39,24 @@ std::vector<Rollout> rollouts_of(const std::vector<Episode>& episodes) {
   return rollouts;
 }
 
+PromptLimit prompt_limit(const ModelLimits& model, std::optional<int64_t> max_prompt_length,
+                         int64_t max_completion_length) {
+  require(max_prompt_length.value_or(1) >= 1, "max_prompt_length must be at least 1, not ",
+          max_prompt_length.value_or(1), ".");
+  if (max_prompt_length) return {*max_prompt_length, "max_prompt_length"};
+  const int64_t length = model.max_model_len.value_or(model.max_positions);
+  const int64_t offered = std::max(length - max_completion_length, length / 2);
+  return {length - 1, concat("the most that leaves room for a new one within max_model_len=", length),
+          concat("Set max_prompt_length=", offered, " to keep the end of such prompts.")};
+}
+
 Rollouts::Rollouts(const ModelLimits& model, OnlineOptions options, const char* limit_name, int64_t max_new_tokens,
                    const PromptLimit& prompt_limit, Feed<Tokens> prompts, std::vector<Tokens> eval_prompts,
                    std::vector<std::string>& notes)
     : options_(std::move(options)),
       vocabulary_(model.vocabulary.size),
       sampled_vocabulary_(model.vocabulary.sampled),
+      end_tokens_(model.vocabulary.end_tokens),
       max_new_tokens_(max_new_tokens),
       prompt_limit_(prompt_limit),
       eval_prompts_(std::move(eval_prompts)),
@@ -81,6 +93,7 @@ Rollouts::Rollouts(const ModelLimits& model, OnlineOptions options, const char* 
   }
   length_ = longest_prompt_ + std::min(room, max_new_tokens);
   max_model_len_ = model.max_model_len.value_or(length_);
+  if (options_.given_rollouts) length_ = max_model_len_;
 }
 
 bool Rollouts::admit(const char* name, int64_t index, Tokens& prompt) const {
@@ -174,6 +187,7 @@ std::vector<Request> Rollouts::requests_for(const RolloutBatch& asked, const Ass
 
 std::vector<Episode> Rollouts::sample(TrainContext& context, const Hooks& hooks, const RolloutBatch& asked,
                                       const Assignment& assignment) const {
+  if (options_.given_rollouts) return take_given(hooks, asked);
   const std::vector<Request> requests = requests_for(asked, assignment);
   const std::vector<Result> results = context.roll_out(requests, distribution());
 
@@ -187,6 +201,34 @@ std::vector<Episode> Rollouts::sample(TrainContext& context, const Hooks& hooks,
     }
   }
   if (hooks.tools) run_tool_turns(context, hooks, asked.tool_turns, key_of(asked, assignment), episodes);
+  return episodes;
+}
+
+std::vector<Episode> Rollouts::take_given(const Hooks& hooks, const RolloutBatch& asked) const {
+  require(static_cast<bool>(hooks.rollouts), "given_rollouts needs the hook rollouts.");
+  std::vector<Episode> episodes;
+  for (const int64_t row : asked.examples) {
+    for (int i = 0; i < asked.completions; ++i)
+      episodes.push_back({{.row = row, .evaluating = asked.evaluating, .index = std::ssize(episodes)}});
+  }
+  const std::vector<GivenRollout> given = hooks.rollouts(rollouts_of(episodes));
+  require(given.size() == episodes.size(), "rollout_func returned ", given.size(), " completions for ", episodes.size(),
+          " prompts. It must return one for each.");
+  for (Episode& episode : episodes) {
+    const auto& [prompt, completion, is_own] = given[episode.rollout.index];
+    const std::string what = concat("Rollout ", episode.rollout.index, " of rollout_func");
+    require(!prompt.empty(), what, " has an empty prompt.");
+    require(is_own.empty() || is_own.size() == completion.size(), what, " has ", completion.size(),
+            " completion_ids, and an env_mask of ", is_own.size(), ".");
+    episode.rollout.tokens = completion;
+    append(episode.row, prompt, false);
+    for (size_t at = 0; at < completion.size(); ++at)
+      append(episode.row, {completion[at]}, is_own.empty() || is_own[at]);
+    check_row(what, episode.row, sampled_vocabulary_);
+    require(length_of(episode.row) <= length_, what, " has ", length_of(episode.row),
+            " tokens with its prompt, but the plan has room for ", length_, ". Set a larger max_model_len.");
+    episode.truncated = completion.empty() || std::ranges::count(end_tokens_, completion.back()) == 0;
+  }
   return episodes;
 }
 

@@ -36,6 +36,10 @@ struct PromptLimit {
   std::string remedy{};  ///< If there is one, longer prompts are refused with it.
 };
 
+/// `max_prompt_length` if it is given. Else prompts must leave room for a new token.
+PromptLimit prompt_limit(const ModelLimits& model, std::optional<int64_t> max_prompt_length,
+                         int64_t max_completion_length);
+
 class Rollouts {
  public:
   /// Checks the options and the prompts. `limit_name` is the option that gave `max_new_tokens`.
@@ -78,11 +82,13 @@ class Rollouts {
   /// Cuts and checks it. Returns whether it was too long.
   bool admit(const char* name, int64_t index, Tokens& prompt) const;
   uint64_t key_of(const RolloutBatch& asked, Assignment assignment) const;
+  std::vector<Episode> take_given(const Hooks& hooks, const RolloutBatch& asked) const;
   void run_tool_turns(TrainContext& context, const Hooks& hooks, int64_t turns, uint64_t key,
                       std::vector<Episode>& episodes) const;
 
   OnlineOptions options_;
   int64_t vocabulary_, sampled_vocabulary_;
+  Tokens end_tokens_;
   int64_t max_new_tokens_;
   PromptLimit prompt_limit_;
   RowStore prompts_;

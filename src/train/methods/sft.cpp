@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "train/losses/objectives.h"
@@ -18,9 +19,13 @@ std::vector<TrainingSequence> sequences_of(const Rows& rows, double weight, doub
   return sequences;
 }
 
-ScoreTotals sum_of(const SequenceScores& scores) {
+/// With `dft`, each log-probability counts by its probability.
+ScoreTotals sum_of(SequenceScores scores, bool dft) {
   ScoreTotals totals;
-  for (const std::vector<TokenScore>& sequence : scores) totals.add(sequence);
+  for (std::vector<TokenScore>& sequence : scores) {
+    for (TokenScore& score : sequence) score.logprob *= dft ? std::exp(score.logprob) : 1;
+    totals.add(sequence);
+  }
   return totals;
 }
 
@@ -70,10 +75,18 @@ class Sft final : public Method {
     const std::vector<TrainingSequence> sequences =
         sequences_of(rows, likelihood_weight(targets), options_.neftune_noise_alpha.value_or(0));
 
+    const LossHook by_probability = [&](int64_t sequence, const SequenceScores& scores) {
+      std::vector<double> weights;
+      for (const TokenScore& score : scores[sequence])
+        weights.push_back(sequences[sequence].weight * std::exp(score.logprob));
+      return weights;
+    };
+
     Metrics measured;
     context.with_learner([&](const Learner& learner) {
-      measured =
-          metrics_of(sum_of(add_gradients(learner, sequences, {limits_.vocabulary}, assignment.key(Stream::dropout))));
+      measured = metrics_of(sum_of(add_gradients(learner, sequences, {limits_.vocabulary},
+                                                 assignment.key(Stream::dropout), is_dft() ? by_probability : nullptr),
+                                   is_dft()));
     });
     const double loss = measured.extract("loss").mapped();
     metrics.add(measured);
@@ -89,22 +102,46 @@ class Sft final : public Method {
 
   Metrics evaluate(TrainContext& context, const Hooks& /*hooks*/, const Assignment& /*assignment*/,
                    std::optional<Data> data) override {
+    ScoreTotals totals;
+    for_eval_rows(context, data, [&](const Rows& rows) {
+      totals.add(sum_of(score(context, sequences_of(rows, 0), Scorer::policy, {limits_.vocabulary}), is_dft()));
+    });
+    return metrics_of(totals);
+  }
+
+  std::vector<Prediction> predict(TrainContext& context, const std::optional<Data>& data) override {
+    std::vector<Prediction> predictions;
+    for_eval_rows(context, data, [&](const Rows& rows) {
+      const StepSettings settings = context.scoring_settings(length_of(*std::ranges::max_element(rows, {}, length_of)));
+      context.with_learner([&](Learner learner) {
+        learner.settings = settings;
+        for (auto row = rows.begin(); Tokens & tokens : predict_tokens(learner, rows, limits_.vocabulary)) {
+          predictions.push_back({std::move(tokens), row->labels.empty() ? row->input_ids : row->labels});
+          ++row;
+        }
+      });
+    });
+    return predictions;
+  }
+
+ private:
+  bool is_dft() const { return options_.loss_type == "dft"; }
+
+  /// Some at a time, of `data` or else of the method's own.
+  void for_eval_rows(TrainContext& context, const std::optional<Data>& data,
+                     const std::function<void(const Rows&)>& body) const {
     std::vector<std::string> notes;
     const Packs given = data ? prepare_for_evaluation(data_as<Rows>(*data, "rows"), notes) : Packs();
     for (std::string& note : notes) context.note(std::move(note));
     const RowStore& all = (data ? given : eval_packs_).rows;
     require(all.size() > 0, kNothingToEvaluate);
-
-    ScoreTotals totals;
     for (int64_t next = 0; next < all.size();) {
       Rows rows;
       while (next < all.size() && std::ssize(rows) < kScoredAtOnce) rows.push_back(all[next++]);
-      totals.add(sum_of(score(context, sequences_of(rows, 0), Scorer::policy, {limits_.vocabulary})));
+      body(rows);
     }
-    return metrics_of(totals);
   }
 
- private:
   Packs prepare(const std::string& name, Feed<Row> rows, bool packing, std::vector<std::string>& notes) const {
     SftOptions options = options_;
     options.packing = packing;
@@ -151,6 +188,7 @@ std::unique_ptr<Method> make_sft(const ModelLimits& model, const TrainOptions& t
                                  Feed<Row> rows, Rows eval_rows, std::vector<std::string>& notes) {
   require_one_of("truncation_mode", options.truncation_mode, {"keep_start", "keep_end"});
   require_one_of("packing_strategy", options.packing_strategy, {"bfd", "bfd_split", "wrapped"});
+  require_one_of("loss_type", options.loss_type, {"nll", "dft"});
   check_amount("neftune_noise_alpha", options.neftune_noise_alpha.value_or(0));
   options.max_length = RowLimits(model).settle(options.max_length);
   return std::make_unique<Sft>(model, train, std::move(options), std::move(rows), std::move(eval_rows), notes);

@@ -54,6 +54,25 @@ def greedy_text(llm, prompt, **options):
     return llm.generate(prompt, SamplingParams(temperature=0, **options))[0].outputs[0].text
 
 
+def test_reward_then_merge_then_grpo_and_distillation(run, model, tiny_model):
+    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "?"} for row in ROWS]
+    Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    run(f"reward {model} --dataset_name pairs.jsonl --use_peft --lora_task_type SEQ_CLS --output_dir critic")
+    run("merge --model critic --output_dir merged")
+    flags = f"{model} --dataset_name rows.jsonl --max_steps 1 --per_device_train_batch_size 4 --max_completion_length 3"
+    rewards = []
+    for critic in ("critic", "merged"):
+        run(f"grpo {flags} --num_generations 2 --reward_model_name_or_path {critic} --output_dir by-{critic}")
+        rewards.append(json.loads(Path(f"by-{critic}/metrics.jsonl").read_text())["reward"])
+    assert rewards[0] == pytest.approx(rewards[1], abs=1e-5) != 0
+    teacher = f"--teacher_model_name_or_path {tiny_model('qwen3')}"
+    assert "teacher" in run(f"distillation {flags} {teacher} --output_dir student").out
+    assert Path("student/model.safetensors").exists()
+    for job in ("reward", f"distillation --teacher_model_name_or_path {MODELS / 'qwen3-4b'}"):
+        plan = json.loads(run(f"plan {job} --model {MODELS / 'qwen3-0.6b'} --target a100-40gb --json").out)
+        assert plan["fits"] and plan["settings"]["longest_row"] > 1024
+
+
 def test_sft_then_merge_then_generate(run, model, make_sft, device):
     flags = "--use_peft --lora-r 4 --lora_dropout 0 --lora_target_modules all-linear --learning-rate 1e-2 --max_steps 3"
     assert "weights" in run(f"sft {model} --dataset_name rows.jsonl --output_dir adapter {flags}").out

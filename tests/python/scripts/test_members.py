@@ -16,7 +16,7 @@ ROWS = oracle.random_rows([5, 9])
 def test_each_name_of_trl_is_here_or_says_that_it_is_not():
     names = [name for group in trl._import_structure.values() for name in group]
     lacking = [name for name in [*names, "CPOTrainer", "FastLanguageModel"] if name not in onefit.__all__]
-    assert "DistillationTrainer" in lacking
+    assert "pack_dataset" in lacking
     for name in lacking:
         with pytest.raises(ImportError, match=rf"onefit has no {name}\. \w"):
             exec(f"from onefit import {name}")

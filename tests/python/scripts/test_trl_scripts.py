@@ -9,7 +9,11 @@ import sys
 from pathlib import Path
 
 import oracle
+import peft
 import pytest
+import tiny
+import torch
+import transformers
 import trl
 
 QUESTION = [{"role": "user", "content": "2+2?"}]
@@ -18,6 +22,7 @@ ROWS = {
     "sft": {"messages": RIGHT},
     "dpo": {"chosen": RIGHT, "rejected": WRONG},
     "kto": {"prompt": QUESTION, "completion": RIGHT[1:], "label": True},
+    "reward": {"chosen": RIGHT, "rejected": WRONG},
     "grpo": {"prompt": QUESTION, "solution": "$4$"},
 }
 GRPO_FLAGS = "--reward_funcs think_format_reward oracle.id_sum --num_generations 2 --max_completion_length 6"
@@ -37,6 +42,13 @@ def assert_trained(model, saved):
     )
     before, after = (oracle.torch_logprobs(each, [1, 2, 3, 4]) for each in (oracle.torch_model(model), trained))
     assert after.isfinite().all() and not after.equal(before)
+
+
+def assert_ranks(classifier):
+    """The pair that it was trained on."""
+    chats = (tiny.make_tokenizer().apply_chat_template(each)["input_ids"] for each in (RIGHT, WRONG))
+    right, wrong = (classifier(torch.tensor([ids])).logits for ids in chats)
+    assert right > wrong
 
 
 @pytest.fixture(autouse=True)
@@ -79,10 +91,26 @@ def test_an_online_script_runs_qlora_on_a_mixture_from_a_config_file(
     assert_trained(tiny_model(), Path("out"))
 
 
+def test_the_reward_script_runs_lora_on_a_stream(tiny_model, data_folder, monkeypatch):
+    flags = f"--model_name_or_path {tiny_model()} --dataset_name {data_folder('rows', train=[ROWS['reward']] * 4)}"
+    flags += (
+        " --dataset_streaming --max_steps 5 --learning_rate 0.01 --use_peft --lora_task_type SEQ_CLS --output_dir out"
+    )
+    run_script("reward", flags.split(), monkeypatch)
+    assert_ranks(peft.AutoPeftModelForSequenceClassification.from_pretrained("out", num_labels=1))
+
+
+def test_the_distillation_script_runs(tiny_model, data_folder, monkeypatch):
+    flags = f"--model_name_or_path {tiny_model()} --teacher_model_name_or_path {tiny_model('qwen3')} --output_dir out"
+    flags += f" --dataset_name {data_folder('rows', train=[ROWS['grpo']] * 8)} --max_completion_length 6"
+    run_script("distillation", flags.split(), monkeypatch)
+    assert_trained(tiny_model(), Path("out"))
+
+
 @pytest.mark.parametrize("kind", ROWS)
 def test_a_snippet_of_the_readme_runs(kind, tiny_model, data_folder):
     snippets = re.findall(r"```python\n(.*?)```", importlib.metadata.distribution("trl").read_text("METADATA"), re.S)
-    [source] = [each for each in snippets if f"{kind.upper()}Trainer(" in each]
+    [source] = [each for each in snippets if f"{kind}trainer(" in each.lower()]
     model = tiny_model(max_position_embeddings=2048)
     source = re.sub(r'"Qwen/.*?"', repr(str(model)), source)
     source = re.sub(r'"trl-lib/.*?"', repr(data_folder("rows", train=[ROWS[kind]])), source)
@@ -92,5 +120,7 @@ def test_a_snippet_of_the_readme_runs(kind, tiny_model, data_folder):
     saved = Path("trainer_output/checkpoint-3")
     if kind == "grpo":  # A random model earns no reward, and so has nothing to learn.
         assert oracle.saved_weights(saved).keys() == oracle.saved_weights(model).keys()
+    elif kind == "reward":
+        assert_ranks(transformers.AutoModelForSequenceClassification.from_pretrained(saved))
     else:
         assert_trained(model, saved)

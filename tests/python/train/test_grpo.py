@@ -18,6 +18,7 @@ PROMPTS = ["one", "a second prompt, which fills a page", "3", "four", "the fifth
 ENDING_EARLY = {"generation_kwargs": {"logit_bias": {tiny.END_ID: 3.0, tiny.PAD_ID: -100.0}}}
 # The second step trains on what the first one sampled, so ratios leave one and some are clipped.
 OFF_POLICY = {"num_iterations": 2, "epsilon": 0.05, "epsilon_high": 0.08}
+TWO_BATCHES = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +84,12 @@ def test_each_loss_off_policy_and_with_kl(tiny_model, adapter, device, tmp_path,
         ("llama", True, {"beta": 0.5, "use_bias_correction_kl": False, "importance_sampling_level": "sequence"}),
         ("llama", True, OFF_POLICY | {"delta": 1.02, "epsilon": 0.5}),
         ("llama", True, {"multi_objective_aggregation": "normalize_then_sum", "reward_weights": [0.5, 2.0]}),
+        ("llama", True, OFF_POLICY | {"loss_type": "sapo", "sapo_temperature_neg": 3.0, "beta": 0.1}),
+        ("llama", True, OFF_POLICY | {"loss_type": "luspo", "importance_sampling_level": "sequence"}),
+        ("llama", True, OFF_POLICY | {"loss_type": "vespo", "vespo_k_pos": 1.5, "mask_truncated_completions": True}),
+        ("llama", True, OFF_POLICY | {"off_policy_mask_threshold": 0.1}),
+        ("llama", True, {"top_entropy_quantile": 0.3, "beta": 0.1} | TWO_BATCHES),
+        ("gemma2", False, {"entropy_coef": 0.5, "top_entropy_quantile": 0.6, "temperature": 0.7}),
         ("qwen3", False, {"temperature": 0.7, "scale_rewards": "batch", "beta": 0.1}),
         ("opt350", False, {"scale_rewards": "none", "mask_truncated_completions": True, "loss_type": "grpo"}),
         ("mistral", False, {"per_device_train_batch_size": 2, "steps_per_generation": 4, "max_steps": 6}),
@@ -98,6 +105,72 @@ def test_other_options(tiny_model, adapter, device, tmp_path, monkeypatch, famil
     assert 0 < max(logged(ours, "completions/clipped_ratio")) < 1
     oracle.assert_same_logs(ours, theirs)
     assert_same_gradients(oracle.our_gradients(tmp_path, ours.state.global_step), gradients)
+
+
+def test_the_adaptive_entropy_bonus_follows_trl_and_resumes(tiny_model, device, tmp_path, monkeypatch):
+    options = TWO_BATCHES | {"use_adaptive_entropy": True, "entropy_coef_delta": 0.2, "entropy_coef_max": 0.5}
+    options |= {"entropy_target": 10.0, "max_steps": 4, "save_steps": 2, "loss_type": "bnpo"}
+    ours, theirs, gradients = run_both(tiny_model(), None, device, tmp_path, monkeypatch, **options)
+    assert logged(ours, "entropy_coef") == pytest.approx([0.2, 0.4, 0.5, 0.5])
+    oracle.assert_same_logs(ours, theirs)
+    assert_same_gradients(oracle.our_gradients(tmp_path, 4), gradients)
+    options = LAST_GRADIENT | ENDING_EARLY | options | {"shuffle_dataset": False}
+    rewards = [oracle.id_sum, length]
+    with oracle.grpo_trainer(tiny_model(), rewards, PROMPTS, tmp_path / "resumed", device, **options) as resumed:
+        resumed.train(tmp_path / "checkpoint-2")
+    assert logged(resumed, "loss") == pytest.approx(logged(ours, "loss"), abs=0 if device == "cpu" else 1e-4, rel=0)
+
+
+def test_rollout_func_follows_trl(tiny_model, device, tmp_path, monkeypatch):
+    def rollout(prompts, trainer):
+        ids = oracle.random_ids(range(3, 3 + len(prompts)), trainer.state.global_step)
+        return {
+            "prompt_ids": [[index % 2, *prompt.encode()] for index, prompt in enumerate(prompts)],
+            "completion_ids": [each + [tiny.END_ID] * (each[0] % 2) for each in ids],
+            "logprobs": [[0.0] * (len(each) + each[0] % 2) for each in ids],
+            "env_mask": [[int(at != 1) for at in range(len(each) + each[0] % 2)] for each in ids],
+            "score": [each[1] / 50 for each in ids],
+        }
+
+    def from_rollout(score, **_):
+        return score
+
+    options = QUIET | LAST_GRADIENT | {"num_generations": 4, "max_completion_length": 12, "shuffle_dataset": False}
+    options |= {"beta": 0.2, "mask_truncated_completions": True}
+    rows = datasets.Dataset.from_dict({"prompt": PROMPTS})
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    keeper = oracle.GradientKeeper()
+    args = trl.GRPOConfig(tmp_path / "trl", **TRL_ON_CPU, **options)
+    theirs = trl.GRPOTrainer(str(tiny_model()), from_rollout, args, rows, rollout_func=rollout, callbacks=[keeper])
+    theirs.train()
+
+    def train(function, **changes):
+        args = onefit.GRPOConfig(tmp_path, device=device, dtype="float32", **options | changes)
+        with onefit.GRPOTrainer(tiny_model(), from_rollout, args, rows, rollout_func=function) as trainer:
+            trainer.train()
+        return trainer
+
+    oracle.assert_same_logs(train(rollout), theirs)
+    assert_same_gradients(oracle.our_gradients(tmp_path, 2), keeper.gradients)
+
+    def generating(prompts, trainer):
+        outputs = oracle.generate(trainer.llm, [60 * "x" + prompt for prompt in prompts], max_tokens=4)
+        ids = [output.outputs[0].token_ids for output in outputs]
+        return {
+            "prompt_ids": [each.prompt_token_ids for each in outputs],
+            "completion_ids": ids,
+            "score": list(map(sum, ids)),
+        }
+
+    assert logged(train(generating, max_model_len=128, mask_truncated_completions=False), "grad_norm")[0] > 0
+    for change, message in (
+        ({"score": [1]}, "score has 1 items"),
+        ({"completion_ids": [[1] * 90] * 8, "env_mask": None}, "Set a larger max_model_len"),
+        ({"env_mask": [[1]] * 8}, "an env_mask of 1"),
+        ({"prompt_ids": [[999]] * 8}, "999"),
+    ):
+        with pytest.raises(OnefitError, match=message):
+            train(lambda *given, change=change: rollout(*given) | change)
 
 
 @pytest.mark.parametrize("family", ["mistral", "opt", "qwen3"])

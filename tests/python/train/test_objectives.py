@@ -41,6 +41,20 @@ def test_the_loss_is_one_mean_over_the_labels_of_a_step(tiny_model, reference, d
     assert_same_gradients(oracle.our_gradients(tmp_path), oracle.torch_gradients(reference))
 
 
+def test_dft_follows_trl(tiny_model, reference, device, tmp_path):
+    rows, keeper = rows_with_labels([1, 3, 10, 50]), oracle.GradientKeeper()
+    options = oracle.QUIET | IN_ORDER | oracle.LAST_GRADIENT | {"loss_type": "dft"}
+    with oracle.sft_trainer(tiny_model(), rows, tmp_path, device, eval_rows=rows, **options) as ours:
+        ours.train()
+        args = trl.SFTConfig(tmp_path / "trl", **oracle.TRL_ON_CPU, **options)
+        data = datasets.Dataset.from_list(rows)
+        theirs = trl.SFTTrainer(reference, args, None, data, data, tiny.make_tokenizer(), callbacks=[keeper])
+        theirs.train()
+        oracle.assert_same_logs(ours, theirs)
+        assert_same_gradients(oracle.our_gradients(tmp_path, 2), keeper.gradients)
+        oracle.assert_same_evaluation(ours.evaluate(), theirs.evaluate())
+
+
 def test_dropout_is_the_same_however_a_step_is_split_and_unbiased(tiny_model, device, tmp_path):
     # With B zero, the gradient of B is linear in the dropped inputs, so its mean over masks is that of no dropout.
     def gradient(rate, batch=256):

@@ -159,8 +159,8 @@ def test_nothing_of_a_reward_model_is_passed_over(tiny_model, tmp_path, device):
         tensors["score.bias"] = torch.ones(1)
     with pytest.raises(onefit.OnefitError, match=r"score\.bias"):
         train(critic)
-    with pytest.raises(onefit.OnefitError, match="holds an adapter"):
-        train(oracle.make_adapter(tiny_model(), critic))
+    with pytest.raises(onefit.OnefitError, match=r"lacks the tensor \S*score\.weight"):
+        train(oracle.make_adapter(tiny_model(), tmp_path / "adapter"))
 
 
 def test_a_classifiers_handle_is_no_language_model(tiny_model, tmp_path):
@@ -173,9 +173,8 @@ def test_a_classifiers_handle_is_no_language_model(tiny_model, tmp_path):
         lambda: onefit.DPOTrainer(handle, **args),
         lambda: onefit.GRPOTrainer(handle, oracle.id_sum, **args),
         lambda: onefit.OnlineDPOTrainer(handle, reward_funcs=oracle.id_sum, **args),
-        lambda: onefit.get_peft_model(handle, onefit.LoraConfig()),
-        lambda: handle.save_pretrained(tmp_path),
-        handle.num_parameters,
+        lambda: onefit.LLM(onefit.get_peft_model(handle, onefit.LoraConfig())),
+        lambda: handle.generate([[1]]),
     ):
         with pytest.raises(onefit.OnefitError, match="opened for sequence classification"):
             use()
