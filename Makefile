@@ -63,7 +63,7 @@ test-newest: .venv/group-test build-tests
 		$(CORE_TESTS:%=tests/python/%.py)
 
 test-long: export ONEFIT_LONG := 1
-test-long: test-sanitized test test-newest test-installs
+test-long: .venv/group-harness test-sanitized test test-newest test-installs
 
 # Each way to install compiles the engine anew. git's is of the last commit.
 test-installs: .venv/tools
