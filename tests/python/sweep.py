@@ -47,7 +47,7 @@ _MOST_BUDGET = 6 * GIB
 _MOST_EXPERTS = 12
 _GROUP = 4  # GRPO's completions for a prompt
 _COPIES = {"grpo": _GROUP, "rloo": _GROUP, "dpo": 2, "kto": 2, "orpo": 2, "reward": 2}  # of a row
-_NO_CLASSIFIER = ("gemma4_text", "granite", "lfm2")
+_NO_CLASSIFIER = ("gemma4_text", "granite", "granitemoe", "lfm2", "qwen3_5_moe_text")
 
 
 @dataclass(frozen=True)
