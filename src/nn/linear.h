@@ -11,7 +11,7 @@ struct NormedInput {
   const Module* norm = nullptr;  ///< Null means `x` as it is.
 };
 
-/// Given a module's output, the op that changes it in place. Its backward pass is the caller's matter.
+/// Given a module's output, the op that reads it first. Its backward pass is the caller's matter.
 using InPlaceEpilogue = std::function<Epilogue(const Tensor&)>;
 
 Value& linear(const NnContext& context, const Module& module, NormedInput in, const InPlaceEpilogue& epilogue = {});

@@ -14,7 +14,7 @@ namespace onefit {
 
 /// The op that reads a module's result, and may become one `GemmEpilogue` with its GEMM. No all-reduce can lie between.
 struct Epilogue {
-  std::optional<std::variant<Activate, ActivateBackward, Rope>> op{};
+  std::optional<std::variant<Activate, ActivateBackward, Rope, NormRope>> op{};
   bool keeps_output = false;
 
   /// By itself.

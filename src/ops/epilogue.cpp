@@ -35,4 +35,10 @@ OpInfo op_info(const GemmEpilogue<Rope>& op, const Target& target) {
   return fused_info(op, target, op.epilogue.out, op.epilogue.q.data == op.epilogue.out.data);
 }
 
+OpInfo op_info(const GemmEpilogue<NormRope>& op, const Target& target) {
+  Tensor read = op.epilogue.rope.q;
+  read.cols = op.gemm.out.cols;
+  return fused_info(op, target, read, true);
+}
+
 }  // namespace onefit

@@ -4,6 +4,7 @@
 #include "ops/attention.h"
 #include "ops/elementwise.h"
 #include "ops/gemm.h"
+#include "ops/norm_rope.h"
 #include "ops/op_info.h"
 
 namespace onefit {
@@ -19,5 +20,6 @@ struct GemmEpilogue {
 OpInfo op_info(const GemmEpilogue<Activate>& op, const Target& target);
 OpInfo op_info(const GemmEpilogue<ActivateBackward>& op, const Target& target);
 OpInfo op_info(const GemmEpilogue<Rope>& op, const Target& target);
+OpInfo op_info(const GemmEpilogue<NormRope>& op, const Target& target);
 
 }  // namespace onefit

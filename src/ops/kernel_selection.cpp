@@ -105,6 +105,15 @@ EpilogueKernel select_kernel(const GemmEpilogue<Rope>& op, const Target& target,
                   suits_sm90a_gemm(gemm, target, build, Form::nt, rope.out.cols));
 }
 
+EpilogueKernel select_kernel(const GemmEpilogue<NormRope>& op, const Target& target, KernelBuild build) {
+  const NormRope& norm = op.epilogue;
+  const Rope& rope = norm.rope;
+  const bool is_plain_qk_norm = norm.query_weight && norm.key_weight && !norm.norms_values && norm.temperature.beta == 0 &&
+                                rope.out.cols == op.gemm.out.cols && norm.query_pitch() == rope.heads.dim;
+  if (!is_plain_qk_norm || !in_packs(8, rope.out, norm.query_weight, norm.key_weight) || op.gemm.bias || tuning("QKNORM", 1) == 0) return EpilogueKernel::unfused;
+  return select_kernel(GemmEpilogue<Rope>{op.gemm, rope}, target, build);
+}
+
 bool can_fuse(const Target& target, const FusedLinear& op) {
   if (!op.weight) {
     int64_t rows = 0;

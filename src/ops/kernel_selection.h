@@ -66,6 +66,7 @@ GemmKernel select_kernel(const MatMul& op, const Target& target, KernelBuild bui
 EpilogueKernel select_kernel(const GemmEpilogue<Activate>& op, const Target& target, KernelBuild build = {});
 EpilogueKernel select_kernel(const GemmEpilogue<ActivateBackward>& op, const Target& target, KernelBuild build = {});
 EpilogueKernel select_kernel(const GemmEpilogue<Rope>& op, const Target& target, KernelBuild build = {});
+EpilogueKernel select_kernel(const GemmEpilogue<NormRope>& op, const Target& target, KernelBuild build = {});
 
 /// Whether the op beats its parts on this target, which may be the CPU. A GPU runs no other `FusedLinear`.
 bool can_fuse(const Target& target, const FusedLinear& op);

@@ -33,7 +33,7 @@ using OpVariant =
                  ScoreDivergence, TopLogits, EditLogits, MaskLogits, Sample, SumSquares, AdamW, Collective,
                  Bnb4DequantizeScales, Int4PackCodes, Int4PackScales, Int4PackZeros, Int4Quantize, Int4Dequantize,
                  SummarizeShard, ScoreShard, SquareRows, Power, Multiply, GemmEpilogue<Activate>,
-                 GemmEpilogue<ActivateBackward>, GemmEpilogue<Rope>, ShortConv, ShortConvBackward, GatedDeltaNet,
+                 GemmEpilogue<ActivateBackward>, GemmEpilogue<Rope>, GemmEpilogue<NormRope>, ShortConv, ShortConvBackward, GatedDeltaNet,
                  GatedDeltaNetBackward, NormRope, NormRopeBackward, Glu, GluBackward, Route, CountRouting,
                  BalancingLoss, RouteBackward, FusedRouter, Experts, ExpertsBackward, CacheExperts, DequantizeExperts>;
 

@@ -82,6 +82,7 @@ void run(const Context& context, const ActivateBackward& op);
 void run(const Context& context, const GemmEpilogue<Activate>& op);
 void run(const Context& context, const GemmEpilogue<ActivateBackward>& op);
 void run(const Context& context, const GemmEpilogue<Rope>& op);
+void run(const Context& context, const GemmEpilogue<NormRope>& op);
 void run(const Context& context, const Glu& op);
 void run(const Context& context, const GluBackward& op);
 void run(const Context& context, const Rope& op);

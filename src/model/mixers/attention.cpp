@@ -66,13 +66,22 @@ NormRope norm_rope_of(const SelfAttention& attention, const Branch& branch, cons
   return op;
 }
 
-Value& norm_and_rotate(const SelfAttention& attention, const Branch& branch, Value& x) {
+/// What the projection's GEMM may take over. With a cache, RoPE is fused into the op that writes that.
+Epilogue epilogue_of(const SelfAttention& attention, const Branch& branch, const Tensor& projection) {
+  if (branch.batch.cache || attention.norms_across_heads || !attention.rope_table) return {};
+  if (!needs_norm_rope(attention)) return {rope_of(attention, branch, projection)};
+  const NormRope op = norm_rope_of(attention, branch, projection);
+  return {op, op.rope.out.data != projection.data};
+}
+
+/// Unless that was `done` as the GEMM's epilogue.
+Value& norm_and_rotate(const SelfAttention& attention, const Branch& branch, Value& x, const NormRope* done) {
   Device& device = branch.context.device;
   Tape& tape = branch.context.tape;
-  const NormRope op = norm_rope_of(attention, branch, x.data);
+  const NormRope op = done != nullptr ? *done : norm_rope_of(attention, branch, x.data);
   const Tensor d_query_weight = op.query_weight ? Tensor(branch.model[*attention.query_norm].weight_grad) : Tensor{};
   const Tensor d_key_weight = op.key_weight ? Tensor(branch.model[*attention.key_norm].weight_grad) : Tensor{};
-  device.run(op);
+  if (done == nullptr) device.run(op);
   Value& out = tape.make(op.rope.out, x.wants_grad || d_query_weight || d_key_weight);
   tape.record(out, {&x}, [=, &device, &x, &out] {
     Tape::gradient_over(x);
@@ -81,17 +90,18 @@ Value& norm_and_rotate(const SelfAttention& attention, const Branch& branch, Val
   return out;
 }
 
-/// From the projection on, over packed segments, in training and scoring. Its RoPE may have been the GEMM's epilogue.
-Value& attend(const SelfAttention& self, const Branch& branch, Value& projection, bool is_rotated) {
+/// From the projection on, over packed segments, in training and scoring. The GEMM may have had an `epilogue`.
+Value& attend(const SelfAttention& self, const Branch& branch, Value& projection, const Epilogue& epilogue) {
   Device& device = branch.context.device;
   Tape& tape = branch.context.tape;
   const Batch& batch = branch.batch;
-  Value& qkv = needs_norm_rope(self) ? norm_and_rotate(self, branch, projection) : projection;
+  const NormRope* done = epilogue.op ? std::get_if<NormRope>(&*epilogue.op) : nullptr;
+  Value& qkv = needs_norm_rope(self) ? norm_and_rotate(self, branch, projection, done) : projection;
   const Rope rope = rope_of(self, branch, qkv.data);
   const bool has_own_rope = !needs_norm_rope(self) && rope.frequencies;
   const Tensor d_sinks = self.sinks ? Tensor(branch.model[*self.sinks].weight_grad) : Tensor{};
   Value& out = tape.make(tape.take(rope.q.rows, rope.q.cols), qkv.wants_grad || d_sinks);
-  if (has_own_rope && !is_rotated) device.run(rope);
+  if (has_own_rope && !epilogue.op) device.run(rope);
   const int64_t kv_cols = self.heads.kv_cols();
   const bool shares = self.kv_source || self.exports_kv;
   const Export shared = shares ? branch.shared.exports.at(self.kv_source.value_or(branch.sublayer.index)) : Export{};
@@ -209,15 +219,13 @@ void SelfAttention::shard(ModuleTable& table, int shards) {
 Value& SelfAttention::forward(const Branch& branch) const {
   const NnContext& context = branch.context;
   const Model& model = branch.model;
-  // With a cache, RoPE is fused into the op that writes it.
-  const bool rope_is_epilogue = !needs_norm_rope(*this) && rope_table && !query_norm && !branch.batch.cache;
-  Value& projection = linear(context, model[qkv], branch.input(), [&](const Tensor& product) {
-    return rope_is_epilogue ? Epilogue{rope_of(*this, branch, product)} : Epilogue{};
-  });
+  Epilogue epilogue;
+  Value& projection = linear(context, model[qkv], branch.input(),
+                             [&](const Tensor& product) { return epilogue = epilogue_of(*this, branch, product); });
   Value* x = &projection;
   if (norms_across_heads) x = &norm_projections(context, model[*query_norm], model[*key_norm], *model[qkv].spec, *x);
   Value& mixed =
-      branch.batch.cache ? attend_cached(*this, branch, x->data) : attend(*this, branch, *x, rope_is_epilogue);
+      branch.batch.cache ? attend_cached(*this, branch, x->data) : attend(*this, branch, *x, epilogue);
   return branch.output(out, is_gated ? gate_heads(context, mixed, projection.data, heads.dim) : mixed);
 }
 

@@ -94,6 +94,26 @@ TEST_P(OpTest, NormRopeAndItsGradient) {
   }
 }
 
+TEST_P(OpTest, GemmWithNormRopeEpilogue) {
+  const int rows = dtype() == DType::bf16 ? 2800 : 40;  // enough for the sm_90a kernel
+  std::vector<int> positions(rows);
+  for (int i = 0; i < rows; ++i) positions[i] = 3 * i;
+  for (const NormRopeCase& each : {NormRopeCase{{45, 1, 64}, 32}, {{16, 4, 128}, 64}}) {
+    const Arena::Scope scope(device().arena());
+    const bool keeps = each.heads.dim == 128;
+    const Tensor x = random(rows, 72), weight = random(each.cols(), 72), qkv = blank(rows, each.cols());
+    NormRope op = make_norm_rope(each, keeps ? blank(rows, qkv.cols) : qkv, qkv, records(positions),
+                                 records(frequencies_of(each.pairs)));
+    op.query_weight = random(1, each.heads.dim, 0.3);
+    op.key_weight = random(1, each.heads.dim, 0.3);
+    run(GemmEpilogue<NormRope>{{qkv, x, weight}, op, keeps});
+    const Table product = matmul(get(x), get(weight));
+    const Table expected = norm_rope_of(each, product, get(op.query_weight), get(op.key_weight), positions);
+    EXPECT_TRUE(matches(op.rope.out, expected, 2));
+    EXPECT_TRUE(!keeps || matches(qkv, product));
+  }
+}
+
 TEST_P(OpTest, NormRopeInPlaceWritesTheCache) {
   const std::vector positions{5, 0, 40000};
   const std::vector slots{17, -1, 2};

@@ -184,4 +184,43 @@ void with_fused_glu(Activation function, const Body& body) {
   body.template operator()<Activation::gelu_tanh>();
 }
 
+/// QK-norm before that. `out`, if there is one, keeps the GEMM's own output for the backward pass.
+struct NormRopeEpilogue : StoreEpilogue {
+  Matrix<Bf16> rotated;
+  Rotation rotation;
+  int dim, query_cols, rotary_cols;
+  const Bf16 *query_weight, *key_weight;
+  float epsilon, gain_offset;
+
+  __device__ void finish(Half& half, int first_row, int index) const {
+    const int pair = Half::col() % (dim / 2), own = 2 * Half::col() - pair, col = first_col(index, 0) + own;
+    const Floats<8> frequencies = load<8>(rotation.frequencies + pair);
+    const Bf16* weight = (col < query_cols ? query_weight : key_weight) + pair;
+    Floats<8> x_gain = load<8>(weight), y_gain = load<8>(weight + dim / 2);
+    for (int i = 0; i < 8; ++i) x_gain[i] += gain_offset, y_gain[i] += gain_offset;
+    const int end = col < cols ? min(rows, first_row + kTileRows) : 0;
+    const bool rotates = col < rotary_cols, any_rotates = first_col(index, 0) < rotary_cols;
+    const float inverse_dim = 1.F / dim;
+    int next_position = rotation.positions[min(first_row + Half::row(0), rows - 1)];
+#pragma unroll 1
+    for (int pass = 0; pass < Half::kPasses; ++pass) {
+      const int row = first_row + Half::row(pass), position = next_position;
+      next_position = rotation.positions[min(first_row + Half::row(pass + 1), rows - 1)];
+      Pairs first = row < end ? half.load(pass, own) : Pairs{}, second = row < end ? half.load(pass, own + dim / 2) : Pairs{};
+      if (out && row < end) store_once(out[row] + col, first), store_once(out[row] + col + dim / 2, second);
+      if (any_rotates) {
+        Floats<8> x = unpair(first), y = unpair(second);
+        Floats<2> squares{};
+        for (int i = 0; i < 8; ++i) squares[0] += x[i] * x[i], squares[1] += y[i] * y[i];
+        const float of_four = warp_reduce<4>(squares[0] + squares[1]), other = __shfl_xor_sync(kFullMask, of_four, 4);
+        const float factor = rsqrtf((dim > 64 ? of_four + other : of_four) * inverse_dim + epsilon);
+        for (int i = 0; i < 8; ++i) x[i] *= factor * x_gain[i], y[i] *= factor * y_gain[i];
+        rotation.apply(x, y, position, frequencies);
+        if (rotates) first = paired(x), second = paired(y);
+      }
+      if (row < end) store_pairs(rotated[row] + col, first), store_pairs(rotated[row] + col + dim / 2, second);
+    }
+  }
+};
+
 }  // namespace onefit::cuda

@@ -30,6 +30,7 @@ void run(const Context& context, const MatMul& op) {
 void run(const Context& context, const GemmEpilogue<Activate>& op) { run_with_epilogue(context, op); }
 void run(const Context& context, const GemmEpilogue<ActivateBackward>& op) { run_with_epilogue(context, op); }
 void run(const Context& context, const GemmEpilogue<Rope>& op) { run_with_epilogue(context, op); }
+void run(const Context& context, const GemmEpilogue<NormRope>& op) { run_with_epilogue(context, op); }
 
 void run(const Context& context, const FusedLinear& op) {
   expect(

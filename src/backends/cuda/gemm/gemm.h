@@ -16,5 +16,6 @@ void run_sm90a(const Context& context, const MatMul& op);
 void run_sm90a(const Context& context, const GemmEpilogue<Activate>& op);
 void run_sm90a(const Context& context, const GemmEpilogue<ActivateBackward>& op);
 void run_sm90a(const Context& context, const GemmEpilogue<Rope>& op);
+void run_sm90a(const Context& context, const GemmEpilogue<NormRope>& op);
 
 }  // namespace onefit::cuda

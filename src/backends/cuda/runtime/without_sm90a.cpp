@@ -17,6 +17,7 @@ void run_sm90a(const Context& /*context*/, const MatMul& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const GemmEpilogue<Activate>& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const GemmEpilogue<ActivateBackward>& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const GemmEpilogue<Rope>& /*op*/) { absent(); }
+void run_sm90a(const Context& /*context*/, const GemmEpilogue<NormRope>& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const FourBitPass& /*pass*/) { absent(); }
 void run_split_sm90a(const Context& /*context*/, const Fp8Gemm& /*gemm*/) { absent(); }
 void run_persistent_sm90a(const Context& /*context*/, const Fp8Gemm& /*gemm*/, const Fp8MatMul& /*op*/,
