@@ -209,11 +209,12 @@ def test_tuned_decoding_errs_at_most_twice_as_much_as_transformers(tiny_model, t
     assert (ours - exact).norm() <= 2 * (reference(getattr(torch, half)) - exact).norm()
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
-def test_tuned_training_errs_at_most_twice_as_much_as_transformers(tiny_model, tmp_path, lora):
+def test_tuned_training_errs_at_most_twice_as_much_as_transformers(tiny_model, tmp_path, lora, family):
     """Shapes that all of Hopper's own kernels take. The second step must overwrite the first one's gradient."""
     shape = {"hidden_size": 512, "intermediate_size": 4096, "vocab": 16384, "max_position_embeddings": 2048}
-    folder = tiny_model(num_attention_heads=32, num_key_value_heads=8, head_dim=64, **shape)
+    folder = tiny_model(family, num_attention_heads=32, num_key_value_heads=8, head_dim=64, **shape)
     adapter = oracle.make_adapter(folder, tmp_path / "adapter", deviation=0.02) if lora else None
     rows = oracle.random_rows([2000, 700, 2, 1301], vocab=16384)
     options = oracle.KEEP_GRADIENT | {"max_steps": 2, "learning_rate": 0.0, "dtype": "bfloat16", "max_length": 2048}
@@ -230,6 +231,24 @@ def test_tuned_training_errs_at_most_twice_as_much_as_transformers(tiny_model, t
     ours, exact, theirs = oracle.our_gradients(tmp_path, 2), reference(torch.float32), reference(torch.bfloat16)
     for name, gradient in exact.items():
         assert (ours[name] - gradient).norm() <= 2 * (theirs[name] - gradient).norm(), name
+
+
+def test_dropout_inside_the_gemms_has_the_masks_of_fp32_and_errs_no_more_than_without(tiny_model, tmp_path):
+    folder = tiny_model(hidden_size=512, intermediate_size=4096, head_dim=64, max_position_embeddings=2048)
+    rows = oracle.random_rows([2000, 700, 2, 1301])
+
+    def gradient(rate, dtype):
+        adapter = oracle.make_adapter(folder, tmp_path / "adapter", lora_dropout=rate)
+        options = oracle.KEEP_GRADIENT | {"dtype": dtype, "max_length": 2048}
+        with oracle.sft_trainer(oracle.our_model(folder, adapter), rows, tmp_path, "cuda:0", **options) as trainer:
+            trainer.train()
+        return torch.cat([each.flatten() for each in oracle.our_gradients(tmp_path).values()])
+
+    def error(rate):
+        exact = gradient(rate, "float32")
+        return (gradient(rate, "bfloat16") - exact).norm() / exact.norm()
+
+    assert error(0.3) <= 2 * error(0.0)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

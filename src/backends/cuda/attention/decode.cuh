@@ -16,7 +16,7 @@ struct PartialStats {
 
 ONEFIT_SHARED int partial_floats(int dim) { return dim + 4; }
 
-/// Some of the query heads of a KV head, for one row: what `blockIdx.x` names in both kernels.
+/// Some of the query heads of a KV head, for one row: what `blockIdx.x` names in both kernels, or its cluster.
 struct HeadSlice {
   int row, kv_head;
   int first_head, heads;
@@ -72,8 +72,8 @@ struct Decode {
         counters(context.counters),
         page_bytes(narrow(kPageTokens * heads.dim * size_of(op.cache.dtype))) {}
 
-  __device__ HeadSlice head_slice() const {
-    const int slice = blockIdx.x % tiles.slices, pair = blockIdx.x / tiles.slices, kv_head = pair % heads.kv;
+  __device__ HeadSlice head_slice(unsigned index = blockIdx.x) const {
+    const int slice = index % tiles.slices, pair = index / tiles.slices, kv_head = pair % heads.kv;
     const int first = slice * tiles.slice_heads;
     return {pair / heads.kv, kv_head, kv_head * heads.group() + first, min(tiles.slice_heads, heads.group() - first)};
   }
@@ -102,9 +102,11 @@ struct Decode {
   }
 
   /// By the whole block: calls `put(index, col, pairs)` for the chunks of `count` heads, after `rope`. `where(index)`
-  /// is the row and the head, counted through q, k and v. Keys and values go to `slot` of the cache instead.
+  /// is the row and the head, counted through q, k and v. Keys and values go to `slot` of the cache instead. If it
+  /// `waits`, it calls `pdl_wait` as late as it can.
   template <class Where, class Put>
-  __device__ __forceinline__ void read_heads(int count, const Where& where, const Put& put, int slot = -1) const {
+  __device__ __forceinline__ void read_heads(int count, const Where& where, const Put& put, int slot = -1, bool waits = false) const {
+    if (waits && (!is_fused || threadIdx.x / kWarp * kWarp >= count * rope.lanes)) pdl_wait();
     if (!is_fused) {
       for (int i = 8 * threadIdx.x; i < count * heads.dim; i += 8 * blockDim.x) {
         const auto [row, head] = where(i / heads.dim);
@@ -115,7 +117,10 @@ struct Decode {
     for (int first = threadIdx.x / kWarp * kWarp; first < count * rope.lanes; first += blockDim.x) {
       const int index = (first + threadIdx.x % kWarp) / rope.lanes;
       const auto [row, head] = where(min(index, count - 1));
-      const LanePairs result = rope.forward(row, head);
+      const LanePairs gains = rope.gains(head);
+      const LaneAngles angles = rope.angles(row);
+      if (waits) pdl_wait();
+      const LanePairs result = rope.forward(head, rope.read(rope.input(row, head)), gains, angles);
       if (slot >= 0) cache.append(rope, index < count && head >= heads.query ? slot : -1, head - heads.query, result);
       if (index >= count || head >= heads.query) continue;
       rope.for_own([&](int, const PackPair& at) {

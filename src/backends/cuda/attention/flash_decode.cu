@@ -1,16 +1,31 @@
 // Paged attention of a decoding step, on tensor cores. A block serves one KV head of one row for up to eight query
 // heads, so the cache is read once, straight into registers; its warps take the pages in turn. Long sequences are split
-// among blocks (split-KV).
+// among blocks (split-KV). Those of a cluster merge their results in shared memory, and clusters in global memory.
 #include "backends/cuda/attention/decode.cuh"
+#include "backends/cuda/sm90.cuh"
 
 namespace onefit::cuda {
 namespace {
 
+constexpr int kMostCluster = 8;
+
 /// A further block repays its merging only with four pages for each warp, or with one while there are idle SMs.
-ONEFIT_SHARED int splits_for(int pages, int warps, int idle_splits) {
+/// A further cluster takes longer to merge than a second page to read.
+ONEFIT_SHARED int splits_for(int pages, int warps, int idle_splits, int cluster) {
   const int of_one = (pages - 1) / warps + 1;
+  if (cluster > 1 && of_one <= 2 * cluster) return std::min(of_one, cluster);
   return std::max((of_one + 3) / 4, std::min(of_one, idle_splits));
 }
+
+/// A block's place among those that share a slice of heads. Clusters lie along x, and a slice has one for each y.
+struct Split {
+  int slice, rank, cluster;
+  int count;  ///< Of the slice's blocks that have work.
+
+  __device__ int index() const { return blockIdx.y * cluster + rank; }
+  __device__ int members() const { return min(cluster, count - static_cast<int>(blockIdx.y) * cluster); }
+  __device__ int clusters() const { return (count + cluster - 1) / cluster; }
+};
 
 /// Four columns of several partial results of one head, merged.
 struct Merged {
@@ -179,24 +194,40 @@ __device__ __forceinline__ void prepare(const Decode<T>& op, const HeadSlice& sl
       [&](int index) {
         return int2{slice.row, index < slice.heads ? slice.first_head + index : heads.query + of_cache(index)};
       },
-      [&](int index, int col, const Pairs& x) { store_pairs(queries[index] + col, x); }, slot);
+      [&](int index, int col, const Pairs& x) { store_pairs(queries[index] + col, x); }, slot,
+      // The prefixes' kernel lets this one start only once its own inputs are there, so the two run side by side.
+      op.shared == nullptr);
   __syncthreads();
 }
 
 /// Merges the warps' partial results, and in the last block of a row those of the other splits and of the prefix.
 template <class T>
-__device__ __forceinline__ void merge(const Decode<T>& op, const HeadSlice& slice, const float* of_warps, int splits,
-                                      int prefix_splits) {
+__device__ __forceinline__ void merge(const Decode<T>& op, const HeadSlice& slice, float* of_warps, const Split& split,
+                                      int prefix_splits, [[maybe_unused]] Mbarrier& has_partials) {
   const int dim = op.heads.dim, each = partial_floats(dim), stride = op.tiles.slice_heads * each;
   const auto for_columns = [&](const auto& body) {
     for (int i = 4 * threadIdx.x; i < slice.heads * dim; i += 4 * blockDim.x) body(i / dim, i % dim);
   };
+  int partials = blockDim.x / kWarp;
   const auto of_block = [&](int head, int col) {
     Merged merged;
-    merged.add_all<false>(of_warps + head * each, stride, blockDim.x / kWarp, col, dim);
+    merged.add_all<false>(of_warps + head * each, stride, partials, col, dim);
     return merged;
   };
-  float* of_splits = op.split_partials + blockIdx.x * gridDim.y * stride;
+#if __CUDA_ARCH__ >= 900
+  if (split.rank > 0) {
+    return for_columns([&](int head, int col) {
+      const Merged merged = of_block(head, col);
+      float* to = of_warps + (partials + split.rank - 1) * stride + head * each;
+      has_partials.send(0, reinterpret_cast<Floats<4>*>(to + col), merged.acc);
+      if (col == 0) has_partials.send(0, reinterpret_cast<PartialStats*>(to + dim), merged.stats);
+    });
+  }
+  if (split.members() > 1) has_partials.wait(0);
+  partials += split.members() - 1;
+#endif
+  const int splits = split.clusters();
+  float* of_splits = op.split_partials + split.slice * gridDim.y * stride;
   if (splits > 1) {
     for_columns([&](int head, int col) {
       const Merged merged = of_block(head, col);
@@ -204,7 +235,7 @@ __device__ __forceinline__ void merge(const Decode<T>& op, const HeadSlice& slic
       store_raw(to + col, merged.acc);
       if (col == 0) store_raw(to + dim, Floats<2>{merged.stats.row_max, merged.stats.row_sum});
     });
-    if (!is_last_block(op.counters + blockIdx.x, splits)) return;
+    if (!is_last_block(op.counters + split.slice, splits)) return;
   }
   for_columns([&](int own, int col) {
     const int head = slice.first_head + own;
@@ -220,30 +251,44 @@ __device__ __forceinline__ void merge(const Decode<T>& op, const HeadSlice& slic
 }
 
 template <class T, int kDim, bool kIsFp8>
-__device__ __forceinline__ void attend(const Decode<T>& op, int idle_splits) {
+__device__ __forceinline__ void attend(const Decode<T>& op, int idle_splits, int cluster) {
+  __shared__ Mbarrier has_partials;
   __shared__ alignas(16) Queries<T, kDim> queries;
   extern __shared__ __align__(16) float of_warps[];
   const Heads& heads = op.heads;
-  const HeadSlice slice = op.head_slice();
+  const HeadSlice slice = op.head_slice(blockIdx.x / cluster);
   const PrefixChunk prefix = op.prefix_chunk(slice.row);
-  const int warps = blockDim.x / kWarp, warp = threadIdx.x / kWarp, split = blockIdx.y;
+  const int warps = blockDim.x / kWarp, warp = threadIdx.x / kWarp;
 
   const int end = op.positions[slice.row] + 1, begin = max(heads.first_visible(end - 1), prefix.pages * kPageTokens);
   const int32_t* pages = op.pages + op.page_starts[slice.row];
   const int first_page = begin / kPageTokens, page_count = (end - 1) / kPageTokens + 1 - first_page;
-  const int splits = min(static_cast<int>(gridDim.y), splits_for(page_count, warps, idle_splits));
-  if (split >= splits) return pdl_wait();
-  const int from = first_page + page_count * split / splits, to = first_page + page_count * (split + 1) / splits;
-  op.prefetch(pages + from, to - from, slice.kv_head, gridDim.x * splits);
+  const int splits = min(static_cast<int>(gridDim.y) * cluster, splits_for(page_count, warps, idle_splits, cluster));
+  const Split split{static_cast<int>(blockIdx.x) / cluster, static_cast<int>(blockIdx.x) % cluster, cluster, splits};
+  const int index = split.index();
+#if __CUDA_ARCH__ >= 900
+  if (split.members() > 1) {
+    if (threadIdx.x == 0 && split.rank == 0) {
+      has_partials.init(1);
+      has_partials.arrive_expect_tx((split.members() - 1) * slice.heads * (heads.dim * sizeof(float) + sizeof(PartialStats)));
+    }
+    __syncwarp();
+    cluster_arrive();
+  }
+#endif
+  if (index >= splits) return;
+  const int from = first_page + page_count * index / splits, to = first_page + page_count * (index + 1) / splits;
+  op.prefetch(pages + from, to - from, slice.kv_head, gridDim.x / cluster * splits);
   int page = from + warp;
   int next = page < to ? pages[page] : 0;
-  const int slot = op.slots != nullptr && split == splits - 1 ? op.slots[slice.row] : -1;
+  const int slot = op.slots != nullptr && index == splits - 1 ? op.slots[slice.row] : -1;
   for (int i = threadIdx.x; i < sizeof(queries) / sizeof(Pairs); i += blockDim.x)
     reinterpret_cast<Pairs*>(queries)[i] = {};
   __syncthreads();
 
-  // The prefixes' kernel lets this one start only once its own inputs are there, so the two run side by side.
-  if (op.shared == nullptr) pdl_wait();
+#if __CUDA_ARCH__ >= 900
+  if (split.members() > 1) cluster_wait();
+#endif
   prepare<T, kDim>(op, slice, slot, queries);
   WarpAttention<T, kDim> mine{queries[lane_row()], heads.dim};
   for (; page < to; page += warps) {
@@ -254,13 +299,13 @@ __device__ __forceinline__ void attend(const Decode<T>& op, int idle_splits) {
   mine.write(of_warps + warp * op.tiles.slice_heads * partial_floats(heads.dim), slice.heads);
   __syncthreads();
   if (op.shared != nullptr) pdl_wait();
-  merge(op, slice, of_warps, splits, prefix.splits);
+  merge(op, slice, of_warps, split, prefix.splits, has_partials);
 }
 
 template <class T, int kDim, bool kIsFp8>
 __global__ void __launch_bounds__(256, kDim > 128 ? 1 : 2)
-    flash_decode(const __grid_constant__ Decode<T> op, int idle_splits) {
-  if constexpr (kIsCompiled<T>) attend<T, kDim, kIsFp8>(op, idle_splits);
+    flash_decode(const __grid_constant__ Decode<T> op, int idle_splits, int cluster) {
+  if constexpr (kIsCompiled<T>) attend<T, kDim, kIsFp8>(op, idle_splits, cluster);
 }
 
 template <class T, int kDim>
@@ -268,16 +313,19 @@ void launch_decode(const Context& context, const PagedAttention& op) {
   const Decode<T> decode(context, op);
   const int64_t blocks = op.q.rows * op.heads.kv * decode.tiles.slices;
   const int64_t warp_bytes = decode.tiles.slice_heads * partial_floats(op.heads.dim) * int64_t{sizeof(float)};
-  const int64_t room = shared_memory_limit(context.build.capability) - int64_t{sizeof(Queries<T, kDim>)};
+  const int64_t room = shared_memory_limit(context.build.capability) - int64_t{sizeof(Queries<T, kDim>) + sizeof(Pairs)};
   const int64_t warps = std::min<int64_t>(blocks <= 2 * context.target.processors ? 8 : 4, room / warp_bytes);
   const int idle_splits = narrow(context.target.processors / blocks);
-  const int splits = std::min(decode.tiles.splits,
-                              splits_for(narrow(ceil_div(op.max_length, kPageTokens)), narrow(warps), idle_splits));
+  const int pages = narrow(ceil_div(op.max_length, kPageTokens));
+  const int most = std::min(decode.tiles.splits, splits_for(pages, narrow(warps), idle_splits, 1));
+  int cluster = has_sm90(context.target, context.build) ? narrow(std::min<int64_t>(kMostCluster, tuning("CLUSTER", 1))) : 1;
+  while (cluster > 1 && (cluster > std::min(most, idle_splits) || (warps + cluster - 1) * warp_bytes > room)) cluster /= 2;
   launch(context, decode.cache.is_fp8 ? flash_decode<T, kDim, true> : flash_decode<T, kDim, false>,
-         {{blocks_for(blocks, 1), blocks_for(splits, 1)},
+         {{blocks_for(blocks * cluster, 1), blocks_for(most, cluster)},
           blocks_for(warps * kWarp, 1),
-          static_cast<size_t>(warps * warp_bytes)},
-         decode, idle_splits);
+          static_cast<size_t>((warps + cluster - 1) * warp_bytes),
+          static_cast<unsigned>(cluster)},
+         decode, idle_splits, cluster);
 }
 
 }  // namespace

@@ -22,9 +22,19 @@ struct LanePairs {
     return result;
   }
 
+  __device__ __forceinline__ LanePairs times(const LanePairs& factors) const {
+    return with(factors, [](float value, float factor) { return factor * value; });
+  }
+
   __device__ __forceinline__ LanePairs times(float factor) const {
     return with(*this, [factor](float value, float) { return factor * value; });
   }
+};
+
+/// What RoPE does to a lane's pairs in one row, whatever the head.
+struct LaneAngles {
+  Pack<Angle, kLanePairs> of_pairs;
+  float temperature;  // of the queries
 };
 
 /// Heads are numbered as in the output. A group that has no head still takes part in the shuffles.
@@ -102,7 +112,7 @@ struct HeadOp {
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) sum += a.x[i] * b.x[i] + a.y[i] * b.y[i];
     for (int distance = lanes / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(kFullMask, sum, distance);
-    return sum / heads.dim;
+    return __fdividef(sum, heads.dim);
   }
 
   /// Likewise.
@@ -120,38 +130,47 @@ struct HeadOp {
     return is_normed(head) ? rsqrtf(mean + epsilon) : 1;
   }
 
-  __device__ __forceinline__ LanePairs with_gain(int head, const LanePairs& pairs) const {
-    if (weight(head) == nullptr) return pairs;
-    return pairs.with(read(weight(head)), [this](float value, float gain) { return value * (gain + gain_offset); });
+  __device__ __forceinline__ LanePairs gains(int head) const {
+    const bool has_weight = weight(head) != nullptr;
+    const LanePairs weights = has_weight ? read(weight(head)) : LanePairs{};
+    return weights.with(weights, [offset = has_weight ? gain_offset : 1](float gain, float) { return gain + offset; });
   }
 
-  /// With the queries' temperature. `direction` is -1 for the gradient.
-  __device__ __forceinline__ LanePairs rotated(int row, int head, LanePairs pairs, int direction) const {
-    if (is_value(head)) return pairs;
-    const int position = rotation.positions[row];
+  /// `direction` is -1 for the gradient.
+  __device__ __forceinline__ LaneAngles angles(int row, float direction = 1) const {
+    LaneAngles result{{}, temperature.beta == 0 ? 1 : temperature.factor(rotation.positions[row])};
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) result.of_pairs[i] = {1, 0};
     for_own([&](int i, const PackPair& at) {
       if (!at.rotates) return;
-      const Floats<N> frequencies = load<N>(rotation.frequencies + at.first);
+      const Floats<N> radians = rotation.radians<N>(row, at.first);
 #pragma unroll
-      for (int j = 0; j < N; ++j)
-        rotation.angle(direction * position, frequencies[j]).rotate(pairs.x[i + j], pairs.y[i + j]);
+      for (int j = 0; j < N; ++j) result.of_pairs[i + j] = rotation.angle(direction * radians[j]);
     });
-    return head < heads.query && temperature.beta != 0 ? pairs.times(temperature.factor(position)) : pairs;
+    return result;
+  }
+
+  __device__ __forceinline__ LanePairs rotated(int head, LanePairs pairs, const LaneAngles& angles) const {
+    if (is_value(head)) return pairs;
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) angles.of_pairs[i].rotate(pairs.x[i], pairs.y[i]);
+    return head < heads.query && temperature.beta != 0 ? pairs.times(angles.temperature) : pairs;
   }
 
   /// All lanes of a warp call it together.
-  __device__ __forceinline__ LanePairs forward(int row, int head) const {
-    const LanePairs in = read(input(row, head));
-    return rotated(row, head, with_gain(head, in).times(inverse_rms(head, in)), 1);
+  __device__ __forceinline__ LanePairs forward(int head, const LanePairs& in, const LanePairs& gains,
+                                               const LaneAngles& angles) const {
+    return rotated(head, in.times(gains).times(inverse_rms(head, in)), angles);
   }
 
-  /// Of the input. `d_weight` gets this head's part of the weight's gradient.
-  __device__ __forceinline__ LanePairs gradient(int row, int head, const LanePairs& in, const LanePairs& d_out,
+  /// Of the input, which matters only if it `is_normed`. `d_weight` gets this head's part of the weight's gradient.
+  __device__ __forceinline__ LanePairs gradient(int head, const LanePairs& in, const LanePairs& d_out,
+                                                const LanePairs& gains, const LaneAngles& angles,
                                                 LanePairs& d_weight) const {
     const float factor = inverse_rms(head, in);
-    const LanePairs normal = in.times(factor), d_normed = rotated(row, head, d_out, -1);
-    d_weight = d_normed.with(normal, [](float d, float x) { return d * x; });
-    const LanePairs d_normal = with_gain(head, d_normed);
+    const LanePairs normal = in.times(factor), d_normed = rotated(head, d_out, angles);
+    d_weight = d_normed.times(normal);
+    const LanePairs d_normal = d_normed.times(gains);
     const float mean = mean_product(d_normal, normal), slope = is_normed(head) ? mean : 0;
     return d_normal.with(normal, [=](float d, float x) { return factor * (d - x * slope); });
   }

@@ -27,7 +27,7 @@ struct PackPair {
 struct Rotation {
   const int32_t* positions = nullptr;
   const float* frequencies = nullptr;
-  int pairs = 0;
+  int pairs = 0, axes = 1;
   float amplitude = 1, direction = 1;
 
   Rotation() = default;
@@ -35,16 +35,34 @@ struct Rotation {
       : positions(op.positions.row<int32_t>()),
         frequencies(op.frequencies.row<float>()),
         pairs(narrow(op.frequencies.cols)),
+        axes(narrow(op.positions.cols)),
         amplitude(op.amplitude),
         direction(op.inverse ? -1 : 1) {}
 
   /// The fast sine is within 2^-21 once the angle is reduced by multiples of 2 pi.
-  __device__ __forceinline__ Angle angle(int position, float frequency) const {
+  __device__ __forceinline__ Angle angle(float radians) const {
     constexpr double kTwoPi = 6.283185307179586;
     constexpr float kHigh = kTwoPi, kLow = kTwoPi - kHigh;
-    const float radians = __fmul_rn(direction * position, frequency), whole = rintf(radians * (1 / kHigh));
+    const float whole = rintf(radians * (1 / kHigh));
     const float rest = fmaf(-whole, kLow, fmaf(-whole, kHigh, radians));
     return {amplitude * __cosf(rest), amplitude * __sinf(rest)};
+  }
+
+  __device__ __forceinline__ Angle angle(int position, float frequency) const {
+    return angle(__fmul_rn(direction * position, frequency));
+  }
+
+  /// Of N pairs from `first` on. This alone takes more than one axis.
+  template <int N>
+  __device__ __forceinline__ Floats<N> radians(int64_t row, int first) const {
+    Floats<N> sum{};
+    for (int axis = 0; axis < axes; ++axis) {
+      const float position = direction * positions[row * axes + axis];
+      const Floats<N> own = load<N>(frequencies + axis * pairs + first);
+#pragma unroll
+      for (int i = 0; i < N; ++i) sum[i] = fmaf(position, own[i], sum[i]);
+    }
+    return sum;
   }
 
   __device__ __forceinline__ void apply(Floats<8>& x, Floats<8>& y, int position, const Floats<8>& own) const {
