@@ -9,10 +9,6 @@
 namespace onefit {
 namespace {
 
-/// In place of `kTolerance`, for settings that take at most twice as much, and leave half of the card free. Before
-/// Hopper the cost model has not been checked so closely.
-constexpr double kRoomyTolerance = 1.01;
-
 /// A saving of less than this is not worth any time.
 constexpr double kSameSize = 1.02;
 
@@ -46,7 +42,6 @@ class TrainingSearch {
         dry_run_(dry_run),
         layers_(std::ssize(job.model_config.spec.layers)),
         most_offloaded_(job.placement.can_offload() ? std::max<int64_t>(0, layers_ - 2) : 0),
-        roomy_(job.placement.target().sm >= 90 ? job.placement.target().memory / 2 : 0),
         groups_(typical_groups(workload_)),
         group_rows_(std::min(workload_.groups.most_rows, workload_.groups.size * workload_.length)),
         least_tokens_(std::max(workload_.length, workload_.groups.whole ? group_rows_ : 0)),
@@ -79,8 +74,6 @@ class TrainingSearch {
                     1e3 * seconds_of(each));
     }
     TrainingChoice free_choice = smallest_of_fast(candidates);
-    TrainingChoice faster = smallest_of_fast(candidates, kRoomyTolerance);
-    if (bytes_of(faster) <= std::min({2 * bytes_of(free_choice), roomy_, room})) return faster;
     if (bytes_of(free_choice) <= room) return free_choice;
     std::ranges::stable_sort(candidates, {}, seconds_of);
     if (const std::vector<TrainingChoice> fitting = squeezed(candidates, room); !fitting.empty())
@@ -97,9 +90,9 @@ class TrainingSearch {
   static int64_t bytes_of(const TrainingChoice& candidate) { return candidate.footprint.bytes; }
   static double seconds_of(const TrainingChoice& candidate) { return candidate.footprint.seconds; }
 
-  static TrainingChoice smallest_of_fast(std::vector<TrainingChoice> candidates, double tolerance = kTolerance) {
+  static TrainingChoice smallest_of_fast(std::vector<TrainingChoice> candidates) {
     const double fastest = seconds_of(std::ranges::min(candidates, {}, seconds_of));
-    std::erase_if(candidates, [=](const TrainingChoice& each) { return seconds_of(each) > tolerance * fastest; });
+    std::erase_if(candidates, [=](const TrainingChoice& each) { return seconds_of(each) > tuning("TOLERANCE", 30) * 0.001 * fastest + fastest; });
     const auto most =
         static_cast<int64_t>(kSameSize * static_cast<double>(bytes_of(std::ranges::min(candidates, {}, bytes_of))));
     std::erase_if(candidates, [most](const TrainingChoice& each) { return bytes_of(each) > most; });
@@ -217,7 +210,6 @@ class TrainingSearch {
   DryRun& dry_run_;
   int64_t layers_;
   int64_t most_offloaded_;
-  int64_t roomy_;
   std::vector<Group> groups_;  // of a typical step,
   Load typical_;               // and what they come to
   int64_t group_rows_;         // of the largest group
