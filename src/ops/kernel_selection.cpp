@@ -108,9 +108,12 @@ EpilogueKernel select_kernel(const GemmEpilogue<Rope>& op, const Target& target,
 EpilogueKernel select_kernel(const GemmEpilogue<NormRope>& op, const Target& target, KernelBuild build) {
   const NormRope& norm = op.epilogue;
   const Rope& rope = norm.rope;
-  const bool is_plain_qk_norm = norm.query_weight && norm.key_weight && !norm.norms_values && norm.temperature.beta == 0 &&
-                                rope.out.cols == op.gemm.out.cols && norm.query_pitch() == rope.heads.dim;
-  if (!is_plain_qk_norm || !in_packs(8, rope.out, norm.query_weight, norm.key_weight) || op.gemm.bias || tuning("QKNORM", 1) == 0) return EpilogueKernel::unfused;
+  const bool is_plain_qk_norm = norm.query_weight && norm.key_weight && !norm.norms_values &&
+                                norm.temperature.beta == 0 && rope.out.cols == op.gemm.out.cols &&
+                                norm.query_pitch() == rope.heads.dim;
+  if (!is_plain_qk_norm || !in_packs(8, rope.out, norm.query_weight, norm.key_weight) || op.gemm.bias ||
+      tuning("QKNORM", 1) == 0)
+    return EpilogueKernel::unfused;
   return select_kernel(GemmEpilogue<Rope>{op.gemm, rope}, target, build);
 }
 
@@ -146,13 +149,23 @@ bool fits_sm90a_decoding(const Target& target, const FusedLinear& op) {
 DecodeTiling select_tiling(const FusedLinear& op, const Target& target) {
   const std::string shape = concat(op.weight.rows, "_", op.in.cols);
   const int64_t tokens =
-      std::clamp<int64_t>(std::bit_ceil(static_cast<uint64_t>(op.in.rows)), 8, tuning("TOKENS" + shape, 128));
-  const int64_t groups = tuning("GROUPS" + shape, op.weight.count() >= 8 * kMiB ? 2 : 1);
-  const int64_t tiles = ceil_div(op.weight.rows, 64 * groups) * ceil_div(op.in.rows, tokens);
-  const int64_t steps = op.in.cols / kDecodeTileK;
-  int64_t splits = 1;
-  while (splits < kMaxDecodeSplits && 2 * splits * tiles <= target.processors && 4 * splits <= steps) splits *= 2;
-  splits = std::max<int64_t>(tuning("SPLITS" + shape, splits), op.addend || op.unrounded ? 2 : 1);
+      std::clamp<int64_t>(std::bit_ceil(static_cast<uint64_t>(op.in.rows)), 8, tuning("TOKENS" + shape, 64));
+  const auto tiles_of = [&](int64_t groups) {
+    return ceil_div(op.weight.rows, 64 * groups) * ceil_div(op.in.rows, tokens);
+  };
+  // Blocks should leave some room on the card for those of the next kernel, and have two steps each.
+  const auto splits_of = [&](int64_t groups) {
+    int64_t splits = op.addend || op.unrounded ? 2 : 1;
+    while (splits < kMaxDecodeSplits && 4 * splits * tiles_of(groups) <= 3 * target.processors &&
+           4 * splits * kDecodeTileK <= op.in.cols) {
+      splits *= 2;
+    }
+    return splits;
+  };
+  // A tall tile reads the inputs half as often.
+  const int64_t groups = tuning("GROUPS" + shape, 3 * tiles_of(2) * splits_of(2) >= 2 * target.processors ? 2 : 1);
+  const int64_t splits =
+      std::max<int64_t>(tuning("SPLITS" + shape, splits_of(groups)), op.addend || op.unrounded ? 2 : 1);
   return {static_cast<int>(tokens), static_cast<int>(groups), static_cast<int>(splits)};
 }
 

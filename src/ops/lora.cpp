@@ -47,7 +47,7 @@ bool can_fuse(const Target& target, const LoraExpandBackward& op) {
     return block.d_b.cols <= 2 * kRankTile && block.d_b.cols % 8 == 0 && block.first_rank % 8 == 0 &&
            block.d_b.rows % 8 == 0 && block.first_output % 8 == 0;
   };
-  return target.is_gpu() && is_half_precision(op.d_out.dtype) && 2 * op.blocks.size() <= kMaxRankTiles &&
+  return target.sm >= 80 && is_half_precision(op.d_out.dtype) && 2 * op.blocks.size() <= kMaxRankTiles &&
          in_packs(8, op.d_out, op.ranks) && std::ranges::all_of(op.blocks, suits) && tuning("EXPAND", 1) != 0;
 }
 

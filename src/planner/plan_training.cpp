@@ -92,7 +92,9 @@ class TrainingSearch {
 
   static TrainingChoice smallest_of_fast(std::vector<TrainingChoice> candidates) {
     const double fastest = seconds_of(std::ranges::min(candidates, {}, seconds_of));
-    std::erase_if(candidates, [=](const TrainingChoice& each) { return seconds_of(each) > tuning("TOLERANCE", 30) * 0.001 * fastest + fastest; });
+    std::erase_if(candidates, [=](const TrainingChoice& each) {
+      return seconds_of(each) > tuning("TOLERANCE", 30) * 0.001 * fastest + fastest;
+    });
     const auto most =
         static_cast<int64_t>(kSameSize * static_cast<double>(bytes_of(std::ranges::min(candidates, {}, bytes_of))));
     std::erase_if(candidates, [most](const TrainingChoice& each) { return bytes_of(each) > most; });

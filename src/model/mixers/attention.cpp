@@ -224,8 +224,7 @@ Value& SelfAttention::forward(const Branch& branch) const {
                              [&](const Tensor& product) { return epilogue = epilogue_of(*this, branch, product); });
   Value* x = &projection;
   if (norms_across_heads) x = &norm_projections(context, model[*query_norm], model[*key_norm], *model[qkv].spec, *x);
-  Value& mixed =
-      branch.batch.cache ? attend_cached(*this, branch, x->data) : attend(*this, branch, *x, epilogue);
+  Value& mixed = branch.batch.cache ? attend_cached(*this, branch, x->data) : attend(*this, branch, *x, epilogue);
   return branch.output(out, is_gated ? gate_heads(context, mixed, projection.data, heads.dim) : mixed);
 }
 

@@ -84,7 +84,7 @@ TEST_P(OpTest, DropoutsDrawsAreIndependent) {
 }
 
 TEST_P(OpTest, LoraExpandBackwardEqualsItsGemms) {
-  if (GetParam().gpu && !is_half_precision(dtype())) return;
+  if (GetParam().gpu && (!is_half_precision(dtype()) || device().target().sm < 80)) return;
   constexpr int64_t kRows = 150, kOutputs = 704, kRanks = 56;
   const std::vector<LoraBlock> blocks{{random(584, 16, 1, DType::f32), 0, 0, 2},
                                       {random(40, 32, 1, DType::f32), 584, 16, 0.5F},

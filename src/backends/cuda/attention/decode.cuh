@@ -105,7 +105,8 @@ struct Decode {
   /// is the row and the head, counted through q, k and v. Keys and values go to `slot` of the cache instead. If it
   /// `waits`, it calls `pdl_wait` as late as it can.
   template <class Where, class Put>
-  __device__ __forceinline__ void read_heads(int count, const Where& where, const Put& put, int slot = -1, bool waits = false) const {
+  __device__ __forceinline__ void read_heads(int count, const Where& where, const Put& put, int slot = -1,
+                                             bool waits = false) const {
     if (waits && (!is_fused || threadIdx.x / kWarp * kWarp >= count * rope.lanes)) pdl_wait();
     if (!is_fused) {
       for (int i = 8 * threadIdx.x; i < count * heads.dim; i += 8 * blockDim.x) {

@@ -270,10 +270,12 @@ __device__ __forceinline__ void attend(const Decode<T>& op, int idle_splits, int
   if (split.members() > 1) {
     if (threadIdx.x == 0 && split.rank == 0) {
       has_partials.init(1);
-      has_partials.arrive_expect_tx((split.members() - 1) * slice.heads * (heads.dim * sizeof(float) + sizeof(PartialStats)));
+      has_partials.arrive_expect_tx((split.members() - 1) * slice.heads *
+                                    (heads.dim * sizeof(float) + sizeof(PartialStats)));
     }
     __syncwarp();
     cluster_arrive();
+    if (index >= splits) cluster_wait();
   }
 #endif
   if (index >= splits) return;
@@ -313,13 +315,16 @@ void launch_decode(const Context& context, const PagedAttention& op) {
   const Decode<T> decode(context, op);
   const int64_t blocks = op.q.rows * op.heads.kv * decode.tiles.slices;
   const int64_t warp_bytes = decode.tiles.slice_heads * partial_floats(op.heads.dim) * int64_t{sizeof(float)};
-  const int64_t room = shared_memory_limit(context.build.capability) - int64_t{sizeof(Queries<T, kDim>) + sizeof(Pairs)};
+  const int64_t room =
+      shared_memory_limit(context.build.capability) - int64_t{sizeof(Queries<T, kDim>) + sizeof(Pairs)};
   const int64_t warps = std::min<int64_t>(blocks <= 2 * context.target.processors ? 8 : 4, room / warp_bytes);
-  const int idle_splits = narrow(context.target.processors / blocks);
+  const int idle_splits = narrow(tuning("IDLE", 1) * context.target.processors / blocks);
   const int pages = narrow(ceil_div(op.max_length, kPageTokens));
   const int most = std::min(decode.tiles.splits, splits_for(pages, narrow(warps), idle_splits, 1));
-  int cluster = has_sm90(context.target, context.build) ? narrow(std::min<int64_t>(kMostCluster, tuning("CLUSTER", 1))) : 1;
-  while (cluster > 1 && (cluster > std::min(most, idle_splits) || (warps + cluster - 1) * warp_bytes > room)) cluster /= 2;
+  int cluster =
+      has_sm90(context.target, context.build) ? narrow(std::min<int64_t>(kMostCluster, tuning("CLUSTER", 1))) : 1;
+  while (cluster > 1 && (cluster > std::min(most, idle_splits) || (warps + cluster - 1) * warp_bytes > room))
+    cluster /= 2;
   launch(context, decode.cache.is_fp8 ? flash_decode<T, kDim, true> : flash_decode<T, kDim, false>,
          {{blocks_for(blocks * cluster, 1), blocks_for(most, cluster)},
           blocks_for(warps * kWarp, 1),

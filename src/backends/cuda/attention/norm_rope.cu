@@ -27,8 +27,9 @@ __global__ void __launch_bounds__(kThreads) norm_rope(const __grid_constant__ He
 /// A group of lanes takes `kHeadsInTurn` heads of a row, which have the same angles. With `kSums`, a block takes many
 /// such runs, and each group keeps its sums for the two weights in shared memory.
 template <class T, int N, bool kSums>
-__global__ void __launch_bounds__(kThreads, 2) norm_rope_backward(const __grid_constant__ HeadOp<T, N> op, Matrix<T> d_out,
-                                                               float* d_query_weight, float* d_key_weight, int rows) {
+__global__ void __launch_bounds__(kThreads, 2)
+    norm_rope_backward(const __grid_constant__ HeadOp<T, N> op, Matrix<T> d_out, float* d_query_weight,
+                       float* d_key_weight, int rows) {
   extern __shared__ __align__(16) float all_sums[];  // [groups, 2, head size]
   if (!kIsCompiled<T>) return;
   const Heads& heads = op.heads;
@@ -55,7 +56,8 @@ __global__ void __launch_bounds__(kThreads, 2) norm_rope_backward(const __grid_c
       const auto add = [](float a, float b) { return a + b; };
       const LanePairs in = read_if(is_real && (op.is_normed(head) || has_one_source), op.input(row, head));
       LanePairs d_weight;
-      LanePairs d_in = op.gradient(head, in, read_if(is_real, d_out[row] + head * heads.dim), op.gains(head), angles, d_weight);
+      LanePairs d_in =
+          op.gradient(head, in, read_if(is_real, d_out[row] + head * heads.dim), op.gains(head), angles, d_weight);
       if (kSums && is_real && !op.is_value(head)) {
         float* own = head < heads.query ? sums : sums + heads.dim;
         op.write(own, op.read(own).with(d_weight, add));
@@ -95,7 +97,8 @@ void run(const Context& context, const NormRopeBackward& op) {
     const HeadOp<T, N> heads(op.forward);
     const int dim = op.forward.rope.heads.dim, groups = kThreads / heads.lanes;
     const bool sums = op.d_query_weight || op.d_key_weight;
-    Grid grid{blocks_for(op.d_out.rows * ceil_div(op.d_out.cols / dim, kHeadsInTurn), groups), kThreads, sums ? 2 * groups * dim * sizeof(float) : 0};
+    Grid grid{blocks_for(op.d_out.rows * ceil_div(op.d_out.cols / dim, kHeadsInTurn), groups), kThreads,
+              sums ? 2 * groups * dim * sizeof(float) : 0};
     if (sums) grid.blocks.x = std::min<unsigned>(grid.blocks.x, 2 * context.target.processors);
     launch(context, sums ? norm_rope_backward<T, N, true> : norm_rope_backward<T, N, false>, grid, heads, op.d_out,
            op.d_query_weight.row<float>(), op.d_key_weight.row<float>(), op.d_out.rows);

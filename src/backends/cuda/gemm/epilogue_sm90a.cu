@@ -178,9 +178,15 @@ void run_sm90a(const Context& context, const GemmEpilogue<NormRope>& op) {
   const Heads& heads = rope.heads;
   launch_gemm(context, op.gemm,
               NormRopeEpilogue{{op.keeps_output ? op.gemm.out : Tensor{}, narrow(rope.out.rows), narrow(rope.out.cols)},
-                               rope.out, Rotation(rope), heads.dim, narrow(heads.query_cols()),
-                               narrow(heads.query_cols() + heads.kv_cols()), norm.query_weight.row<Bf16>(),
-                               norm.key_weight.row<Bf16>(), norm.epsilon, norm.gain_offset});
+                               rope.out,
+                               Rotation(rope),
+                               heads.dim,
+                               narrow(heads.query_cols()),
+                               narrow(heads.query_cols() + heads.kv_cols()),
+                               norm.query_weight.row<Bf16>(),
+                               norm.key_weight.row<Bf16>(),
+                               norm.epsilon,
+                               norm.gain_offset});
 }
 
 }  // namespace onefit::cuda

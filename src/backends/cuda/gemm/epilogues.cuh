@@ -206,7 +206,8 @@ struct NormRopeEpilogue : StoreEpilogue {
     for (int pass = 0; pass < Half::kPasses; ++pass) {
       const int row = first_row + Half::row(pass), position = next_position;
       next_position = rotation.positions[min(first_row + Half::row(pass + 1), rows - 1)];
-      Pairs first = row < end ? half.load(pass, own) : Pairs{}, second = row < end ? half.load(pass, own + dim / 2) : Pairs{};
+      Pairs first = row < end ? half.load(pass, own) : Pairs{},
+            second = row < end ? half.load(pass, own + dim / 2) : Pairs{};
       if (out && row < end) store_once(out[row] + col, first), store_once(out[row] + col + dim / 2, second);
       if (any_rotates) {
         Floats<8> x = unpair(first), y = unpair(second);

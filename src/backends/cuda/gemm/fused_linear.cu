@@ -156,7 +156,7 @@ struct Linear {
   bool adds_one;  // to the gain
   Activation function;
   WeightPrefetch upcoming;
-  int early_blocks, early_bytes, when;  // The first blocks fetch so much more of each row while they wait.
+  int early_blocks, early_bytes;  // The first blocks fetch so much more of each row while they wait.
 
   /// A gated tile has 8 rows of the gate and the same 8 of up.
   __device__ int row_of(int i) const {
@@ -209,11 +209,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) fused_linear(const __grid_co
   const int g = gemm.g;
   gemm.start(op.weight[op.row_of(g)], op.weight[op.row_of(g + 8)], op.size_k, 0);
   if (threadIdx.x < kTile && lora.ranks > 0) prefetch_l2(lora.lora_b[op.row_of(threadIdx.x)], lora.ranks * sizeof(T));
-  if (threadIdx.x < kTile && blockIdx.x < op.early_blocks)
-    prefetch_l2(op.weight[op.row_of(threadIdx.x)] + kWarps * kStepK, op.early_bytes);
-  if (op.when == 0 && threadIdx.x == blockDim.x - 1) op.upcoming.issue(blockIdx.x);
+  for (int at = threadIdx.x % kWarp * 64; blockIdx.x < op.early_blocks && 2 * at < op.early_bytes; at += 64 * kWarp)
+    prefetch_line(op.weight[op.row_of(gemm.warp)] + kWarps * kStepK + at);
   pdl_wait();
-  if (op.when == 1 && threadIdx.x == blockDim.x - 1) op.upcoming.issue(blockIdx.x);
 
   const bool adapts = (kWarps - 1 - gemm.warp) * 32 < lora.splits * lora.ranks;
   const bool early = adapts && lora.is_ready();
@@ -226,7 +224,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) fused_linear(const __grid_co
   }
 
   auto [value, squares] = gemm.reduce();
-  if (op.when == 2 && threadIdx.x == blockDim.x - 1) op.upcoming.issue(blockIdx.x);
+  op.upcoming.issue(blockIdx.x, blockDim.x);
   if (lora.blocks > 0 && threadIdx.x == blockDim.x - 1) atomicInc(lora.ended, gridDim.x - 1);
   const int row = threadIdx.x / kTile, col = op.row_of(threadIdx.x % kTile);
   if (kNorm) value *= rsqrtf(squares / op.size_k + op.epsilon);
@@ -266,8 +264,7 @@ void launch_linear(const Context& context, const FusedLinear& op, const Tensor& 
                          op.function,
                          {context, op, blocks},
                          early_bytes > 0 ? early_blocks : 0,
-                         narrow(early_bytes),
-                         narrow(tuning("WHEN", 2))};
+                         narrow(early_bytes)};
   launch(context, fused_linear<T, kNorm>, {blocks, kWarps * kWarp}, linear);
 }
 

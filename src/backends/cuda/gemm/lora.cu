@@ -1,7 +1,7 @@
 // LoRA's thin GEMMs in training, each as one pass over the wide activations, with dropout's masks made on the way.
 //
-// The activations go from global memory straight into MMA fragments. A lane has eight adjacent columns of rows g and
-// g + 8, since the order of the columns is free as long as both operands follow it.
+// Where columns are summed over or written, a lane has eight adjacent ones of rows g and g + 8, since their order is
+// free as long as both operands follow it. Where rows are summed over, they go through shared memory.
 #include "backends/cuda/tile.cuh"
 
 namespace onefit::cuda {
@@ -155,16 +155,23 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   }
   __syncthreads();
   const int end = min(op.rows, (blockIdx.y + 1) * band);
-  for (int first_row = blockIdx.y * band + 16 * warp; first_row < end; first_row += 16 * kWarps) {
-    uint32_t row_keys[2];
-    for (int i = 0; i < 2; ++i) row_keys[i] = op.masks.row_keys[min(first_row + lane_row() + 8 * i, end - 1)];
+  const auto load_keys = [&](int first_row) {
+    const uint32_t* keys = op.masks.row_keys;
+    return Pack<uint32_t, 2>{keys[min(first_row + lane_row(), end - 1)],
+                             keys[min(first_row + lane_row() + 8, end - 1)]};
+  };
+  const int begin = blockIdx.y * band + 16 * warp;
+  Pack<uint32_t, 2> next_keys = load_keys(begin);
+  Pairs ranks = load_ranks(op.thin, begin, end, op.tiles[0]);
+  for (int first_row = begin; first_row < end; first_row += 16 * kWarps) {
+    const Pack<uint32_t, 2> row_keys = next_keys;
+    next_keys = load_keys(first_row + 16 * kWarps);
     WideTile sum = WideTile::load(op.wide, first_row, add ? end : 0, first_col, op.size_k);
-    Pairs ranks = load_ranks(op.thin, first_row, end, op.tiles[0]);
     Floats<4> acc[2][4] = {};
     for (int j = 0; j < op.tile_count; ++j) {
       const Pairs own = ranks;
       const bool is_last = j + 1 == op.tile_count;
-      if (!is_last) ranks = load_ranks(op.thin, first_row, end, op.tiles[j + 1]);
+      ranks = load_ranks(op.thin, first_row + (is_last ? 16 * kWarps : 0), end, op.tiles[is_last ? 0 : j + 1]);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const Pairs low = operands[(4 * j + 2 * half) * kWarp + lane],
@@ -206,41 +213,32 @@ template <class T>
 struct Gradients {
   Matrix<T> wide, thin, lora_b;
   Matrix<float> d_thin;
-  int rows, band, lead;
+  int rows, band;
   Masks masks;
   GradientTile tiles[kMaxRankTiles];
 };
 
-/// A warp's share of thinᵀ · wide, [16 ranks, 64 columns].
-template <class T>
-class WeightGradient {
- public:
-  __device__ __forceinline__ void add(const Pairs& ranks, const WideTile& x) {
-    const Pairs a{transposed(ranks[0]), transposed(ranks[2]), transposed(ranks[1]), transposed(ranks[3])};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const auto& [upper, lower] = x.at[i / 4];
-      mma<T>(acc_[i / 4][i % 4], a[0], a[1], a[2], a[3], transposed(upper[i % 4]), transposed(lower[i % 4]));
-    }
-  }
-
-  template <bool kOfB>
-  __device__ __forceinline__ void add_to(const GradientTile& tile, int first_col) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int col = first_col + WideTile::col(i / 2), rank = lane_row() + i % 2 * 8;
-      if (col >= tile.cols || rank >= tile.ranks.count) continue;
-      Floats<8> sums;
-      for (int each = 0; each < 8; ++each) sums[each] = tile.scale * acc_[i / 2][each / 2][i % 2 * 2 + each % 2];
-      if (!kOfB) atomic_add(tile.gradient + rank * tile.stride + col, sums);
-      for (int each = 0; each < 8 && kOfB; ++each)
-        atomicAdd(tile.gradient + (col + each) * tile.stride + rank, sums[each]);
-    }
-  }
-
- private:
-  Floats<4> acc_[2][4] = {};
+/// A warp's 16 rows of both operands. Each warp has a ring of these to itself.
+struct GradientStage {
+  Tile<16, kWarpCols> wide;
+  Tile<16, kRankTile> ranks;
 };
+
+ONEFIT_SHARED constexpr int stages_for(int capability) { return capability >= 80 ? 4 : 1; }
+
+__device__ __forceinline__ void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+/// Until at most `kPending` of this thread's committed groups are in flight.
+template <int kPending>
+__device__ __forceinline__ void wait_for_groups() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
 
 /// A block's share of d_thin += wide · lora_b.
 template <class T>
@@ -249,21 +247,23 @@ class RankGradient {
   /// The ranks are so ordered that each lane's results are four adjacent ones.
   __device__ __forceinline__ void load(Matrix<T> lora_b, const GradientTile& tile, int first_col) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int col = first_col + WideTile::col(i / 2), rank = lane_row() / 2 * 4 + i % 2 * 2 + lane_row() % 2;
-      Pack<T, 8> column{};
-      for (int each = 0; each < 8 && col < tile.cols && rank < tile.ranks.count; ++each)
-        column[each] = lora_b[tile.first_col + col + each][tile.ranks.first + rank];
-      b_[i / 2][i % 2] = same_bits<Pairs>(column);
+    for (int i = 0; i < 16; ++i) {
+      const int col = first_col + i / 4 * 16 + i % 2 * 8 + lane_col();
+      const int rank = lane_row() / 2 * 4 + i / 2 % 2 * 2 + lane_row() % 2;
+      const T* from = lora_b[tile.first_col + col] + tile.ranks.first + rank;
+      const bool is_real = col < tile.cols && rank < tile.ranks.count;
+      b_[i / 4][i % 4] = is_real ? same_bits<uint32_t>(Pack<T, 2>{from[0], from[lora_b.stride]}) : 0;
     }
   }
 
-  __device__ __forceinline__ void add(Matrix<float> d_thin, const WideTile& x, const RankTile& tile, int first_row,
-                                      int rows) const {
-    __shared__ alignas(16) float both[2][kWarps][16][kRankTile];
+  __device__ __forceinline__ void add(Matrix<float> d_thin, const GradientStage& stage, const RankTile& tile,
+                                      int first_row, int rows) const {
+    __shared__ alignas(1024) float both[2][kWarps][16][kRankTile];
     auto& partials = both[first_row / 16 % 2];
-    Floats<4> acc[2] = {};
-    for (int i = 0; i < 4; ++i) mma<T>(acc[i % 2], x.at[i / 2][0], x.at[i / 2][1], b_[i / 2][i % 2]);
+    WarpTile<16, kRankTile> product;
+    product.add_gemm<T, kWarpCols>([&](int m, int k) { return stage.wide.load_a<Major::k>(m, k); },
+                                   [this](int /*n*/, int k) { return b_[k / 16]; });
+    const auto& acc = product.at[0];
     for (int i = 0; i < 4; i += 2) {
       store_raw(&partials[threadIdx.x / kWarp][lane_row() + 4 * i][2 * lane_col()],
                 Floats<4>{acc[0][i], acc[0][i + 1], acc[1][i], acc[1][i + 1]});
@@ -276,7 +276,7 @@ class RankGradient {
   }
 
  private:
-  Pairs b_[2][2];
+  Pairs b_[kWarpCols / 16];
 };
 
 /// The gradient of B with that of the ranks, or that of A through the masks. A block takes one tile of ranks, 512
@@ -289,38 +289,55 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) lora_gradients(const __grid_
   const int begin = blockIdx.z * op.band, end = min(op.rows, begin + op.band);
   pdl_wait();
   if (block_col >= tile.cols) return;
-  struct Inputs {
-    WideTile x;
-    Pairs ranks;
-    uint32_t row_keys[2];
-  };
+  constexpr int kStages = stages_for(kCapability);
+  GradientStage* ring = &shared_as<GradientStage>() + threadIdx.x / kWarp * kStages;
+  // A lane copies, and masks, one chunk of every fourth row.
+  const int lane = threadIdx.x % kWarp, chunk = lane % 8, col = first_col + 8 * chunk;
+  const auto stage_of = [&](int row) -> GradientStage& { return ring[static_cast<unsigned>(row) / 16 % kStages]; };
   const auto fetch = [&](int row) {
-    if (const int ahead = row + op.lead + threadIdx.x % 2 * 8 + threadIdx.x / kWarp;
-        threadIdx.x % kWarp < 2 && op.lead > 0 && ahead < end)
-      prefetch_l2(op.wide[ahead] + tile.first_col + block_col,
-                  min(kWarps * kWarpCols, tile.cols - block_col) * sizeof(T));
-    Inputs inputs{WideTile::load(op.wide, row, end, tile.first_col + first_col, tile.first_col + tile.cols),
-                  load_ranks(op.thin, row, end, tile.ranks)};
-    for (int i = 0; i < 2 && !kOfB; ++i) inputs.row_keys[i] = op.masks.row_keys[min(row + lane_row() + 8 * i, end - 1)];
-    return inputs;
+    GradientStage& stage = stage_of(row);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int own = lane / 8 + 4 * i;
+      const bool is_real = row + own < end && col < tile.cols;
+      copy_async(stage.wide.chunk(own, chunk), is_real ? op.wide[row + own] + tile.first_col + col : op.wide.data,
+                 is_real);
+    }
+    const bool is_real = row + lane / 2 < end && lane % 2 * 8 < tile.ranks.count;
+    copy_async(stage.ranks.chunk(lane / 2, lane % 2),
+               is_real ? op.thin[row + lane / 2] + tile.ranks.first + lane % 2 * 8 : op.thin.data, is_real);
+    commit_copies();
   };
-  Inputs next = fetch(begin);
+  const auto load_key = [&](int row) { return kOfB ? 0 : op.masks.row_keys[min(row + lane % 16, end - 1)]; };
+  for (int i = 0; i < kStages - 1; ++i) fetch(begin + 16 * i);
+  uint32_t next_key = load_key(begin);
   RankGradient<T> of_ranks;
   if (kOfB) of_ranks.load(op.lora_b, tile, first_col);
-  WeightGradient<T> of_weights;
-#pragma unroll 2
+  WarpTile<kRankTile, kWarpCols> of_weights;
+#pragma unroll 1
   for (int row = begin; row < end; row += 16) {
-    Inputs own = next;
-    next = fetch(row + 16);
+    GradientStage& stage = stage_of(row);
+    const uint32_t key = next_key;
+    next_key = load_key(row + 16);
+    __syncwarp();
+    fetch(row + 16 * (kStages - 1));
+    wait_for_groups<kStages - 1>();
 #pragma unroll
     for (int i = 0; i < 4 && !kOfB; ++i) {
-      Pairs& pairs = own.x.at[i / 2][i % 2];
-      pairs = op.masks.apply(pairs, tile.ranks.key, own.row_keys[i % 2], first_col + WideTile::col(i / 2));
+      Pairs& pairs = stage.wide.chunk(lane / 8 + 4 * i, chunk);
+      pairs = op.masks.apply(pairs, tile.ranks.key, __shfl_sync(kFullMask, key, lane / 8 + 4 * i), col);
     }
-    of_weights.add(own.ranks, own.x);
-    if (kOfB) of_ranks.add(op.d_thin, own.x, tile.ranks, row, end);
+    __syncwarp();
+    of_weights.template add_gemm<T, 16>([&](int m, int k) { return stage.ranks.template load_a<Major::mn>(m, k); },
+                                        [&](int n, int k) { return stage.wide.template load_b<Major::mn>(n, k); });
+    if (kOfB) of_ranks.add(op.d_thin, stage, tile.ranks, row, end);
   }
-  of_weights.template add_to<kOfB>(tile, first_col);
+  wait_for_copies();
+  of_weights.for_each([&](float sum, int above, int before) {
+    const int rank = above + lane_row(), own = first_col + before + lane_col();
+    if (rank < tile.ranks.count && own < tile.cols)
+      atomicAdd(tile.gradient + (kOfB ? own * tile.stride + rank : rank * tile.stride + own), tile.scale * sum);
+  });
 }
 
 /// The bands are as many as fit the card at once.
@@ -334,9 +351,11 @@ void launch_gradients(const Context& context, Gradients<T>& op, int tile_count) 
   }
   const int64_t bands = std::max<int64_t>(1, tuning("BLOCKS", 2) * context.target.processors / strips);
   op.band = narrow(std::max<int64_t>(64, round_up(ceil_div(op.rows, bands), 16)));
-  op.lead = narrow(tuning("AHEAD", 32));
   launch(context, lora_gradients<T, kOfB>,
-         {{static_cast<unsigned>(tile_count), most_strips, blocks_for(op.rows, op.band)}, kWarps * kWarp}, op);
+         {{static_cast<unsigned>(tile_count), most_strips, blocks_for(op.rows, op.band)},
+          kWarps * kWarp,
+          kWarps * stages_for(context.build.capability) * sizeof(GradientStage)},
+         op);
 }
 
 template <class T>
@@ -361,7 +380,7 @@ void run_masked(const Context& context, const DropoutMatMul& op) {
     return launch(context, masked_expand<T>, {blocks, kWarps * kWarp, 4 * count * kWarp * sizeof(Pairs)}, masked, band,
                   op.add);
   }
-  Gradients<T> gradients{wide, op.a, Tensor{}, Tensor{}, masked.rows, 0, 0, masks};
+  Gradients<T> gradients{wide, op.a, Tensor{}, Tensor{}, masked.rows, 0, masks};
   for (int i = 0; i < count; ++i) {
     const RankTile& ranks = masked.tiles[i];
     gradients.tiles[i] = {ranks, 0, masked.size_k, op.out.row<float>(ranks.first), narrow(op.out.stride), masks.scale};

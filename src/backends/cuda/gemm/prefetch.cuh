@@ -5,6 +5,11 @@
 
 namespace onefit::cuda {
 
+/// Into the L2 cache.
+__device__ __forceinline__ void prefetch_line(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 /// The weights of later kernels that one kernel fetches into the L2 cache. Its last blocks share them.
 class WeightPrefetch {
  public:
@@ -17,13 +22,12 @@ class WeightPrefetch {
     each_ = narrow(round_up(ceil_div(bytes_, sharing), 1024));
   }
 
-  /// By one thread of a block.
-  __device__ __forceinline__ void issue(int block) const {
-    constexpr int kPiece = 8 * kKiB;
+  /// By the first `threads` of a block.
+  __device__ __forceinline__ void issue(int block, int threads) const {
     if (block < first_block_) return;
     const int begin = (block - first_block_) * each_, end = min(bytes_, begin + each_);
 #pragma unroll 1
-    for (int at = begin; at < end; at += kPiece) prefetch_l2(from_ + at, min(kPiece, end - at));
+    for (int at = begin + 128 * threadIdx.x; at < end; at += 128 * threads) prefetch_line(from_ + at);
   }
 
  private:
