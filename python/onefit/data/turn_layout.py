@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from onefit.data.chat import Message, Span, Template
-from onefit.data.reasoning_tags import THINK, ReasoningTags, find_reasoning_tags
+from onefit.data.reasoning_tags import HARMONY, THINK, ReasoningTags, find_reasoning_tags
 from onefit.errors import OnefitError
 from onefit.models.tokenizer import encode, shared_prefix
 
@@ -62,6 +62,8 @@ class TurnLayout:
             if (token := self._first_added_token(following)) and following.startswith(token):
                 self.end_token = token
                 self.earlier_closing = self._through_end_token(following)
+                if find_reasoning_tags(template.source) is HARMONY:  # There it ends the reasoning too.
+                    self.end_token = template.tokenizer.eos_token
         self.epilogue = last.partition(PLACEHOLDER)[2][len(self.closing) :]  # Follows only the last turn.
         self._reply_forms = self._forms(last, earlier)
         self.labelled_header = _LABELLED_HEADERS.get(hashlib.sha256(template.source.strip().encode()).hexdigest(), "")
@@ -94,16 +96,18 @@ class TurnLayout:
         pattern = "|".join(map(re.escape, sorted(forms, key=len, reverse=True)))
         first, *rest = re.split(f"({pattern})", template.render(skeleton))
         spans, start = [], len(first)
-        for index in range(0, len(rest), 2):
+        replies = [each for each in messages if each["role"] == "assistant"]
+        for index, reply in zip(range(0, len(rest), 2), replies, strict=False):
             closing, gap = self.closing if rest[index].endswith(self.closing) else "", rest[index + 1]
+            for call in reply.get("tool_calls", [])[:1]:  # Harmony names a result after the call before it.
+                gap = gap.replace(PLACEHOLDER, call.get("function", call)["name"])
             is_last = index + 2 == len(rest)
             found = (text.rfind if is_last else text.find)(closing + gap, start)
             if found < 0 or not (is_last or closing + gap):
                 break
             spans.append((start, found + len(closing)))
             start = found + len(closing + gap)
-        replies = sum(each["role"] == "assistant" for each in messages)
-        if len(spans) != replies or start != len(text) or not text.startswith(first):
+        if not len(spans) == len(replies) == len(rest) // 2 or start != len(text) or not text.startswith(first):
             raise OnefitError(
                 "the assistant's turns cannot be told apart in the chat template's text. "
                 "Give the template {% generation %} tags, or give the row as a prompt and a completion of one turn."

@@ -322,6 +322,7 @@ class TestOnTheHost:
         assert trainer.plan.host > free.plan.host + layers * stacks
         reference = peft.PeftModel.from_pretrained(reference, adapter, is_trainable=True).eval()
         assert_trains_and_writes_as(reference, trainer, tmp_path)
+        trainer.save_merged(tmp_path / "merged")  # In so small a plan, its buffers may be the peak.
         assert_exact(trainer)
 
     @pytest.mark.parametrize("cached", [False, True])

@@ -134,9 +134,10 @@ def test_the_labels_are_what_the_model_would_write(make_sft, tiny_model):
     ]
     model = tiny_model(vocab=len(TOKENIZER), max_position_embeddings=2048)
     trainer = make_sft([{"messages": messages}], model, processing_class=TOKENIZER, assistant_only_loss=True)
+    assert trainer.processing_class.eos_token == "<|return|>"
     analysis = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant"
     assert [text for text, labelled in trainer.preview().first[0] if labelled] == [
         analysis.format("R1") + HEADERS[1] + '{"count": 2}<|call|>',
-        analysis.format("R2") + f"{FINAL}Lala.<|return|>",
+        analysis.format("R2") + f"{FINAL}Lala.<|end|>",
         f"{FINAL}No<|return|>",
     ]
