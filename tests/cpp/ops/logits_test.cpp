@@ -252,6 +252,24 @@ TEST_P(OpTest, SamplesFollowTheTruncatedDistribution) {
   }
 }
 
+TEST_P(OpTest, ASampleIsTheTokenWithTheHighestScore) {
+  constexpr int kRows = 48;
+  const Tensor logits = random(kRows, 9001, 1, dtype(), 7), tokens = records(std::vector<int32_t>(kRows));
+  std::vector<Sampler> samplers;
+  samplers.reserve(kRows);
+  for (int i = 0; i < kRows; ++i)
+    samplers.push_back({derive_key(3, i), std::array{1.F, 0.01F, 30.F}.at(i % 3), 1, 0, 0});
+  run(Sample{tokens, logits, records(samplers)});
+  const Table x = get(logits);
+  const std::vector<int32_t> sampled = read<int32_t>(tokens);
+  for (int row = 0; row < kRows; ++row) {
+    const auto score = [&](int token) { return samplers[row].score(static_cast<float>(x(row, token)), token); };
+    float highest = -INFINITY;
+    for (int token = 0; token < x.cols; ++token) highest = std::max(highest, score(token));
+    EXPECT_FLOAT_EQ(score(sampled[row]), highest) << row;
+  }
+}
+
 TEST_P(OpTest, TopKTellsNeighbouringLogitsApart) {
   constexpr int kSamples = 200;
   const double step = dtype() == DType::bf16 ? 0x1p-7 : 0x1p-10;

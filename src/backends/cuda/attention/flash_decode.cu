@@ -23,7 +23,9 @@ struct Split {
   int count;  ///< Of the slice's blocks that have work.
 
   __device__ int index() const { return blockIdx.y * cluster + rank; }
-  __device__ int members() const { return min(cluster, count - static_cast<int>(blockIdx.y) * cluster); }
+  [[maybe_unused]] __device__ int members() const {
+    return min(cluster, count - static_cast<int>(blockIdx.y) * cluster);
+  }
   __device__ int clusters() const { return (count + cluster - 1) / cluster; }
 };
 

@@ -58,6 +58,43 @@ __global__ void __launch_bounds__(kSearchThreads)
   thresholds[blockIdx.x] = fminf(bound, max_logit);
 }
 
+__device__ __noinline__ float exact_score(Sampler sampler, float logit, int token) {
+  return sampler.score(logit, token);
+}
+
+/// The token with the highest `Sampler::score`. Scores are compared by fast logarithms, and exactly only if that is
+/// close.
+class BestToken {
+ public:
+  __device__ explicit BestToken(const Sampler& sampler)
+      : sampler_(sampler), inverse_temperature_(sampler.temperature > 0 ? 1 / sampler.temperature : 0) {}
+
+  /// Of tokens with the same score, the first stays.
+  __device__ __forceinline__ void add(float logit, int token) {
+    float estimate = logit;
+    bool is_close = false;
+    if (sampler_.temperature > 0) {
+      constexpr float kLn2 = 1 / kLog2E;
+      const float unit = random_unit(sampler_.key, token);
+      const float exponential = unit < 0x1p-7F ? unit * (1 + unit / 2) : -kLn2 * __log2f(1 - unit);
+      estimate = logit * inverse_temperature_ - kLn2 * __log2f(exponential);
+      // Several times what the two estimates can be off by. If they are not finite, the exact scores decide.
+      is_close = !(fabsf(estimate - estimate_) > 1e-3F + 4e-6F * fabsf(estimate)) && logit > kLowest;
+    }
+    const bool wins = is_close ? exact_score(sampler_, logit, token) > score() : estimate > estimate_;
+    if (wins) estimate_ = estimate, logit_ = logit, token_ = token;
+  }
+
+  __device__ float score() const { return exact_score(sampler_, logit_, token_); }
+  __device__ int token() const { return token_; }
+
+ private:
+  Sampler sampler_;
+  float inverse_temperature_;
+  float estimate_ = kLowest, logit_ = kLowest;
+  int token_ = 0;
+};
+
 /// Several blocks share a row, and the last to finish compares their winners.
 template <class T, int N>
 __global__ void gumbel_max(int32_t* tokens, Matrix<T> logits, const Sampler* samplers, const float* thresholds,
@@ -68,20 +105,15 @@ __global__ void gumbel_max(int32_t* tokens, Matrix<T> logits, const Sampler* sam
   const Sampler sampler = samplers[row];
   const float bound = sampler.truncates() ? thresholds[row] : kLowest;
   const int each = round_up(ceil_div(cols, splits), N), begin = min(cols, int(blockIdx.y) * each);
-  float best_score = kLowest;
-  int best = 0;
+  BestToken best(sampler);
   bool overflowed = false;
   for_logits<N>(logits[row], begin, min(cols, begin + each), [&](int token, const Floats<N>& values) {
     for (int i = 0; i < N; ++i) {
       overflowed |= !(values[i] < INFINITY);
-      if (values[i] < bound) continue;
-      if (const float score = sampler.score(values[i], token + i); score > best_score) {
-        best_score = score;
-        best = token + i;
-      }
+      if (values[i] >= bound) best.add(values[i], token + i);
     }
   });
-  Ranked winner = block_reduce(overflowed ? ranked(INFINITY, kNoToken) : ranked(best_score, best), Max());
+  Ranked winner = block_reduce(overflowed ? ranked(INFINITY, kNoToken) : ranked(best.score(), best.token()), Max());
   if (splits > 1) {
     if (threadIdx.x == 0) winners[row * splits + blockIdx.y] = winner;
     if (!is_last_block(counters + row, splits)) return;
