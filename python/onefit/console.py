@@ -21,6 +21,17 @@ log.setLevel(logging.INFO)
 log.addHandler(_UnlessConfigured())
 
 
+@contextmanager
+def without_rope_advice() -> Iterator[None]:
+    """While transformers reads a config for us. It finds fault with Phi-3's own, and the engine checks RoPE itself."""
+    logger = logging.getLogger("transformers.modeling_rope_utils")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
 def printable(text: str) -> str:
     """Control codes from data or from a model must not reach the terminal."""
     return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)

@@ -36,7 +36,20 @@ class Remedies {
     return false;
   }
 
-  /// Alone if that is enough, else beside each change that was not.
+  // These two come alone if that is enough, else beside each change that was not.
+
+  void consider_fp8_cache() {
+    if (job_.model_config.fp8_cache || !job_.generates) return;
+    const std::string change = R"(kv_cache_dtype="fp8")";
+    const auto apply = [](Job& changed) { changed.model_config.fp8_cache = true; };
+    const auto others = insufficient_;
+    if (consider(change, apply)) return;
+    for (auto [other, job] : others) {
+      apply(job);
+      offer(concat(other, " with ", change), job);
+    }
+  }
+
   void consider_shorter_sequences() {
     if (offer_shorter("", job_)) return;
     for (const auto& [change, job] : insufficient_) offer_shorter(change + " with ", job);
@@ -134,11 +147,14 @@ void consider_other_weights(Remedies& remedies, const Job& job) {
       changed.model_config.adapter = select_modules(changed.model_config.spec, {.target_pattern = "all-linear"});
   };
   if ((trains_all && remedies.consider(lora, add_lora)) || !job.model_config.quantized.empty()) return;
-  remedies.consider(concat(trains_all ? lora + " with " : "", "quantization_config=", kLeastQuantizationText),
-                    [&](Job& changed) {
-                      add_lora(changed);
-                      changed.source.quantization = least_quantization();
-                    });
+  const auto consider_quantization = [&](const std::string& option, const QuantizationOptions& quantization) {
+    remedies.consider(concat(trains_all ? lora + " with " : "", option), [&](Job& changed) {
+      add_lora(changed);
+      changed.source.quantization = quantization;
+    });
+  };
+  consider_quantization(R"(quantization="fp8")", {.quant_type = "fp8"});
+  consider_quantization(concat("quantization_config=", kLeastQuantizationText), least_quantization());
 }
 
 /// Counts `host_reserve` in the plan, or throws DoesNotFit if its device has not that much free.
@@ -181,6 +197,7 @@ void set_reserve_aside(const EngineOptions& options, Plan& plan) {
     consider_shards(remedies, job);
     consider_other_weights(remedies, job);
   }
+  remedies.consider_fp8_cache();
   remedies.consider_shorter_sequences();
   throw DoesNotFit(
       concat(device.name, " has ", format_bytes(device.free), " free of ", format_bytes(device.total),

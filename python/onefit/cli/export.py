@@ -26,7 +26,9 @@ def run(flags: ModelFlags, options: ExportFlags) -> None:
         model = options.merged(model)
     elif options.original_base:
         raise OnefitError("--original_base is for merging an adapter, and this model has none. Leave it out.")
-    elif flags.load_in_4bit or getattr(model.config, "quantization_config", None):
-        raise OnefitError("This model has four bits and no adapter. Export the one that it was made from.")
+    elif flags.load_in_4bit:
+        raise OnefitError("--load_in_4bit is for an adapter's base, and this model has none. Leave it out.")
+    else:
+        model = model.dequantize()
     export(model, model.find_tokenizer(), model.save_pretrained, options.output, options.format, options.quantization)
     log.info("Exported to %s.", options.output)

@@ -1,11 +1,10 @@
-"""A merged model in a form that other programs run: a GGUF file, or a folder of NF4 safetensors."""
+"""A merged model in a form that other programs run: a GGUF file, or a folder of NF4 or FP8 safetensors."""
 
 import importlib.util
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from onefit.config.quantization import BitsAndBytesConfig
 from onefit.errors import OnefitError, blame
 from onefit.export.staging import publish, staging_folder
 from onefit.files import StrPath
@@ -13,8 +12,19 @@ from onefit.models.auto import AutoModelForCausalLM
 from onefit.models.model import Model
 from onefit.models.tokenizer import Tokenizer
 
+# The `quantization_config` that each kind of folder is made with.
+_FOLDERS = {
+    "nf4": {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+        "bnb_4bit_compute_dtype": "bfloat16",
+    },
+    "fp8": {"quant_method": "fp8"},
+}
+
 # The first of each is the default.
-_QUANTIZATIONS = {"gguf": ("bf16", "f16", "f32", "q8_0", "q4_0"), "safetensors": ("nf4",)}
+_QUANTIZATIONS = {"gguf": ("bf16", "f16", "f32", "q8_0", "q4_0"), "safetensors": tuple(_FOLDERS)}
 
 SaveMerged = Callable[[Path], None]
 
@@ -40,7 +50,7 @@ def export(
         if format == "gguf":
             _export_gguf(model, tokenizer, save_merged, target, quantization or known[0])
         else:
-            _export_nf4(model, save_merged, target)
+            _export_folder(model, save_merged, target, quantization or known[0])
 
 
 def _export_gguf(
@@ -61,12 +71,12 @@ def _export_gguf(
         publish(staging / "part", target)
 
 
-def _export_nf4(model: Model, save_merged: SaveMerged, target: Path) -> None:
+def _export_folder(model: Model, save_merged: SaveMerged, target: Path, quantization: str) -> None:
     if target == model.folder.resolve():
         raise OnefitError("the model was read from there, and must stay as it is. Choose another folder.")
-    nf4 = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype="bfloat16"
-    )
+    if quantization == "fp8" and model.config.model_type == "gpt2":
+        raise OnefitError("other programs read no FP8 in GPT-2's Conv1D modules. Choose nf4 or GGUF.")
     with staging_folder(target) as staging:
         save_merged(staging / "merged")
-        AutoModelForCausalLM.from_pretrained(staging / "merged", quantization_config=nf4).save_pretrained(target)
+        merged = AutoModelForCausalLM.from_pretrained(staging / "merged", quantization_config=_FOLDERS[quantization])
+        merged.save_pretrained(target)

@@ -6,7 +6,7 @@ from typing import Any
 
 import gguf
 
-from onefit.console import log
+from onefit.console import log, without_rope_advice
 from onefit.errors import OnefitError
 from onefit.models.hub import read_json_object
 
@@ -73,7 +73,8 @@ def read_architecture(folder: Path) -> tuple[Architecture, Config]:
     model_type = read_json_object(folder / "config.json").get("model_type")
     if model_type not in _FAMILIES:
         raise OnefitError(f"the family {model_type} has no GGUF form. These have: {', '.join(_FAMILIES)}.")
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    with without_rope_advice():
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
     return _FAMILIES[config.model_type if model_type == "mistral3" else model_type], config
 
 

@@ -236,6 +236,12 @@ class Model:
     def get_nb_trainable_parameters(self) -> tuple[int, int]:
         return self.num_parameters(only_trainable=True), self.num_parameters()
 
+    def dequantize(self) -> Self:
+        """A handle whose `save_pretrained` writes a whole model with no quantised weights."""
+        whole = copy.copy(self)
+        whole._merged = True
+        return whole
+
     def save_pretrained(self, save_directory: StrPath, **options: Any) -> None:
         """Writes the adapter or, if there is none, the whole model, with the tokenizer."""
         save = SaveOptions(**options)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from onefit.console import without_rope_advice
 from onefit.errors import OnefitError, blame
 from onefit.models.remote_code import check_tokenizer_code
 
@@ -32,7 +33,7 @@ class AutoTokenizer:
         trusted = options.pop("trust_remote_code", False)
         name = os.path.expanduser(name_or_path)
         # The tokenizers library reports a damaged file as a bare Exception.
-        with blame(f"Cannot load the tokenizer of {name_or_path}", Exception):
+        with blame(f"Cannot load the tokenizer of {name_or_path}", Exception), without_rope_advice():
             if trusted:
                 check_tokenizer_code(name, get_tokenizer_config(name, **options))
             try:

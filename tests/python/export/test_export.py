@@ -8,6 +8,7 @@ import sys
 import tracemalloc
 
 import gguf
+import grouped_files
 import numpy as np
 import oracle
 import pytest
@@ -221,7 +222,7 @@ def test_a_model_that_would_differ_is_refused(family, options, cause, tiny_model
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
-        ("out", {"format": "safetensors", "quantization": "fp8"}, "'fp8' is not built"),
+        ("out", {"format": "safetensors", "quantization": "awq"}, "'awq' is not built"),
         ("model.gguf", {"quantization": "q4_k_m"}, "which has: bf16"),
         ("model.safetensors", {}, "ends in .gguf"),
         ("model.gguf", {"original_base": True}, "has none"),
@@ -282,6 +283,36 @@ def test_no_tensor_is_held_whole(tiny_model, tmp_path, monkeypatch):
     assert peak < 2**21
 
 
+@pytest.mark.parametrize("files", ["awq", "gptq", "w4a16"])
+def test_quantised_files_are_exported_with_or_without_an_adapter(files, tiny_model, tmp_path):
+    packed, plain = grouped_files.folders(tiny_model(), tmp_path, grouped_files.Scheme(files))
+    adapter = oracle.make_adapter(plain, tmp_path / "adapter")
+    for adapted in ({}, {"adapter": str(adapter)}):
+        for folder in (packed, plain):
+            flags = export.ExportFlags(output=f"{folder}.gguf", quantization="f32")
+            export.run(ModelFlags(model_name_or_path=str(folder), **adapted), flags)
+        ours, expected = weights(f"{packed}.gguf"), weights(f"{plain}.gguf")
+        assert ours.keys() == expected.keys()
+        for name, values in expected.items():  # A dequantised model has 16 bits.
+            np.testing.assert_allclose(ours[name], values, rtol=2**-8, atol=1e-7, err_msg=name)
+
+
+@pytest.mark.parametrize("options", [["--output=model.gguf"], ["--output=nf4", "--format=safetensors"]])
+def test_the_command_prints_one_line(options, tiny_model, tmp_path):
+    """Phi-3's LongRoPE has no `factor`, of which transformers would warn."""
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1] * 8, "long_factor": [2] * 8}
+    rope["partial_rotary_factor"] = 1.0
+    folder = tiny_model("phi3", rope_parameters=rope, sliding_window=None)
+    command = [sys.executable, "-m", "onefit", "export", "--model", folder, *options]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert (done.stdout + done.stderr).splitlines() == [f"onefit: Exported to {options[0].removeprefix('--output=')}."]
+
+
+def test_fp8_is_refused_where_no_other_program_would_read_it(tiny_model, tmp_path):
+    with pytest.raises(OnefitError, match="Conv1D"):
+        run(tiny_model("gpt2"), tmp_path / "fp8", format="safetensors", quantization="fp8")
+
+
 def test_transformers_loads_the_nf4_folder(tiny_model, adapter, tmp_path):
     import bitsandbytes.functional as bnb
 
@@ -294,7 +325,5 @@ def test_transformers_loads_the_nf4_folder(tiny_model, adapter, tmp_path):
     assert (bnb.dequantize_4bit(ours.data, ours.quant_state) - theirs).norm() < 0.11 * theirs.norm()
     assert onefit.AutoTokenizer.from_pretrained(folder).chat_template == tiny.CHAT_TEMPLATE
     assert names_in(tmp_path) == ["nf4"]
-    with pytest.raises(OnefitError, match="has four bits"):
-        run(folder, tmp_path / "model.gguf")
     with pytest.raises(OnefitError, match="must stay as it is"):
         run(adapter, tiny_model(), format="safetensors")

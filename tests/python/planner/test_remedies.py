@@ -88,8 +88,14 @@ def test_a_row_that_is_too_long_for_the_card_gets_a_max_length(method, plan, tmp
             r"--load_in_4bit --use_bnb_nested_quant --max_model_len \d+",
         ),
         (f"sft {LLAMA} --memory_budget 10GiB", r"--memory_budget \d+MiB"),
+        (f"sft {LLAMA} --memory_budget 14GiB", r"--quantization fp8"),
+        (f"serve --model {MODELS / 'llama-3.1-8b'} --target rtx4090 --max_model_len 90000", r"--kv_cache_dtype fp8"),
+        (
+            f"serve {QWEN} --target rtx4090 --max_model_len 24000",
+            r"--load_in_4bit --use_bnb_nested_quant --kv_cache_dtype fp8",
+        ),
     ],
-    ids=["eight cards", "one 4090", "a budget"],
+    ids=["eight cards", "one 4090", "a budget", "FP8 weights", "an FP8 cache", "four bits and an FP8 cache"],
 )
 def test_remedies_are_flags_that_fit(line, expected, plan):
     _, remedies = plan(line)
