@@ -91,14 +91,6 @@ int main(int count, char** arguments) {
       for (const Shape& shape : kModules) weights.push_back(quantize(timer, shape, is_nf4));
     }
     std::printf("%-9s   layer      qkv      o   gate   down\n", is_nf4 ? "NF4" : "int4");
-    for (const std::string& each : rows) {
-      if (const size_t at = each.find('='); at != std::string::npos) {
-        at + 1 == each.size() ? unsetenv(each.substr(0, at).c_str())
-                              : setenv(each.substr(0, at).c_str(), &each[at + 1], 1);
-        std::printf("%s\n", each.c_str());
-        continue;
-      }
-      time_layer(timer, weights, std::stoi(each));
-    }
+    for (const std::string& each : rows) time_layer(timer, weights, std::stoi(each));
   }
 }

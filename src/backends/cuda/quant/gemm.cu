@@ -1,35 +1,52 @@
-// A four-bit linear module for a batch of decoding rows, on every card. All warps of a block read the same inputs, so
-// the L1 cache serves most of them, and no warp waits for another. Past the last row it reads what happens to be there,
-// on which no result depends.
+// A four-bit linear module for a batch of decoding rows, on every card. A block pipelines its steps' inputs through
+// shared memory. Past the last row it reads what happens to be there, on which no result depends.
 #include "backends/cuda/quant/stream_k.cuh"
+#include "backends/cuda/tile.cuh"
 
 namespace onefit::cuda {
 namespace {
 
+using Stage = Pack<Pairs, kPassGroups * kPieces * kWarp>;
+
+/// Compute capability 7.5 has room for one.
+constexpr int stages_for(int capability) { return capability < 80 ? 1 : 2; }
+
 template <class Decoder>
 __global__ void __launch_bounds__(kFourBitThreads, 1) four_bit_gemm(const __grid_constant__ FourBitGemm<Decoder> op) {
   using T = typename Decoder::Element;
+  constexpr int kStages = stages_for(kCapability);
   if (!kIsCompiled<T>) return;
   __shared__ Decoder decoder;
+  extern __shared__ Pairs memory[];
+  auto* stages = reinterpret_cast<Stage*>(memory);
+  const int groups = (op.stream_k.rows + kGroup - 1) / kGroup;
+  const auto load_inputs = [&](Stage& stage, int k) {
+    const Pairs* from = op.prepared + step_index(k < op.weights.size_k ? k : 0, groups);
+    for (int at = threadIdx.x; at < groups * kPieces * kWarp; at += kFourBitThreads) copy_async(stage[at], from + at);
+  };
   TileStream<Decoder> stream = op.stream_k.stream(op.weights);
   decoder.template fill<kFourBitThreads>(op.weights.slices[0]);
-  __syncthreads();
   pdl_wait();
-  const int rows = op.stream_k.rows;
+  if (kStages > 1) load_inputs(stages[0], stream.k());
   Floats<4> acc[kPassGroups] = {};
-  while (stream.left() > 0) {
+  for (int stage = 0; stream.left() > 0; stage = (stage + 1) % kStages) {
     const int tile = stream.tile(), k = stream.k();
-    const Pairs* inputs = op.prepared + fragment_index(0, k, rows) + threadIdx.x % kWarp;
+    if (kStages == 1) {
+      __syncthreads();
+      load_inputs(stages[0], k);
+    }
+    wait_for_copies();
+    __syncthreads();
+    if (kStages > 1 && stream.left() > 1) load_inputs(stages[(stage + 1) % kStages], k + kStepK);
+    const Pairs* inputs = &stages[stage][threadIdx.x % kWarp];
     stream.step(decoder, [&](int piece, const Pairs& upper, const Pairs& lower) {
       const auto multiply = [&](int first_group) {
-        Pairs x[kPassGroups / 2];
 #pragma unroll
-        for (int i = 0; i < kPassGroups / 2; ++i) x[i] = inputs[((first_group + i) * kPieces + piece) * kWarp];
-#pragma unroll
-        for (int i = 0; i < kPassGroups / 2; ++i) mma<T>(acc[first_group + i], upper, lower, x[i]);
+        for (int group = first_group; group < first_group + kPassGroups / 2; ++group)
+          mma<T>(acc[group], upper, lower, Pairs(inputs[(group * kPieces + piece) * kWarp]));
       };
       multiply(0);
-      if (rows > kQuantizedPassRows / 2) multiply(kPassGroups / 2);
+      if (groups > kPassGroups / 2) multiply(kPassGroups / 2);
     });
     if (k == 0) op.weights.lora_expand(acc, tile);
     if (stream.k() > 0 && stream.left() > 0) continue;
@@ -82,7 +99,8 @@ void run_gemm(const Context& context, const FourBitPass& pass) {
   prepare_inputs(context, pass, InputOrder::fragments);
   with_decoder(pass.op, [&]<class Decoder>() {
     const FourBitGemm<Decoder> op(context, pass);
-    launch(context, four_bit_gemm<Decoder>, {op.stream_k.blocks, kFourBitThreads}, op);
+    const size_t bytes = stages_for(context.build.capability) * sizeof(Stage);
+    launch(context, four_bit_gemm<Decoder>, {op.stream_k.blocks, kFourBitThreads, bytes}, op);
   });
   reduce_partials(context, pass);
 }

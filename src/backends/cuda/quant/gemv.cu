@@ -1,18 +1,19 @@
 // A four-bit linear module for so few rows that only the weights' bytes and the launch take time.
 //
-// A block takes a few tiles whole, and its warps take even shares of all their steps. If the inputs fit in shared
-// memory, each block prepares them there for itself, and the whole module is one launch.
+// A block takes a few tiles whole, and its warps take even shares of all their steps. A row or two of inputs
+// each block prepares for itself in shared memory, and the whole module is one launch.
 #include "backends/cuda/quant/tile_stream.cuh"
 
 namespace onefit::cuda {
 namespace {
 
 constexpr int kMaxTiles = 16;  // of a block
+constexpr int kMaxStagedRows = 2;
 
 /// Each next partial has a later warp or a later tile, so the sum of the two indexes it.
 constexpr int kPartials = kFourBitWarps + kMaxTiles - 1;
 
-/// For the partials and the inputs. It is the same for every shape, so that a launch can start beside the last one.
+/// For the partials and the inputs. It is the same for every shape, so that an SM need not change its L1 cache.
 constexpr int64_t dynamic_bytes(int capability) { return (capability < 80 ? 31 : 48) * kKiB; }
 static_assert(kPartials * kGemvRows * kTile * sizeof(float) <= dynamic_bytes(75));
 
@@ -31,7 +32,6 @@ struct Gemv {
   FourBitInputs<T> inputs;
   FourBitOutputs<T> outputs;
   const Pairs* prepared;
-  int trigger;
 };
 
 /// A thread's share of a block's work.
@@ -43,42 +43,40 @@ class GemvBlock {
   __device__ __forceinline__ GemvBlock(const Gemv<Decoder>& op, float* partials)
       : op_(op), partials_(partials), stream_(op.weights, first_tile_, 1, first_step(warp_), first_step(warp_ + 1)) {}
 
-  /// For up to eight rows in shared memory.
+  /// For rows in shared memory.
   __device__ __forceinline__ void multiply_staged(const Decoder& decoder, const Pairs* inputs) {
     Floats<4> acc[1] = {};
     while (stream_.left() > 0) {
-      if (stream_.left() <= op_.trigger) pdl_launch_dependents();
       const int tile = stream_.tile(), k = stream_.k();
-      const Pairs* x = inputs + staged_index(min(g_, rows_ - 1), 32 * t_, rows_) +
-                       static_cast<unsigned>(k) / kStepK * rows_ * kStagedRow;
+      const Pairs* x =
+          inputs + staged_index(g_, 32 * t_, rows_) + static_cast<unsigned>(k) / kStepK * rows_ * kStagedRow;
       stream_.step(decoder, [&](int piece, const Pairs& upper, const Pairs& lower) {
-        mma<T>(acc[0], upper, lower, x[4 * piece]);
+        mma<T>(acc[0], upper, lower, load_pairs_if(g_ < rows_, x + 4 * piece));
       });
       finish_step(acc, tile, k);
     }
   }
 
-  /// For up to 16 rows in global memory, which it reads half a step ahead.
+  /// For so many groups of rows in global memory, which it reads half a step ahead.
+  template <int kGroups>
   __device__ __forceinline__ void multiply_prepared(const Decoder& decoder) {
     constexpr int kAhead = kPieces / 2;
-    Floats<4> acc[2] = {};
-    Pairs x[kAhead][2] = {};
-    const bool has_two_groups = rows_ > kGroup;
-    const Pairs* inputs = op_.prepared + fragment_index(min(g_, rows_ - 1), 32 * t_, rows_);
-    const int step_packs = fragment_index(0, kStepK, rows_);
-    const Pairs* from = inputs + static_cast<unsigned>(stream_.k()) / kStepK * step_packs;
+    Floats<4> acc[kGroups] = {};
+    Pairs x[kAhead][kGroups];
+    const Pairs* inputs = op_.prepared + min(g_, rows_ - 1) * 4 + t_;
+    const Pairs* from = inputs + step_index(stream_.k(), kGroups);
     const auto fetch = [&](int piece) {
-      x[piece % kAhead][0] = from[piece * kWarp];
-      if (has_two_groups) x[piece % kAhead][1] = from[(kPieces + piece) * kWarp];
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) x[piece % kAhead][group] = from[(group * kPieces + piece) * kWarp];
     };
 #pragma unroll
     for (int piece = 0; piece < kAhead; ++piece) fetch(piece);
     while (stream_.left() > 0) {
       const int tile = stream_.tile(), k = stream_.k();
       stream_.step(decoder, [&](int piece, const Pairs& upper, const Pairs& lower) {
-        mma<T>(acc[0], upper, lower, x[piece % kAhead][0]);
-        mma<T>(acc[1], upper, lower, x[piece % kAhead][1]);
-        if (piece == kAhead) from = inputs + static_cast<unsigned>(stream_.k()) / kStepK * step_packs;
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) mma<T>(acc[group], upper, lower, x[piece % kAhead][group]);
+        if (piece == kAhead) from = inputs + step_index(stream_.k(), kGroups);
         fetch((piece + kAhead) % kPieces);
       });
       finish_step(acc, tile, k);
@@ -149,30 +147,28 @@ class GemvBlock {
   TileStream<Decoder> stream_;
 };
 
-template <class Decoder, bool kStages, int kBlocks = 1>
-__global__ void __launch_bounds__(kFourBitThreads, kCapability >= 90 ? kBlocks : 1)
+/// With no groups the inputs are staged. With one its registers leave room for the next module's `prepare_inputs`.
+template <class Decoder, int kGroups>
+__global__ void __launch_bounds__(kFourBitThreads + (kGroups == 1 ? kPrepareWarps * kWarp / 2 : 0), 1)
     four_bit_gemv(const __grid_constant__ Gemv<Decoder> op) {
   if (!kIsCompiled<typename Decoder::Element>) return;
   __shared__ Decoder decoder;
   extern __shared__ Pairs memory[];
   GemvBlock<Decoder> block(op, reinterpret_cast<float*>(memory));
   decoder.template fill<kFourBitThreads>(op.weights.slices[0]);
-  if constexpr (kStages) {
+  if constexpr (kGroups == 0) {
     const int rows = op.inputs.rows;
     Pairs* staged = memory + kPartials * rows * kTile / 4;
     op.inputs.prefetch();
-#if __CUDA_ARCH__ >= 900
-    cudaGridDependencySynchronize();
-#endif
-    if (op.trigger > 100) pdl_launch_dependents();
-    op.inputs.template prepare<2>(0, rows,
-                                  [=](int row, int k, const Pairs& x) { staged[staged_index(row, k, rows)] = x; });
+    pdl_wait();
+    op.inputs.template prepare<kFourBitWarps, 4>(
+        0, rows, [=](int row, int k, const Pairs& x) { staged[staged_index(row, k, rows)] = x; });
     __syncthreads();
     block.multiply_staged(decoder, staged);
   } else {
     __syncthreads();
     pdl_wait();
-    block.multiply_prepared(decoder);
+    block.template multiply_prepared<kGroups>(decoder);
   }
   block.epilogue();
 }
@@ -181,19 +177,15 @@ template <class Decoder>
 void launch_gemv(const Context& context, const FourBitPass& pass) {
   using T = typename Decoder::Element;
   const Gemv<Decoder> op{FourBitWeights<Decoder>(pass), FourBitInputs<T>(pass.op), FourBitOutputs<T>(pass.op),
-                         reinterpret_cast<const Pairs*>(pass.prepared), tuning("FB_TRIGGER", 1000)};
-  const int tiles = op.weights.tiles;
+                         reinterpret_cast<const Pairs*>(pass.prepared)};
+  const int tiles = op.weights.tiles, rows = op.inputs.rows;
   const int blocks = std::min(tiles, narrow(round_up(ceil_div(tiles, kMaxTiles), context.target.processors)));
-  const size_t bytes = tuning("FB_SHARED", dynamic_bytes(context.build.capability) / kKiB) * kKiB;
+  const Grid grid{blocks, kFourBitThreads, static_cast<size_t>(dynamic_bytes(context.build.capability))};
   const size_t row_bytes = kPartials * kTile * sizeof(float) + op.weights.tile_steps * kStagedRow * sizeof(Pairs);
-  const bool stages = op.inputs.rows <= tuning("FB_STAGED", kGroup) && op.inputs.rows * row_bytes <= bytes;
-  if constexpr (std::is_same_v<T, Bf16>) {
-    if (stages && tuning("FB_BLOCKS", 1) == 2)
-      return launch(context, four_bit_gemv<Decoder, true, 2>, {blocks, kFourBitThreads, bytes}, op);
-  }
-  if (!stages) prepare_inputs(context, pass, InputOrder::fragments);
-  launch(context, stages ? four_bit_gemv<Decoder, true> : four_bit_gemv<Decoder, false>,
-         {blocks, kFourBitThreads, bytes}, op);
+  if (rows <= kMaxStagedRows && rows * row_bytes <= grid.shared_bytes)
+    return launch(context, four_bit_gemv<Decoder, 0>, grid, op);
+  prepare_inputs(context, pass, InputOrder::fragments);
+  launch(context, rows <= kGroup ? four_bit_gemv<Decoder, 1> : four_bit_gemv<Decoder, kGemvRows / kGroup>, grid, op);
 }
 
 }  // namespace

@@ -9,6 +9,9 @@ namespace onefit::cuda {
 constexpr int kFourBitWarps = 16;
 constexpr int kFourBitThreads = kFourBitWarps * kWarp;
 
+/// The blocks that prepare inputs are small, so that they can start beside the kernel before them.
+constexpr int kPrepareWarps = 8;
+
 constexpr int kGroup = 8;   // input rows of one MMA
 constexpr int kPieces = 8;  // words of codes that a lane has of a row in one step
 
@@ -16,10 +19,15 @@ constexpr int kPieces = 8;  // words of codes that a lane has of a row in one st
 __device__ __forceinline__ int piece_of(unsigned k) { return k / kHalfK % 2 * 4 + k / 8 % 4; }
 __device__ __forceinline__ int lane_of(unsigned k) { return k / 32 % 4; }
 
-/// Those inputs' place in `InputOrder::fragments`, in packs: [steps, groups of rows, pieces, lanes].
+/// Where the step from `k` on starts in `InputOrder::fragments`, in packs.
+__device__ __forceinline__ unsigned step_index(unsigned k, unsigned groups) {
+  return k / kStepK * groups * kPieces * kWarp;
+}
+
+/// The eight inputs' place there: [steps, groups of rows, pieces, lanes].
 __device__ __forceinline__ unsigned fragment_index(unsigned row, unsigned k, unsigned rows) {
-  const unsigned group = k / kStepK * ((rows + kGroup - 1) / kGroup) + row / kGroup;
-  return (group * kPieces + piece_of(k)) * kWarp + row % kGroup * 4 + lane_of(k);
+  const unsigned piece = row / kGroup * kPieces + piece_of(k);
+  return step_index(k, (rows + kGroup - 1) / kGroup) + piece * kWarp + row % kGroup * 4 + lane_of(k);
 }
 
 template <class T>
@@ -43,31 +51,34 @@ struct FourBitInputs {
 
   /// It is safe before `pdl_wait`.
   __device__ __forceinline__ void prefetch() const {
-    if (blockIdx.x > 0 || threadIdx.x > 0) return;
+    if (blockIdx.x > 0 || blockIdx.y > 0 || threadIdx.x > 0) return;
     if (gain != nullptr) prefetch_l2(gain, size_k * sizeof(T));
     if (order != nullptr) prefetch_l2(order, size_k * sizeof(int32_t));
   }
 
-  /// By a whole block, whose warps share out `count` rows: calls `put(row, k, eight inputs)` up to the padded K.
-  template <int kAtOnce, class Put>
+  /// Calls `put(row, k, eight inputs)` up to the padded K. A block's `kWarps` share out `count` rows, and the blocks
+  /// along y share out K.
+  template <int kWarps, int kAtOnce, class Put>
   __device__ __forceinline__ void prepare(int first_row, int count, const Put& put) const {
     const int warp = threadIdx.x / kWarp, row = first_row + warp % count;
-    const int first = 8 * (warp / count * kWarp + threadIdx.x % kWarp);
-    const int stride = 8 * kWarp * ((kFourBitWarps - 1 - warp % count) / count + 1);
+    const int within = 8 * (warp / count * kWarp + threadIdx.x % kWarp);
+    const int span = 8 * kWarp * ((kWarps - 1 - warp % count) / count + 1);
+    const int first = blockIdx.y * span + within, stride = gridDim.y * span;
     const int end = (size_k + kStepK - 1) / kStepK * kStepK;
     Pairs gains = gain != nullptr ? read(gain, first) : Pairs{};
-    const float rstd = gain != nullptr ? inverse_rms(in[row], first, stride, count) : 1;
+    const float rstd = gain != nullptr ? inverse_rms<kWarps>(in[row], within, span, count) : 1;
     for (int k = first; k < end; k += kAtOnce * stride) {
       Pairs packs[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) packs[i] = read(in[row], k + i * stride);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
+        if (k + i * stride >= end) break;
         if (gain != nullptr) {
           packs[i] = normed(packs[i], gains, rstd);
           gains = read(gain, k + (i + 1) * stride);
         }
-        if (k + i * stride < end) put(row, k + i * stride, packs[i]);
+        put(row, k + i * stride, packs[i]);
       }
     }
   }
@@ -84,20 +95,24 @@ struct FourBitInputs {
     return same_bits<Pairs>(values);
   }
 
+  template <int kWarps>
   __device__ __forceinline__ float inverse_rms(const T* x, int first, int stride, int count) const {
-    __shared__ float of_warps[kFourBitWarps];
+    __shared__ float of_warps[kWarps];
     float squares = 0;
-#pragma unroll 2
-    for (int k = first; k < size_k; k += stride) {
-      const Floats<8> values = load<8>(x + k);
-      for (int i = 0; i < 8; ++i) squares += values[i] * values[i];
+    for (int k = first; k < size_k; k += 2 * stride) {
+      const Pairs packs[] = {load_pairs(x + k), load_pairs_if(k + stride < size_k, x + k + stride)};
+#pragma unroll
+      for (const Pairs& pack : packs) {
+        const Floats<8> values = unpair<T>(pack);
+        for (int i = 0; i < 8; ++i) squares += values[i] * values[i];
+      }
     }
     const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
     squares = warp_reduce(squares);
     if (lane == 0) of_warps[warp] = squares;
     __syncthreads();
     const int other = warp % count + lane * count;
-    return rsqrtf(warp_reduce(other < kFourBitWarps ? of_warps[other] : 0.F) / size_k + epsilon);
+    return rsqrtf(warp_reduce(other < kWarps ? of_warps[other] : 0.F) / size_k + epsilon);
   }
 
   __device__ __forceinline__ Pairs normed(const Pairs& x, const Pairs& gains, float rstd) const {

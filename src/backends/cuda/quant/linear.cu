@@ -14,15 +14,16 @@ __device__ __forceinline__ void put_in_panels(Pairs* panels, int row, int k, con
   }
 }
 
-/// A block takes a row. Panels keep what they held in the rows past the last, on which no result depends.
+/// A thread takes eight inputs. Panels keep what they held in the rows past the last, on which no result depends.
 template <class T>
-__global__ void __launch_bounds__(kFourBitThreads) prepare_rows(FourBitInputs<T> inputs, Pairs* to, InputOrder order) {
+__global__ void __launch_bounds__(kPrepareWarps* kWarp, 4)
+    prepare_rows(FourBitInputs<T> inputs, Pairs* to, InputOrder order) {
   if (!kIsCompiled<T>) return;
   inputs.prefetch();
   // The GEMM that follows may start at once, and prefetch its weights: it still waits for this kernel's end.
   if (inputs.rows <= kGemvRows) pdl_launch_dependents();
   pdl_wait();
-  inputs.template prepare<4>(blockIdx.x, 1, [&](int row, int k, const Pairs& x) {
+  inputs.template prepare<kPrepareWarps, 1>(blockIdx.x, 1, [&](int row, int k, const Pairs& x) {
     order == InputOrder::panels ? put_in_panels(to, row, k, x)
                                 : store_pairs(to + fragment_index(row, k, inputs.rows), x);
   });
@@ -31,8 +32,9 @@ __global__ void __launch_bounds__(kFourBitThreads) prepare_rows(FourBitInputs<T>
 }  // namespace
 
 void prepare_inputs(const Context& context, const FourBitPass& pass, InputOrder order) {
+  const dim3 blocks(narrow(pass.op.in.rows), blocks_for(pass.op.in.cols, 8 * kPrepareWarps * kWarp));
   with_16_bits(pass.op.in.dtype, [&]<class T>() {
-    launch(context, prepare_rows<T>, {narrow(pass.op.in.rows), kFourBitThreads}, FourBitInputs<T>(pass.op),
+    launch(context, prepare_rows<T>, {blocks, kPrepareWarps * kWarp}, FourBitInputs<T>(pass.op),
            reinterpret_cast<Pairs*>(pass.prepared), order);
   });
 }
@@ -61,9 +63,7 @@ void run_quantized(const Context& context, const FusedLinear& op) {
     pass.op.in = in.row_range(first, count);
     pass.op.addend = op.addend.row_range(first, count);
     pass.rank_values = ranks.row_range(first, count);
-    QuantizedKernel kernel = select_quantized_kernel(count, op.in.dtype, context.target, context.build);
-    if (const char* text = std::getenv("FB_KERNEL")) kernel = static_cast<QuantizedKernel>(std::atoi(text));
-    switch (kernel) {
+    switch (select_quantized_kernel(count, op.in.dtype, context.target, context.build)) {
       case QuantizedKernel::gemv:
         run_gemv(context, pass);
         break;

@@ -9,11 +9,6 @@ namespace onefit::cuda {
 
 constexpr int kTile = 16;  // weight rows of one MMA
 
-inline int tuning(const char* name, int fallback) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : fallback;
-}
-
 /// Calls `body.operator()<Decoder>()` with the decoder of the op's format and dtype.
 template <class Body>
 void with_decoder(const FusedLinear& op, const Body& body) {
@@ -51,7 +46,6 @@ struct FourBitWeights {
   Matrix<T> lora_b, rank_values;
   int ranks, input_rows, size_k, tiles, tile_steps;
   int tile_rows, lower_rows;  // from one tile to the next, and from a tile's row g to its row g + 8
-  int prefetched = tuning("FB_PREFETCH", 4), wide = tuning("FB_WIDE", 1);
 
   explicit FourBitWeights(const FourBitPass& pass)
       : lora_b(pass.op.lora_b),
@@ -122,7 +116,6 @@ class TileStream {
     if (left_ == 0) return;
     scales_.fetch(weights.slices[0], k_, weights.size_k);
     for (int half = 0; half < 2; ++half) fetch_codes(half);
-    prefetch();
   }
 
   /// Of the next step.
@@ -167,8 +160,7 @@ class TileStream {
   __device__ __forceinline__ void fetch_codes(int half) {
     const unsigned k = min(k_ + half * kHalfK + lane() % 4 * 32, weights_.size_k - 32);
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      codes_[i][half] = weights_.wide ? stream_wide(rows_[i] + k / 2) : stream_pairs(rows_[i] + k / 2);
+    for (int i = 0; i < 2; ++i) codes_[i][half] = stream_wide(rows_[i] + k / 2);
   }
 
   /// The L2 cache fetches the row's next step with it.
@@ -182,15 +174,6 @@ class TileStream {
 #else
     return stream_pairs(from);
 #endif
-  }
-
-  /// Keeps the memory busy until the inputs are there. Half of the lanes take this tile's rows, and half the next's.
-  __device__ __forceinline__ void prefetch() const {
-    const int end = k_ + min(left_, weights_.prefetched) * kStepK, is_next = lane() / kTile;
-    const int from = is_next ? 0 : k_ + kStepK;
-    const int to = min(end - is_next * weights_.tile_steps * kStepK, weights_.size_k);
-    const uint8_t* row = weights_.codes_of(tile_ + is_next * stride_, lane() % kTile);
-    if (from < to) prefetch_l2(row + from / 2, (to - from) / 2);
   }
 
   const FourBitWeights<Decoder>& weights_;
