@@ -145,7 +145,7 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
   const bool tied = model_config.is_tied() && !(model_config.adapter && (model.head().lora || model.embedding().lora));
   const bool dequantizes = !model_config.quantized.empty() && !keep_quantized;
   require(dequantizes || model_config.quantized.empty() || model.spec().shards == 1,
-          "A model in shards cannot be saved in four bits. Use save_merged, or open it on one device.");
+          "A model in shards cannot be saved quantised. Use save_merged, or open it on one device.");
   const DType frozen = model_config.saved_dtype.value_or(model_config.weight_dtype);
   const DType dtype = dequantizes && frozen == DType::f32 ? DType::bf16 : frozen;
   std::vector<SavedTensor> tensors;

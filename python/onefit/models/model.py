@@ -414,8 +414,11 @@ class Model:
         if model.quantization is None or not stored:
             return
         if (method := stored.get("quant_method", "bitsandbytes")) != quantization.quant_method:
-            log.warning("%s is quantised already, as %s, and is read as it is.", self.name_or_path, method)
-        elif isinstance(quantization, BitsAndBytesConfig) and (differing := quantization.differences(stored)):
+            raise OnefitError(
+                f"{self.name_or_path} holds {method} weights, which are not quantised again as "
+                f"{quantization.quant_method}. Leave that option out, or open the model that they were made from."
+            )
+        if isinstance(quantization, BitsAndBytesConfig) and (differing := quantization.differences(stored)):
             log.warning("%s has four bits already, and keeps its own %s.", self.name_or_path, " and ".join(differing))
 
     def has_weights(self) -> bool:

@@ -84,7 +84,7 @@ class PeftModel(Model):
             return merged
         if self._stored_quantization():
             raise OnefitError(
-                f"original_base needs the 16-bit weights, but the files of {self.name_or_path} have four bits. "
+                f"original_base needs the 16-bit weights, but the files of {self.name_or_path} are quantised. "
                 "Put the saved adapter on the model that they were made from, and merge that."
             )
         if self.engine is not None and self.engine.trained:
@@ -135,8 +135,10 @@ class PeftModel(Model):
 
 def open_base(name: str, options: LoadOptions, adapter: Path, *, is_classifier: bool = False) -> Model:
     """The base of a saved adapter, with the revision and the quantisation that it was trained on."""
-    options = options.as_trained(name, read_json_object(adapter / "adapter_config.json"))
-    source = Source.of(name, options)
+    recorded = options.as_trained(name, read_json_object(adapter / "adapter_config.json"))
+    source = Source.of(name, recorded)
     if source.folder.resolve() != adapter.resolve() and (source.folder / "adapter_config.json").exists():
         raise OnefitError(f"{name} has an adapter already. Merge that one first, and put {adapter} on the result.")
-    return Model(source, options, is_classifier=is_classifier)
+    if read_json_object(source.folder / "config.json").get("quantization_config"):  # Such files decide for themselves.
+        recorded = LoadOptions.adopt(recorded, quantization_config=options.quantization_config)
+    return Model(source, recorded, is_classifier=is_classifier)
