@@ -184,8 +184,11 @@ class Trial:
         folder, scheme = self.folder / "model", GROUPED[self.job.seed % len(GROUPED)]
 
         def is_linear(name, weight):
-            return is_projection(name, weight) and weight.shape[0] % 8 == 0
+            is_router = "router" in name or ".gate." in name
+            return is_projection(name, weight) and name.endswith("weight") and len(weight) % 8 == 0 and not is_router
 
+        if any(".experts." in name for name in oracle.saved_weights(folder)):
+            scheme = grouped_files.Scheme(scheme.files, scheme.group, scheme.symmetric)  # They take no desc_act.
         stored, values = grouped_files.quantised(folder, scheme, grouped_files.by_hand, is_linear, self.device)
         grouped_files.with_config(folder, self.folder / "packed", stored, scheme.config())
         save_file(values, folder / "model.safetensors", {"format": "pt"})
