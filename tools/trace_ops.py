@@ -27,6 +27,7 @@ LAYERS = 6  # Gemma 3's sixth is its first with no window.
 def shortened(shape: str, scratch: Path) -> Path:
     config = json.loads((MODELS / shape / "config.json").read_text())
     config["n_layer" if "n_layer" in config else "num_hidden_layers"] = LAYERS
+    config.pop("quantization_config", None)
     (scratch / "config.json").write_text(json.dumps(config))
     return scratch
 
