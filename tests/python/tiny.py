@@ -162,6 +162,13 @@ def _layers_of(family, layers, vocab):
     return {"layer_types": alternating[-layers:]} if family in ("gemma4_large", "gemma4_moe", "olmo3") else {}
 
 
+def with_every_expert(family):
+    """The options by which each token takes all experts, if the family has any."""
+    settings = _CONFIGS[family][1]
+    experts = settings.get("num_experts", settings.get("num_local_experts"))
+    return {name: experts for name in ("num_experts_per_tok", "top_k_experts") if name in settings}
+
+
 def make_model(folder, family, *, layers=2, vocab=VOCAB, dtype=torch.float32, seed=0, **config_overrides):
     """Saves a model and its tokenizer."""
     model_type, settings = _CONFIGS[family]

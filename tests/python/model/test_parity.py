@@ -112,16 +112,16 @@ def test_twenty_sft_steps_follow_trl(tiny_model, adapter_for, device, tmp_path, 
     assert logged(ours, "loss")[-1] < logged(ours, "loss")[0] - 0.2
     for name in ("loss", "entropy", "mean_token_accuracy", "num_tokens", "epoch"):
         assert logged(ours, name) == pytest.approx(logged(theirs, name), abs=1e-3), name
+    tolerance = 3e-3 if family == "gpt_oss" else 1e-3  # Its gradient jumps where a gate reaches its limit.
     for name in ("grad_norm", "learning_rate"):
-        assert logged(ours, name) == pytest.approx(logged(theirs, name), rel=1e-3), name
+        assert logged(ours, name) == pytest.approx(logged(theirs, name), rel=tolerance), name
 
 
 @every_family
 @lora_and_full
 def test_bfloat16_errs_at_most_twice_as_much_as_transformers(tiny_model, adapter_for, device, tmp_path, family, lora):
     # In so few rows, one choice that rounding tips would outweigh all else. So each token takes every expert.
-    every = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 4, "top_k_experts": 4}
-    folder = tiny_model(family, **every) if family in tiny.MIXTURES else tiny_model(family)
+    folder = tiny_model(family, **tiny.with_every_expert(family))
     adapter = adapter_for(folder, lora)
     rows = oracle.random_rows([100, 60])
 
