@@ -5,16 +5,18 @@
 """
 
 import itertools
+import random
 import sys
 import time
 from typing import Any
 
-from workloads import LARGE, MEDIUM, MODELS, Workload
+from workloads import LARGE, MEDIUM, MODELS
 
 import onefit
 
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 192
+ALPHABET = range(100, 132)
 CODE = """def mean_price(items):
     total = 0
     for item in items:
@@ -35,7 +37,7 @@ def timed(llm: onefit.LLM, prompts: list[Any], **params: Any) -> tuple[float, li
 
 def step_seconds(llm: onefit.LLM, sequences: int, params: dict[str, Any]) -> tuple[float, float]:
     """Of a step after a prompt of 256 tokens, and the drafts that it checks for each sequence."""
-    prompts = Workload.token_rows([256] * sequences)
+    prompts = [random.Random(index).choices(ALPHABET, k=256) for index in range(sequences)]
     timed(llm, prompts, max_tokens=1)  # The prompts are cached from here on.
     prefill, _ = timed(llm, prompts, max_tokens=1)
     seconds, made = timed(llm, prompts, max_tokens=1 + NEW_TOKENS, ignore_eos=True, **params)
@@ -44,15 +46,15 @@ def step_seconds(llm: onefit.LLM, sequences: int, params: dict[str, Any]) -> tup
 
 
 def cost(model: str = LARGE, sizes: str = "1,2,4,8") -> None:
-    """A random model's drafts are wrong. So are n-grams, if the text is noise in a small alphabet."""
+    """A random model's drafts are wrong. Noise in a small alphabet always has n-grams to draft, and they are too."""
     drafter = {"method": "mtp"} if "qwen3.5" in model else {"model": str(MODELS / MEDIUM)}
     texts: dict[str, dict[str, Any]] = {
         "greedy": {"temperature": 0},
-        "noise": {"temperature": 2, "logit_bias": dict.fromkeys(range(100, 164), 100)},
+        "noise": {"temperature": 2, "logit_bias": dict.fromkeys(ALPHABET, 100)},
     }
     cases: list[tuple[str, dict[str, Any] | None, list[str]]] = [
         ("plain", None, list(texts)),
-        ("four drafts checked", {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}, ["greedy"]),
+        ("four drafts checked", {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}, ["noise"]),
         ("n-grams that fail", {"method": "ngram", "prompt_lookup_min": 1}, ["noise"]),
         ("a drafter that fails", drafter, ["greedy"]),
     ]

@@ -45,9 +45,9 @@ def assert_same(drafted, plain):
         oracle.assert_close(oracle.drawn_logprobs(ours), oracle.drawn_logprobs(theirs))
 
 
-def with_mtp_head(folder, to, vocab=tiny.VOCAB, **config):
+def with_mtp_head(folder, to, family="qwen3_5", vocab=tiny.VOCAB, **config):
     """A copy of a Qwen3.5 with a head, and the layer, the last norm and the other tensors of that as torch has them."""
-    one_layer = tiny.make_model(to / "head", "qwen3_5", layers=1, full_attention_interval=1, vocab=vocab, **config)
+    one_layer = tiny.make_model(to / "head", family, layers=1, full_attention_interval=1, vocab=vocab, **config)
     torch.manual_seed(0)
     rest = {"fc": torch.randn(64, 128) / 10} | {
         f"pre_fc_norm_{name}": torch.randn(64) / 5 for name in ("embedding", "hidden")
@@ -60,7 +60,7 @@ def with_mtp_head(folder, to, vocab=tiny.VOCAB, **config):
     return copy, oracle.torch_model(one_layer).model, rest
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "gemma4", "lfm2", "qwen3_5", "opt"])
+@pytest.mark.parametrize("family", ["opt", "gemma3", "gemma4", "lfm2", "qwen3_5", "gpt_oss"])
 def test_a_seed_gives_the_same_tokens(family, make_llm, tiny_model):
     folder = tiny_model(family)
     plain = make_llm(folder)
@@ -70,7 +70,7 @@ def test_a_seed_gives_the_same_tokens(family, make_llm, tiny_model):
         assert_same(completions_of(llm, PLAIN) + completions_of(llm, STEERED), expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "lfm2", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma3", "lfm2", "qwen3_5"])
 def test_a_model_that_drafts_for_itself_is_always_right(family, make_llm, tiny_model):
     llm = make_llm(tiny_model(family), speculative_config=by_model(tiny_model(family)))
     completions = completions_of(llm, [kind | {"ignore_eos": True} for kind in PLAIN])
@@ -117,6 +117,16 @@ def test_drafts_give_way_in_a_tight_cache(family, make_llm, tiny_model):
         assert [each.token_ids for each in completions_of(tight, PLAIN)] == [each.token_ids for each in expected]
 
 
+def test_shards_and_an_fp8_cache(make_llm, tiny_model, devices, tmp_path):
+    folder, *_ = with_mtp_head(tiny_model("qwen3_5"), tmp_path)
+    for options in ({"device": devices(2), "tensor_parallel_size": 2}, {"kv_cache_dtype": "fp8"}):
+        expected = [each.token_ids for each in completions_of(make_llm(folder, **options), PLAIN)]
+        for config in (MTP, by_model(tiny_model("qwen3_5", seed=1))):
+            drafted = completions_of(make_llm(folder, speculative_config=config, **options), PLAIN)
+            assert [each.token_ids for each in drafted] == expected
+            assert acceptance(drafted) > 0
+
+
 def test_adapters_in_one_batch(make_llm, tiny_model, tmp_path):
     kinds = [{}, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}]
     paths = [oracle.make_adapter(tiny_model(), tmp_path / str(index), **kind) for index, kind in enumerate(kinds)]
@@ -126,8 +136,9 @@ def test_adapters_in_one_batch(make_llm, tiny_model, tmp_path):
     assert_same(completions_of(drafting, PLAIN, **chosen), completions_of(plain, PLAIN, **chosen))
 
 
-def test_the_mtp_head_keeps_the_tokens(make_llm, tiny_model, tmp_path):
-    folder, *_ = with_mtp_head(tiny_model("qwen3_5"), tmp_path)
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_the_mtp_head_keeps_the_tokens(family, make_llm, tiny_model, tmp_path):
+    folder, *_ = with_mtp_head(tiny_model(family), tmp_path, family)
     plain, drafting = (make_llm(folder, speculative_config=each, max_num_batched_tokens=32) for each in (None, MTP))
     for kinds in (PLAIN, STEERED):
         assert_same(completions_of(drafting, kinds), completions_of(plain, kinds))

@@ -61,6 +61,12 @@ def test_replies_go_back_to_the_model_and_to_the_reward_function(run):
     assert log["completions/mean_length"] == 6  # The model's own tokens.
 
 
+def test_with_stale_rollouts_each_step_calls_its_own_tools(run):
+    got, log, _ = run([divide], rows=ROWS * 3, max_steps=3, max_staleness=2, learning_rate=0.0)
+    assert got["completions"] == run([divide])[0]["completions"]
+    assert log["tools/call_frequency"] == 2
+
+
 def test_an_exception_or_an_unknown_name_goes_back_as_text(run):
     async def failing(a: int, b: int):
         raise ValueError("busy")
