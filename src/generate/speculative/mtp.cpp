@@ -30,6 +30,7 @@ void MtpDrafter::run_head(Batch batch, const Tensor& next_tokens, const Tensor& 
   const Arena::Scope scope(device_.arena());
   batch.inputs = mtp_inputs(model_, head_, next_tokens, hidden, batch.capacity);
   batch.wanted = batch.adapters = batch.wanted_adapters = batch.final_hidden = {};
+  batch.routing = {};
   device_.run(Copy{hidden, ForwardPass(head_, batch, false).hidden().data});
 }
 

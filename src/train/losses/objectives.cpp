@@ -107,7 +107,7 @@ Advantages group_advantages(std::span<const double> rewards, int64_t group, cons
 }
 
 PolicyLoss policy_loss(const GrpoOptions& options, double advantage, const PolicyLogProbs& logprobs) {
-  const auto& [now, old, reference, kept] = logprobs;
+  const auto& [now, old, reference, kept, sampled] = logprobs;
   const bool by_sequence = options.importance_sampling_level == "sequence";
   const bool is_cispo = options.loss_type == "cispo";
   const auto tokens = static_cast<double>(now.size());
@@ -116,7 +116,9 @@ PolicyLoss policy_loss(const GrpoOptions& options, double advantage, const Polic
   const bool is_sapo = options.loss_type == "sapo";
   const bool is_vespo = options.loss_type == "vespo";
   const std::optional<double> threshold = options.off_policy_mask_threshold;
-  const bool is_off_policy = threshold && advantage < 0 && -mean_log_ratio > *threshold;
+  double drift = -mean_log_ratio;
+  for (size_t at = 0; at < sampled.size(); ++at) drift += (sampled[at] - old[at]) / tokens;
+  const bool is_off_policy = threshold && advantage < 0 && drift > *threshold;
 
   PolicyLoss sum;
   if (is_vespo) sum.vespo_weight = vespo_weight(options, advantage, logprobs);
@@ -130,7 +132,10 @@ PolicyLoss policy_loss(const GrpoOptions& options, double advantage, const Polic
   for (size_t at = 0; at < now.size(); ++at) {
     const double ratio = std::exp(by_sequence ? mean_log_ratio : now[at] - old[at]);
     TokenLoss gain = gain_of(ratio, now[at]);
-    if (is_off_policy || (!kept.empty() && kept[at] == 0)) gain.loss = gain.d_logprob = gain.d_log_ratio = 0;
+    // The clip stays around the latest policy (decoupled PPO), so that staleness alone takes no token's gradient away.
+    const double importance = sampled.empty() ? 1 : std::min<double>(std::exp(old[at] - sampled[at]), kMostImportance);
+    const bool is_masked = is_off_policy || (!kept.empty() && kept[at] == 0);
+    for (double* term : {&gain.loss, &gain.d_logprob, &gain.d_log_ratio}) *term = is_masked ? 0 : importance * *term;
     const TokenLoss kl = reference.empty() ? TokenLoss() : kl_estimate(options, ratio, now[at], reference[at]);
     const double d_log_ratio = gain.d_log_ratio + options.beta * kl.d_log_ratio;
     sum.loss += gain.loss + options.beta * kl.loss;

@@ -41,6 +41,9 @@ struct PolicyLogProbs {
   std::span<const float> old;        ///< Under the policy that made it.
   std::span<const float> reference;  ///< Empty if `beta` is zero.
   std::span<const uint8_t> kept{};   ///< Zero for a token that has only the KL term. Empty keeps all.
+  /// Of a stale completion: under the policies that sampled each token. `old` is then the policy that first trains on
+  /// it.
+  std::span<const float> sampled{};
 };
 
 /// Sums over a completion's tokens.
@@ -52,6 +55,9 @@ struct PolicyLoss {
   double vespo_weight = 0;      ///< Of the whole completion.
   std::vector<double> weights;  ///< For each token, minus the slope of `loss` in its log-probability.
 };
+
+/// Truncates the importance weight of a stale token. It is TRL's cap for vLLM's.
+constexpr double kMostImportance = 3;
 
 /// PPO's clipped surrogate or that of the `loss_type`, plus the KL to the reference.
 PolicyLoss policy_loss(const GrpoOptions& options, double advantage, const PolicyLogProbs& logprobs);

@@ -20,6 +20,7 @@ void save_experience(const fs::path& checkpoint, const Experience& experience) {
                        {"masked", sample.masked},
                        {"old", sample.old},
                        {"reference", sample.reference}});
+    if (!sample.stale.empty()) samples.back()["stale"] = sample.stale;
     if (!sample.row.routed_experts.empty()) samples.back()["routed_experts"] = sample.row.routed_experts;
   }
   write_json(checkpoint / kFile, {{"serial", experience.serial}, {"step", experience.step}, {"rollouts", samples}});
@@ -41,11 +42,12 @@ std::optional<Experience> load_experience(const fs::path& checkpoint, const Expe
                       .advantage = entry.get<double>("advantage"),
                       .masked = entry.get<bool>("masked"),
                       .old = entry.get<std::vector<float>>("old"),
-                      .reference = entry.get<std::vector<float>>("reference")});
+                      .reference = entry.get<std::vector<float>>("reference"),
+                      .stale = entry.get<std::vector<float>>("stale", {})});
     check_row(file.origin(), sample.row, shape.vocabulary);
     const int64_t targets = sample.masked ? 0 : count_targets(sample.row);
     require_fit(length_of(sample.row) <= shape.length && (sample.masked || targets > 0) &&
-                std::ssize(sample.old) == targets &&
+                std::ssize(sample.old) == targets && (sample.stale.empty() || std::ssize(sample.stale) == targets) &&
                 std::ssize(sample.reference) == (shape.has_reference ? targets : 0));
   }
   require_fit(std::ssize(experience.samples) == shape.samples);

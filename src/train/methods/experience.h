@@ -17,6 +17,7 @@ struct RolloutSample {
   std::vector<float> sampled{};    ///< The sampler's log-probabilities, until the trainer's are compared with them.
   std::vector<float> old{};        ///< The policy's at the time, if a later step will train on this.
   std::vector<float> reference{};  ///< If the loss has a KL term.
+  std::vector<float> stale{};      ///< With `max_staleness`: the sampler's, by which the loss corrects each token.
   // These are set anew in each step, by `EntropyControl`.
   std::vector<uint8_t> kept{};
   std::vector<float> entropy_weights{};

@@ -160,7 +160,6 @@ StepResult GroupMethod::add_step(TrainContext& context, const Hooks& hooks, cons
   StepResult result{.has_signal = false};
   EntropyTotals entropy;
   const int64_t count = std::ssize(assignment.batches);
-  const bool is_on_policy = options_.max_staleness == 0;
   PendingRollouts pending = pending_;  // a step that fails leaves them as they were
   for (int64_t done = 0; done < count;) {
     const int64_t serial = (assignment.first_batch + done) / batching_.repeats;
@@ -168,8 +167,9 @@ StepResult GroupMethod::add_step(TrainContext& context, const Hooks& hooks, cons
       const std::span examples = assignment.batches[done];
       const RolloutBatch asked = rollouts_.for_training({examples.begin(), examples.end()}, options_.num_generations);
       experience_ = {serial, assignment.step,
-                     is_on_policy ? gather(context, hooks, asked, assignment, metrics)
-                                  : gather_ahead(context, hooks, asked, serial, assignment, pending, metrics)};
+                     options_.max_staleness == 0
+                         ? gather(context, hooks, asked, assignment, metrics)
+                         : gather_ahead(context, hooks, asked, serial, assignment, pending, metrics)};
       for (const RolloutSample& sample : experience_->samples) {
         result.tokens += length_of(sample.row) - tool_tokens(sample.row);
       }
@@ -181,7 +181,7 @@ StepResult GroupMethod::add_step(TrainContext& context, const Hooks& hooks, cons
     LossTerms work(*this, experience_->samples, starts, batch_size_, options_.num_generations, count);
     const uint64_t key = derive_key(assignment.key(Stream::dropout), serial);
     work.entropy = entropy;
-    result.loss += learn(context, work, is_on_policy && experience_->step == assignment.step, key, metrics);
+    result.loss += learn(context, work, experience_->step == assignment.step, key, metrics);
     entropy = work.entropy;
     for (const LossTerms::Entry& entry : work.entries) result.has_signal |= entry.sample->advantage != 0;
   }
@@ -274,9 +274,9 @@ void GroupMethod::score_rollouts(TrainContext& context, const RolloutBatch& aske
   };
   if (options_.beta != 0) fill(Scorer::reference, &RolloutSample::reference);
   if (options_.max_staleness > 0 && !asked.evaluating) {
-    // No one policy made these, so each token is held against the probability under which it was sampled.
-    for (const LossTerms::Entry& entry : all.entries) entry.sample->old = std::exchange(entry.sample->sampled, {});
-  } else if (has_kl_in(KlTerm::reward) || (outlives_its_step() && !asked.evaluating)) {
+    for (const LossTerms::Entry& entry : all.entries) entry.sample->stale = std::exchange(entry.sample->sampled, {});
+  }
+  if (has_kl_in(KlTerm::reward) || (outlives_its_step() && !asked.evaluating)) {
     fill(Scorer::policy, &RolloutSample::old);
     SamplerGap gap;
     for (const LossTerms::Entry& entry : all.entries)
@@ -305,7 +305,7 @@ void GroupMethod::weigh_entropy(TrainContext& context, LossTerms& work) const {
 
 /// If the weights are still those that sampled (`fresh`), every ratio is one, with dropout too.
 PolicyLoss GroupMethod::sample_loss(const RolloutSample& sample, const std::vector<float>& now, bool fresh) const {
-  return loss_of(sample.advantage, {now, fresh ? now : sample.old, sample.reference, sample.kept});
+  return loss_of(sample.advantage, {now, fresh ? now : sample.old, sample.reference, sample.kept, sample.stale});
 }
 
 double GroupMethod::learn(TrainContext& context, LossTerms& work, bool fresh, uint64_t dropout_key,
@@ -316,7 +316,7 @@ double GroupMethod::learn(TrainContext& context, LossTerms& work, bool fresh, ui
     for (double& weight : weights) weight /= work.entries[index].normaliser;
     return weights;
   };
-  if (fresh && !has_kl_in(KlTerm::loss) && !entropy_.is_on()) {
+  if (fresh && options_.max_staleness == 0 && !has_kl_in(KlTerm::loss) && !entropy_.is_on()) {
     // The weight is then the same for every token, whatever its log-probability, and one pass will do.
     for (size_t i = 0; i < work.entries.size(); ++i) {
       work.sequences[i].weight =
@@ -347,7 +347,7 @@ double GroupMethod::report(LossTerms& work, const SequenceScores& scores, bool f
     const std::vector<float> now = logprobs_of(scores[i]);
     batches[entry.batch].push_back({&scores[i], sample_loss(*entry.sample, now, fresh)});
     total += batches[entry.batch].back().loss.loss / entry.normaliser;
-    gap.add(entry.sample->sampled, now);
+    gap.add(entry.sample->stale.empty() ? entry.sample->sampled : entry.sample->stale, now);
     work.entropy.add(*entry.sample, scores[i]);
   }
   for (const std::vector<Scored>& batch : batches) add_batch_metrics(batch, work.batch_size, metrics);

@@ -127,7 +127,10 @@ std::vector<Result> Lookahead::roll_out(const std::vector<Request>& requests, Di
   if (requests.empty()) return {};
   // The step's own requests are the first that are pending. Any others go on after a tool's reply.
   const bool is_first_turn = staleness_.empty();
-  for (size_t i = requests.size(); !is_first_turn && i-- > 0;) pending_.insert(pending_.begin(), {requests[i]});
+  if (!is_first_turn) {
+    pending_.insert(pending_.begin(), requests.size(), {});
+    for (size_t i = 0; i < requests.size(); ++i) pending_[i].request = requests[i];
+  }
   advance(requests.size(), 0, hooks_.poll);
 
   std::vector<Result> results;

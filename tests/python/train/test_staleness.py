@@ -54,8 +54,8 @@ def test_with_no_learning_each_step_has_its_on_policy_rollouts(family, options, 
 
 def test_each_token_is_corrected_by_the_probability_under_which_it_was_sampled(tiny_model, device, tmp_path):
     folder, out = tiny_model(), tmp_path / "out"
-    options = oracle.LAST_GRADIENT | {"save_steps": 1, "scale_rewards": "none", "epsilon": 0.05}
-    options |= {"max_completion_length": 200, "per_device_train_batch_size": 4, "seed": 0}
+    options = oracle.LAST_GRADIENT | {"save_steps": 1, "scale_rewards": "none"}
+    options |= {"max_completion_length": 200, "per_device_train_batch_size": 4, "seed": 0, "learning_rate": 0.05}
     _, (_, second) = run(folder, out, device, max_staleness=1, **options)
     pending = json.loads((out / "checkpoint-1" / "pending_rollouts.json").read_text())["rollouts"]
     early = [len(each["tokens"]) for rollout in pending for each in rollout["completions"]]
@@ -63,14 +63,13 @@ def test_each_token_is_corrected_by_the_probability_under_which_it_was_sampled(t
 
     first_policy, policy = oracle.torch_model(folder), oracle.torch_model(out / "checkpoint-1")
     rewards = torch.tensor(oracle.id_sum([ids for _, ids in second]), dtype=torch.float32).view(-1, 4)
-    advantages, clipped = (rewards - rewards.mean(1, keepdim=True)).flatten(), 0
+    advantages, capped = (rewards - rewards.mean(1, keepdim=True)).flatten(), 0
     for (prompt, ids), count, advantage in zip(second, early, advantages, strict=True):
         before, now = (oracle.torch_logprobs(each, prompt + ids)[-len(ids) :] for each in (first_policy, policy))
-        ratio = (now - torch.cat([before[:count], now[count:]]).detach()).exp()
-        clipped += int(((ratio - 1).abs() > 0.05).sum())
-        gain = torch.minimum(ratio * advantage, ratio.clamp(0.95, 1.05) * advantage)
-        (-gain.sum() / sum(len(ids) for _, ids in second)).backward()
-    assert 0 < clipped < sum(early)
+        ratio = (now - torch.cat([before[:count], now[count:]])).detach().exp()
+        capped += int((ratio > 3).sum())
+        (-(ratio.clamp(max=3) * advantage * now).sum() / sum(len(ids) for _, ids in second)).backward()
+    assert 0 < capped < sum(early)
     oracle.assert_same_gradients(oracle.our_gradients(out, 2), oracle.torch_gradients(policy))
 
 
