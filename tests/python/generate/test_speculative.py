@@ -117,8 +117,9 @@ def test_drafts_give_way_in_a_tight_cache(family, make_llm, tiny_model):
         assert [each.token_ids for each in completions_of(tight, PLAIN)] == [each.token_ids for each in expected]
 
 
+@pytest.mark.long
 def test_shards_and_an_fp8_cache(make_llm, tiny_model, devices, tmp_path):
-    folder, *_ = with_mtp_head(tiny_model("qwen3_5"), tmp_path)
+    folder, *_ = with_mtp_head(tiny_model("qwen3_5", layers=8), tmp_path)
     for options in ({"device": devices(2), "tensor_parallel_size": 2}, {"kv_cache_dtype": "fp8"}):
         expected = [each.token_ids for each in completions_of(make_llm(folder, **options), PLAIN)]
         for config in (MTP, by_model(tiny_model("qwen3_5", seed=1))):
