@@ -132,7 +132,7 @@ def pretrain(folder: Path, code: list[int], device: str, most_steps: int) -> Pat
 
 
 def fine_tune(base: Path, rows: list[Row], name: str, **options: Any) -> Log:
-    options |= QUIET | FINE_TUNING[name] | {"warmup_ratio": 0.05, "output_dir": base.parent / "out"}
+    options |= QUIET | FINE_TUNING[name] | {"warmup_ratio": 0.05, "output_dir": tempfile.mkdtemp(dir=base.parent)}
     with onefit.SFTTrainer(base, train_dataset=rows, **options) as trainer:
         trainer.train()
         return trainer.state.log_history[: options["max_steps"]]
@@ -170,7 +170,11 @@ def share_of_even_ids(completion_ids: list[list[int]], **_: object) -> list[floa
 
 def check_grpo(base: Path, prose: list[Row], device: str, steps: int, **precision: Any) -> Iterator[str]:
     options = QUIET | FINE_TUNING["LoRA"] | precision | {"learning_rate": 3e-3, "max_steps": steps, "device": device}
-    options |= {"per_device_train_batch_size": 64, "max_completion_length": 24, "output_dir": base.parent / "out"}
+    options |= {
+        "per_device_train_batch_size": 64,
+        "max_completion_length": 24,
+        "output_dir": tempfile.mkdtemp(dir=base.parent),
+    }
     prompts = [{"prompt": row["input_ids"][:64]} for row in prose]
     with onefit.GRPOTrainer(base, share_of_even_ids, train_dataset=prompts, **options) as trainer:
         trainer.train()
@@ -181,7 +185,7 @@ def check_grpo(base: Path, prose: list[Row], device: str, steps: int, **precisio
         f"GRPO with {precision or 'bf16'}: reward {first:.2f} to {last:.2f}; sampler and trainer {gap:.4f} nats apart"
     )
     if last < first + 0.1:
-        yield f"GRPO with {precision} hardly raised its reward."
+        yield f"GRPO with {precision or 'bf16'} hardly raised its reward."
 
 
 def check_look_ups(base: Path, questions: list[list[int]], device: str, **precision: Any) -> Iterator[str]:
@@ -189,7 +193,7 @@ def check_look_ups(base: Path, questions: list[list[int]], device: str, **precis
         found = recall(llm, questions)
     print(f"look-ups over {LONG_TOKENS:,} tokens with {precision or 'bf16'}: {found:.1%}", flush=True)
     if found < LEAST_RECALL:
-        yield f"With {precision} fewer than {LEAST_RECALL:.0%} of the look-ups are right."
+        yield f"With {precision or 'bf16'} fewer than {LEAST_RECALL:.0%} of the look-ups are right."
 
 
 def check_fp8(base: Path, code: list[int], prose: list[Row], device: str, max_steps: int) -> Iterator[str]:
