@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from timing import Figures, StepClock, new_tokens_per_second
-from workloads import LORA, NF4, Generate, Grpo, Loading, LongTail, Planning, Serve, Sft, Start, Workload
+from workloads import LORA, NF4, Generate, Grpo, ImageSft, Loading, LongTail, Planning, Serve, Sft, Start, Workload
 
 import onefit
 
@@ -63,8 +63,19 @@ def train(make: Any, config: Any, work: Sft | Grpo | LongTail, **arguments: Any)
             return clock, {name: last[name] for name in shown if name in last} | memory(trainer)
 
 
+def with_image(work: ImageSft, ids: list[int]) -> dict[str, Any]:
+    import PIL.Image
+
+    config = base_model(work).config
+    tokens = (work.side // config.vision_config["patch_size"] // config.vision_config["spatial_merge_size"]) ** 2
+    ids[8 : 8 + tokens] = [config.image_token_id] * tokens
+    image = PIL.Image.frombytes("RGB", (32, 32), os.urandom(3 * 32 * 32))
+    return {"input_ids": ids, "image": image.resize((work.side, work.side))}
+
+
 def sft(work: Sft) -> Figures:
-    rows = [{"input_ids": row} for row in work.token_rows(work.lengths())]
+    each_ids = work.token_rows(work.lengths())
+    rows = [with_image(work, ids) if isinstance(work, ImageSft) else {"input_ids": ids} for ids in each_ids]
     options = {
         "per_device_train_batch_size": work.rows,
         "max_length": work.length,
@@ -219,6 +230,7 @@ def measure(work: Workload) -> Figures:
         os.environ["ONEFIT_CUDA_SM"] = "75"
     programs: dict[type, Any] = {
         Sft: sft,
+        ImageSft: sft,
         Grpo: grpo,
         LongTail: long_tail,
         Generate: generate,

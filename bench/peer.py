@@ -11,7 +11,7 @@ from datasets import Dataset
 from numerals import numerals
 from peft import LoraConfig
 from timing import Figures, StepClock, new_tokens_per_second
-from workloads import Generate, Grpo, Loading, Serve, Sft, Workload
+from workloads import Generate, Grpo, ImageSft, Loading, Serve, Sft, Workload
 
 
 class Clock(StepClock, transformers.TrainerCallback):
@@ -110,7 +110,7 @@ def load(work: Loading) -> float:
 
 def measure(work: Workload) -> Figures:
     """Empty where the peer has no like benchmark."""
-    if work.nf4 or work.fp8 or work.shape.is_grouped or isinstance(work, Serve):
+    if work.nf4 or work.fp8 or work.shape.is_grouped or isinstance(work, Serve | ImageSft):
         return {}
     if isinstance(work, Loading):
         return {"result": load(work)}

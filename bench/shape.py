@@ -24,6 +24,21 @@ class Attention(NamedTuple):
     window: float
 
 
+def tower_flops(folder: Path, side: int) -> float:
+    """Of training LoRA on Qwen's vision tower and its mergers, for one square image."""
+    config = json.loads((folder / "config.json").read_text())["vision_config"]
+    hidden, merged = config["hidden_size"], config["hidden_size"] * config["spatial_merge_size"] ** 2
+    patches = (side // config["patch_size"]) ** 2
+
+    def matmuls(*shapes: tuple[int, int]) -> int:
+        return sum(4 * rows * cols + 6 * 16 * (rows + cols) for rows, cols in shapes)
+
+    layer = matmuls((hidden, 3 * hidden), (hidden, hidden), *[(hidden, config["intermediate_size"])] * 2)
+    merger = matmuls((merged, merged), (merged, config["out_hidden_size"])) * hidden / merged
+    mergers = 1 + len(config.get("deepstack_visual_indexes", ()))
+    return float(patches * (config["depth"] * (layer + 12 * hidden * patches) + mergers * merger))
+
+
 class Shape:
     """A transformer with gated MLPs, or experts."""
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from shape import FLOPS, Shape
+from shape import FLOPS, Shape, tower_flops
 
 MODELS = Path(__file__).parent.parent / "models"
 FILES = "ONEFIT_BENCH_FILES"  # The variable that names the folder of weight files.
@@ -73,6 +73,16 @@ class Sft(Workload):
         lengths = self.lengths()
         context = sum(length * length / 2 for length in lengths) / sum(lengths)
         return FLOPS / self.shape.training_flops(context, self.adapter)
+
+
+@dataclass(frozen=True)
+class ImageSft(Sft):
+    """Each row has a different square image, whose tokens count towards its length. LoRA reaches the tower."""
+
+    side: int = 1024
+
+    def limit(self) -> float:
+        return 1 / (1 / super().limit() + tower_flops(self.folder, self.side) / self.length / FLOPS)
 
 
 @dataclass(frozen=True)
@@ -192,6 +202,8 @@ WORKLOADS: dict[str, Workload] = {
     "sft-gpt-oss-20b": Sft("gpt-oss-20b", steps=4),
     "sft-gpt-oss-120b": Sft("gpt-oss-120b", steps=3),
     "sft-gpt-oss-120b-24g": Sft("gpt-oss-120b", steps=2, budget="24GiB"),
+    "sft-qwen3-vl-8b": ImageSft("qwen3-vl-8b", steps=5),
+    "sft-qwen3-vl-8b-nf4": ImageSft("qwen3-vl-8b", steps=4, nf4=True, budget="16GiB"),
     "generate-1b-1": Generate(MEDIUM),
     "generate-1b-64": Generate(MEDIUM, prompts=64),
     "generate-8b-1": Generate(LARGE),

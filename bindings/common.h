@@ -22,7 +22,11 @@ namespace nb = nanobind;
 /// Every call that can wait for the engine's lock lets go of Python's, since its holder may be in a Python hook.
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+/// Copies that Python does not own.
+Images share(std::vector<Image> images);
+
 void bind_plan(nb::module_& module);
+void bind_images(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_service(nb::module_& module);
 void bind_trainer(nb::module_& module);

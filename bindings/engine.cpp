@@ -40,7 +40,8 @@ void bind_options(nb::module_& module) {
   }
   using Sizes = std::vector<int64_t>;
   nb::class_<TensorEntry>(module, "TensorEntry")
-      .def(nb::init<std::string, std::string, Sizes, Sizes, std::filesystem::path, int64_t>());
+      .def(nb::init<std::string, std::string, Sizes, Sizes, std::filesystem::path, int64_t>())
+      .def_ro("name", &TensorEntry::name);
   {
     using Bound = ModelOptions;
     nb::class_<Bound>(module, "ModelOptions")
@@ -61,6 +62,7 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(pad_token))
         .def_rw(FIELD(vocab_size))
         .def_rw(FIELD(config_overrides))
+        .def_rw(FIELD(vision))
         .def_rw(FIELD(tensors))
         .def_rw(FIELD(adapter_tensors));
   }
@@ -152,10 +154,13 @@ void bind_generation(nb::module_& module) {
   nb::class_<Request>(module, "Request")
       .def(
           "__init__",
-          [](Request* place, Tokens prompt, SamplingParams params, const AdapterHandle* given) {
+          [](Request* place, Tokens prompt, SamplingParams params, const AdapterHandle* given,
+             std::vector<Image> images) {
             new (place) Request{std::move(prompt), std::move(params), given != nullptr ? given->adapter : nullptr};
+            place->images = share(std::move(images));
           },
-          nb::arg("prompt"), nb::arg("params"), nb::arg("adapter").none() = nb::none());
+          nb::arg("prompt"), nb::arg("params"), nb::arg("adapter").none() = nb::none(),
+          nb::arg("images") = std::vector<Image>());
   {
     using Bound = LogProb;
     nb::class_<Bound>(module, "LogProb")

@@ -28,6 +28,7 @@ NB_MODULE(_core, module) {
   pthread_atfork(nullptr, nullptr, [] { nanobind::set_leak_warnings(false); });
   nanobind::register_exception_translator(onefit::bindings::translate);
   onefit::bindings::bind_plan(module);
+  onefit::bindings::bind_images(module);
   onefit::bindings::bind_engine(module);
   onefit::bindings::bind_service(module);
   onefit::bindings::bind_trainer(module);

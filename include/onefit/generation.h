@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "onefit/images.h"
+
 namespace onefit {
 
 using Tokens = std::vector<int32_t>;
@@ -61,6 +63,7 @@ struct Request {
   Tokens prompt;
   SamplingParams params;
   std::shared_ptr<const Adapter> adapter{};
+  Images images{};  ///< In order. The prompt has the config's image_token_id in each position that they take.
 };
 
 /// Under the model's own distribution: before penalties, temperature and truncation.

@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "onefit/images.h"
+
 namespace onefit {
 
 /// PEFT's LoRA settings.
@@ -80,6 +82,7 @@ struct ModelOptions {
   int64_t vocab_size = 0;
   std::string revision{};     ///< The hub's commit of `name`, which saved adapters record.
   bool prefers_fp16 = false;  ///< The dtype "auto" is fp16 on every GPU, and not only on those with no bf16.
+  std::optional<VisionOptions> vision{};  ///< Loads the vision tower. Without this the model reads only text.
 };
 
 /// vLLM's `speculative_config`. Drafts change how fast the tokens come, and not which.

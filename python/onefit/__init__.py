@@ -23,6 +23,7 @@ from onefit.llm import LLM
 from onefit.missing import missing_name
 from onefit.models.auto import (
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoPeftModelForCausalLM,
     get_peft_model,
@@ -61,6 +62,7 @@ else:
 __all__ = [
     "LLM",
     "AutoModelForCausalLM",
+    "AutoModelForImageTextToText",
     "AutoModelForSequenceClassification",
     "AutoPeftModelForCausalLM",
     "AutoTokenizer",

@@ -13,9 +13,12 @@ from onefit.config.options import refuse, report_unneeded
 from onefit.config.sampling import SamplingParams
 from onefit.config.server import ServerConfig
 from onefit.config.values import plain
-from onefit.console import progress_bar
+from onefit.console import log, progress_bar
 from onefit.data.chat import Template, is_conversation, read_messages
+from onefit.data.image_parts import mark_images, sources_in
 from onefit.errors import OnefitError, blame
+from onefit.images.processors import ImageProcessor, open_processor, read_settings
+from onefit.images.requests import RequestImages, split_prompt
 from onefit.inference.adapter_chat import read_adapter_chat
 from onefit.inference.inputs import Adapters, InputProcessor, LoRARequest, Prompt, Sampling, one_each, read_prompt
 from onefit.inference.outputs import RequestOutput, RequestState
@@ -24,6 +27,7 @@ from onefit.models.engine import Engine
 from onefit.models.hub import read_json_object
 from onefit.models.model import Model, ModelLike
 from onefit.models.tokenizer import AutoTokenizer, Tokenizer, check_tokenizer, require
+from onefit.models.towers import has_tower
 from onefit.plan import MemoryReport, Plan, memory_report
 
 if TYPE_CHECKING:
@@ -49,8 +53,12 @@ class LLM:
                 raise OnefitError(f"A trainer has placed this model already. Leave out {', '.join(options)}.")
             self._attach(handle.engine, handle, {})
             return
-        overrides = config.default_overrides()
-        self._attach(plan_engine(handle, config), handle, overrides, own_defaults=config.generation_config == "auto")
+        self._open(handle, config, plan_engine(handle, config))
+
+    def _open(self, handle: Model, config: LLMConfig, engine: Engine) -> None:
+        self._attach(engine, handle, config.default_overrides(), own_defaults=config.generation_config == "auto")
+        if engine.images is None and config.image_limit() is None and has_tower(vars(handle.config)):
+            self._for_text = (handle, config)
         if config.target is None:
             try:
                 self._engine.load(show_progress=config.use_tqdm_on_load)
@@ -67,6 +75,8 @@ class LLM:
     def _attach(self, engine: Engine, model: Model, overrides: dict[str, Any], *, own_defaults: bool = True) -> None:
         self._engine = engine
         self._generates = not model.is_classifier
+        self._for_text: tuple[Model, LLMConfig] | None = None  # How it was opened, if that left a vision tower out.
+        vars(self).pop("_inputs", None)
         self._name = model.name_or_path
         self._defaults_folder = model.folder if own_defaults else None
         self._overrides = overrides
@@ -78,6 +88,19 @@ class LLM:
             raise OnefitError("A reward model gives values, and cannot generate. Use trainer.predict.")
         return InputProcessor(self._engine)
 
+    def _make_room_for(self, sources: Sequence[Sequence[object]]) -> None:
+        """The first images have the model opened again, with its tower."""
+        if not any(sources) or self._for_text is None or self._engine.server is not None:
+            return
+        (handle, config), request_ids = self._for_text, self._request_ids
+        processor = open_processor(
+            handle.folder, vars(handle.config), self._engine.tokenizer, config.mm_processor_kwargs
+        )
+        log.info('Opening the model again, with its vision tower. limit_mm_per_prompt={"image": 4} loads it at once.')
+        self.close()
+        self._open(handle, config, _plan(handle, config, self._engine.tokenizer, processor))
+        self._request_ids = request_ids
+
     @property
     def plan(self) -> Plan:
         return Plan.from_core(self._engine.core.plan())
@@ -88,6 +111,7 @@ class LLM:
 
     def close(self) -> None:
         """Gives all memory back, once its server has ended."""
+        self._for_text = None
         if self._engine.inherited:
             return
         if self._engine.server is not None:
@@ -131,14 +155,17 @@ class LLM:
         lora_request: Adapters = None,
         **unsupported_options: object,
     ) -> list[RequestOutput]:
-        """One output a prompt, in order. A prompt is text, token ids, or {"prompt_token_ids": ids}."""
+        """One output a prompt, in order. A prompt is text, token ids, or a dict of vLLM's, which may have images."""
         refuse(**unsupported_options)
         given: Any = plain(prompts)  # An array or a tensor becomes a list.
         several = isinstance(given, Sequence) and not isinstance(given, str)
         listed = given if several and not (given and isinstance(given[0], Integral)) else [given]
-        read = [read_prompt(each) for each in listed]
+        split = [split_prompt(each) for each in listed]
+        read, sources = [read_prompt(each) for each, _ in split], [own for _, own in split]
+        self._make_room_for(sources)
+        defaults = self.get_default_sampling_params
         return self._run(
-            self._inputs.requests(read, sampling_params, lora_request, self.get_default_sampling_params), use_tqdm
+            self._inputs.requests(read, sampling_params, lora_request, defaults, sources=sources), use_tqdm
         )
 
     def chat(
@@ -176,16 +203,17 @@ class LLM:
             return Template(tokenizer, **{**variables, **(chat_template_kwargs or {})})
 
         templates = {adapter: template_of(adapter) for adapter in set(adapters)}
-        texts = [
-            templates[adapter].render(read_messages("messages", each))
-            for each, adapter in zip(conversations, adapters, strict=True)
-        ]
+        read = [read_messages("messages", mark_images(each)) for each in conversations]
+        texts = [templates[adapter].render(each) for each, adapter in zip(read, adapters, strict=True)]
+        sources = list(map(sources_in, read))
+        self._make_room_for(sources)
         states = self._inputs.requests(
             [(text, None) for text in texts],
             sampling_params,
             lora_request,
             self.get_default_sampling_params,
             templated=True,
+            sources=sources,
         )
         return self._run(states, use_tqdm) if on_text is None else self._stream(states, on_text)
 
@@ -193,7 +221,7 @@ class LLM:
         """The listener runs after each step, which is also when Python can see Ctrl-C."""
         distinct = {id(state.params): state.params for state in states}
         params = {key: self._inputs.core_params(each) for key, each in distinct.items()}
-        requests = [_core.Request(state.ids, params[id(state.params)], state.adapter) for state in states]
+        requests = [_core.Request(state.ids, params[id(state.params)], state.adapter, state.images) for state in states]
         results = self._engine.core.generate(requests, listener)
         return [state.output(str(next(self._request_ids)), each) for state, each in zip(states, results, strict=True)]
 
@@ -247,8 +275,29 @@ def plan_engine(model: Model, config: LLMConfig) -> Engine:
         }
         tokenizer = AutoTokenizer.from_pretrained(tokenizer or model.name_or_path, **hub)
     tokenizer = check_tokenizer("tokenizer", tokenizer)
+    processor = None
+    if _takes_images(model, config):
+        processor = open_processor(model.folder, vars(model.config), tokenizer, config.mm_processor_kwargs)
+    return _plan(model, config, tokenizer, processor)
+
+
+def _takes_images(model: Model, config: LLMConfig) -> bool:
+    """From the start. Models that are made for text as well load their tower only when they are told to."""
+    if (limit := config.image_limit()) is not None:
+        return limit > 0
+    if config.mm_processor_kwargs or config.allowed_media_domains or config.allowed_local_media_path:
+        return True
+    is_for_images = getattr(model.config, "model_type", None) in ("idefics3", "qwen3_vl", "smolvlm")
+    return is_for_images and read_settings(model.folder) is not None
+
+
+def _plan(model: Model, config: LLMConfig, tokenizer: "Tokenizer | None", processor: ImageProcessor | None) -> Engine:
+    images = processor and RequestImages(processor, config)
     model = model.with_quantization(config.quantization_config or None)
     source, placement = model.core_options(config, tokenizer)
     with blame("hf_overrides must hold what JSON can", TypeError):
         source.config_overrides = json.dumps(config.hf_overrides) if config.hf_overrides else ""
-    return Engine(_core.Engine(source, placement), tokenizer)
+    source.vision = processor and processor.vision_options()
+    engine = Engine(_core.Engine(source, placement), tokenizer)
+    engine.images = images
+    return engine

@@ -35,7 +35,9 @@ _NAMES = by_name(
         "unpair_preference_dataset init_zero_verbose": "It needs no model, so import it from trl.",
         "GenerationConfig TextIteratorStreamer TextStreamer set_seed": "That of transformers works here.",
         "pack_dataset": "Set packing=True in SFTConfig.",
-        "prepare_multimodal_messages AutoProcessor AutoModelForImageTextToText FastVisionModel": "It reads only text.",
+        "prepare_multimodal_messages AutoProcessor": (
+            "The trainers and LLM prepare images themselves. Give the processor's settings as mm_processor_kwargs."
+        ),
         "setup_chat_format get_chat_template": (
             "Set chat_template_path in SFTConfig, or use clone_chat_template, or set tokenizer.chat_template."
         ),
@@ -51,7 +53,7 @@ _NAMES = by_name(
         ),
         "RichProgressCallback": "Leave it out: a terminal gets a progress bar anyway.",
         "BEMACallback": "A callback cannot read the weights. Average those of the checkpoints afterwards.",
-        "FastLanguageModel FastModel": (
+        "FastLanguageModel FastModel FastVisionModel": (
             "Use AutoModelForCausalLM, AutoTokenizer and get_peft_model. The manual's moving.md has a table."
         ),
     }

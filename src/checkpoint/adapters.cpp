@@ -29,8 +29,9 @@ std::string without_peft_prefix(const std::string& name) {
 /// An adapter's tensors, under the names that they have in our model.
 struct AdapterFile {
   TensorIndex index;
-  Naming naming;  ///< The file's own.
-  int64_t tower_tensors = 0;
+  Naming naming;              ///< The file's own.
+  int64_t tower_tensors = 0;  ///< Of towers that are not loaded.
+  bool adapts_vision = false;
 
   AdapterFile(const ModelSpec& model, const fs::path& folder, const std::vector<TensorEntry>& entries) {
     const Naming ours = Naming::of({model.embedding().name()});
@@ -45,7 +46,10 @@ struct AdapterFile {
         ++tower_tensors;
         continue;
       }
-      const std::string key = concat(kPeftPrefix, naming.rename(without_peft_prefix(name), ours));
+      adapts_vision = adapts_vision || is_of_vision_tower(name);
+      const std::string own = without_peft_prefix(name);
+      const std::string key =
+          concat(kPeftPrefix, is_of_vision_tower(own) ? todays_tower_name(own) : naming.rename(own, ours));
       require(index.tensors.emplace(key, stored).second, stored.where(), " is there under two names.");
     }
   }
@@ -91,7 +95,7 @@ void read_selection(const JsonFile& config, const char* key, std::vector<std::st
   }
 }
 
-bool is_wrapped(const ModelSpec& spec) { return spec.embedding().name().starts_with(kLanguageModelPrefix); }
+bool is_wrapped(const ModelSpec& spec) { return Naming::of({spec.embedding().name()}).body != Naming{}.body; }
 
 /// The shortest list that selects exactly the adapter's modules. In a wrapper, endings would select the towers' too.
 std::set<std::string> target_list(const ModelSpec& spec, const AdapterSpec& adapter) {
@@ -274,6 +278,9 @@ AdapterSpec read_adapter(const ModelSpec& model, const fs::path& folder, const s
   for (ModuleSpec& module : trained_on.table) {
     for (Slice& slice : module.slices) slice.name = ours.rename(slice.name, file.naming);
   }
+  // Its endings, such as q_proj, may name modules of a tower that it was trained without.
+  if (!file.adapts_vision && model.vision)
+    std::erase_if(trained_on.table, [](const ModuleSpec& module) { return is_of_vision_tower(module.name()); });
   AdapterSpec adapter = select_modules(trained_on, options);
   for (const auto& [name, shape] : std::exchange(adapter.modules, {}))
     adapter.modules[file.naming.rename(name, ours)] = shape;

@@ -32,7 +32,12 @@ bool holds_model(const fs::path& folder) {
 Naming saved_naming(const ModelSpec& spec) {
   if (spec.wrapper_config.empty()) return {};
   const bool has_own = spec.passthrough && spec.passthrough->naming.body != Naming{}.body;
-  return has_own ? spec.passthrough->naming : Naming{.body = kLanguageModelPrefix};
+  return has_own ? spec.passthrough->naming : Naming::of({spec.embedding().name()});
+}
+
+std::string name_in_files(const ModelSpec& spec, const std::string& name) {
+  if (spec.passthrough && spec.passthrough->tower_names.contains(name)) return spec.passthrough->tower_names.at(name);
+  return Naming::of({spec.embedding().name()}).rename(name, saved_naming(spec));
 }
 
 Json saved_config(const ModelConfig& model_config, bool tied, DType dtype, bool is_quantized) {
@@ -150,8 +155,6 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
   const DType dtype = dequantizes && frozen == DType::f32 ? DType::bf16 : frozen;
   std::vector<SavedTensor> tensors;
   std::vector<RawTensor> raw;
-  const Naming ours = Naming::of({model.spec().embedding().name()});
-  const Naming theirs = saved_naming(model.spec());
   for (const Module& module : model.modules()) {
     if (tied && &module == &model.head()) continue;
     for (const std::vector<NamedTensor>& slices : {module.named_weights(), module.named_biases()}) {
@@ -161,7 +164,7 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
             module.spec->kind == ModuleKind::parameter || (module.weight_grad && !model_config.adapter);
         SavedTensor saved = merged(module, slice, is_kept_whole ? slice.tensor.dtype : dtype);
         use_master(saved, masters);
-        saved.source.name = saved_name(ours.rename(slice.name, theirs));
+        saved.source.name = saved_name(name_in_files(model.spec(), slice.name));
         saved.per_expert = slice.stacked_matrices() > 0 && model.spec().mixture.is_saved_per_expert;
         if (dequantizes || !has_stored_form(slice)) {
           tensors.push_back(std::move(saved));

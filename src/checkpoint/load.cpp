@@ -16,7 +16,7 @@ void randomise(const Model& model, uint64_t seed, const std::function<bool(const
   for (const ModuleSpec& module : model.spec().table) {
     if (module.kind == ModuleKind::norm)
       means[module.weight_name(module.slices[0])] = module.norm.dummy_gain - module.norm.gain_offset;
-    if (module.is_buffer) means[module.name()] = 1;
+    if (module.is_buffer) means[module.name()] = module.norm.dummy_gain;
   }
   // Random attention makes all tokens alike, and routers would send them to the same few experts. Large embeddings keep
   // them apart, as training does.

@@ -8,15 +8,12 @@ namespace onefit {
 namespace {
 
 /// With their projectors, and the drafting head.
-constexpr const char* kTowers[] = {"audio_tower",           "embed_audio",     "embed_vision", "mtp",
-                                   "multi_modal_projector", "vision_embedder", "vision_tower", "visual"};
+constexpr const char* kTowers[] = {
+    "audio_tower",     "embed_audio",  "embed_vision", "mtp",       "multi_modal_projector",
+    "vision_embedder", "vision_tower", "visual",       "connector", "vision_model"};
 
 constexpr const char* kProcessorFiles[] = {"preprocessor_config.json", "processor_config.json",
-                                           "video_preprocessor_config.json"};
-
-bool lies_within(const std::string& name, const std::string& module) {
-  return ("." + name).find("." + module + ".") != std::string::npos;
-}
+                                           "video_preprocessor_config.json", "chat_template.json"};
 
 /// Its codes or their scales. They would mean nothing in a merged model, and no loader needs them.
 bool is_of_unused_quantized_module(const ModelSpec& spec, const TensorIndex& weights, const std::string& name) {
@@ -34,7 +31,8 @@ std::string read_text(const fs::path& path) {
 
 bool is_passed_through(const ModelSpec& spec, const std::string& tensor_name) {
   const auto holds_it = [&tensor_name](const std::string& module) { return lies_within(tensor_name, module); };
-  return std::ranges::any_of(kTowers, holds_it) || std::ranges::any_of(spec.unused_modules, holds_it);
+  const bool is_loaded = spec.vision && is_of_vision_tower(tensor_name);
+  return (!is_loaded && std::ranges::any_of(kTowers, holds_it)) || std::ranges::any_of(spec.unused_modules, holds_it);
 }
 
 void open_passthrough(ModelSpec& spec, const fs::path& folder, const TensorIndex& weights) {
@@ -45,6 +43,7 @@ void open_passthrough(ModelSpec& spec, const fs::path& folder, const TensorIndex
     if (is_of_unused_quantized_module(spec, weights, name)) continue;
     if (!is_passed_through(spec, name)) {
       own_names.push_back(name);
+      if (is_of_vision_tower(name)) passthrough.tower_names[todays_tower_name(name)] = name;
     } else if (stored.dtype && stored.is_dense() && !is_quantized_part(weights, name)) {
       std::shared_ptr<const File>& file = files[stored.file];
       if (!file) file = std::make_shared<const File>(stored.file, O_RDONLY);
@@ -67,6 +66,8 @@ void open_passthrough(ModelSpec& spec, const fs::path& folder, const TensorIndex
 std::vector<std::string> tower_names(const Passthrough& passthrough) {
   std::vector<std::string> names;
   for (const char* tower : kTowers) {
+    // A loaded tower says for itself which of its modules are dense.
+    if (!passthrough.tower_names.empty() && is_of_vision_tower(concat(tower, "."))) continue;
     const auto is_of_it = [tower](const FileTensor& each) { return lies_within(each.stored.name, tower); };
     if (std::ranges::any_of(passthrough.tensors, is_of_it)) names.insert(names.end(), {tower, concat("model.", tower)});
   }

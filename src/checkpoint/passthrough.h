@@ -11,8 +11,9 @@ namespace onefit {
 
 struct Passthrough {
   std::vector<FileTensor> tensors;
-  std::map<std::string, std::string> texts;  ///< By the file's name.
-  Naming naming;                             ///< Of the text model in the files.
+  std::map<std::string, std::string> texts;        ///< By the file's name.
+  Naming naming;                                   ///< Of the text model in the files.
+  std::map<std::string, std::string> tower_names;  ///< What they call the tensors of a vision tower that is loaded.
 };
 
 bool is_passed_through(const ModelSpec& spec, const std::string& tensor_name);

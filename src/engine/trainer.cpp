@@ -3,6 +3,7 @@
 #include "checkpoint/folders.h"
 #include "engine/identify.h"
 #include "engine/runtime.h"
+#include "engine/training_images.h"
 #include "train/loop.h"
 #include "train/methods/methods.h"
 #include "train/options.h"
@@ -22,7 +23,8 @@ class TrainerContext final : public TrainContext {
     runtime_.with_replicas([&](Replicas& replicas) {
       check();
       Learner learner{{}, runtime_.training_settings(), poll_, loop_.loss_scale(), &loop_.routing()};
-      for (ReplicaState& state : replicas) learner.replicas.push_back(state.replica());
+      for (ReplicaState& state : replicas)
+        learner.replicas.emplace_back(state.replica()).images = image_table(runtime_.job());
       body(learner);
     });
   }
@@ -32,7 +34,8 @@ class TrainerContext final : public TrainContext {
   std::vector<Result> roll_out(const std::vector<Request>& requests, Distribution reported) override {
     check();
     const auto listener = [this](const std::vector<NewToken>& /*tokens*/) { poll_(); };
-    return runtime_.generate(requests, reported, poll_ ? TokenListener(listener) : nullptr);
+    return runtime_.generate(with_images(requests, runtime_.job()), reported,
+                             poll_ ? TokenListener(listener) : nullptr);
   }
 
   std::vector<Result> roll_on(const std::vector<Request>& requests, Distribution reported, Continuation continuation,
@@ -93,6 +96,7 @@ Trainer Trainer::set_up(const ModelOptions& model, const EngineOptions& engine, 
            job.notes);
   require(model.scalar_head == method->trains_values(), "Only a reward model is trained with a scalar head.");
   job.workload = method->workload();
+  plan_for_images(job);
   if (train.sync_ref_model) check_syncing(job);
   job.workload.training.value().global_batch = global.per_device_train_batch_size * train.gradient_accumulation_steps;
   RunIdentity identity = identify_run(job, train, *method, rows);

@@ -152,6 +152,7 @@ void Generator::run_dummy() {
   for (const int64_t tokens : {std::min<int64_t>(2, settings_.tokens), settings_.tokens}) run_dummy_prompts(tokens);
   for (const int64_t rows : {int64_t{1}, settings_.sequences}) run_dummy_decoding(rows);
   run_dummy_mixed();
+  if (ImageEncoder* images = runner_.images()) images->run_dummy(1);
   if (!drafter_) return;
   for (const int64_t rows : {int64_t{2}, settings_.speculation.rows}) run_dummy_decoding(rows, true);
   run_dummy_drafts(settings_.most_drafting());
@@ -159,6 +160,9 @@ void Generator::run_dummy() {
 }
 
 void Generator::warm_up() {
+  if (ImageEncoder* images = runner_.images()) {
+    for (int64_t tokens = settings_.tokens; tokens > 0; tokens /= 2) images->run_dummy(tokens);
+  }
   for (int64_t tokens = settings_.tokens; tokens > 1; tokens /= 2) run_dummy_prompts(tokens);
   run_dummy_mixed();
   for (int64_t rows = 1; rows <= settings_.sequences; rows = runner_.padded_rows(rows) + 1)

@@ -19,6 +19,7 @@ StepLayout::StepLayout(Step step, const CacheLayout& cache, int64_t least_shared
     };
     add_rows(chunk);
     add_drafts(chunk);
+    add_images(chunk);
     add_pages(chunk, cache.groups());
     for (int64_t at = chunk.first_new; at < std::min(chunk.end, sequence.positions_to_score()); ++at) {
       scored_rows.push_back(row_of(at));
@@ -70,6 +71,18 @@ void StepLayout::add_drafts(const ScheduledChunk& chunk) {
   const auto states = std::span(sequence.held.draft_states).first(sequence.drafts.size() * sequence.held.state.size());
   decode_reads.insert(decode_reads.end(), states.size(), -1);
   decode_writes.insert(decode_writes.end(), states.begin(), states.end());
+}
+
+/// Of the rows that were added last.
+void StepLayout::add_images(const ScheduledChunk& chunk) {
+  const Sequence& sequence = *chunk.sequence;
+  const ImageFormat* format = sequence.images().format();
+  if (format == nullptr) return;
+  const int64_t rows = std::ssize(tokens) - std::ssize(images.layout.sources);
+  images.layout.add(*format, sequence.images().spans(), chunk.begin, chunk.begin + rows);
+  images.layout.replace_tokens(*format, tokens);
+  images.owners.resize(images.layout.uses.size(),
+                       {sequence.adapter() != nullptr ? sequence.adapter()->id : 0, sequence.slot});
 }
 
 void StepLayout::add_pages(const ScheduledChunk& chunk, const std::vector<PageGroup>& groups) {

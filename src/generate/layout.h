@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "generate/image_encoder.h"
 #include "generate/scheduler.h"
 
 namespace onefit {
@@ -24,7 +25,7 @@ struct StepLayout {
   StepLayout(Step step, const CacheLayout& cache, int64_t least_shared);
 
   /// Whether every row decodes. Such steps differ in nothing but their size.
-  bool only_decodes() const { return tokens.size() == sampled.size(); }
+  bool only_decodes() const { return tokens.size() == sampled.size() && images.owners.empty(); }
 
   /// See `Batch::wanted_starts`.
   std::vector<int32_t> wanted_starts() const;
@@ -50,10 +51,12 @@ struct StepLayout {
   std::vector<LogitPosition> sampled, scored;
   std::vector<Sampler> samplers;
   std::vector<int32_t> targets;
+  StepImages images;
 
  private:
   void add_rows(const ScheduledChunk& chunk);
   void add_drafts(const ScheduledChunk& chunk);
+  void add_images(const ScheduledChunk& chunk);
   void add_pages(const ScheduledChunk& chunk, const std::vector<PageGroup>& groups);
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "generate/prompt_images.h"
+
 namespace onefit {
 
 void SamplingParams::check() const {
@@ -62,8 +64,10 @@ void check_params(const SamplingParams& params, int64_t vocabulary) {
 void check_requests(const std::vector<Request>& requests, const Vocabulary& vocabulary,
                     const GenerationSettings& settings) {
   for (size_t index = 0; index < requests.size(); ++index) {
-    const auto& [prompt, params, adapter] = requests[index];
+    const Tokens& prompt = requests[index].prompt;
+    const SamplingParams& params = requests[index].params;
     check_prompt(concat("Prompt ", index), prompt, vocabulary.size, settings.length);
+    check_images(concat("Prompt ", index), requests[index], vocabulary, settings);
     check_params(params, vocabulary.size);
     const int asked = std::max(params.logprobs.value_or(0), params.prompt_logprobs.value_or(0));
     require(asked <= settings.top_tokens, "Prompt ", index, " asks for ", asked, " logprobs a position, but at most ",

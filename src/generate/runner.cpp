@@ -48,6 +48,7 @@ Runner::Runner(Device& device, const Model& model, const GenerationSettings& set
   top_ = arena.take(Purpose::logits, DType::i32, settings.tokens, settings.top_tokens * kWords<TopToken>);
   if (const MixtureSpec& mixture = model.spec().mixture; mixture.layers > 0)
     choices_ = arena.take(Purpose::activations, DType::i32, mixture.layers * settings.tokens, mixture.top_k);
+  if (model.spec().vision) images_.emplace(model, settings);
 }
 
 void Runner::set_follower(const Tensor& hidden, Follower follower) {
@@ -111,6 +112,7 @@ Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
   batch.capacity = tokens;
   batch.tokens = staging.add(layout.tokens, tokens);
   batch.positions = staging.add(layout.positions, tokens);
+  if (images_) images_->stage(layout.images, staging, batch);
   staged.sources = staging.add(layout.sources, sequences);
   if (has_slots) batch.adapters = staging.add(layout.adapters, tokens);
   batch.cache = stage_cache(layout, staging);
@@ -142,6 +144,7 @@ StepInFlight Runner::launch(Step step, Distribution reported, const Model& model
   const int64_t samples = std::ssize(layout.sampled);
   const bool is_graph = layout.only_decodes() && &model == &model_;
   if (is_graph) layout.pad(padded_rows(samples, layout.has_drafts));
+  if (images_) images_->encode(layout.images, model);
   std::vector<Sequence*> open;
   for (int32_t row = 0; row < samples; ++row) {
     Sequence* sequence = layout.sampled[row].sequence;

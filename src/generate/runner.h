@@ -75,6 +75,9 @@ class Runner {
   /// The reads of a page that shared prefixes must save for a step to use them. Such steps have graphs of their own.
   int64_t least_shared() const { return least_shared_; }
 
+  /// Null if the model takes no images.
+  ImageEncoder* images() { return images_ ? &*images_ : nullptr; }
+
  private:
   int64_t graph_key(const StepLayout& layout) const;
   CacheAccess stage_cache(const StepLayout& layout, StagingBuffer& staging) const;
@@ -100,6 +103,7 @@ class Runner {
   Tensor hidden_;
   Follower follower_;
   Tensor choices_;  // [expert blocks x tokens, top k], if there are experts
+  std::optional<ImageEncoder> images_;
 };
 
 }  // namespace onefit

@@ -7,7 +7,8 @@ namespace {
 
 /// Those of the first so many that the host has read.
 std::span<const int32_t> known_tokens(const Sequence& sequence, int64_t positions) {
-  return std::span(sequence.tokens()).first(std::min(positions, std::ssize(sequence.tokens())));
+  return std::span(sequence.images().cache_keys(sequence.tokens()))
+      .first(std::min(positions, std::ssize(sequence.tokens())));
 }
 
 /// The last position is always computed, for its logits, and so is any that has yet to be scored.
@@ -60,7 +61,8 @@ bool Scheduler::extend(Sequence& sequence) {
 
 /// False if the sequence itself had to go.
 bool Scheduler::make_room(Sequence& sequence) {
-  while (!extend(sequence)) {
+  const int64_t least = sequence.images().end_after(sequence.computed);
+  while (!extend(sequence) || (least > sequence.computed + 1 && cache_.stretch(sequence.held, least) < least)) {
     ++preemptions_;
     Sequence* youngest = running_.back();
     running_.pop_back();
@@ -113,8 +115,10 @@ bool Scheduler::start(Step& step, Sequence& sequence) {
 void Scheduler::append(Step& step, Sequence& sequence, int64_t most_tokens) {
   const int64_t wanted = cache_.stop_within(sequence.held, sequence.computed,
                                             std::min(sequence.length(), sequence.computed + most_tokens));
-  const int64_t end = cache_.stretch(sequence.held, wanted);
-  lacks_pages_ = lacks_pages_ || end < wanted;
+  const int64_t reach = cache_.stretch(sequence.held, wanted);
+  lacks_pages_ = lacks_pages_ || reach < wanted;
+  const int64_t end = sequence.images().end_before(reach);
+  if (end <= sequence.computed) return;  // until a step has room for its next image
   const ScheduledChunk chunk{&sequence, sequence.computed, end, std::max(sequence.computed, sequence.furthest)};
   step.push_back(chunk);
   tokens_left_ -= chunk.size();

@@ -6,6 +6,7 @@
 
 #include "cache/prefix_cache.h"
 #include "generate/logit_editor.h"
+#include "generate/prompt_images.h"
 #include "generate/settings.h"
 #include "generate/slots.h"
 #include "generate/token_masker.h"
@@ -29,6 +30,8 @@ class Sequence {
 
   /// The prompt and the new tokens that the host has read.
   const Tokens& tokens() const { return tokens_; }
+
+  const PromptImages& images() const { return images_; }
 
   /// With the tokens that are sampled but still on the device.
   int64_t length() const { return std::ssize(tokens_) + in_flight_; }
@@ -90,6 +93,7 @@ class Sequence {
   int64_t limit_;
   uint64_t key_;
   Tokens tokens_;
+  PromptImages images_{request_, vocabulary_};
   int in_flight_ = 0;
   int32_t sampled_row_ = -1;
   std::string text_;  // for stop strings

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cache/layout.h"
+#include "model/vision/format.h"
 #include "onefit/generation.h"
 
 namespace onefit {
@@ -14,7 +15,8 @@ struct Vocabulary {
   int64_t size = 0;     ///< Of the head.
   int64_t sampled = 0;  ///< Ids from here on are never sampled.
   Tokens end_tokens;
-  std::vector<std::string> bytes;  ///< What each id adds to a text. Empty until the user gives it.
+  std::vector<std::string> bytes;       ///< What each id adds to a text. Empty until the user gives it.
+  std::optional<ImageFormat> images{};  ///< If the model is opened with its vision tower.
 };
 
 enum class DraftMethod : uint8_t { none, ngram, draft_model, mtp };
@@ -44,6 +46,7 @@ struct GenerationSettings {
   int64_t pages = 0;         ///< The most pages; at least those of one sequence.
   int64_t cache_offset = 0;  ///< Where in the arena they start.
   bool prefix_caching = true;
+  int64_t image_tokens = 0;  ///< Of the largest image.
   SpeculationSettings speculation{};
   bool is_of_draft_model = false;
 

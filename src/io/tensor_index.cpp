@@ -6,13 +6,16 @@ namespace onefit {
 namespace {
 
 /// The start of one of our names, and what a file may have in its place.
-constexpr std::pair<std::string_view, const char*> kOtherPrefixes[] = {{"", ""},
-                                                                       {"model.", ""},
-                                                                       {"model.", kLanguageModelPrefix},
-                                                                       {"transformer.", ""},
-                                                                       {kLanguageModelPrefix, "language_model.model."},
-                                                                       {kLanguageModelPrefix, "model."},
-                                                                       {"lm_head.", "language_model.lm_head."}};
+constexpr std::pair<std::string_view, const char*> kOtherPrefixes[] = {
+    {"", ""},
+    {"model.", ""},
+    {"model.", kLanguageModelPrefix},
+    {"transformer.", ""},
+    {"model.vision_tower.", "vision_tower.vision_model."},
+    {"model.vision_tower.", "model.vision_tower.vision_model."},
+    {kLanguageModelPrefix, "language_model.model."},
+    {kLanguageModelPrefix, "model."},
+    {"lm_head.", "language_model.lm_head."}};
 
 /// The end of one of our names, and what files have in its place.
 constexpr std::pair<std::string_view, const char*> kSavedEndings[] = {
@@ -82,6 +85,12 @@ bool StoredTensor::is_dense() const {
 }
 
 FileRegion StoredTensor::region(bool transposed) const {
+  if (shape.empty()) return {file, offset, size_of(dtype.value()), 1, 1, 1, 1};
+  if (shape.size() > 3 || (shape.size() == 3 && shape[1] > 1 && !transposed)) {
+    const int64_t rows = shape.size() == 3 ? shape[0] * shape[1] : shape[0];
+    const int64_t cols = bytes() / size_of(dtype.value()) / rows;
+    return {file, offset, size_of(*dtype), rows, cols, cols, 1};
+  }
   if (shape.size() == 1) return {file, offset, size_of(dtype.value()), 1, shape[0], shape[0], strides[0]};
   const size_t rows = transposed ? shape.size() - 1 : 0;
   const size_t cols = shape.size() - 1 - rows;

@@ -14,6 +14,7 @@ namespace onefit {
 
 /// What stands for "model." in the names of a text model that is part of a larger one.
 constexpr const char* kLanguageModelPrefix = "model.language_model.";
+constexpr const char* kTextModelPrefix = "model.text_model.";  ///< The same in SmolVLM.
 
 /// What files call a parameter, where transformers renames it as it loads and saves.
 std::string saved_name(const std::string& name);
@@ -36,7 +37,8 @@ struct StoredTensor : TensorEntry {
   int64_t bytes() const;
   bool is_dense() const;
 
-  /// A vector is one row, and a filter of [rows, 1, cols] a matrix. With `transposed` its columns count as rows.
+  /// A vector is one row, and a filter of [rows, 1, cols] a matrix. So are, if they have no gaps, a stack of matrices
+  /// and the kernel of a convolution, which has a row for each output. With `transposed` its columns count as rows.
   FileRegion region(bool transposed) const;
 };
 

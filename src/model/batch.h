@@ -29,6 +29,15 @@ struct Routing {
   }
 };
 
+/// What the vision tower has made of a batch's images.
+struct ImageFeatures {
+  /// [image tokens, (1 + DeepStack's layers) x hidden]: the embeddings, then what is added after each such layer. The
+  /// backward pass replaces them with their gradient.
+  Tensor values;
+  Tensor sources;  ///< i32 [rows, 1]: each row's place in `values`, or -1.
+  Tensor rows{};   ///< i32 [image tokens, 1]: the other way round. Absent if no gradient is wanted.
+};
+
 /// Index tensors are i32 [count, 1].
 struct Batch {
   /// The most rows that a batch of this run has.
@@ -46,6 +55,9 @@ struct Batch {
   Routing routing{};
   /// Gradient-ready hook: called in the backward pass once this layer and all later ones are done.
   std::function<void(int)> on_gradients{};
+  Tensor rope_positions{};  ///< [rows, 1 or more axes], where images make them differ from `positions`.
+  Tensor lookahead{};       ///< [rows], optional. See `Attention`.
+  std::optional<ImageFeatures> images{};
   Tensor inputs{};        ///< [rows, cols], optional: goes through `project_in`, in place of the embeddings.
   Tensor final_hidden{};  ///< [rows, hidden], optional output: every row after the final norm.
 };

@@ -45,7 +45,7 @@ struct ModelConfig {
 
   /// Whether training changes the module's own weights, and not only LoRA beside them.
   bool changes(const ModuleSpec& module) const {
-    return !module.is_buffer && (!adapter || adapter->whole.contains(module.name()));
+    return !module.is_buffer && (adapter ? adapter->whole.contains(module.name()) : !module.is_frozen);
   }
 
   /// Whether the head is the embedding. As in PEFT, an adapter's copy of either is its own.

@@ -1,5 +1,6 @@
 #include "model/forward.h"
 
+#include "model/vision/features.h"
 #include "nn/norm.h"
 #include "ops/ops.h"
 
@@ -66,6 +67,7 @@ ForwardPass::ForwardPass(const Model& model, const Batch& batch, bool recording,
     std::byte* host =
         index < recompute.offloaded_layers ? offload + index * offloaded_layer_bytes(model, batch.capacity) : nullptr;
     h = index++ < recompute.recomputed_layers ? &tape_.recomputed(*h, host, body) : &tape_.block(*h, body);
+    if (batch.images) add_deepstack(all_, *batch.images, index, *h);
   }
   mark_layer(index);
   if (batch.final_hidden) model.device().run(Copy{batch.final_hidden, norm(all_, model[*spec.final_norm], *h).data});
@@ -97,6 +99,7 @@ void ForwardPass::take_exports() {
 Value& ForwardPass::embed() {
   const ModelSpec& spec = model_.spec();
   Value* h = &embed_tokens(all_, model_.embedding(), spec.lookup, batch_.tokens, batch_.noises);
+  if (batch_.images) merge_images(all_, *batch_.images, *h);
   if (spec.project_in) h = &linear(all_, model_[*spec.project_in], {*h});
   if (spec.positions) add_positions(all_, model_[*spec.positions], spec.position_offset, batch_.positions, *h);
   if (spec.per_layer) shared_.per_layer_inputs = &spec.per_layer->forward(all_, model_, batch_.tokens, *h);

@@ -314,7 +314,7 @@ AdapterSpec select_modules(const ModelSpec& model, LoraOptions options) {
 
   std::map<std::string, LoraShape> selected;
   for (const ModuleSpec& module : model.table) {
-    if (!is_module(module)) continue;
+    if (!is_module(module) || module.is_frozen) continue;
     const bool is_in_layers = layers.empty() || std::ranges::count(layers, module.layer) > 0;
     for (const Slice& slice : module.slices) {
       // A module that is given by its full name, such as lm_head, is a target in whichever layer.

@@ -52,7 +52,8 @@ void link_upcoming(std::vector<Module>& modules, const std::vector<std::byte*>& 
 Model::Model(Device& device, const ModelConfig& config)
     : device_(device), config_(config), first_stateless_layer_(config.spec.first_stateless_layer()) {
   for (const RopeTable& table : spec().rope_tables)
-    frequencies_.push_back(device.arena().take(Purpose::weights, DType::f32, 1, std::ssize(table.frequencies)));
+    frequencies_.push_back(
+        device.arena().take(Purpose::weights, DType::f32, 1 + table.axes, std::ssize(table.frequencies)));
   std::vector<std::byte*> ends;
   for (const ModuleSpec& row : spec().table) {
     modules_.push_back(row.experts > 0 ? take_experts(row) : take_module(row));
@@ -184,7 +185,7 @@ void Model::clear_offloaded() const {
 }
 
 void Model::set_constants() const {
-  for (size_t i = 0; i < frequencies_.size(); ++i) device_.upload(frequencies_[i], spec().rope_tables[i].frequencies);
+  for (size_t i = 0; i < frequencies_.size(); ++i) device_.upload(frequencies_[i], spec().rope_tables[i].matrix());
   for (const Module& module : modules_) module.weight.set_constants(device_);
   host_experts_.clear_caches(device_);
 }

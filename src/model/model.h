@@ -24,8 +24,10 @@ class Model {
   const Module& embedding() const { return modules_.front(); }
   const Module& head() const { return modules_.back(); }
 
-  /// fp32 [1, pairs], of one of `ModelSpec::rope_tables`.
-  const Tensor& frequencies(size_t rope_table) const { return frequencies_[rope_table]; }
+  /// fp32 [axes, pairs], of one of `ModelSpec::rope_tables`.
+  Tensor frequencies(size_t rope_table, int64_t axes = 1) const {
+    return frequencies_[rope_table].row_range(axes == 1 ? 0 : 1, axes);
+  }
 
   /// The columns that every activation keeps free on its right for LoRA's ranks.
   int64_t spare_cols() const { return spare_cols_; }

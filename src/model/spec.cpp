@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "model/families/families.h"
+#include "model/vision/towers.h"
 
 namespace onefit {
 namespace {
@@ -81,6 +82,7 @@ ModelSpec read_model_spec(const ModelOptions& source, Task task, int64_t max_mod
   const std::optional<JsonFile> converted = source.scalar_head ? as_classifier(given) : std::nullopt;
   const JsonFile& config = converted ? *converted : given;
   ModelSpec spec = describe_resized(config, source.scalar_head ? Task::reward : task, max_model_len, source.vocab_size);
+  if (source.vision && spec.task == Task::language) add_vision_tower(spec, config, *source.vision);
   spec.has_new_head = converted.has_value();
   if (source.pad_token) set_pad_token(spec, *source.pad_token);
   spec.declared_quantization = declared_quantization(config);

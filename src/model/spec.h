@@ -18,6 +18,7 @@ namespace onefit {
 constexpr int64_t kVocabularyStep = 64;
 
 struct Passthrough;
+struct VisionTower;
 
 /// What the head gives: logits for the next token, or one value for the sequence.
 enum class Task : uint8_t { language, reward };
@@ -54,6 +55,7 @@ struct ModelSpec {
   /// Dotted parts of the names of modules that files may hold, though the model has no use for them.
   std::vector<std::string> unused_modules;
   std::shared_ptr<const Passthrough> passthrough;  ///< Null if no files were read.
+  std::shared_ptr<const VisionTower> vision;       ///< Null if the model is opened for text alone.
 
   const ModuleSpec& embedding() const { return table.front(); }
   const ModuleSpec& head() const { return table.back(); }

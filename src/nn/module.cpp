@@ -6,7 +6,7 @@ namespace onefit {
 
 std::string ModuleSpec::weight_name(const Slice& slice) const {
   const bool is_whole_name = kind == ModuleKind::parameter || kind == ModuleKind::experts;
-  return is_whole_name || (kind == ModuleKind::norm && is_bare) ? slice.name : slice.name + ".weight";
+  return is_whole_name || (kind != ModuleKind::linear && is_bare) ? slice.name : slice.name + ".weight";
 }
 
 int64_t ModuleSpec::rows() const {
@@ -41,6 +41,7 @@ std::vector<NamedTensor> Module::named_weights() const {
     named.is_vector = spec->kind == ModuleKind::norm || spec->kind == ModuleKind::parameter;
     named.is_filter = spec->kind == ModuleKind::filter;
     named.is_transposed = spec->is_transposed;
+    named.shape = spec->stored_shape;
     named.row_sharding = slice.row_sharding;
     named.col_sharding = spec->col_sharding;
     named.has_partial_gradient = spec->has_partial_gradient;

@@ -15,6 +15,7 @@ enum class ModuleKind : uint8_t {
   embedding,  ///< [entries, width]
   norm,       ///< [1, width]
   linear,     ///< [outputs, inputs]
+  matrix,     ///< [outputs, inputs], of no linear module, so that LoRA and quantisation pass over it
   filter,     ///< [channels, taps], of a depthwise convolution
   experts,    ///< [experts x outputs, inputs]. It is one slice, whose name has no ".weight"
   parameter,  ///< fp32 [1, width], which belongs to no module of its own and so has no ".weight" in its name
@@ -55,11 +56,13 @@ struct ModuleSpec {
   AxisSharding col_sharding{};
   bool has_partial_gradient = false;  ///< It is replicated, but each shard applies it to a part of the activations.
   bool is_buffer = false;             ///< Never trained.
-  /// PyTorch has it as a plain parameter of another module, and not as a linear module or a norm. A norm's name then
-  /// has no ".weight".
+  bool is_frozen = false;             ///< By the user: neither it nor LoRA on it is trained.
+  /// PyTorch has it as a plain parameter of another module, and not as a module of its own. Unless it is linear, its
+  /// name then has no ".weight".
   bool is_bare = false;
-  int64_t experts = 0;      ///< On all shards together. Each shard has some of them whole.
-  int64_t expert_rows = 0;  ///< Of each.
+  std::optional<Shape> stored_shape{};  ///< See `NamedTensor::shape`.
+  int64_t experts = 0;                  ///< On all shards together. Each shard has some of them whole.
+  int64_t expert_rows = 0;              ///< Of each.
 
   const std::string& name() const { return slices[0].name; }
   std::string weight_name(const Slice& slice) const;
@@ -69,7 +72,7 @@ struct ModuleSpec {
   int64_t padded_rows() const { return round_up(rows(), row_multiple); }
 
   /// Whether it is kept in the weight dtype, and not in the compute dtype.
-  bool is_matrix() const { return kind == ModuleKind::embedding || is_projection(); }
+  bool is_matrix() const { return kind == ModuleKind::matrix || kind == ModuleKind::embedding || is_projection(); }
   bool is_projection() const { return kind == ModuleKind::linear || kind == ModuleKind::experts; }
 
   /// Megatron's terms, which are for [input, output]: the first splits the outputs, and the second the inputs.

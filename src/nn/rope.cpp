@@ -53,6 +53,14 @@ void stretch_by_table(RopeTable& table, const JsonFile& rope, const char* key, d
 
 }  // namespace
 
+std::vector<float> RopeTable::matrix() const {
+  std::vector<float> all = frequencies;
+  all.resize((1 + axes) * frequencies.size());
+  for (size_t pair = 0; pair < axis_of.size(); ++pair)
+    all[(1 + axis_of[pair]) * frequencies.size() + pair] = frequencies[pair];
+  return all;
+}
+
 Json rope_parameters(const JsonFile& config) {
   Json rope = config.get<Json::object_t>(config.is_on("rope_scaling") ? "rope_scaling" : "rope_parameters", {});
   if (!rope.contains("rope_type")) rope["rope_type"] = rope.value("type", Json("default"));

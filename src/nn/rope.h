@@ -14,6 +14,11 @@ struct RopeTable {
   float amplitude = 1;             ///< transformers' attention factor.
   int64_t max_positions = 0;       ///< That it serves.
   std::string note{};              ///< Why, if that is fewer than the model's.
+  int axes = 0;                    ///< For images: how many positions a token has,
+  std::vector<int> axis_of{};      ///< and by which of them each pair turns.
+
+  /// [1 + axes, pairs]: the frequencies, and then for each axis those of its own pairs, with zeros between them.
+  std::vector<float> matrix() const;
 };
 
 /// The config's RoPE fields under today's names, with those that earlier versions kept at its top level.

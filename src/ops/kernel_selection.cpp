@@ -38,8 +38,10 @@ bool is_fusable_glu(const Next& op) {
   return op.gated() && has_fused_glu(op.function) && op.scale == 1;
 }
 
-/// Whether the op only rotates, and rotates all of each head.
-bool rotates_whole_heads(const Rope& op) { return !op.cache && 2 * op.frequencies.cols == op.heads.dim; }
+/// Whether the op only rotates, and rotates all of each head, by one axis.
+bool rotates_whole_heads(const Rope& op) {
+  return !op.cache && 2 * op.frequencies.cols == op.heads.dim && op.positions.cols == 1;
+}
 
 /// Up to heads of 128, the backward pass has no registers to spare for the slope of a score cap.
 template <class AnyAttention>

@@ -6,6 +6,7 @@
 
 #include "ops/attention.h"
 #include "ops/bnb4.h"
+#include "ops/clamp.h"
 #include "ops/collective.h"
 #include "ops/copy.h"
 #include "ops/delta_net.h"
@@ -25,16 +26,18 @@
 
 namespace onefit {
 
-using OpVariant = std::variant<
-    Fill, FillRandom, Copy, FlagOverflow, Transfer, AwaitTransfers, Bnb4Quantize, Bnb4QuantizeScales, Bnb4Dequantize,
-    SoftCap, GatherRows, ScatterRows, SumRows, Dropout, DropoutMatMul, LoraExpandBackward, MatMul, KeepRanks,
-    Fp8Quantize, Fp8Dequantize, Fp8MatMul, FusedLinear, Norm, NormBackward, Activate, ActivateBackward, Rope, Attention,
-    AttentionBackward, PagedPrefill, PagedAttention, ScoreLogits, ScoreDivergence, TopLogits, EditLogits, MaskLogits,
-    Sample, SumSquares, AdamW, Collective, Bnb4DequantizeScales, Int4PackCodes, Int4PackScales, Int4PackZeros,
-    Int4Quantize, Int4Dequantize, SummarizeShard, ScoreShard, SquareRows, Power, Multiply, GemmEpilogue<Activate>,
-    GemmEpilogue<ActivateBackward>, GemmEpilogue<Rope>, GemmEpilogue<NormRope>, ShortConv, ShortConvBackward,
-    GatedDeltaNet, GatedDeltaNetBackward, NormRope, NormRopeBackward, Glu, GluBackward, Route, CountRouting,
-    BalancingLoss, RouteBackward, FusedRouter, Experts, ExpertsBackward, CacheExperts, DequantizeExperts>;
+using OpVariant =
+    std::variant<Fill, FillRandom, Copy, FlagOverflow, Transfer, AwaitTransfers, Bnb4Quantize, Bnb4QuantizeScales,
+                 Bnb4Dequantize, SoftCap, GatherRows, ScatterRows, SumRows, Dropout, DropoutMatMul, LoraExpandBackward,
+                 MatMul, KeepRanks, Fp8Quantize, Fp8Dequantize, Fp8MatMul, FusedLinear, Norm, NormBackward, Activate,
+                 ActivateBackward, Rope, Attention, AttentionBackward, PagedPrefill, PagedAttention, ScoreLogits,
+                 ScoreDivergence, TopLogits, EditLogits, MaskLogits, Sample, SumSquares, AdamW, Collective,
+                 Bnb4DequantizeScales, Int4PackCodes, Int4PackScales, Int4PackZeros, Int4Quantize, Int4Dequantize,
+                 SummarizeShard, ScoreShard, SquareRows, Power, Multiply, GemmEpilogue<Activate>,
+                 GemmEpilogue<ActivateBackward>, GemmEpilogue<Rope>, GemmEpilogue<NormRope>, ShortConv,
+                 ShortConvBackward, GatedDeltaNet, GatedDeltaNetBackward, NormRope, NormRopeBackward, Glu, GluBackward,
+                 Route, CountRouting, BalancingLoss, RouteBackward, FusedRouter, Experts, ExpertsBackward, CacheExperts,
+                 DequantizeExperts, Clamp, ClampBackward>;
 
 /// A struct, so that headers can declare it.
 struct Op : OpVariant {

@@ -38,20 +38,29 @@ struct Heads {
 
 /// out = [rotated q, rotated k, v], which may be in place. With n `frequencies`, the first 2n elements of each head are
 /// rotated and multiplied by `amplitude`. With `cache`, k and v also go to token `slots[i]` of it, unless that is
-/// negative. `inverse` gives the gradient. There may be no KV heads.
+/// negative. `inverse` gives the gradient. There may be no KV heads. With several axes (M-RoPE, axial RoPE) a pair's
+/// angle is the sum over them of position times frequency.
 struct Rope {
   Tensor out;          ///< [tokens, (query heads + 2 x KV heads) x head size]
   Tensor q;            ///< [tokens, query heads x head size]
   Tensor k;            ///< [tokens, KV heads x head size]
   Tensor v;            ///< [tokens, KV heads x head size]
-  Tensor positions;    ///< i32 [tokens, 1]
-  Tensor frequencies;  ///< fp32 [1, n], optional
+  Tensor positions;    ///< i32 [tokens, axes]
+  Tensor frequencies;  ///< fp32 [axes, n], optional
   Heads heads;
   bool inverse = false;
   Tensor cache{};  ///< [pages, page size], optional
   Tensor slots{};  ///< i32 [tokens, 1], with `cache`
   float amplitude = 1;
 };
+
+/// For a host, which can read the op's tensors.
+inline float rope_angle(const Rope& op, int64_t row, int pair) {
+  float angle = 0;
+  for (int64_t axis = 0; axis < op.positions.cols; ++axis)
+    angle += static_cast<float>(op.positions.row<int32_t>(row)[axis]) * op.frequencies.row<float>(axis)[pair];
+  return angle;
+}
 
 /// The RoPE of `like` on `in` alone, which is [tokens, any heads x head size].
 Rope rope_alone(const Rope& like, const Tensor& out, const Tensor& in, bool inverse);

@@ -1,4 +1,5 @@
 // What a trainer may change when it takes over the weights of another.
+#include <algorithm>
 #include <utility>
 
 #include "planner/job.h"
@@ -39,6 +40,11 @@ Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, Eng
   keep(model.folder == earlier.source.folder, "its model must be ", earlier.source.name);
   keep(job.model_config.spec.task == held.spec.task, "it cannot change the kind of head");
   keep(job.model_config.spec.vocabulary == held.spec.vocabulary, "it cannot resize the embedding");
+  keep(!held.spec.vision == !job.model_config.spec.vision, "its model must be opened ",
+       held.spec.vision ? "with its vision tower" : "for text alone, and its data can have no images");
+  keep(std::ranges::equal(job.model_config.spec.table, held.spec.table, {}, &ModuleSpec::is_frozen,
+                          &ModuleSpec::is_frozen),
+       "it must freeze the same parts");
   keep(is_same_adapter(job.model_config.adapter, held.adapter), "it cannot add, drop or change an adapter");
   keep(job.model_config.quantized == held.quantized, "its quantization_config must be the same");
   keep(job.model_config.spec.max_positions == held.spec.max_positions,

@@ -7,6 +7,7 @@
 #include "checkpoint/folders.h"
 #include "checkpoint/inventory.h"
 #include "model/state_dict.h"
+#include "model/vision/tower.h"
 #include "onefit/engine.h"
 #include "planner/ranks.h"
 
@@ -37,7 +38,9 @@ Vocabulary make_vocabulary(const ModelSpec& spec, const ModelOptions& model) {
   const int64_t sampled = model.tokenizer_size > 0 ? std::min(model.tokenizer_size, spec.vocabulary) : spec.vocabulary;
   Tokens ends = spec.end_tokens;
   std::erase_if(ends, [sampled](int32_t token) { return token < 0 || token >= sampled; });
-  return {spec.vocabulary, sampled, ends, {}};
+  Vocabulary vocabulary{spec.vocabulary, sampled, ends, {}};
+  if (spec.vision) vocabulary.images = spec.vision->format;
+  return vocabulary;
 }
 
 void check_limits(const EngineOptions& options, const ModelSpec& spec) {

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "generate/image_encoder.h"
 #include "planner/planner.h"
 #include "planner/speculation.h"
 
@@ -123,6 +124,7 @@ class GenerationSearch {
                                 .tokens = std::min(size.tokens, size.sequences * length),
                                 .top_tokens = std::min<int64_t>(job_.options.max_logprobs, job_.vocabulary.size),
                                 .prefix_caching = job_.options.enable_prefix_caching};
+    make_room_for_images(settings, job_.model_config.spec);
     settings.speculation = speculation_for(job_, settings, usual_size().sequences);
     return {settings, dry_run_.generation(settings)};
   }

@@ -122,7 +122,18 @@ class TrainingSearch {
             .head_rows = std::min(head_rows, tokens),
             .gather_targets = workload_.target_share < kGatherBelow,
             .share_prompts = groups.shared,
-            .dropout = workload_.dropout};
+            .dropout = workload_.dropout,
+            .images = image_limits(tokens, groups.shared, ceil_div(tokens * std::ssize(groups_), typical_.rows))};
+  }
+
+  /// Room for the images of the row that has most, and for those of so many typical groups.
+  ImageLimits image_limits(int64_t tokens, bool shared, int64_t groups) const {
+    const int64_t copies = shared ? 1 : workload_.groups.size;
+    const auto room = [&](int64_t ImageLoad::*field) {
+      const int64_t most = (workload_.groups.whole ? copies : 1) * workload_.most_images.*field;
+      return std::max(most, std::min(tokens, groups * copies * workload_.typical_images.*field));
+    };
+    return {{room(&ImageLoad::tokens), room(&ImageLoad::count)}, workload_.largest_image};
   }
 
   /// One row to a micro-batch, or one group if the loss needs it whole.
@@ -135,7 +146,8 @@ class TrainingSearch {
             .head_rows = std::min(kLeastHeadRows, least_tokens_),
             .gather_targets = false,
             .share_prompts = shared,
-            .dropout = workload_.dropout};
+            .dropout = workload_.dropout,
+            .images = image_limits(least_tokens_, shared, 0)};
   }
 
   /// Its seconds are those of a typical optimiser step.

@@ -23,6 +23,7 @@ Sizes describe_settings(const PlannedJob& layout, const Job& job) {
                 {"kv_cache_tokens", generation->pages * round_up(generation->length, kPageTokens) / each},
                 {"full_length_sequences", generation->pages / each}};
     if (generation->speculation.drafts > 0) settings["num_speculative_tokens"] = generation->speculation.drafts;
+    if (generation->image_tokens > 0) settings["max_image_tokens"] = layout.longest_generation().image_tokens;
     if (cache.state_pages() > 0) settings["recurrent_state_bytes"] = cache.state_pages() * cache.page_bytes();
   }
   if (model_config.slots.count > 0) {
@@ -33,6 +34,7 @@ Sizes describe_settings(const PlannedJob& layout, const Job& job) {
                      {"micro_batch_tokens", training->tokens},
                      {"head_chunk_rows", training->head_rows},
                      {"recomputed_layers", training->recompute.recomputed_layers}});
+    if (const int64_t tokens = training->images.load.tokens; tokens > 0) settings["micro_batch_image_tokens"] = tokens;
     if (const int64_t rows = training->recompute.mlp_tile; rows > 0) settings["mlp_tile_rows"] = rows;
     if (const int64_t layers = training->recompute.offloaded_layers; layers > 0)
       settings["parked_layer_inputs"] = layers;

@@ -237,9 +237,13 @@ void Loop::run_epoch(TrainContext& context, const Hooks& hooks, int64_t epoch, i
     control_.should_log = control_.should_evaluate = control_.should_save = false;
     signal(hooks, Event::step_begin);
     const int64_t first_batch = epoch * batching_.batches() + step * batching_.accumulation;
-    run_step(context, hooks,
-             {batching_.of_step(order, step), first_batch, state().global_step, epoch, options_.seed,
-              [&](int64_t batch) { return look_ahead(batch, epoch, step, order); }});
+    Assignment assignment{
+        batching_.of_step(order, step), first_batch, state().global_step, epoch, options_.seed, [&](int64_t batch) {
+          return look_ahead(batch, epoch, step, order);
+        }};
+    if (step + 1 < batching_.steps_per_epoch() && state().global_step + 1 < max_steps_)
+      assignment.upcoming = batching_.of_step(order, step + 1).front();
+    run_step(context, hooks, assignment);
     progress_.state.epoch = static_cast<double>(epoch) + batching_.progress(step + 1);
 
     const int64_t done = state().global_step;

@@ -57,6 +57,7 @@ struct Assignment {
   int64_t epoch = 0;        ///< and how many whole epochs.
   uint64_t seed = 0;
   std::function<LaterBatch(int64_t)> look_ahead{};  ///< Takes a number from `first_batch` on.
+  std::span<const int64_t> upcoming{};              ///< Some of the examples that the next step takes.
 
   uint64_t key(Stream stream) const { return derive_key(derive_key(seed, stream), step); }
 

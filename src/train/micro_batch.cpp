@@ -5,7 +5,24 @@
 
 namespace onefit {
 
-std::vector<Group> find_groups(const std::vector<TrainingSequence>& sequences) {
+namespace {
+
+ImageLoad images_within(const Row& row, int64_t rows, const ImageTable& table) {
+  ImageLoad load;
+  for (const ImageSpan& span : find_images(std::span(row.input_ids).first(rows), table))
+    load = load + ImageLoad{span.image->tokens, 1};
+  return load;
+}
+
+void count_images(Group& group, const std::vector<TrainingSequence>& sequences, const ImageTable& table) {
+  group.common_images = images_within(*sequences[group.first].row, group.common, table);
+  for (int64_t member = 0; member < std::ssize(group.rows); ++member)
+    group.images.push_back(images_within(*sequences[group.first + member].row, group.rows[member], table));
+}
+
+}  // namespace
+
+std::vector<Group> find_groups(const std::vector<TrainingSequence>& sequences, const ImageTable* images) {
   std::vector<Group> groups;
   for (int64_t index = 0; index < std::ssize(sequences); ++index) {
     const Row* row = sequences[index].row;
@@ -21,17 +38,24 @@ std::vector<Group> find_groups(const std::vector<TrainingSequence>& sequences) {
     // The last token predicts nothing. Without it, a completion has as many rows as tokens.
     group.rows.push_back(length_of(*row) - 1);
   }
+  for (Group& group : groups) {
+    if (images != nullptr) count_images(group, sequences, *images);
+  }
   return groups;
 }
 
 Load Part::load() const {
-  Load load{shared, shared > 0 ? 1 : 0};
-  for (int64_t member = begin; member < end; ++member) load = load + Load{group->rows[member] - shared, 1};
+  const ImageLoad once = shared > 0 ? group->common_images : ImageLoad{};
+  Load load{shared, shared > 0 ? 1 : 0, once};
+  for (int64_t member = begin; member < end; ++member) {
+    const ImageLoad all = group->images.empty() ? once : group->images[member];
+    load = load + Load{group->rows[member] - shared, 1, {all.tokens - once.tokens, all.count - once.count}};
+  }
   return load;
 }
 
 std::vector<std::vector<Part>> split_groups(std::span<const Group> groups, const StepSettings& settings) {
-  const Load capacity{settings.tokens, settings.sequences};
+  const Load capacity{settings.tokens, settings.sequences, settings.images.load};
   std::vector<Part> parts;
   for (const Group& group : groups) {
     for (int64_t begin = 0; begin < std::ssize(group.rows); begin = parts.back().end) {

@@ -10,12 +10,14 @@ namespace onefit {
 
 /// Consecutive sequences that start with the same prompt.
 struct Group {
-  int64_t first = 0;          ///< The first one's place in the step.
-  int64_t common = 0;         ///< The rows that are the same in all, and that predict no target.
-  std::vector<int64_t> rows;  ///< Of each, the common ones included.
+  int64_t first = 0;                ///< The first one's place in the step.
+  int64_t common = 0;               ///< The rows that are the same in all, and that predict no target.
+  std::vector<int64_t> rows;        ///< Of each, the common ones included.
+  std::vector<ImageLoad> images{};  ///< Likewise, if the data has any,
+  ImageLoad common_images{};        ///< and those among the common rows.
 };
 
-std::vector<Group> find_groups(const std::vector<TrainingSequence>& sequences);
+std::vector<Group> find_groups(const std::vector<TrainingSequence>& sequences, const ImageTable* images = nullptr);
 
 /// The sequences of a group, from `begin` to `end`, that go into one micro-batch.
 struct Part {

@@ -9,6 +9,7 @@
 #include "model/heads/scalar.h"
 #include "model/state_dict.h"
 #include "ops/ops.h"
+#include "train/image_pass.h"
 #include "train/micro_batch.h"
 #include "train/routing.h"
 
@@ -26,6 +27,7 @@ class Pass {
       : device_(replica.device),
         settings_(settings),
         offload_(replica.offload),
+        images_(replica.images),
         model_(model_of(replica, scorer)),
         teacher_(replica.teacher),
         sequences_(sequences),
@@ -43,8 +45,10 @@ class Pass {
 
   /// It ends early if `goes_on` says so.
   void score(std::span<const Group> groups, const std::function<bool()>& goes_on = {}) {
-    for (const std::vector<Part>& parts : split_groups(groups, settings_)) {
+    const std::vector<std::vector<Part>> micro_batches = split_groups(groups, settings_);
+    for (const std::vector<Part>& parts : micro_batches) {
       if (goes_on && !goes_on()) return;
+      prefetch({&parts, &micro_batches.back() + 1});
       run(MicroBatch(sequences_, parts, settings_.gather_targets, dropout_key_), nullptr);
     }
   }
@@ -60,6 +64,7 @@ class Pass {
     scale_for_ = scale_for;
     const std::vector<std::vector<Part>> micro_batches = split_groups(groups, settings_);
     for (const std::vector<Part>& parts : micro_batches) {
+      prefetch({&parts, &micro_batches.back() + 1});
       run(MicroBatch(sequences_, parts, settings_.gather_targets, dropout_key_),
           &parts == &micro_batches.back() ? on_gradients : nullptr);
     }
@@ -92,7 +97,22 @@ class Pass {
     return scorer == Scorer::policy ? replica.model : *replica.reference;
   }
 
-  void run(const MicroBatch& micro, const std::function<void(int)>& on_gradients) {
+  /// The images of the first few.
+  void prefetch(std::span<const std::vector<Part>> micro_batches) const {
+    constexpr size_t kAhead = 3;
+    if (images_ == nullptr) return;
+    for (const std::vector<Part>& parts : micro_batches.first(std::min(kAhead, micro_batches.size()))) {
+      for (const Part& part : parts) prefetch_images(*images_, *sequences_[part.group->first + part.begin].row);
+    }
+  }
+
+  void run(MicroBatch micro, const std::function<void(int)>& on_gradients) {
+    static const ImageTable none;
+    std::optional<ImagePass> images;
+    if (model_.spec().vision) images.emplace(model_, settings_, images_ != nullptr ? *images_ : none, micro);
+    require(images || std::ranges::none_of(micro.tokens, is_image_id),
+            "The data holds the id of an image, and the model is opened for text alone.");
+    if (images && images_ == nullptr) images->add_blanks();
     Arena& arena = device_.arena();
     const Arena::Scope scope(arena);
     const Tensor scores =
@@ -107,8 +127,10 @@ class Pass {
     const Tensor weights = staging.add(scaled(micro.weights), settings_.tokens);
     routed.stage(staging, micro, learning_ || (is_policy_ && routing_ != nullptr && routing_->counts_scoring()), batch);
     const Tensor bonuses = staging.add(scaled(micro.entropy_weights), settings_.tokens);
+    if (images) images->stage(staging, batch);
     staging.send();
     routed.begin(micro, is_policy_);
+    if (images) images->forward(batch, learning_, drops_);
 
     std::optional<ForwardPass> taught;
     if (teacher_ != nullptr)
@@ -128,6 +150,7 @@ class Pass {
     routed.balance(micro, balancing_weight_ > 0 ? scaled({static_cast<float>(balancing_weight_)})[0] : 0, batch);
     if (learning_) forward.backward();
     routed.report(micro, routing_);
+    if (learning_ && images) images->backward();
     if (coming) keep(micro, std::move(coming));
   }
 
@@ -186,6 +209,7 @@ class Pass {
   Device& device_;
   const StepSettings& settings_;
   std::byte* offload_;
+  const ImageTable* images_;  // null for made-up rows
   const Model& model_;
   const Model* teacher_;
   const std::vector<TrainingSequence>& sequences_;
@@ -202,8 +226,9 @@ class Pass {
 };
 
 /// The largest first, each to the replica that has the fewest rows.
-std::vector<std::vector<Group>> share_groups(const std::vector<TrainingSequence>& sequences, size_t replicas) {
-  std::vector<Group> groups = find_groups(sequences);
+std::vector<std::vector<Group>> share_groups(const std::vector<TrainingSequence>& sequences, const Learner& learner) {
+  const size_t replicas = learner.replicas.size();
+  std::vector<Group> groups = find_groups(sequences, learner.replicas.front().images);
   if (replicas == 1) return {std::move(groups)};
   const auto rows_of = [](const Group& group) { return std::reduce(group.rows.begin(), group.rows.end()); };
   std::ranges::stable_sort(groups, std::greater(), rows_of);
@@ -227,6 +252,10 @@ bool are_finite(const SequenceScores& scores) {
 
 void Learner::on_each(const std::function<void(const Replica&)>& body) const {
   in_parallel(replicas.size(), [&](size_t index) { body(replicas[index]); });
+}
+
+void Learner::prefetch(const Row& row) const {
+  if (const ImageTable* images = replicas.front().images) prefetch_images(*images, row);
 }
 
 MasterWeights Learner::masters() const {
@@ -276,7 +305,7 @@ SequenceScores add_gradients(const Learner& learner, const std::vector<TrainingS
     scale_for(largest);
   }
   SequenceScores scores(sequences.size());
-  const std::vector<std::vector<Group>> shares = share_groups(sequences, learner.replicas.size());
+  const std::vector<std::vector<Group>> shares = share_groups(sequences, learner);
   in_parallel(shares.size(), [&](size_t index) {
     const Replica& replica = learner.replicas[index];
     Pass(replica, learner.settings, Scorer::policy, sequences, distribution, scores)
@@ -292,7 +321,7 @@ SequenceScores add_gradients(const Learner& learner, const std::vector<TrainingS
 SequenceScores score_sequences(const Learner& learner, Scorer scorer, const std::vector<TrainingSequence>& sequences,
                                Distribution distribution) {
   SequenceScores scores(sequences.size());
-  const std::vector<std::vector<Group>> shares = share_groups(sequences, learner.replicas.size());
+  const std::vector<std::vector<Group>> shares = share_groups(sequences, learner);
   std::atomic<bool> interrupted = false;
   in_parallel(shares.size(), [&](size_t index) {
     const auto goes_on = [&] {

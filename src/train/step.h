@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "model/heads/language.h"
+#include "model/vision/format.h"
 #include "train/data/rows.h"
 #include "train/optimizer/loss_scale.h"
 #include "train/optimizer/optimizer.h"
@@ -23,7 +24,8 @@ struct StepSettings {
   RecomputePolicy recompute{};
   bool gather_targets = false;  ///< Whether enough rows have no target to be worth leaving out before the head.
   bool share_prompts = false;
-  bool dropout = true;  ///< Whether an adapter's is applied.
+  bool dropout = true;   ///< Whether an adapter's is applied.
+  ImageLimits images{};  ///< Of a micro-batch.
 
   SequenceLimits limits() const { return {sequences, tokens, length}; }
 };
@@ -33,9 +35,10 @@ struct Replica {
   Device& device;
   Model& model;
   Optimizer& optimizer;
-  const Model* reference = nullptr;  ///< The policy as it was before any training, if the workload asked for it.
-  std::byte* offload = nullptr;      ///< Host memory for the settings' offloaded layers.
-  const Model* teacher = nullptr;    ///< If there is one, the policy is scored against it. See `Scoring::teacher`.
+  const Model* reference = nullptr;    ///< The policy as it was before any training, if the workload asked for it.
+  std::byte* offload = nullptr;        ///< Host memory for the settings' offloaded layers.
+  const Model* teacher = nullptr;      ///< If there is one, the policy is scored against it. See `Scoring::teacher`.
+  const ImageTable* images = nullptr;  ///< Those that rows name, if the model has a vision tower.
 };
 
 class RoutingMeter;
@@ -48,6 +51,9 @@ struct Learner {
   LossScale* loss_scale = nullptr;  ///< In fp16.
   RoutingMeter* routing = nullptr;
   double step_share = 1;  ///< Of the optimiser step's sequences, those that `add_gradients` is given.
+
+  /// Has the pixels of its images prepared, ahead of their use.
+  void prefetch(const Row& row) const;
 
   /// Those of all replicas.
   MasterWeights masters() const;

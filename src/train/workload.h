@@ -27,8 +27,10 @@ struct TrainingWorkload {
   double target_share = 1;            ///< Of the tokens, those that enter the loss.
   int64_t global_batch = 0;           ///< Rows, pairs or completions in an optimiser step.
   GroupWorkload groups;
-  bool dropout = true;     ///< Whether an adapter's is applied.
-  bool reference = false;  ///< Whether it needs `Replica::reference`.
+  bool dropout = true;                        ///< Whether an adapter's is applied.
+  bool reference = false;                     ///< Whether it needs `Replica::reference`.
+  ImageLoad most_images{}, typical_images{};  ///< Of a row.
+  int64_t largest_image = 0;                  ///< In tokens.
 };
 
 struct GenerationWorkload {

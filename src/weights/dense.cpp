@@ -9,6 +9,7 @@ namespace onefit {
 void check_dense(const StoredTensor& stored, const NamedTensor& named) {
   require(stored.shape == named.stored_shape(), stored.where(), " has the shape [", join(stored.shape),
           "], but the config calls for [", join(named.stored_shape()), "].");
+  require(!named.shape || stored.is_dense(), stored.where(), " is not contiguous. Save the model as safetensors.");
   const DType wanted = named.tensor.dtype;
   require(stored.dtype && (!is_float(wanted) ? stored.dtype == wanted : is_float(*stored.dtype)), stored.where(),
           " is ", stored.type, "; weights are read from F32, BF16 and F16.");

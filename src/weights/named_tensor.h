@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -35,8 +36,9 @@ struct NamedTensor {
   AxisSharding row_sharding{}, col_sharding{};
   bool has_partial_gradient = false;  ///< Shards that hold the same elements each have a part of their gradient.
   ExpertStack stack = ExpertStack::none;
-  int64_t experts = 0;  ///< Of a stack, on all shards together.
-  int64_t rank = 0;     ///< Of stacked LoRA.
+  int64_t experts = 0;           ///< Of a stack, on all shards together.
+  int64_t rank = 0;              ///< Of stacked LoRA.
+  std::optional<Shape> shape{};  ///< What files have, if it is none of those. See `StoredTensor::region`.
 
   int64_t stacked_matrices() const { return stack == ExpertStack::matrices ? experts : 0; }
   bool is_sharded() const { return !row_sharding.empty() || !col_sharding.empty(); }
@@ -44,14 +46,15 @@ struct NamedTensor {
   int64_t whole_cols() const { return whole_extent(col_sharding, tensor.cols); }
 
   Shape stored_shape() const {
+    if (shape) return *shape;
     if (is_vector) return {whole_cols()};
     if (is_filter) return {whole_rows(), 1, whole_cols()};
     if (stack == ExpertStack::lora_a) return {experts * rank, tensor.cols / rank};
     if (stack == ExpertStack::lora_b) return {tensor.cols / rank, rank * experts};
     const int64_t rows = whole_rows() / std::max<int64_t>(experts, 1);
-    Shape shape = is_transposed ? Shape{whole_cols(), rows} : Shape{rows, whole_cols()};
-    if (stack == ExpertStack::matrices) shape.insert(shape.begin(), experts);
-    return shape;
+    Shape extents = is_transposed ? Shape{whole_cols(), rows} : Shape{rows, whole_cols()};
+    if (stack == ExpertStack::matrices) extents.insert(extents.begin(), experts);
+    return extents;
   }
 
   std::vector<ShardBlock> blocks(int shard) const {

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 from contextlib import ExitStack
@@ -18,7 +19,7 @@ torch.compiler.set_stance("force_eager")  # bitsandbytes would compile a kernel 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "real_model" in item.fixturenames:
+        if {"real_model", "real_vlm"} & set(item.fixturenames):
             item.add_marker("downloads")
 
 
@@ -39,6 +40,14 @@ def tiny_model(tmp_path_factory):
         return folders[key]
 
     return folder_of
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    """The same for `vision.make_model(family)`."""
+    import vision
+
+    return functools.cache(lambda family="qwen3_vl": vision.make_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")
@@ -75,6 +84,12 @@ def devices(device, monkeypatch):
 def real_model():
     files = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]
     return Path(snapshot_download(REAL_MODEL, allow_patterns=files))
+
+
+@pytest.fixture(scope="session")
+def real_vlm():
+    files = {"allow_patterns": ["*.json", "model.safetensors"], "ignore_patterns": "*/*"}
+    return Path(snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", **files))
 
 
 @pytest.fixture(autouse=True)

@@ -28,7 +28,7 @@ def run_example(tmp_path, monkeypatch):
 
 
 def scores(output):
-    return map(int, re.search(r"of 12 new orders: (\d+) before, (\d+) after", output).groups())
+    return map(int, re.search(r"of 12 new \w+: (\d+) before, (\d+) after", output).groups())
 
 
 def test_demo_shows_each_stage_and_saves_an_adapter(run_example, tiny_model, device, tmp_path):
@@ -43,6 +43,18 @@ def test_demo_improves_the_real_model(run_example, real_model, device, tmp_path)
     before, after = scores(
         run_example("demo.py", "--model", real_model, "--device", device, "--output-dir", tmp_path).stdout
     )
+    assert after >= max(9, before + 6)
+
+
+def test_shapes_trains_on_drawn_pictures(run_example, tiny_vlm, device, tmp_path):
+    run_example("shapes.py", "--model", tiny_vlm("smolvlm"), "--device", device, "--steps", 1, "--output-dir", tmp_path)
+    assert any("connector" in name for name in load_file(tmp_path / "adapter_model.safetensors"))
+
+
+@pytest.mark.long
+def test_shapes_improves_the_real_model(run_example, real_vlm, device, tmp_path):
+    done = run_example("shapes.py", "--model", real_vlm, "--device", device, "--output-dir", tmp_path)
+    before, after = scores(done.stdout)
     assert after >= max(9, before + 6)
 
 

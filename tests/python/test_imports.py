@@ -8,8 +8,8 @@ from paths import ROOT
 SOURCE = ROOT / "python"
 # Each imports only from those before it.
 LAYERS = [
-    *("plan", "errors", "console", "files", "missing", "config", "ranks", "models", "export", "data", "inference"),
-    *("judges", "server", "llm", "trainers", "scripts", "cli", "__main__"),
+    *("plan", "errors", "console", "files", "missing", "config", "ranks", "models", "export", "images", "data"),
+    *("inference", "judges", "server", "llm", "trainers", "scripts", "cli", "__main__"),
 ]
 MODULES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path

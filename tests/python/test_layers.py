@@ -44,4 +44,6 @@ def test_a_weight_format_is_known_only_to_weights_and_to_its_ops_and_kernels():
 def test_a_kind_of_sublayer_is_known_only_to_the_list_and_to_families():
     kinds = re.search(r"SublayerKind = std::variant<(.*?)>", (ROOT / "src/model/sublayer.h").read_text())[1].split(", ")
     users = naming(rf"(?-i:\b({'|'.join(kinds)})\b)")
-    assert {path for path in users if not re.match("model/(mixers|ffn|families)/", path)} == {"model/sublayer.h"}
+    assert {path for path in users if not re.match("model/(mixers|ffn|families)/|model/vision/towers", path)} == {
+        "model/sublayer.h"
+    }

@@ -25,7 +25,7 @@ CHAT = [{"role": "user", "content": "Hi"}]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_examples_run(page, tiny_model, tmp_path, monkeypatch, closing, make_sft):
+def test_examples_run(page, tiny_model, tiny_vlm, tmp_path, monkeypatch, closing, make_sft):
     model = tiny_model("qwen3_moe" if page.stem == "experts" else "llama", max_position_embeddings=2048)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.StringIO())
@@ -33,7 +33,7 @@ def test_examples_run(page, tiny_model, tmp_path, monkeypatch, closing, make_sft
     Path("rows.jsonl").write_text(json.dumps({"text": "The sea is wide."}))
     oracle.make_adapter(model, "adapters/sql")
     stand_ins = {
-        r"(HuggingFaceTB|Qwen)/[\w.-]+": str(model),
+        r"(HuggingFaceTB|Qwen)/[\w.-]+": str(tiny_vlm() if page.stem == "vision" else model),
         r'"cuda:': '"cpu:',
         r"port=8000": "port=0",
         r"^onefit serve": "onefit serve --port 0",

@@ -169,8 +169,7 @@ def with_every_expert(family):
     return {name: experts for name in ("num_experts_per_tok", "top_k_experts") if name in settings}
 
 
-def make_model(folder, family, *, layers=2, vocab=VOCAB, dtype=torch.float32, seed=0, **config_overrides):
-    """Saves a model and its tokenizer."""
+def make_config(family, *, layers=2, vocab=VOCAB, **config_overrides):
     model_type, settings = _CONFIGS[family]
     common = {
         "hidden_size": 64,
@@ -183,8 +182,12 @@ def make_model(folder, family, *, layers=2, vocab=VOCAB, dtype=torch.float32, se
         "pad_token_id": PAD_ID,
     }
     fields = common | settings | _layers_of(family, layers, vocab) | config_overrides
-    config = transformers.AutoConfig.for_model(**copy.deepcopy({"model_type": model_type} | fields))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    return transformers.AutoConfig.for_model(**copy.deepcopy({"model_type": model_type} | fields))
+
+
+def make_model(folder, family, *, dtype=torch.float32, seed=0, **options):
+    """Saves a model and its tokenizer."""
+    model = transformers.AutoModelForCausalLM.from_config(make_config(family, **options))
     randomise(model, seed)
     model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)

@@ -43,6 +43,10 @@ class EngineConfig(Options):
     wait_for_memory: float = 0
     find_limits: bool = False  # Adds to the plan the longest row and the most sequences that the budget allows.
     trust_remote_code: bool = False  # No folder's code is ever run: an auto_map must name the built-in classes.
+    limit_mm_per_prompt: dict[str, int] | None = None  # {"image": the most in a row or request}. Loads the tower.
+    mm_processor_kwargs: dict[str, Any] | None = None  # Settings of the image processor, such as max_pixels.
+    allowed_media_domains: list[str] | None = None  # The hosts that a request's images may be fetched from,
+    allowed_local_media_path: str | None = None  # and the folder that they may be read from.
 
     RENAMED: ClassVar[Mapping[str, str]] = {"torch_dtype": "dtype"}
 
@@ -56,6 +60,12 @@ class EngineConfig(Options):
     def speculation(self) -> dict[str, Any]:
         """The fields of `SpeculativeConfig` that are set."""
         return dict(self.speculative_config or {})
+
+    def image_limit(self) -> int | None:
+        limits = self.limit_mm_per_prompt or {}
+        if any(count < 0 or (count > 0 and kind != "image") for kind, count in limits.items()):
+            raise unsupported("limit_mm_per_prompt", limits, 'Only "image" may be above 0, and nothing below.')
+        return limits.get("image")
 
     def named_device(self) -> str | None:
         device = ",".join(self.device) if isinstance(self.device, list) else self.device

@@ -47,7 +47,6 @@ class LLMConfig(EngineConfig):
         | {"attention_backend", "attention_config", "cudagraph_capture_sizes", "max_cudagraph_capture_size"}
     )
     REFUSED: ClassVar[Mapping[str, object]] = {
-        "allowed_local_media_path": "",
         "logprobs_mode": "raw_logprobs",
         **dict.fromkeys(("data_parallel_size", "offload_num_in_group", "offload_prefetch_step"), 1),
         "pipeline_parallel_size": 1,
@@ -56,7 +55,7 @@ class LLMConfig(EngineConfig):
         **dict.fromkeys(("convert", "lora_dtype", "runner", "tokenizer_mode"), "auto"),
         "kv_cache_memory_bytes": None,
         "logits_processors": None,
-        **dict.fromkeys(("allowed_media_domains", "mm_processor_kwargs", "offload_params", "pooler_config")),
+        **dict.fromkeys(("offload_params", "pooler_config")),
         **dict.fromkeys(("chat_template", "profiler_config", "structured_outputs_config")),
     }
 

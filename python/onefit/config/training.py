@@ -83,6 +83,8 @@ class TrainingConfig(EngineConfig):
     hub_strategy: Literal["end", "every_save"] | None = "every_save"
     hub_private_repo: bool | None = None
     hub_revision: str | None = None
+    freeze_vision_tower: bool = False  # With images: neither its weights nor LoRA on them are trained.
+    freeze_multi_modal_projector: bool = False
     hub_token: str | None = field(default=None, repr=False)
 
     RENAMED: ClassVar[Mapping[str, str]] = {"evaluation_strategy": "eval_strategy", "no_cuda": "use_cpu"}

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +22,23 @@ _ROLES = {
     **{"developer": "system", "function": "tool", "model": "assistant"},  # OpenAI's and Gemma's.
 }
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
+IMAGE_KEYS = ("image", "images")
+MEDIA_KEYS = (*IMAGE_KEYS, "video", "videos", "audio", "audios")
+
+
+class ImagePart(dict[str, str]):
+    """A part of a message, as templates know it. Only code that goes on to give the model the image makes one."""
+
+    def __init__(self, source: object) -> None:
+        super().__init__(type="image")
+        self.source = source
+
+    def __eq__(self, other: object) -> bool:
+        """The sides of a pair share their prompt only as far as they share its images."""
+        return isinstance(other, ImagePart) and (self.source is other.source or self.source == other.source)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 def is_conversation(value: object) -> bool:
@@ -40,12 +56,15 @@ def read_messages(name: str, value: Any) -> list[Message]:
     return messages
 
 
-def refuse_media(fields: Mapping[str, Any]) -> None:
+def is_filled(value: object) -> bool:
+    """With media. A flag or a count is metadata, and NaN is pandas' null."""
+    return not (isinstance(value, int | float | None) or (isinstance(value, str | list | tuple) and not value))
+
+
+def refuse_media(fields: Mapping[str, Any], but: Collection[str] = ()) -> None:
     """`fields` are those of a message or a row."""
     for name in MEDIA_KEYS:
-        value = fields.get(name)
-        # A flag or a count is metadata, and NaN is pandas' null.
-        if not (isinstance(value, int | float | None) or (isinstance(value, str | list | tuple) and not value)):
+        if name not in but and is_filled(fields.get(name)):
             raise OnefitError(f"the model is opened for text, and would never see the {name}. Remove or rename {name}.")
 
 
@@ -87,6 +106,11 @@ def _take_out_thinking_parts(message: Message) -> None:
 def _read_content(content: object) -> str | list[dict[str, str]]:
     if not isinstance(content, list):
         return check_text("content", content)
+    if any(isinstance(part, ImagePart) for part in content):
+        return [
+            part if isinstance(part, ImagePart) else {"type": "text", "text": str(_read_content([part]))}
+            for part in content
+        ]
     if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
         raise OnefitError('each part of the content must be {"type": "text", "text": ...}.')
     texts = [check_text("text", part.get("text")) for part in content]
@@ -206,9 +230,18 @@ class Template:
 
     def _with_readable_content(self, messages: list[Message]) -> list[Message]:
         """Even a template that reads parts may take only the first of a system message."""
-        return [
-            message
-            if isinstance(message["content"], str) or (message["role"] in ("user", "assistant") and self._reads_parts)
-            else message | {"content": text_of(message)}
-            for message in messages
-        ]
+
+        def readable(message: Message) -> str | list[dict[str, str]]:
+            content: str | list[dict[str, str]] = message["content"]
+            if not isinstance(content, str):
+                has_image = any(isinstance(part, ImagePart) for part in content)
+                if has_image or (message["role"] in ("user", "assistant") and self._reads_parts):
+                    return content
+            return [{"type": "text", "text": text_of(message)}] if self._needs_parts else text_of(message)
+
+        return [message | {"content": readable(message)} for message in messages]
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some that take images pass over a text that is not in a part."""
+        return "image" in self.source and "only0text" not in self._probe("only0text") and self._reads_parts

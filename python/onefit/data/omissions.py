@@ -40,7 +40,8 @@ class _Marker:
             marked["content"] = self._content(turn, content, message["role"])
         else:
             marked["content"] = [
-                part | {"text": self._content(turn, part["text"], message["role"])} for part in content
+                part | {"text": self._content(turn, part["text"], message["role"])} if "text" in part else part
+                for part in content
             ]
         if message.get("reasoning_content", "").strip():
             reasoning = self._around(message["reasoning_content"], Omission(turn, "reasoning"))

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from onefit.data import conversations
 from onefit.data.chat import is_conversation, read_messages
 from onefit.data.conversations import ConversationWriter, is_weighted, refuse_unused_system
+from onefit.data.image_rows import RowImages
 from onefit.data.records import Record, missing_columns
 from onefit.data.streams import in_batches
 from onefit.data.template_inputs import text_of
 from onefit.data.tokenizing import Ids, Text, TextEncoder
 from onefit.errors import OnefitError, blame
+from onefit.images.placing import RowPlacement
 from onefit.models.tokenizer import Tokenizer, check_text, require, shared_prefix, token_ids
 
 _SIDES = ("chosen", "rejected")
@@ -48,7 +50,14 @@ class RankedPair(NamedTuple):
 class _PreferenceEncoder:
     """The engine cuts a prompt with a completion to `limit` tokens."""
 
-    def __init__(self, tokenizer: "Tokenizer | None", limit: int | None = None, keep_end: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: "Tokenizer | None",
+        limit: int | None = None,
+        keep_end: bool = False,
+        images: RowImages | None = None,
+    ) -> None:
+        self._images = images
         self.writer = ConversationWriter(tokenizer)
         self._encoder = TextEncoder(tokenizer, limit, keep_end)
 
@@ -114,8 +123,25 @@ class _PreferenceEncoder:
 
 class PairEncoder(_PreferenceEncoder):
     def encode(self, records: Iterable[Record]) -> Iterator[Pair]:
-        for item in self._tokenize(self._read(record, _SIDES) for record in records):
-            yield self._pair_of(item) if isinstance(item, list) else Pair(*item)
+        to_tokenize, to_place = itertools.tee(map(self._read_with_images, records))
+        for item, (_, placement) in zip(self._tokenize(item for item, _ in to_tokenize), to_place, strict=True):
+            pair = self._pair_of(item) if isinstance(item, list) else Pair(*item)
+            if self._images and placement:
+                limit, following = self._images.cut_at(self._encoder.limit), max(map(len, pair[1:]))
+                (prompt,) = placement.within(limit, self._encoder.keep_end, pair.prompt, following=following)
+                pair = pair._replace(prompt=prompt)
+            yield pair
+
+    def _read_with_images(self, record: Record) -> tuple[_Given | _Texts, RowPlacement | None]:
+        if self._images is None:
+            return self._read(record, _SIDES), None
+        with blame(record.where):
+            row, placement = self._images.take(record.where, record.columns, ["prompt"])
+        item = self._read(Record(record.where, row), _SIDES)
+        with blame(record.where):
+            if placement and isinstance(item, list):
+                item = [text.with_images(placement) for text in item]
+            return item, placement
 
     def _pair_of(self, encoded: list[Ids]) -> Pair:
         return Pair(*self._split(*encoded))

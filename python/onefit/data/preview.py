@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from onefit import _core
 from onefit.console import printable
+from onefit.data.image_rows import RowImages
 from onefit.data.sft import NO_LABEL
 from onefit.models.tokenizer import Tokenizer
 
@@ -15,21 +16,49 @@ class Span(NamedTuple):
     labelled: bool
 
 
+class ShownImage(NamedTuple):
+    width: int
+    height: int
+    tokens: int
+    thumbnail: str  # A data URL.
+
+
 @dataclass(frozen=True)
 class Preview:
     rows: int
     cut: int
     dropped: int
     first: list[list[Span]]  # The first example: a row, the two sides of a pair, or a prompt.
+    images: tuple[ShownImage, ...] = ()  # Its own. Its text has the image token once for each tile of them.
 
     @classmethod
-    def from_core(cls, data: _core.DataPreview, tokenizer: "Tokenizer | None") -> Self:
-        return cls(data.rows, data.cut, data.dropped, [_spans(row, tokenizer) for row in data.first])
+    def from_core(cls, data: _core.DataPreview, tokenizer: "Tokenizer | None", images: RowImages | None = None) -> Self:
+        rows, shown = data.first, []
+        if images:
+            known = {id(each): each for each in map(images.by_id.get, rows[0].input_ids) if each}.values()
+            shown = [
+                ShownImage(*picture.size, size.tiles * size.tokens, picture.thumbnail()) for picture, size, _ in known
+            ]
+            rows = [_shortened(row, images.processor.token_id) for row in rows]
+        return cls(data.rows, data.cut, data.dropped, [_spans(row, tokenizer) for row in rows], tuple(shown))
 
     def __str__(self) -> str:
         rows = ("".join(f"⟦{text}⟧" if labelled else text for text, labelled in spans) for spans in self.first)
         counts = f"train_dataset: {self.rows:,} rows, of which {self.cut:,} were cut and {self.dropped:,} dropped."
-        return printable("\n\n".join([f"{counts}\nThe first example, with its labelled tokens in ⟦ ⟧:", *rows]))
+        images = (
+            f"An image of {each.width} x {each.height} pixels takes {each.tokens} tokens." for each in self.images
+        )
+        return printable(
+            "\n\n".join([f"{counts}\nThe first example, with its labelled tokens in ⟦ ⟧:", *rows, *images])
+        )
+
+
+def _shortened(row: _core.Row, image_token: int) -> _core.Row:
+    ids, labels = row.input_ids, row.labels or row.input_ids
+    kept = [index for index, token in enumerate(ids) if token >= 0 or index == 0 or ids[index - 1] != token]
+    return _core.Row(
+        [image_token if ids[index] < 0 else ids[index] for index in kept], [labels[index] for index in kept]
+    )
 
 
 def _spans(row: _core.Row, tokenizer: "Tokenizer | None") -> list[Span]:

@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onefit import _core
-from onefit.data.chat import Message, is_conversation, read_messages
+from onefit.data.chat import IMAGE_KEYS, Message, is_conversation, read_messages
 from onefit.data.conversations import ConversationWriter, system_turn
+from onefit.data.image_parts import mark_images
+from onefit.data.image_rows import RowImages, with_opened_images
 from onefit.data.records import Data, Record, missing_columns
 from onefit.data.streams import index_records
 from onefit.data.template_inputs import text_of
 from onefit.data.tokenizing import Text, TextEncoder
 from onefit.data.turn_layout import CALL, RESULT
 from onefit.errors import OnefitError, blame
+from onefit.images.placing import RowPlacement
 from onefit.models.tokenizer import Tokenizer, check_text, token_ids
 
 Amend = Callable[[Mapping[str, Any]], Mapping[str, Any]]  # The columns that the policy gets in place of a row's own.
@@ -53,8 +56,10 @@ class Prompts:
         template_variables: Mapping[str, Any],
         limit: int | None = None,
         amend: Amend | None = None,
+        images: RowImages | None = None,
     ) -> None:
-        self._records = index_records(name, data, ["prompt"])
+        self._records = index_records(name, data, ["prompt", *(IMAGE_KEYS if images else ())])
+        self._images = images
         self._tokenizer = tokenizer
         self._has_tools = bool(template_variables.get("tools"))
         self.writer = ConversationWriter(tokenizer, template_variables)
@@ -95,7 +100,8 @@ class Prompts:
         return Record(record.where, {**record.columns, **self._amendments[index]}) if self._amendments else record
 
     def row(self, index: int) -> Mapping[str, Any]:
-        return self._record(index).columns
+        columns = self._record(index).columns
+        return with_opened_images(columns) if self._images else columns
 
     def given_row(self, index: int) -> Mapping[str, Any]:
         """As the data set has it."""
@@ -111,6 +117,14 @@ class Prompts:
         ]
 
     def _encode(self, record: Record) -> list[int]:
+        if self._images is None:
+            return self._tokenize(record, None)
+        with blame(record.where):
+            row, placement = self._images.take(record.where, record.columns, ["prompt"])
+        ids = self._tokenize(Record(record.where, row), placement)
+        return placement.within(self._encoder.limit, True, ids)[0] if placement else ids
+
+    def _tokenize(self, record: Record, placement: RowPlacement | None) -> list[int]:
         with blame(record.where):
             prompt = record.columns.get("prompt")
             if prompt is None:
@@ -124,7 +138,7 @@ class Prompts:
                 text = Text(check_text("prompt", prompt))
             else:
                 return token_ids("a prompt that is neither text nor messages", prompt)
-            return self._encoder.cut(self._encoder.encode([text])[0].ids)
+            return self._encoder.cut(self._encoder.encode([text.with_images(placement) if placement else text])[0].ids)
 
 
 def _sample(row: Mapping[str, Any], text: str, ids: list[int]) -> Sample:
@@ -135,4 +149,7 @@ def as_text(value: Any) -> str:
     """A prompt or a completion for a judge or a person to read. Messages take the form that TRL gives to judges."""
     if not is_conversation(value):
         return str(value)
-    return "".join(f"{each['role'].capitalize()}: {text_of(each)}\n\n" for each in read_messages("messages", value))
+    return "".join(
+        f"{each['role'].capitalize()}: {text_of(each)}\n\n"
+        for each in read_messages("messages", mark_images(value, None))
+    )

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeAlias
 
-from onefit.data.chat import refuse_media
+from onefit.data.chat import IMAGE_KEYS, refuse_media
 from onefit.errors import OnefitError, blame
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -52,7 +52,10 @@ def is_stream(data: object) -> bool:
 
 
 def read_records(name: str, data: Data | None, known: Collection[str]) -> Iterator[Record]:
-    """`name` is the argument that the data came in. A file may spell the `known` columns in any letter case."""
+    """`name` is the argument that the data came in. A file may spell the `known` columns in any letter case.
+
+    Columns of images are refused unless they are known.
+    """
     if isinstance(data, str | os.PathLike):
         name, rows = os.fspath(data), _respelt(_read_file(Path(os.path.expanduser(data))), known)
     elif isinstance(data, Mapping):
@@ -76,7 +79,7 @@ def read_records(name: str, data: Data | None, known: Collection[str]) -> Iterat
         is_empty = False
         record = Record(f"{name}, {place}", columns)
         with blame(record.where):
-            refuse_media(columns)
+            refuse_media(columns, but=[name for name in IMAGE_KEYS if name in known])
         yield record
     if is_empty:
         raise OnefitError(f"{name} has no rows.")
@@ -100,9 +103,21 @@ def _respelt(rows: _Rows, known: Collection[str]) -> _Rows:
 def _numbered(rows: Iterable[Any], first: int = 0) -> _Rows:
     features = getattr(rows, "features", None) or {}
     chat_features = {name: features[name] for name in _CHAT_COLUMNS if name in features}
-    for index, row in enumerate(rows, first):
+    for index, row in enumerate(_undecoded(rows, features), first):
         chats = {name: _unpadded(row[name], feature) for name, feature in chat_features.items() if name in row}
         yield f"row {index}", {**row, **chats} if chats else row
+
+
+def _undecoded(rows: Any, features: Mapping[str, Any]) -> Iterable[Any]:
+    """A data set that gives its images as their files, which are far smaller."""
+    if any(name in features for name in IMAGE_KEYS) and hasattr(rows, "with_format"):
+        rows = rows.with_format(None)  # A copy.
+        for name in features.keys() & IMAGE_KEYS:
+            image = getattr(feature := rows.info.features[name], "feature", feature)
+            if hasattr(image, "decode"):
+                image.decode = False
+    undecoded: Iterable[Any] = rows
+    return undecoded
 
 
 def _unpadded(value: Any, feature: Any) -> Any:

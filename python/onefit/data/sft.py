@@ -7,12 +7,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from onefit.data import conversations
-from onefit.data.chat import is_conversation, read_messages
+from onefit.data.chat import IMAGE_KEYS, is_conversation, read_messages
 from onefit.data.conversations import ConversationWriter, refuse_unused_system
+from onefit.data.image_rows import RowImages
 from onefit.data.records import Record, missing_columns
 from onefit.data.streams import in_batches
 from onefit.data.tokenizing import Text, TextEncoder, Tokens
 from onefit.errors import OnefitError, blame
+from onefit.images.placing import RowPlacement
 from onefit.models.tokenizer import Tokenizer, check_text, shared_prefix, token_ids
 
 NO_LABEL = -100
@@ -34,6 +36,7 @@ class RowEncoder:
     leftovers: Collection[str] = ()  # Columns that do not count in a row that has the text column.
     limit: int | None = None  # The engine cuts rows to so many tokens,
     keep_end: bool = False  # at this side.
+    images: RowImages | None = None
 
     @cached_property
     def writer(self) -> ConversationWriter:
@@ -41,11 +44,12 @@ class RowEncoder:
 
     def columns(self) -> list[str]:
         """Those that are read."""
-        return [self.text_column, *FORM_COLUMNS, *conversations.COLUMNS, "input_ids", "labels"]
+        images = IMAGE_KEYS if self.images else ()
+        return [self.text_column, *FORM_COLUMNS, *conversations.COLUMNS, "input_ids", "labels", *images]
 
     def encode(self, records: Iterable[Record]) -> Iterator[Row]:
         encoder = TextEncoder(self.tokenizer, self.limit, self.keep_end)
-        for batch in in_batches(map(self._read, records), _size, encoder.budget):
+        for batch in in_batches(map(self._read_with_images, records), _size, encoder.budget):
             texts = [item for item in batch if isinstance(item, Text)]
             wholes = iter(encoder.encode(texts))
             prompts = iter(
@@ -55,7 +59,26 @@ class RowEncoder:
                 if isinstance(item, Row):
                     yield item
                 else:
-                    yield _label(item, next(wholes), None if item.prompt is None else next(prompts), encoder)
+                    row = _label(item, next(wholes), None if item.prompt is None else next(prompts), encoder)
+                    yield self._expand(row, item.images) if item.images else row
+
+    def _read_with_images(self, record: Record) -> Row | Text:
+        if self.images is None:
+            return self._read(record)
+        with blame(record.where):
+            columns = ("prompt", self.text_column, "messages", "conversations")
+            row, placement = self.images.take(record.where, record.columns, columns)
+        item = self._read(Record(record.where, row))
+        if placement is None:
+            return item
+        if isinstance(item, Row):
+            return self._expand(item, placement)
+        with blame(record.where):
+            return item.with_images(placement)
+
+    def _expand(self, row: Row, placement: RowPlacement) -> Row:
+        assert self.images
+        return Row(*placement.within(self.images.cut_at(self.limit), self.keep_end, *row))
 
     def _read(self, record: Record) -> Row | Text:
         row = {name: value for name, value in record.columns.items() if value is not None}

@@ -7,6 +7,7 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from onefit.data.records import Data, Record, read_records
@@ -52,28 +53,48 @@ class StreamHead:
         return itertools.islice(self._stream, self._rows)
 
 
-class SpooledRecords:
-    """Records in a temporary file, to be had by their index."""
+class Spool:
+    """Runs of bytes in a temporary file, to be had by their index."""
 
-    def __init__(self, records: Iterable[Record]) -> None:
+    def __init__(self) -> None:
         self._starts = array("q", [0])
-        try:
+        with _blaming_folder():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-            for record in records:
-                self._starts.append(self._starts[-1] + self._file.write(pickle.dumps(record)))
+        weakref.finalize(self, self._file.close)
+
+    def add(self, content: bytes) -> int:
+        with _blaming_folder():
+            self._starts.append(self._starts[-1] + self._file.write(content))
             self._file.flush()
-        except OSError as error:
-            raise OnefitError(
-                f"Cannot keep the rows in a temporary file: {error}. Set TMPDIR to another folder."
-            ) from None
+        return len(self) - 1
 
     def __len__(self) -> int:
         return len(self._starts) - 1
 
-    def __getitem__(self, index: int) -> Record:
+    def __getitem__(self, index: int) -> bytes:
         start, end = self._starts[index], self._starts[index + 1]
-        record: Record = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        return os.pread(self._file.fileno(), end - start, start)
+
+
+@contextmanager
+def _blaming_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OnefitError(f"Cannot keep the rows in a temporary file: {error}. Set TMPDIR to another folder.") from None
+
+
+class SpooledRecords:
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._spool = Spool()
+        for record in records:
+            self._spool.add(pickle.dumps(record))
+
+    def __len__(self) -> int:
+        return len(self._spool)
+
+    def __getitem__(self, index: int) -> Record:
+        record: Record = pickle.loads(self._spool[index])
         return record
 
 

@@ -22,7 +22,7 @@ _NO_RESULTS_ID = "call7f3a9c1e"
 def text_of(message: Message) -> str:
     """Parts are joined as vLLM joins them."""
     content = message["content"]
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)
 
 
 def adapt_messages(source: str, messages: list[Message]) -> list[Message]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeAlias
 
 from onefit.data.chat import Span
+from onefit.images.placing import RowPlacement
 from onefit.models.tokenizer import Tokenizer, encode, ended, require
 
 Ids: TypeAlias = "array[int]"
@@ -26,6 +27,15 @@ class Text(NamedTuple):
     prompt: str | None = None  # Tokens that it shares with `text` stay out of the loss.
     spans: list[Span] | None = None  # If given, so do the tokens that touch none of these.
     end: str = ""  # Follows `text`. It is kept apart so that a huge row is not copied.
+    images: RowPlacement | None = None  # Those that it has a token for.
+
+    def with_images(self, images: RowPlacement) -> Self:
+        return self._replace(
+            text=images.write(self.text),
+            prompt=self.prompt and images.write(self.prompt, is_whole=False),
+            spans=self.spans and [(images.moved(self.text, a), images.moved(self.text, b)) for a, b in self.spans],
+            images=images,
+        )
 
     @classmethod
     def plain(cls, tokenizer: "Tokenizer | None", text: str, prompt: str | None = None) -> Self:

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 from onefit import _core
 from onefit.config.options import unsupported
 from onefit.config.sampling import SamplingParams
-from onefit.errors import OnefitError
+from onefit.errors import OnefitError, blame
 from onefit.files import StrPath
+from onefit.images.requests import TEXT_ONLY, PromptImages, RequestImages
 from onefit.inference.adapter_chat import read_adapter_chat
 from onefit.inference.outputs import RequestState
 from onefit.inference.prompt_length import LengthCheck
@@ -73,8 +74,9 @@ class InputProcessor:
         defaults: Callable[[], SamplingParams],
         *,
         templated: bool = False,
+        sources: Sequence[Sequence[object]] = (),
     ) -> list[RequestState]:
-        """A chat template writes its own special tokens."""
+        """A chat template writes its own special tokens. `sources` are those of each prompt's images."""
         sampling = defaults() if sampling is None else sampling
         each_sampling = one_each("sampling_params", SamplingParams, sampling, len(prompts))
         each_adapter = one_each("lora_request", LoRARequest, adapters, len(prompts))
@@ -84,15 +86,31 @@ class InputProcessor:
         }
         tokenizer = self.engine.tokenizer
         self._refuse_long_texts(prompts)
-        encoded = iter(encode(tokenizer, [text or "" for text, ids in prompts if ids is None], templated=templated))
-        states = []
-        for (text, ids), given, request in zip(prompts, each_sampling, each_adapter, strict=True):
+        each_images, texts = [], []
+        for index, ((text, ids), own) in enumerate(zip(prompts, sources or [()] * len(prompts), strict=True)):
+            with blame(f"Prompt {index}"):
+                each_images.append(self.open_images(own, prepares_now=False))
+                texts += [each_images[-1].write(text or "")] if ids is None else []
+        encoded = iter(encode(tokenizer, texts, templated=templated))
+        states: list[RequestState] = []
+        for (text, ids), given, request, images in zip(prompts, each_sampling, each_adapter, each_images, strict=True):
             params, adapter = given or defaults(), None
             if request:
                 adapter, chat = opened[request]
                 params = chat.ending(params, tokenizer)
-            states.append(RequestState(text, next(encoded) if ids is None else ids, params, tokenizer, adapter))
+            with blame(f"Prompt {len(states)}"):
+                expanded = images.expand(next(encoded) if ids is None else ids)
+            states.append(RequestState(text, expanded, params, tokenizer, adapter, images.tiles))
         return states
+
+    def open_images(self, sources: Sequence[object], *, prepares_now: bool) -> PromptImages:
+        if not sources:
+            return PromptImages()
+        if self.engine.images is None:
+            raise OnefitError(TEXT_ONLY)
+        length = self.engine.core.plan().settings["max_model_len"]
+        images: RequestImages = self.engine.images
+        return images.open(sources, length, prepares_now=prepares_now)
 
     def _refuse_long_texts(self, prompts: list[_Prompt]) -> None:
         """Before they are tokenised. The engine checks the exact length."""

@@ -1,5 +1,6 @@
 """vLLM's output classes, made from the engine's results."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from onefit import _core
@@ -53,6 +54,7 @@ class RequestState:
     params: SamplingParams
     tokenizer: "Tokenizer | None"
     adapter: _core.Adapter | None
+    images: Sequence[_core.Image] = ()
 
     def output(self, request_id: str, result: _core.Result) -> RequestOutput:
         prompt_logprobs = None

@@ -48,6 +48,10 @@ def _open(name: StrPath, options: dict[str, Any], *, is_classifier: bool) -> Mod
     return PeftModel(opened, source.with_weights())
 
 
+class AutoModelForImageTextToText(AutoModelForCausalLM):
+    """The same handle. The data and the options decide whether the vision tower is loaded."""
+
+
 class AutoPeftModelForCausalLM:
     @staticmethod
     def from_pretrained(

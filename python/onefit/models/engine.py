@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from onefit import _core
 from onefit.console import log, progress_bar
@@ -36,6 +36,7 @@ class Engine:
         self.tokenizer = tokenizer
         self.trained = False  # Whether the weights may differ from the files that they came from.
         self.training = False
+        self.images: Any = None  # Its `RequestImages`, if it has loaded the vision tower.
         self.server: Frontend | None = None
         self._knows_token_bytes = False
         self._adapters: dict[Path, tuple[object, _core.Adapter]] = {}

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -26,6 +26,7 @@ from onefit.models.hub import Source, read_json_object
 from onefit.models.hub_upload import HubUploader
 from onefit.models.remote_code import check_model_code, check_tokenizer_code
 from onefit.models.tokenizer import Tokenizer, find_tokenizer
+from onefit.models.towers import has_tower
 from onefit.ranks import count_replicas, place
 from onefit.ranks.launchers import find_launch
 
@@ -284,8 +285,17 @@ class Model:
         config = EngineConfig(device=self._options.device() or "cpu", max_model_len=2, max_num_seqs=1)
         tokenizer = self.find_tokenizer()
         # Not placed: an engine that only writes a model takes none of a launcher's ranks.
-        with closing(_core.Engine(self._model_options(config, tokenizer), config.engine_options(None))) as core:
+        model, options, core = self._model_options(config, tokenizer), config.engine_options(None), None
+        if has_tower(vars(self.config)) and self._adapts_vision_tower():
+            model.vision = _core.VisionOptions()
+            with suppress(OnefitError):  # Without the tower, a line names the tensors that the save leaves out.
+                core = _core.Engine(model, options)
+            model.vision = None
+        with closing(core or _core.Engine(model, options)) as core:
             return Engine(core, tokenizer).save(folder, merged=self._merged)
+
+    def _adapts_vision_tower(self) -> bool:
+        return False
 
     def find_tokenizer(self) -> "Tokenizer | None":
         return find_tokenizer(*self._folders())

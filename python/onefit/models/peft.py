@@ -2,6 +2,8 @@
 
 import copy
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -17,6 +19,8 @@ from onefit.models import torch_files
 from onefit.models.engine import Engine
 from onefit.models.hub import Source, read_json_object
 from onefit.models.model import Model, ModelLike, check_handle
+
+_VISION_TOWER = re.compile(r"\.(connector|embed_vision|multi_modal_projector|vision_model|vision_tower|visual)\.")
 
 
 class PeftModel(Model):
@@ -120,6 +124,17 @@ class PeftModel(Model):
     def begin_training(self, engine: Engine) -> None:
         super().begin_training(engine)
         self._base._adapted = True
+
+    def _adapts_vision_tower(self) -> bool:
+        if not isinstance(self._adapter, Path):
+            return False
+        from safetensors import safe_open
+
+        names = [entry.name for entry in torch_files.index_adapter(self._adapter)]
+        # The engine reports a file that is missing or damaged.
+        with suppress(Exception), safe_open(self._adapter / "adapter_model.safetensors", "numpy") as file:
+            names = file.keys()
+        return any(_VISION_TOWER.search(name) for name in names)
 
     def _folders(self) -> list[Path]:
         return ([self._adapter.resolve()] if isinstance(self._adapter, Path) else []) + super()._folders()

@@ -206,6 +206,10 @@ def _read_turn(message: Json, results: list[Json], rest: Json, tool_names: dict[
         match role, block:
             case _, {"type": "text", "text": str(text)}:
                 rest["content"].append({"type": "text", "text": text})
+            case "user", {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+                rest["content"].append({"type": "image_url", "image_url": f"data:;base64,{data}"})
+            case "user", {"type": "image", "source": {"type": "url", "url": str(url)}}:
+                rest["content"].append({"type": "image_url", "image_url": url})
             case "assistant", {"type": "thinking", "thinking": str(text)}:
                 rest["reasoning_content"] = rest.get("reasoning_content", "") + text
             case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
@@ -217,7 +221,9 @@ def _read_turn(message: Json, results: list[Json], rest: Json, tool_names: dict[
                 content = _text_parts(block.get("content") or "")
                 results.append(result | {"content": content, "is_error": block.get("is_error")})
             case _:
-                raise _unreadable(block, "text, an assistant's thinking and tool_use, or a user's tool_result")
+                raise _unreadable(
+                    block, "text, an assistant's thinking and tool_use, or a user's image and tool_result"
+                )
 
 
 class MessagesWriter(BlockWriter):

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,9 @@ from onefit import _core
 from onefit.config.sampling import SamplingParams
 from onefit.config.server import ServerConfig
 from onefit.data.chat import Template, read_messages
+from onefit.data.image_parts import mark_images, sources_in
 from onefit.errors import OnefitError, blame
+from onefit.images.requests import PromptImages
 from onefit.inference.inputs import InputProcessor, read_prompt
 from onefit.models.tokenizer import check_text, require
 from onefit.server.choices import ChatChoice, Choice, Json, TextChoice, Vocabulary
@@ -107,8 +109,10 @@ class RequestProcessor:
             raise OnefitError("top_logprobs needs logprobs to be true.")
         adapter = self._registry.adapter(body.model)
         template = self._chat_template(body, adapter)
-        text = _render(body, template)
-        ids = self._encoder.prompt(text, add_special_tokens=body.add_special_tokens)
+        text, images = self._render(body, template)
+        ids = self._encoder.checked(
+            images.expand(self._encoder.prompt(text, add_special_tokens=body.add_special_tokens))
+        )
 
         params = body.sampling(
             self._defaults,
@@ -128,6 +132,7 @@ class RequestProcessor:
             [ids],
             lambda _, index: ChatChoice(self._vocabulary, params, ids, is_first=index == 0, **options),
             plan,
+            images.tiles,
         )
         if body.return_token_ids:
             generation.prompt_fields["prompt_token_ids"] = ids
@@ -138,8 +143,8 @@ class RequestProcessor:
     def count_tokens(self, fields: Json) -> int:
         """Of a chat request's prompt."""
         body = ChatRequest(**fields)
-        text = _render(body, self._chat_template(body, self._registry.adapter(body.model)))
-        return len(self._encoder.any_text(text, add_special_tokens=body.add_special_tokens))
+        text, images = self._render(body, self._chat_template(body, self._registry.adapter(body.model)))
+        return len(images.expand(self._encoder.any_text(text, add_special_tokens=body.add_special_tokens)))
 
     def tokenizer_info(self) -> Json:
         tokenizer = require(self._engine.tokenizer)
@@ -156,11 +161,11 @@ class RequestProcessor:
         if (body.prompt is None) == (body.messages is None):
             raise OnefitError("Give either prompt or messages.")
         if body.prompt is None:
-            text = _render(body, self._chat_template(body, adapter))
+            text, images = self._render(body, self._chat_template(body, adapter))
         else:
-            text = check_text("prompt", body.prompt)
+            text, images = check_text("prompt", body.prompt), PromptImages()
         adds = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
-        ids = self._encoder.any_text(text, add_special_tokens=adds)
+        ids = images.expand(self._encoder.any_text(text, add_special_tokens=adds))
         pieces = require(self._engine.tokenizer).convert_ids_to_tokens(ids) if body.return_token_strs else None
         return {"count": len(ids), "max_model_len": self._registry.max_model_len, "tokens": ids, "token_strs": pieces}
 
@@ -213,6 +218,7 @@ class RequestProcessor:
         prompts: list[list[int]],
         make_choice: Callable[[int, int], Choice],
         plan: ReplyPlan | None = None,
+        images: Sequence[_core.Image] = (),
     ) -> GenerationRequest:
         """`make_choice` gets the index of the prompt, and that of its completion."""
         max_new_tokens = check_logprobs(params, prompts, self._registry.max_model_len, streams=body.stream)
@@ -225,14 +231,19 @@ class RequestProcessor:
             constraint = core_params.constraint = TimedConstraint(compiled, len(engine.token_bytes))
         if plan and plan.budget:
             core_params.constraint = functools.partial(plan.budget.start, constraint)
-        requests = [_core.Request(ids, core_params, adapter.weights if adapter else None) for ids in prompts]
+        requests = [_core.Request(ids, core_params, adapter.weights if adapter else None, images) for ids in prompts]
         choices = [make_choice(prompt, index) for prompt in range(len(prompts)) for index in range(body.n)]
         model, prompt_tokens = body.model or self._registry.base_name, sum(map(len, prompts))
         repeats_prompt = params.prompt_logprobs is not None
         return GenerationRequest(model, body, requests, choices, prompt_tokens, repeats_prompt, max_new_tokens)
 
-
-def _render(conversation: Conversation, template: Template) -> str:
-    messages = read_messages("messages", conversation.messages)
-    check_shape({"messages": messages})  # Again, since the arguments of calls came as text.
-    return template.render(arranged(messages, template))
+    def _render(self, conversation: Conversation, template: Template) -> tuple[str, PromptImages]:
+        messages = read_messages("messages", mark_images(conversation.messages))
+        check_shape({"messages": messages})  # Again, since the arguments of calls came as text.
+        ordered = arranged(messages, template)
+        text, sources = template.render(ordered), sources_in(ordered)
+        with blame("messages"):
+            if len(sources) != len(sources_in(messages)):
+                raise OnefitError("a system turn cannot hold an image.")
+            images = self._inputs.open_images(sources, prepares_now=True)
+            return images.write(text), images

@@ -129,7 +129,7 @@ def _add_item(messages: list[Json], item: Json, tool_names: dict[str, str]) -> N
         case {"type": "message", "role": "assistant", "content": content}:
             reply()["content"] += _text_parts(content)
         case {"type": "message", "role": "user" | "system" | "developer" as role, "content": content}:
-            messages.append({"role": role, "content": _text_parts(content)})
+            messages.append({"role": role, "content": _text_parts(content, takes_images=role == "user")})
         case {"type": "reasoning"}:
             if parts := _text_parts(item.get("content") or item.get("summary") or []):
                 text = "".join(part["text"] for part in parts)
@@ -150,7 +150,7 @@ def _add_item(messages: list[Json], item: Json, tool_names: dict[str, str]) -> N
             )
 
 
-def _text_parts(content: object) -> list[Json]:
+def _text_parts(content: object, *, takes_images: bool = False) -> list[Json]:
     parts = []
     for part in content if isinstance(content, list) else [{"type": "input_text", "text": content}]:
         match part:
@@ -159,8 +159,12 @@ def _text_parts(content: object) -> list[Json]:
                 "refusal": str(text),
             }:
                 parts.append({"type": "text", "text": text})
+            case {"type": "input_image", "image_url": str(url)} if takes_images:
+                parts.append({"type": "image_url", "image_url": url})
             case _:
-                raise OnefitError("content must be a string, or parts of type input_text or output_text.")
+                raise OnefitError(
+                    "content must be a string, or parts of type input_text or output_text, or a user's input_image."
+                )
     return parts
 
 

@@ -44,5 +44,6 @@ class DPOTrainer(PreferenceTrainer[DPOConfig]):
             loss_weights=config.loss_weights or [],
             precompute_ref_log_probs=self._precomputes(config.precompute_ref_log_probs),
         )
-        encoder = PairEncoder(self.processing_class, config.max_length, config.truncation_mode == "keep_end")
+        keep_end = config.truncation_mode == "keep_end"
+        encoder = PairEncoder(self.processing_class, config.max_length, keep_end, self._open_images())
         self._plan(_core.Trainer.dpo, dpo, encoder)

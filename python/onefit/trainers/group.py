@@ -16,6 +16,8 @@ Config = TypeVar("Config", bound=GroupConfig)
 
 
 class GroupTrainer(OnlineTrainer[Config]):
+    TAKES_IMAGES = True
+
     def _plan(
         self,
         factory: Callable[..., _core.Trainer],
@@ -29,7 +31,7 @@ class GroupTrainer(OnlineTrainer[Config]):
         self._reader: ReplyReader | None = None
 
         prompts, eval_prompts = self._prompt_ids()
-        placement = self.model.core_options(config, self.processing_class)
+        placement = self._core_options()
         earlier = self.model.trained_core()
         steps = config.rollout_steps(self.model.count_replicas(placement[1]))
         options = self._online_options(struct, steps_per_generation=steps, **overrides)

@@ -5,7 +5,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from onefit import _core
 from onefit.config.online import OnlineConfig
@@ -26,6 +26,8 @@ Config = TypeVar("Config", bound=OnlineConfig)
 
 
 class OnlineTrainer(Trainer[Config]):
+    TAKES_IMAGES: ClassVar[bool] = False
+
     @functools.cached_property
     def _async_runner(self) -> AsyncRunner:
         return AsyncRunner()
@@ -43,6 +45,8 @@ class OnlineTrainer(Trainer[Config]):
 
         `shuffle` is for a stream, and `given_rollouts` may bring further arguments for the reward functions.
         """
+        if self.TAKES_IMAGES and not given_rollouts:
+            self._open_images()
         weights = self.args.reward_weights
         self._reward_weights = [*weights, *[1.0] * len(added_rewards)] if weights else []
         self._latest = CompletionTable([], {})
@@ -103,7 +107,9 @@ class OnlineTrainer(Trainer[Config]):
         )
 
     def _read(self, name: str, data: Data | None, amend: Amend | None = None) -> Prompts:
-        return Prompts(name, data, self.processing_class, self._template_variables, self.args.prompt_limit(), amend)
+        return Prompts(
+            name, data, self.processing_class, self._template_variables, self.args.prompt_limit(), amend, self._images
+        )
 
     def _new_tokens(self, prompt_tokens: int) -> int:
         """The most that may follow such a prompt."""

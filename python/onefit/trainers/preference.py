@@ -6,6 +6,7 @@ from typing import TypeVar
 from onefit import _core
 from onefit.config.options import unsupported
 from onefit.config.training import TrainingConfig
+from onefit.data.chat import IMAGE_KEYS
 from onefit.data.preference import PAIR_COLUMNS, Pair, PairEncoder, Unpaired, UnpairedEncoder
 from onefit.data.records import Data, read_records
 from onefit.data.streams import feed
@@ -33,10 +34,10 @@ class PreferenceTrainer(Trainer[Config]):
         columns: Collection[str] = PAIR_COLUMNS,
     ) -> None:
         """The last step of a subclass's constructor."""
-        self._encoder, self._columns = encoder, columns
+        self._encoder, self._columns = encoder, [*columns, *(IMAGE_KEYS if self._images else ())]
         examples = feed(self._examples("train_dataset", self.train_dataset), _tokens, _to_core)
         eval_examples = self._planned_eval(self._eval_examples)
-        placement = self.model.core_options(self.args, self.processing_class)
+        placement = self._core_options()
         earlier = self.model.trained_core()
         with stopping_at_end_of_turn(examples, encoder.writer, placement[0], trains_end=True) as examples:
             core = factory(*placement, self._train_options(), options, examples, eval_examples, earlier)

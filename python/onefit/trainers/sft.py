@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from onefit import _core
-from onefit.config.options import refuse
+from onefit.config.options import refuse, unsupported
 from onefit.config.sft import SFTConfig
 from onefit.config.training import TrainingConfig
 from onefit.data.records import Data, EvalData, Record, is_stream, read_records
@@ -57,11 +57,14 @@ class SFTTrainer(PredictingTrainer[SFTConfig]):
             ),
             limit=None if packs and config.packing_strategy != "bfd" else config.max_length,
             keep_end=config.truncation_mode == "keep_end",
+            images=self._open_images(),
         )
+        if self._images and packs and config.packing_strategy != "bfd":
+            raise unsupported("packing_strategy", config.packing_strategy, 'It would cut through images. Use "bfd".')
         encoded = self._rows("train_dataset", train_dataset, shuffle=config.shuffle_dataset)
         rows = feed(encoded, lambda row: len(row.input_ids), lambda row: _core.Row(*row))
         eval_rows = self._planned_eval(self._eval_examples)
-        placement = self.model.core_options(config, self.processing_class)
+        placement = self._core_options()
         sft = config.fill(_core.SftOptions(), loss_type="dft" if config.loss_type == "dft" else "nll")
         train = self._train_options()
         train.shuffle |= train.streaming and config.packing  # Or the packs would come longest first.

@@ -68,6 +68,8 @@ void run(const Context& context, const Multiply& op);
 void run(const Context& context, const Dropout& op);
 void run(const Context& context, const DropoutMatMul& op);
 void run(const Context& context, const LoraExpandBackward& op);
+void run(const Context& context, const Clamp& op);
+void run(const Context& context, const ClampBackward& op);
 void run(const Context& context, const MatMul& op);
 void run(const Context& context, const KeepRanks& op);
 void run(const Context& context, const FusedLinear& op);

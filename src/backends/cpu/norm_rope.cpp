@@ -16,7 +16,7 @@ class RowOfHeads {
   RowOfHeads(const NormRope& op, int64_t row)
       : op_(op), heads_(op.rope.heads), row_(row), position_(*op.rope.positions.row<int32_t>(row)) {
     for (int i = 0; i < op.rope.frequencies.cols; ++i) {
-      const float angle = static_cast<float>(position_) * op.rope.frequencies.row<float>()[i];
+      const float angle = rope_angle(op.rope, row, i);
       cos_[i] = op.rope.amplitude * std::cos(angle);
       sin_[i] = op.rope.amplitude * std::sin(angle);
     }

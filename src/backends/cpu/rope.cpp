@@ -12,9 +12,8 @@ VECTORISED void rotate_row(const Rope& op, int64_t row) {
   const int64_t half = op.frequencies.cols;
   std::array<float, kMaxHeadDim / 2> cos;
   std::array<float, kMaxHeadDim / 2> sin;
-  const auto position = static_cast<float>(*op.positions.row<int32_t>(row) * (op.inverse ? -1 : 1));
   for (int i = 0; i < half; ++i) {
-    const float angle = position * op.frequencies.row<float>()[i];
+    const float angle = rope_angle(op, row, i) * (op.inverse ? -1.F : 1.F);
     cos[i] = op.amplitude * std::cos(angle);
     sin[i] = op.amplitude * std::sin(angle);
   }

@@ -31,6 +31,8 @@ void MtpDrafter::run_head(Batch batch, const Tensor& next_tokens, const Tensor& 
   batch.inputs = mtp_inputs(model_, head_, next_tokens, hidden, batch.capacity);
   batch.wanted = batch.adapters = batch.wanted_adapters = batch.final_hidden = {};
   batch.routing = {};
+  batch.rope_positions = {};  // the head takes an image for text
+  batch.images.reset();
   device_.run(Copy{hidden, ForwardPass(head_, batch, false).hidden().data});
 }
 

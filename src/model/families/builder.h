@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/json.h"
+#include "io/tensor_index.h"
 #include "model/spec.h"
 
 namespace onefit {
@@ -69,6 +70,7 @@ struct Wrapper {
   std::array<const Family*, 2> text_families;  ///< The first is the default, and the second is optional.
   bool ties_by_default = false;                ///< Whatever the text family's default is.
   const char* reward_class = nullptr;
+  const char* prefix = kLanguageModelPrefix;
 };
 
 }  // namespace onefit

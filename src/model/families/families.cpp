@@ -16,6 +16,7 @@ extern const Family kGemma2, kGemma3Text, kGemma4Text, kGemma4UnifiedText, kGpt2
     kMistral, kOlmo2, kOlmo3, kOpt, kPhi3, kQwen2, kQwen3, kQwen35Text, kSmolLm3;
 extern const Family kGptOss, kGraniteMoe, kQwen3Moe, kQwen35MoeText;
 extern const Wrapper kGemma3, kGemma4, kGemma4Unified, kMistral3, kQwen35, kQwen35Moe;
+extern const Wrapper kIdefics3, kQwen3Vl, kSmolVlm;
 
 namespace {
 
@@ -25,7 +26,8 @@ constexpr const Family* kFamilies[] = {&kGemma2,     &kGemma3Text,   &kGemma4Tex
                                        &kOpt,        &kPhi3,         &kQwen2,      &kQwen3,
                                        &kQwen35Text, &kSmolLm3,      &kGptOss,     &kGraniteMoe,
                                        &kQwen3Moe,   &kQwen35MoeText};
-constexpr const Wrapper* kWrappers[] = {&kGemma3, &kGemma4, &kGemma4Unified, &kMistral3, &kQwen35, &kQwen35Moe};
+constexpr const Wrapper* kWrappers[] = {&kGemma3,    &kGemma4,   &kGemma4Unified, &kMistral3, &kQwen35,
+                                        &kQwen35Moe, &kIdefics3, &kQwen3Vl,       &kSmolVlm};
 
 /// Fields by which other families and forks change the arithmetic. A config that turns one on is not what it says,
 /// unless its family has a default for it.
@@ -139,7 +141,7 @@ ModelSpec describe_wrapper(const Wrapper& wrapper, const JsonFile& config, Task 
                           "compression_config", "dtype", "torch_dtype", "id2label", "num_labels"}) {
     if (config.has(key)) text[key] = config.object()[key];
   }
-  ModelSpec spec = describe_text_model(family, {origin, text}, task, max_model_len, kLanguageModelPrefix);
+  ModelSpec spec = describe_text_model(family, {origin, text}, task, max_model_len, wrapper.prefix);
   spec.wrapper_config = as_saved(config.object());
   return spec;
 }

@@ -59,4 +59,12 @@ extern const Family kQwen3Moe{
         "intermediate_size": 6144, "moe_intermediate_size": 768, "num_experts": 128, "num_local_experts": null,
         "num_experts_per_tok": 8, "decoder_sparse_step": 1, "router_aux_loss_coef": 0.001})"};
 
+// Text has the same position on all three axes of M-RoPE, which is then plain RoPE.
+extern const Family kQwen3VlText{
+    "qwen3_vl_text", "Qwen3VLText", qwen3,
+    R"({"hidden_act": "silu", "max_position_embeddings": 128000, "num_key_value_heads": 32, "head_dim": 128,
+        "rope_theta": 500000})"};
+
+extern const Wrapper kQwen3Vl{"qwen3_vl", "Qwen3VL", {&kQwen3VlText}};
+
 }  // namespace onefit

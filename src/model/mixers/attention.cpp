@@ -19,9 +19,10 @@ Rope rope_of(const SelfAttention& attention, const Branch& branch, const Tensor&
   if (attention.kv_source) heads.kv = 0;
   const Tensor q = qkv.col_range(0, heads.query_cols());
   const Tensor k = qkv.col_range(q.cols, heads.kv_cols());
-  Rope rope{qkv, q, k, qkv.col_range(q.cols + k.cols, k.cols), branch.batch.positions, {}, heads};
+  const Tensor& positions = branch.batch.rope_positions ? branch.batch.rope_positions : branch.batch.positions;
+  Rope rope{qkv, q, k, qkv.col_range(q.cols + k.cols, k.cols), positions, {}, heads};
   if (const auto& table = attention.rope_table) {
-    rope.frequencies = branch.model.frequencies(*table);
+    rope.frequencies = branch.model.frequencies(*table, positions.cols);
     rope.amplitude = branch.model.spec().rope_tables[*table].amplitude;
   }
   return rope;
@@ -115,7 +116,8 @@ Value& attend(const SelfAttention& self, const Branch& branch, Value& projection
                             kv.col_range(kv_cols, kv_cols),
                             batch.sequences,
                             self.heads,
-                            sinks_of(self, branch)};
+                            sinks_of(self, branch),
+                            self.looks_ahead ? batch.lookahead : Tensor{}};
   device.run(attention);
   out.is_saved = true;
   tape.record(out, {&qkv}, [=, &self, &device, &batch, &qkv, &out] {
@@ -162,7 +164,8 @@ Value& attend_cached(const SelfAttention& self, const Branch& branch, const Tens
   if (prefill > 0) {
     device.run(PagedPrefill{out.data.row_range(decoding, prefill), q.row_range(decoding, prefill), kv.cache,
                             positions.row_range(decoding, prefill), kv.prefill_starts, kv.pages, branch.batch.sequences,
-                            self.heads, sinks_of(self, branch)});
+                            self.heads, sinks_of(self, branch),
+                            self.looks_ahead ? branch.batch.lookahead.row_range(decoding, prefill) : Tensor{}});
   }
   return out;
 }

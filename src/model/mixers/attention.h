@@ -44,6 +44,7 @@ struct SelfAttention {
   bool norms_values = false;        ///< With no weight.
   bool norms_across_heads = false;  ///< QK-norm takes all the queries together, and all the keys.
   bool exports_kv = false;
+  bool looks_ahead = false;  ///< By `Batch::lookahead`, so that the tokens of an image see each other.
   std::optional<size_t> kv_source{};
   QueryTemperature temperature{};
 };

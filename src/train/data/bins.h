@@ -5,15 +5,22 @@
 #include <span>
 #include <vector>
 
+#include "onefit/images.h"
+
 namespace onefit {
 
 /// What something takes of a micro-batch or a pack.
 struct Load {
   int64_t rows = 0;
   int64_t sequences = 0;
+  ImageLoad images{};
 
-  Load operator+(const Load& other) const { return {rows + other.rows, sequences + other.sequences}; }
-  bool is_within(const Load& most) const { return rows <= most.rows && sequences <= most.sequences; }
+  Load operator+(const Load& other) const {
+    return {rows + other.rows, sequences + other.sequences, images + other.images};
+  }
+  bool is_within(const Load& most) const {
+    return rows <= most.rows && sequences <= most.sequences && images.is_within(most.images);
+  }
 };
 
 /// Indices into a list of loads.

@@ -24,13 +24,18 @@ Row joined(Row rest, const Row& row) {
 
 }  // namespace
 
+Tokens without_images(Tokens ids) {
+  std::ranges::replace_if(ids, is_image_id, 0);
+  return ids;
+}
+
 void check_row(const std::string& what, const Row& row, int64_t vocabulary) {
-  check_ids(what, row.input_ids, vocabulary);
+  check_ids(what, without_images(row.input_ids), vocabulary);
   require(row.labels.empty() || row.labels.size() == row.input_ids.size(), what, " has ", row.input_ids.size(),
           " input_ids but ", row.labels.size(), " labels; give one label for each id.");
   for (const int32_t label : row.labels) {
-    require(label == kNoLabel || (label >= 0 && label < vocabulary), what, " holds the label ", label,
-            "; labels are ids from 0 to ", vocabulary - 1, ", or ", kNoLabel, " for none.");
+    require(label == kNoLabel || is_image_id(label) || (label >= 0 && label < vocabulary), what, " holds the label ",
+            label, "; labels are ids from 0 to ", vocabulary - 1, ", or ", kNoLabel, " for none.");
   }
 }
 
@@ -46,6 +51,8 @@ int64_t common_rows(const Row& row, const Row& other) {
          row.input_ids[count] == other.input_ids[count]) {
     ++count;
   }
+  // The tower gives an image's tokens all at once.
+  while (count > 0 && is_image_id(row.input_ids[count]) && row.input_ids[count] == row.input_ids[count - 1]) --count;
   return count;
 }
 

@@ -25,6 +25,9 @@ int64_t common_rows(const Row& row, const Row& other);
 /// Adds tokens to a row that has a label for each of its own.
 void append(Row& row, const Tokens& tokens, bool labelled);
 
+/// For checks of the other ids: with zeros in the place of the images'.
+Tokens without_images(Tokens ids);
+
 /// Refuses ids and labels that the model has no row for. `what` names the row in the message.
 void check_row(const std::string& what, const Row& row, int64_t vocabulary);
 

@@ -103,7 +103,7 @@ bool Rollouts::admit(const char* name, int64_t index, Tokens& prompt) const {
   require(!is_long || remedy.empty(), what, " has ", prompt.size(), " tokens, and ", limit, " is ", reason, ". ",
           remedy);
   if (is_long) prompt.erase(prompt.begin(), prompt.end() - limit);
-  check_prompt(what, prompt, vocabulary_, max_model_len_);
+  check_prompt(what, without_images(prompt), vocabulary_, max_model_len_);
   return is_long;
 }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <ranges>
 
 #include "train/losses/objectives.h"
 #include "train/methods/methods.h"
@@ -10,6 +11,9 @@ namespace onefit {
 namespace {
 
 constexpr int64_t kDefaultPackLength = 1024;
+
+/// Of this step and of the next, whose first micro-batch would otherwise wait for its images.
+constexpr int64_t kPrefetchedRows = 16;
 
 std::vector<TrainingSequence> sequences_of(const Rows& rows, double weight, double noise = 0) {
   std::vector<TrainingSequence> sequences(rows.size());
@@ -84,6 +88,11 @@ class Sft final : public Method {
 
     Metrics measured;
     context.with_learner([&](const Learner& learner) {
+      if (learner.settings.images.load.count > 0) {
+        for (const Row& row : rows | std::views::take(kPrefetchedRows)) learner.prefetch(row);
+        for (const int64_t index : assignment.upcoming | std::views::take(kPrefetchedRows))
+          learner.prefetch(packs_.rows[packs_[index].front()]);
+      }
       measured = metrics_of(sum_of(add_gradients(learner, sequences, {limits_.vocabulary},
                                                  assignment.key(Stream::dropout), is_dft() ? by_probability : nullptr),
                                    is_dft()));

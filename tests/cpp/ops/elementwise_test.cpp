@@ -19,6 +19,20 @@ TEST_P(OpTest, ActivationsAndTheirGradients) {
   }
 }
 
+TEST_P(OpTest, ClampAndItsGradient) {
+  for (const int64_t cols : {5, 40}) {
+    const Clamp op{blank(3, cols), random(3, cols), records(std::vector{-0.5F}), records(std::vector{0.75F})};
+    const Tensor d_out = random(3, cols);
+    const Table x = get(op.in), d = get(d_out);
+    const Table clamped(3, cols, [&](int64_t i, int64_t j) { return std::clamp(x(i, j), -0.5, 0.75); });
+    run(op);
+    EXPECT_TRUE(matches(op.out, clamped));
+    run(ClampBackward{d_out, op});
+    EXPECT_TRUE(
+        matches(d_out, {3, cols, [&](int64_t i, int64_t j) { return clamped(i, j) == x(i, j) ? d(i, j) : 0; }}));
+  }
+}
+
 TEST_P(OpTest, SumRowsAdds) {
   for (const int64_t cols : {3, 64}) {
     const Tensor in = random(150, cols);

@@ -114,6 +114,28 @@ TEST_P(OpTest, GemmWithNormRopeEpilogue) {
   }
 }
 
+TEST_P(OpTest, NormRopeWithSeveralAxesAndItsGradient) {
+  const std::vector<std::vector<int>> by_axis{{7, 90}, {0, 31}, {45, 2}};
+  for (const NormRopeCase& each : {NormRopeCase{{2, 1, 128}, 64}, {{2, 1, 64}, 8}, {{1, 1, 6}, 3}}) {
+    const Tensor in = random(2, each.cols()), out = blank(2, in.cols), d_out = random(2, in.cols);
+    const Tensor positions = records(std::vector{7, 0, 45, 90, 31, 2}).view(0, 2, 3);
+    NormRope op = make_norm_rope(each, out, in, positions, records(frequencies_of(each.pairs)));
+    op.rope.frequencies = put(frequencies_by_axis(3, each.pairs), DType::f32, 0);
+    op.query_weight = op.key_weight = random(1, each.heads.dim);
+    const Table x = get(in), weight = get(op.key_weight);
+    const auto formula = [&](const Table& t) {
+      std::vector<Table> turned;
+      for (const std::vector<int>& own : by_axis) turned.push_back(norm_rope_of(each, t, weight, weight, own));
+      return Table(2, t.cols, [&](int64_t i, int64_t j) { return turned[j % each.pairs % 3](i, j); });
+    };
+    run(op);
+    EXPECT_TRUE(matches(out, formula(x))) << each.heads.dim;
+    const Table d_in = slope(x, get(d_out), formula);
+    run(NormRopeBackward{{}, {}, d_out, op});
+    EXPECT_TRUE(matches(in, d_in)) << each.heads.dim;
+  }
+}
+
 TEST_P(OpTest, NormRopeInPlaceWritesTheCache) {
   const std::vector positions{5, 0, 40000};
   const std::vector slots{17, -1, 2};

@@ -26,6 +26,12 @@ inline Table rotated(const Table& x, const std::vector<int>& positions, int dim,
           }};
 }
 
+/// [axes, pairs], where the pairs follow the axes in turn.
+inline Table frequencies_by_axis(int axes, int pairs) {
+  const std::vector<float> frequencies = frequencies_of(pairs);
+  return {axes, pairs, [&](int64_t axis, int64_t pair) { return pair % axes == axis ? frequencies[pair] : 0; }};
+}
+
 /// `frequencies` is a column.
 inline Rope in_place(const Tensor& qkv, const Tensor& positions, const Tensor& frequencies, const Heads& heads) {
   const int64_t kv = heads.kv_cols();

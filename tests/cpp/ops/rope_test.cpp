@@ -18,6 +18,28 @@ TEST_P(OpTest, RopeAndItsInverse) {
   }
 }
 
+TEST_P(OpTest, RopeWithSeveralAxes) {
+  const std::vector<std::vector<int>> by_axis{{7, 900}, {0, 31}, {45, 2}};
+  for (const auto& [heads, axes] : {std::pair{Heads{2, 2, 72}, 2}, {{2, 1, 128}, 3}, {{1, 1, 6}, 3}}) {
+    const int pairs = heads.dim / 2;
+    const Tensor qkv = random(2, heads.query_cols() + 2 * heads.kv_cols());
+    std::vector<int> positions;
+    std::vector<Table> turned;
+    for (int i = 0; i < 2 * axes; ++i) positions.push_back(by_axis[i % axes][i / axes]);
+    const Table x = get(qkv);
+    for (int axis = 0; axis < axes; ++axis)
+      turned.push_back(rotated(x, by_axis[axis], heads.dim, pairs, qkv.cols - heads.kv_cols()));
+    Rope rope = in_place(qkv, records(positions).view(0, 2, axes), records(frequencies_of(pairs)), heads);
+    rope.frequencies = put(frequencies_by_axis(axes, pairs), DType::f32, 0);
+    run(rope);
+    EXPECT_TRUE(
+        matches(qkv, {2, qkv.cols, [&](int64_t i, int64_t j) { return turned[j % pairs % turned.size()](i, j); }}));
+    rope.inverse = true;
+    run(rope);
+    EXPECT_TRUE(matches(qkv, x, 3));
+  }
+}
+
 TEST_P(OpTest, GemmWithRopeEpilogue) {
   const int rows = dtype() == DType::bf16 ? 2800 : 40;  // enough for the sm_90a kernel
   std::vector<int> positions(rows);

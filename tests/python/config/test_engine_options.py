@@ -23,6 +23,9 @@ ACTED_ON_IN_PYTHON = {
     *("include_stop_str_in_output", "pad_token", "chat_template_path", "chat_template_kwargs"),
     # Data.
     *("dataset_text_field", "completion_only_loss", "assistant_only_loss"),
+    # Images, which these rows lack.
+    *("limit_mm_per_prompt", "mm_processor_kwargs", "allowed_media_domains", "allowed_local_media_path"),
+    *("freeze_vision_tower", "freeze_multi_modal_projector"),
     # Logs, trackers and the hub.
     *("log_level", "disable_tqdm", "report_to", "run_name", "project", "logging_dir", "trackio_space_id"),
     *("log_completions", "num_completions_to_print", "log_unique_prompts"),

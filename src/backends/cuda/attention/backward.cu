@@ -106,7 +106,7 @@ Backward::Backward(const Context& context, const AttentionBackward& op, int tile
 void Backward::finish(const Context& context, const AttentionBackward& op) const {
   std::optional<Rope> inverse;
   if (op.rope) inverse = rope_alone(*op.rope, op.d_q, op.d_q, true);
-  const bool fuses = inverse && rotates_packs(*inverse);
+  const bool fuses = inverse && rotates_packs(*inverse) && inverse->positions.cols == 1;
   with_16_bits(op.d_q.dtype, [&]<class T>() {
     launch(context, convert_dq<T>, {blocks_for(query_blocks, 1), 256}, *this, op.d_q,
            fuses ? Rotation(*inverse) : Rotation());

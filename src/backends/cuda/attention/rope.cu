@@ -12,7 +12,7 @@ __global__ void apply_rope(Matrix<T> out, Matrix<T> q, Matrix<T> k, Matrix<T> v,
   pdl_wait();
   const int64_t row = blockIdx.x;
   for (int pair = threadIdx.x; pair < rotation.pairs; pair += blockDim.x) {
-    const Angle angle = rotation.angle(rotation.positions[row], rotation.frequencies[pair]);
+    const Angle angle = rotation.angle(rotation.radians<1>(row, pair)[0]);
     cosines[pair] = angle.cosine, sines[pair] = angle.sine;
   }
   __syncthreads();
@@ -46,11 +46,16 @@ __global__ void apply_rope(Matrix<T> out, Matrix<T> q, Matrix<T> k, Matrix<T> v,
 void run(const Context& context, const Rope& op) {
   if (op.cache && op.cache.dtype == DType::e4m3) return run(context, NormRope{op});
   const bool aligned = rotates_packs(op) && in_packs(op.heads.dim / 2, op.out, op.q, op.k, op.v, op.cache);
-  with_packs(op.q.dtype, aligned, [&]<class T, int N>() {
+  const auto launcher = [&]<class T, int N>() {
     const auto threads = static_cast<unsigned>(std::min<int64_t>(round_up(op.out.cols / (2 * N), kWarp), 256));
     launch(context, apply_rope<T, N>, {blocks_for(op.q.rows, 1), threads}, op.out, op.q, op.k, op.v, op.cache,
            op.slots.row<int32_t>(), op.heads, Rotation(op));
-  });
+  };
+  // Vision towers have heads of 72, whose halves are whole only in packs of four.
+  const bool in_fours = op.frequencies.cols % 4 == 0 && in_packs(op.heads.dim, op.out, op.q, op.k, op.v, op.cache);
+  if (!aligned && in_fours && op.q.dtype != DType::f32)
+    return with_16_bits(op.q.dtype, [&]<class T>() { launcher.template operator()<T, 4>(); });
+  with_packs(op.q.dtype, aligned, launcher);
 }
 
 }  // namespace onefit::cuda
