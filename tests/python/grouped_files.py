@@ -94,9 +94,16 @@ def _by_compressed_tensors(matrix, scheme):
     return PackedQuantizationCompressor.compress(state, QuantizationScheme(**group)) | {"weight_scale": matrix.scales}
 
 
+def has_library(scheme):
+    if scheme.files == "gptq":
+        return "auto_gptq" in sys.modules or importlib.util.find_spec("auto_gptq") is not None
+    return scheme.files == "awq" or (scheme.files == "w4a16" and not scheme.order)
+
+
 def by_library(matrix, scheme):
-    """GPTQModel has no wheel, and compressed-tensors no longer writes an activation order, so those are `by_hand`."""
-    if scheme.files == "gptq_v2" or (scheme.files == "w4a16" and scheme.order):
+    """Or `by_hand` where none can be had: GPTQModel has no wheel, AutoGPTQ has one only up to Python 3.11, and
+    compressed-tensors no longer writes an activation order."""
+    if not has_library(scheme):
         return by_hand(matrix, scheme)
     if scheme.files == "w4a16":
         return _by_compressed_tensors(matrix, scheme)

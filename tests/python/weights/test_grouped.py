@@ -32,6 +32,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 @pytest.mark.parametrize("scheme", [AWQ, DESC_ACT, W4A16, replace(W4A16, symmetric=True)], ids=str)
 def test_the_sweeps_packer_writes_what_the_libraries_do(scheme):
+    if not grouped_files.has_library(scheme):
+        pytest.skip("needs AutoGPTQ")
     matrix = grouped_files.rounded(torch.randn(64, 96, generator=torch.Generator().manual_seed(0)), scheme)
     torch.testing.assert_close(by_hand(matrix, scheme), by_library(matrix, scheme), rtol=0, atol=0)
 
