@@ -91,7 +91,7 @@ def test_a_row_that_is_too_long_for_the_card_gets_a_max_length(method, plan, tmp
         (f"sft {LLAMA} --memory_budget 14GiB", r"--quantization fp8"),
         (f"serve --model {MODELS / 'llama-3.1-8b'} --target rtx4090 --max_model_len 90000", r"--kv_cache_dtype fp8"),
         (
-            f"serve {QWEN} --target rtx4090 --max_model_len 24000",
+            f"serve {QWEN} --target rtx4090 --max_model_len 32768",
             r"--load_in_4bit --use_bnb_nested_quant --kv_cache_dtype fp8",
         ),
     ],
