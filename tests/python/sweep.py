@@ -334,6 +334,8 @@ def _reward(trial):
         score = (torch.randn(1, width) / 50).bfloat16().float()
         save_file(tensors | {name: score}, trial.adapter / "adapter_model.safetensors")
     ours = trial.train(onefit.RewardTrainer, pairs, len(pairs))
+    if trial.adapter:
+        save_file(tensors, trial.adapter / "adapter_model.safetensors")
     with safe_open(next((trial.folder / "out").glob("checkpoint-*/*model.safetensors")), "pt") as file:
         stored = file.get_tensor(name)
 

@@ -29,10 +29,10 @@ class CompletionTable:
         ]
         return list({repr(row["prompt"]): row for row in rows}.values()) if unique_prompts else rows
 
-    def log(self, options: TableOptions, folder: Path, step: int, evaluating: bool) -> None:
-        split, rows = "eval" if evaluating else "train", self.rows(unique_prompts=options.log_unique_prompts)
+    def log(self, args: TableOptions, folder: Path, step: int, evaluating: bool) -> None:
+        split, rows = "eval" if evaluating else "train", self.rows(unique_prompts=args.log_unique_prompts)
         append_lines(folder / "completions.jsonl", [{"step": step, "split": split, **row} for row in rows])
-        if shown := rows[: options.num_completions_to_print]:
+        if shown := rows[: args.num_completions_to_print]:
             print_rows(f"{split}, step {step}", shown)
 
 

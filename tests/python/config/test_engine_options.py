@@ -21,6 +21,8 @@ ACTED_ON_IN_PYTHON = {
     *("revision", "hf_token", "download_dir", "tokenizer", "tokenizer_revision", "use_tqdm_on_load"),
     *("generation_config", "override_generation_config", "detokenize", "skip_special_tokens"),
     *("include_stop_str_in_output", "pad_token", "chat_template_path", "chat_template_kwargs"),
+    # Short forms of `speculative_config`.
+    *("spec_method", "spec_model", "spec_tokens"),
     # Data.
     *("dataset_text_field", "completion_only_loss", "assistant_only_loss"),
     # Images, which these rows lack.
@@ -34,7 +36,7 @@ ACTED_ON_IN_PYTHON = {
     *("resume_from_checkpoint", "accelerator_config", "average_tokens_across_devices"),
 }
 # Every value of these means the same.
-ONE_MEANING = {"SFTConfig.loss_type", "LoraConfig.peft_type", "LoraConfig.task_type", "LoraConfig.layers_pattern"}
+ONE_MEANING = {"LoraConfig.peft_type", "LoraConfig.task_type", "LoraConfig.layers_pattern"}
 ONE_MEANING |= {"BitsAndBytesConfig.quant_method"}
 
 # Values that the annotation alone does not give.
@@ -50,11 +52,13 @@ VALUES = {
     "eos_token": tiny.PAD,
     "model_init_kwargs": {"dtype": "bfloat16"},
     "hf_overrides": {"rms_norm_eps": 0.5},
+    "speculative_config": {"method": "ngram", "num_speculative_tokens": 2},
     "quantization_config": {"load_in_4bit": True},
     "generation_kwargs": {"min_tokens": 1},
     "structured_outputs": {"regex": "a"},
     "logit_bias": {1: 1.0},
     "rank_pattern": {"q_proj": 2},
+    "trainable_token_indices": {"lm_head": [1]},
 }
 
 
@@ -63,7 +67,7 @@ def other_value(name, kind, default):
         return VALUES[name]
     first = alternatives(kind)[0]
     if typing.get_origin(first) is typing.Literal:
-        return next(each for each in typing.get_args(first) if each != default)
+        return next(each for each in typing.get_args(first) if each not in (default, "chunked_nll"))
     if typing.get_origin(first) is list:
         return [other_value(name, typing.get_args(first)[0], None)]
     if typing.get_origin(first) is dict:

@@ -78,7 +78,7 @@ def test_training_arguments_of_transformers_train(closing, tiny_model, tmp_path)
         (SFTConfig, {"max_steps": True}, "max_steps=True"),
         (SFTConfig, {"packing": "false"}, "Give True or False."),
         (SFTConfig, {"max_length": 8, "max_seq_length": 9}, "older spelling"),
-        (GRPOConfig, {"use_adaptive_entropy": True}, "use_adaptive_entropy=True"),
+        (GRPOConfig, {"cast_lm_head_to_fp32": True}, "cast_lm_head_to_fp32=True"),
         (GRPOConfig, {"reward_weights": [1, "x"]}, "a list (each item a number)"),
         (LoraConfig, {"lora_bias": True}, "lora_bias=True"),
         (LoraConfig, {"task_type": "TOKEN_CLS"}, "task_type='TOKEN_CLS'"),
@@ -201,5 +201,5 @@ def test_the_manual_lists_every_honoured_option():
     pages = (ROOT / "docs").glob("*.md")
     manual = "".join(page.read_text() for page in pages if page.name != "option-table.md")
     configs = (SFTConfig, GRPOConfig, onefit.DPOConfig, onefit.OnlineDPOConfig, LoraConfig, LLMConfig, SamplingParams)
-    configs += (ServerConfig,)
+    configs += (ServerConfig, onefit.RewardConfig, onefit.DistillationConfig)
     assert [name for config in configs for name in config.types() if f"`{name}`" not in manual] == []

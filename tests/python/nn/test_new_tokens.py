@@ -97,6 +97,26 @@ def test_an_adapter_goes_from_peft_and_back(tiny_model, device, tmp_path, make_l
 
 
 @pytest.mark.parametrize("name", ["tied tokens", "lora"])
+def test_sixteen_bits_train_and_decode_as_fp32_does(tiny_model, device, has_bf16, tmp_path, name):
+    family, lora = ADAPTERS[name]
+
+    def run(dtype):
+        model = resized(tiny_model(family, dtype=torch.bfloat16), tiny.VOCAB + 2)
+        config = LoraConfig(**lora | ({"trainable_token_indices": [5, 259, 260]} if "tokens" in name else {}))
+        rows = [{"input_ids": [1, 5, 17, 40, 5, 260]}, {"input_ids": [5, 9, 17, 259]}]
+        options = LAST_GRADIENT | {"dtype": dtype, "learning_rate": 0.02}
+        with oracle.sft_trainer(model, rows, tmp_path / dtype, device, lora=config, **options) as trainer:
+            trainer.train()
+            (output,) = oracle.generate(trainer.llm, [[1, 5]], max_tokens=6, allowed_token_ids=[17], logprobs=0)
+        return oracle.our_gradients(tmp_path / dtype, 2), oracle.drawn_logprobs(output.outputs[0])
+
+    (exact, exact_logprobs), (rounded, logprobs) = run("float32"), run("bfloat16" if has_bf16 else "float16")
+    for tensor, gradient in exact.items():
+        assert (rounded[tensor] - gradient).norm() < 0.1 * gradient.norm(), tensor
+    assert_close(logprobs, exact_logprobs, 0.1)
+
+
+@pytest.mark.parametrize("name", ["tied tokens", "lora"])
 def test_a_new_adapter_starts_as_its_reference_and_resumes_exactly(tiny_model, device, devices, tmp_path, name):
     family, lora = ADAPTERS[name]
     pairs = [{"prompt": IDS[:2], "chosen": IDS[2:], "rejected": ROWS[1]["input_ids"]}] * 2
