@@ -33,7 +33,7 @@ class ModelFlags(Options):
         if self.model_name_or_path is None:
             raise OnefitError("Name the model with --model_name_or_path.")
         report_unneeded(self.unneeded())
-        options = hub_options | ({"revision": self.model_revision} if self.model_revision else {})
+        options: dict[str, Any] = hub_options | ({"revision": self.model_revision} if self.model_revision else {})
         if self.load_in_4bit:
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=True,

@@ -41,8 +41,9 @@ def make(model, teacher, output_dir, device, *, lora=None, eval_rows=None, **opt
             False,
             {"beta": 0.3, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 3},
         ),
+        (("granitemoe", "qwen3_moe"), False, {}),
     ],
-    ids=["reverse", "forward", "jensen-shannon"],
+    ids=["reverse", "forward", "jensen-shannon", "experts"],
 )
 def test_it_follows_trl_on_the_same_completions(tiny_model, device, tmp_path, monkeypatch, families, lora, options):
     student, teacher = tiny_model(families[0]), tiny_model(families[1], hidden_size=96, seed=1)

@@ -58,8 +58,9 @@ def torch_values(model, tokenizer):
         ("llama", False, PAIRS, {"center_rewards_coefficient": 0.3, "max_length": 36}),
         ("qwen3", True, CHATS, {}),
         ("gpt2", False, PAIRS, {"pad_token": tiny.END}),
+        ("qwen3_moe", False, PAIRS, {}),
     ],
-    ids=["centred", "chats with margins", "ending in padding"],
+    ids=["centred", "chats with margins", "ending in padding", "experts"],
 )
 @pytest.mark.filterwarnings("ignore:`pad_token` is deprecated")
 def test_it_follows_trl(tiny_model, device, tmp_path, family, lora, rows, options):
