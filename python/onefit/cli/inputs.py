@@ -46,7 +46,8 @@ class ModelFlags(Options):
         model = auto.from_pretrained(self.model_name_or_path, **options)
         if plan_only and not model.has_weights():
             log.info("The weights are not at hand, so the plan rests on config.json alone.")
-            model = auto.from_pretrained(self.model_name_or_path, **options | {"load_format": "dummy"})
+            options["load_format"] = "dummy"
+            model = auto.from_pretrained(self.model_name_or_path, **options)
         return model if self.adapter is None else PeftModel.from_pretrained(model, self.adapter, is_trainable=True)
 
 
