@@ -117,7 +117,7 @@ def pretrain(folder: Path, code: list[int], device: str, most_steps: int) -> Pat
     rows += [look_ups.row(ROW_TOKENS, 96, 48) for _ in range(2 * most_steps)]
     rows += [look_ups.row(LONG_TOKENS, 192, KEYS) for _ in range(most_steps // 2)]
     stop = StopOnceItRecalls([look_ups.question() for _ in range(64)], least_steps=600)
-    options = QUIET | {"load_format": "dummy", "learning_rate": 1e-3, "per_device_train_batch_size": 64}
+    options: dict[str, Any] = QUIET | {"load_format": "dummy", "learning_rate": 1e-3, "per_device_train_batch_size": 64}
     options |= {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 50, "max_steps": most_steps}
     options |= {"adam_beta2": 0.95, "max_length": LONG_TOKENS, "output_dir": folder / "base", "device": device}
     with onefit.SFTTrainer(untrained, train_dataset=rows, callbacks=[stop], **options) as trainer:
@@ -169,7 +169,8 @@ def share_of_even_ids(completion_ids: list[list[int]], **_: object) -> list[floa
 
 
 def check_grpo(base: Path, prose: list[Row], device: str, steps: int, **precision: Any) -> Iterator[str]:
-    options = QUIET | FINE_TUNING["LoRA"] | precision | {"learning_rate": 3e-3, "max_steps": steps, "device": device}
+    options: dict[str, Any] = QUIET | FINE_TUNING["LoRA"] | precision
+    options |= {"learning_rate": 3e-3, "max_steps": steps, "device": device}
     options |= {
         "per_device_train_batch_size": 64,
         "max_completion_length": 24,

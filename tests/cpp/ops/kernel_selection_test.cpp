@@ -45,6 +45,18 @@ PagedAttention paged(const Heads& heads, DType dtype = DType::bf16) {
   return {.q = shape(4, heads.query_cols(), dtype), .cache = shape(100, heads.page_size(), dtype), .heads = heads};
 }
 
+TEST(KernelSelection, Fp8RunsOnHopperAndAda) {
+  const Target ada = named_target("l40s");
+  EXPECT_EQ(select_fp8_kernel(DType::bf16, kH100), Fp8Kernel::split);
+  EXPECT_EQ(select_fp8_kernel(DType::bf16, kH100, kPortable), Fp8Kernel::mma);
+  EXPECT_EQ(select_fp8_kernel(DType::f16, ada), Fp8Kernel::mma);
+  EXPECT_EQ(select_fp8_kernel(DType::bf16, kA100), Fp8Kernel::widening);
+  EXPECT_EQ(select_fp8_kernel(DType::f16, kT4), Fp8Kernel::widening);
+  EXPECT_EQ(select_kernel(Fp8MatMul{gemm(8192, 4096, 4096), {}}, kH100), Fp8Kernel::persistent);
+  EXPECT_EQ(select_kernel(Fp8MatMul{gemm(256, 4096, 4096), {}}, kH100), Fp8Kernel::split);
+  EXPECT_EQ(select_kernel(Fp8MatMul{gemm(8192, 4096, 4096), {}}, ada), Fp8Kernel::mma);
+}
+
 TEST(KernelSelection, OnlyHopperHasGemmsOfItsOwn) {
   const MatMul head = gemm(2048, 151936, 896);
   EXPECT_EQ(select_kernel(head, kH100), GemmKernel::sm90a);
