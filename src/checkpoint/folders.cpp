@@ -166,6 +166,10 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
         use_master(saved, masters);
         saved.source.name = saved_name(name_in_files(model.spec(), slice.name));
         saved.per_expert = slice.stacked_matrices() > 0 && model.spec().mixture.is_saved_per_expert;
+        // They would be written in 16 bits, under a config that declares them in FP8.
+        require(dequantizes || slice.quantized == nullptr || has_stored_form(slice) ||
+                    !std::holds_alternative<Fp8Weight>(*slice.quantized),
+                "Experts are not written in FP8. Use save_merged, which writes 16 bits.");
         if (dequantizes || !has_stored_form(slice)) {
           tensors.push_back(std::move(saved));
         } else {

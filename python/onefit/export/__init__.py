@@ -76,6 +76,10 @@ def _export_folder(model: Model, save_merged: SaveMerged, target: Path, quantiza
         raise OnefitError("the model was read from there, and must stay as it is. Choose another folder.")
     if quantization == "fp8" and model.config.model_type == "gpt2":
         raise OnefitError("other programs read no FP8 in GPT-2's Conv1D modules. Choose nf4 or GGUF.")
+    if quantization == "fp8" and any(
+        getattr(model.config, name, None) for name in ("num_experts", "num_local_experts")
+    ):
+        raise OnefitError("experts are not written in FP8. Merge the model, and give vLLM --quantization fp8.")
     with staging_folder(target) as staging:
         save_merged(staging / "merged")
         merged = AutoModelForCausalLM.from_pretrained(staging / "merged", quantization_config=_FOLDERS[quantization])

@@ -66,6 +66,8 @@ def test_a_file_with_a_matrix_for_each_expert(tiny_model, make_llm, tmp_path):
     llm = make_llm(stored)
     assert_close(oracle.our_logprobs(llm, IDS), oracle.torch_logprobs(reference, IDS))
     oracle.assert_decoded_as_by(reference, oracle.generate(llm, [IDS], seed=0, max_tokens=4, logprobs=0))
+    with pytest.raises(OnefitError, match="not written in FP8"):
+        onefit.AutoModelForCausalLM.from_pretrained(stored).save_pretrained(tmp_path / "saved")
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
