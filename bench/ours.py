@@ -60,7 +60,8 @@ def train(make: Any, config: Any, work: Sft | Grpo | LongTail, **arguments: Any)
             trainer.train()
             last = trainer.state.log_history[work.steps - 1]
             shown = ("loss", "grad_norm", "experts/max_load", "experts/idle")
-            return clock, {name: last[name] for name in shown if name in last} | memory(trainer)
+            figures = {name: last[name] for name in shown if name in last} | memory(trainer)
+            return clock, figures | {"estimate_s": trainer.plan.estimates["step_seconds"]}
 
 
 def with_image(work: ImageSft, ids: list[int]) -> dict[str, Any]:
@@ -82,7 +83,7 @@ def sft(work: Sft) -> Figures:
         "train_sampling_strategy": "sequential",
     }
     clock, figures = train(onefit.SFTTrainer, onefit.SFTConfig, work, train_dataset=rows, **options)
-    return {"result": clock.median_tokens_per_second(work), **figures}
+    return {"result": clock.median_tokens_per_second(work), "step_s": clock.median_seconds(), **figures}
 
 
 def grpo(work: Grpo) -> Figures:
@@ -157,6 +158,10 @@ def generate(work: Generate) -> Figures:
             return sum(len(each.outputs[0].token_ids) for each in llm.generate(prompts, params, use_tqdm=False))
 
         figures = {"result": new_tokens_per_second(work, call, warm_up=0), **memory(llm)}
+        if not work.ragged:
+            figures["estimate"] = (
+                work.prompts * work.length / llm.estimate_seconds(work.prompts, work.prompt, work.length)
+            )
         return figures | (spread(llm, work) if work.shape.experts else {})
 
 

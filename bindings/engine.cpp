@@ -222,6 +222,10 @@ void bind_engine(nb::module_& module) {
       .def("notes", &Engine::notes)
       .def("adapted_modules", &Engine::adapted_modules)
       .def("load", &Engine::load, nb::arg("listener").none() = nb::none(), WithoutGil())
+      .def("estimate_seconds",
+           [](const Engine& self, int64_t prompts, int64_t prompt_tokens, int64_t new_tokens, int64_t completions) {
+             return self.estimate_seconds({prompts, prompt_tokens, new_tokens, completions});
+           })
       .def("memory", &Engine::memory, WithoutGil())
       .def("set_token_bytes", &set_token_bytes)
       .def(

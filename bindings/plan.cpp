@@ -21,6 +21,7 @@ void bind_plan(nb::module_& module) {
         .def_ro(FIELD(host), nb::rv_policy::copy)
         .def_ro(FIELD(settings), nb::rv_policy::copy)
         .def_ro(FIELD(devices), nb::rv_policy::copy)
+        .def_ro(FIELD(estimates), nb::rv_policy::copy)
         .def("table", &Plan::table);
   }
   {

@@ -40,6 +40,9 @@ class Engine {
 
   const Plan& plan() const;
 
+  /// How long the call would take. It needs no device.
+  double estimate_seconds(const CallShape& call) const;
+
   /// What the user should hear once, such as rows that were dropped.
   const std::vector<std::string>& notes() const;
 

@@ -9,6 +9,15 @@
 namespace onefit {
 
 using Sizes = std::map<std::string, int64_t>;
+using Estimates = std::map<std::string, double>;
+
+/// A call of `generate` whose time is to be estimated.
+struct CallShape {
+  int64_t prompts = 1;
+  int64_t prompt_tokens = 0;
+  int64_t new_tokens = 0;   ///< Of each completion.
+  int64_t completions = 1;  ///< Of each prompt.
+};
 
 struct DevicePlan {
   int64_t arena = 0;     ///< Everything that the engine allocates, at its worst moment.
@@ -25,6 +34,7 @@ struct Plan {
   int64_t host = 0;  ///< Host memory for file buffers, token ids and what is offloaded, beyond the devices' arenas.
   Sizes settings;    ///< What the planner chose.
   std::map<std::string, DevicePlan> devices;
+  Estimates estimates;  ///< Of time. Empty if it does not fit.
 
   std::string table() const;
 };

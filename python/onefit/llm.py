@@ -105,6 +105,10 @@ class LLM:
     def plan(self) -> Plan:
         return Plan.from_core(self._engine.core.plan())
 
+    def estimate_seconds(self, num_prompts: int, prompt_tokens: int, max_tokens: int, n: int = 1) -> float:
+        """About how long `generate` takes for so many different prompts, if every completion runs to `max_tokens`."""
+        return self._engine.core.estimate_seconds(num_prompts, prompt_tokens, max_tokens, n)
+
     def memory(self) -> MemoryReport:
         """What each device in use really holds, in bytes."""
         return memory_report(self._engine.core.memory())

@@ -32,16 +32,17 @@ class Plan:
     settings: dict[str, int]
     devices: dict[str, DevicePlan]
     table: str = field(compare=False)
+    estimates: dict[str, float] = field(default_factory=dict, compare=False)  # Of time.
 
     @classmethod
     def from_core(cls, plan: _core.Plan) -> Self:
         devices = {name: DevicePlan(**_pick(each, *DevicePlan.__annotations__)) for name, each in plan.devices.items()}
-        return cls(plan.fits, plan.host, plan.settings, devices, plan.table().rstrip())
+        return cls(plan.fits, plan.host, plan.settings, devices, plan.table().rstrip(), plan.estimates)
 
     def to_dict(self) -> dict[str, Any]:
         shown = ("arena", "overhead", "total", "minimum", "parts")
         devices = {name: _pick(device, *shown) for name, device in self.devices.items()}
-        return {**_pick(self, "fits", "host", "settings"), "devices": devices}
+        return {**_pick(self, "fits", "host", "settings", "estimates"), "devices": devices}
 
     def __repr__(self) -> str:
         return self.table

@@ -130,6 +130,11 @@ void load_frozen(Model& model, const ModelOptions& source, uint64_t seed) {
 }
 
 void prepare_save(const ModelConfig& model_config, const ModelOptions& source, const fs::path& folder, bool whole) {
+  if (const auto& passthrough = model_config.spec.passthrough; whole && passthrough) {
+    require(passthrough->unreadable.empty(), passthrough->unreadable,
+            " is in a form that is not read, so a whole model ",
+            "would be saved without it. Save the model again with transformers first, or keep to an adapter.");
+  }
   prepare_folder(folder);
   std::error_code absent;
   const bool is_base = equivalent(folder, source.folder, absent);
@@ -179,6 +184,7 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
     }
   }
   const Passthrough passthrough = model.spec().passthrough ? *model.spec().passthrough : Passthrough{};
+  for (const FileMatrix& matrix : passthrough.quantized) tensors.push_back(dequantized(matrix, dtype));
   save_tensors(device, folder / "model.safetensors", tensors, raw, passthrough.tensors);
   for (const auto& [name, text] : passthrough.texts)
     File(folder / name, O_WRONLY | O_CREAT).write(0, std::as_bytes(std::span(text)));

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <set>
 
 namespace onefit {
 namespace {
@@ -19,6 +20,24 @@ constexpr const char* kProcessorFiles[] = {"preprocessor_config.json", "processo
 bool is_of_unused_quantized_module(const ModelSpec& spec, const TensorIndex& weights, const std::string& name) {
   const auto holds_it = [&name](const std::string& module) { return lies_within(name, module); };
   return std::ranges::any_of(spec.unused_modules, holds_it) && is_quantized_part(weights, name);
+}
+
+void add_quantized(Passthrough& passthrough, const ModelSpec& spec, const TensorIndex& weights,
+                   const std::set<std::string>& names) {
+  if (names.empty()) return;
+  const auto index = std::make_shared<const TensorIndex>(weights);
+  for (const std::string& name : names) {
+    const std::optional<Format> format = stored_format(weights, name, spec.declared_quantization, nullptr);
+    const auto shape_of = [&](const auto& own) { return own.stored_shape(weights, name); };
+    const Shape shape = format ? std::visit(shape_of, *format) : Shape();
+    // No format has fewer than four bits a number, so a damaged shape cannot ask for much memory.
+    if (shape.size() == 2 && shape[0] > 0 && shape[1] > 0 &&
+        shape[0] <= 2 * stored_parts(weights, name).at(0)->bytes() / shape[1]) {
+      passthrough.quantized.push_back({name, *format, shape[0], shape[1], index});
+    } else {
+      passthrough.unreadable = concat(weights.origin, ": tensor ", name);
+    }
+  }
 }
 
 std::string read_text(const fs::path& path) {
@@ -38,23 +57,24 @@ bool is_passed_through(const ModelSpec& spec, const std::string& tensor_name) {
 void open_passthrough(ModelSpec& spec, const fs::path& folder, const TensorIndex& weights) {
   Passthrough passthrough;
   std::vector<std::string> own_names;
+  std::set<std::string> quantized;
   std::map<fs::path, std::shared_ptr<const File>> files;
   for (const auto& [name, stored] : weights.tensors) {
     if (is_of_unused_quantized_module(spec, weights, name)) continue;
     if (!is_passed_through(spec, name)) {
       own_names.push_back(name);
       if (is_of_vision_tower(name)) passthrough.tower_names[todays_tower_name(name)] = name;
-    } else if (stored.dtype && stored.is_dense() && !is_quantized_part(weights, name)) {
+    } else if (is_quantized_part(weights, name)) {
+      quantized.insert(name.substr(0, std::min(name.rfind(".weight"), name.rfind('.'))) + ".weight");
+    } else if (stored.dtype && stored.is_dense()) {
       std::shared_ptr<const File>& file = files[stored.file];
       if (!file) file = std::make_shared<const File>(stored.file, O_RDONLY);
       passthrough.tensors.push_back({stored, file});
     } else if (!name.ends_with("position_ids")) {
-      spec.notes.push_back(concat("A merged or fully trained model will be saved as the text model alone, since ", name,
-                                  " is quantised or in a form that is not read."));
-      spec.wrapper_config.clear();
-      return;
+      passthrough.unreadable = stored.where();
     }
   }
+  add_quantized(passthrough, spec, weights, quantized);
   passthrough.naming = Naming::of(own_names);
   for (const char* name : kProcessorFiles) {
     if (!spec.wrapper_config.empty() && is_regular_file(folder / name))

@@ -1,5 +1,5 @@
 // What a model's files hold beside the text model: towers, a drafting head, the processor's settings. None of it is
-// loaded, and a save of the whole model passes it on as it is.
+// loaded, and a save of the whole model passes it on as it is, or dequantised.
 #pragma once
 
 #include <map>
@@ -11,6 +11,8 @@ namespace onefit {
 
 struct Passthrough {
   std::vector<FileTensor> tensors;
+  std::vector<FileMatrix> quantized;
+  std::string unreadable;                          ///< A tensor that cannot be passed on, if there is one.
   std::map<std::string, std::string> texts;        ///< By the file's name.
   Naming naming;                                   ///< Of the text model in the files.
   std::map<std::string, std::string> tower_names;  ///< What they call the tensors of a vision tower that is loaded.
@@ -18,7 +20,7 @@ struct Passthrough {
 
 bool is_passed_through(const ModelSpec& spec, const std::string& tensor_name);
 
-/// Sets `spec.passthrough`. If a tensor cannot be passed on, none is, and the spec loses its `wrapper_config`.
+/// Sets `spec.passthrough`.
 void open_passthrough(ModelSpec& spec, const fs::path& folder, const TensorIndex& weights);
 
 /// The towers that it holds, as transformers and vLLM name them.

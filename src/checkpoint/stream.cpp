@@ -4,12 +4,16 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
 
 #include "base/half.h"
+#include "checkpoint/load.h"
+#include "checkpoint/passthrough.h"
 #include "io/staged_path.h"
 #include "model/state_dict.h"
 #include "nn/lora.h"
 #include "ops/ops.h"
+#include "weights/loader.h"
 #include "weights/stored_rows.h"
 
 namespace onefit {
@@ -134,6 +138,22 @@ void write_shard(Device& device, const SavedTensor& saved, int shard, const File
   });
 }
 
+/// Calls `body` with the tensor in memory. A dummy run makes up what it would read from files.
+void with_loaded(Device& device, const SavedTensor& saved, bool is_dummy,
+                 const std::function<void(const SavedTensor&)>& body) {
+  const FileMatrix* matrix = saved.unloaded;
+  if (matrix == nullptr) return body(saved);
+  const Arena::Scope scope(device.arena());
+  const Quantized quantized(device.arena(), matrix->format, matrix->rows, matrix->cols, 1);
+  quantized.visit([&device](const auto& own) { own.set_constants(device); });
+  SavedTensor loaded = saved;
+  loaded.source.quantized = &quantized;
+  const std::vector tensors{loaded.source};
+  is_dummy ? Loader(device, tensors).fill_random(tensors[0], 0, 0, 0, 1)
+           : load_tensors(device, *matrix->index, tensors, nullptr);
+  body(loaded);
+}
+
 void add_entries(std::vector<HeaderEntry>& entries, const SavedTensor& saved) {
   const NamedTensor& named = saved.source;
   if (!saved.per_expert) return entries.push_back({named.name, saved.dtype, named.stored_shape()});
@@ -155,6 +175,11 @@ SavedTensor merged(const Module& module, const NamedTensor& slice, DType dtype) 
   return {slice, dtype, lora_of(module, slice)};
 }
 
+SavedTensor dequantized(const FileMatrix& matrix, DType dtype) {
+  const Tensor shape{nullptr, DType::f32, matrix.rows, matrix.cols, matrix.cols};
+  return {.source = {matrix.name, shape}, .dtype = dtype, .unloaded = &matrix};
+}
+
 void save_tensors(Device& device, const fs::path& path, const std::vector<SavedTensor>& tensors,
                   const std::vector<RawTensor>& raw, const std::vector<FileTensor>& copied) {
   std::vector<HeaderEntry> entries;
@@ -174,7 +199,9 @@ void save_tensors(Device& device, const fs::path& path, const std::vector<SavedT
                              std::numeric_limits<int64_t>::max());
     const std::vector<StoredRows> runs = rows_of(saved.source, whole);
     Device& holder = saved.holder != nullptr ? *saved.holder : device;
-    holder.for_shards([&](int shard) { write_shard(holder, saved, shard, file, runs); });
+    with_loaded(holder, saved, false, [&](const SavedTensor& loaded) {
+      holder.for_shards([&](int shard) { write_shard(holder, loaded, shard, file, runs); });
+    });
     offset += whole.bytes();
   }
   for (const auto& [entry, data, text] : raw) {
@@ -218,6 +245,12 @@ void run_dummy_save(const Model& model, const std::vector<NamedTensor>& state) {
   const DType dtype = model.config().saved_dtype.value_or(model.config().weight_dtype);
   for (const Module& module : model.modules()) {
     for (const NamedTensor& named : module.named_weights()) save(merged(module, named, dtype));
+  }
+  if (!model.spec().passthrough) return;
+  std::set<std::tuple<size_t, int64_t, int64_t>> seen;
+  for (const FileMatrix& matrix : model.spec().passthrough->quantized) {
+    if (seen.emplace(matrix.format.index(), matrix.rows, matrix.cols).second)
+      with_loaded(model.device(), dequantized(matrix, dtype), true, save);
   }
 }
 

@@ -12,6 +12,14 @@ namespace onefit {
 /// The size of the host's buffer, and the most that a device's staging buffers take.
 constexpr int64_t kStreamBytes = 4 * kMiB;
 
+/// A quantised matrix that is in files alone.
+struct FileMatrix {
+  std::string name;
+  Format format;
+  int64_t rows = 0, cols = 0;
+  std::shared_ptr<const TensorIndex> index;
+};
+
 struct SavedTensor {
   NamedTensor source;
   DType dtype;                      ///< In the file.
@@ -19,6 +27,7 @@ struct SavedTensor {
   Device* holder = nullptr;         ///< If another replica has it.
   Tensor low{};                     ///< The low bits of a 16-bit source that is saved as its fp32 master.
   bool per_expert = false;          ///< Stacked experts are written as tensors for each, which have the same bytes.
+  const FileMatrix* unloaded = nullptr;  ///< What the source is read from, for as long as it takes to save it.
 };
 
 /// A tensor that goes from one file to another. Its file is held open, since a run may remove or replace the folder.
@@ -32,6 +41,8 @@ std::vector<SavedTensor> as_they_are(const std::vector<NamedTensor>& tensors);
 
 /// One of the module's `named_weights`, with its adapter if it has one.
 SavedTensor merged(const Module& module, const NamedTensor& slice, DType dtype);
+
+SavedTensor dequantized(const FileMatrix& matrix, DType dtype);
 
 void save_tensors(Device& device, const fs::path& path, const std::vector<SavedTensor>& tensors,
                   const std::vector<RawTensor>& raw = {}, const std::vector<FileTensor>& copied = {});

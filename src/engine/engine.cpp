@@ -36,6 +36,8 @@ Engine::Engine(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)),
 
 const Plan& Engine::plan() const { return runtime_->plan(); }
 
+double Engine::estimate_seconds(const CallShape& call) const { return runtime_->estimate_seconds(call); }
+
 const std::vector<std::string>& Engine::notes() const { return runtime_->job().notes; }
 
 std::vector<std::string> Engine::adapted_modules() const {

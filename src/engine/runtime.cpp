@@ -5,6 +5,7 @@
 #include "checkpoint/folders.h"
 #include "ops/kernel_selection.h"
 #include "planner/admission.h"
+#include "planner/estimate.h"
 #include "planner/refusal.h"
 #include "planner/speculation.h"
 
@@ -89,14 +90,26 @@ Runtime::Planned Runtime::make_plan(Job& job) const {
     job.notes.push_back(concat("The experts of ", layers, " layers lie in host memory, which is much slower.",
                                job.model_config.quantized.empty() ? " Quantised, more of them would fit." : ""));
   }
-  if (!sampling) return planned;
   try {
-    planned.sampler = std::make_unique<Runtime>(std::move(*sampling));
+    if (sampling) planned.sampler = std::make_unique<Runtime>(std::move(*sampling));
   } catch (const DoesNotFit& refusal) {
     throw DoesNotFit(concat("generation_device: ", refusal.what()), joined(plan, refusal.plan()));
   }
-  plan = joined(plan, planned.sampler->plan());
+  if (planned.sampler) plan = joined(plan, planned.sampler->plan());
+  plan.estimates = estimate(job, planned);
   return planned;
+}
+
+Estimates Runtime::estimate(const Job& job, const Planned& planned) {
+  const auto& [layout, sampler] = planned;
+  if (!layout.training) return estimate_generation(job, layout.generation.value());
+  if (job.workload.generation.incidental) return estimate_training(job, *layout.training, 0);
+  const GenerationSettings& settings = (sampler ? sampler->layout_ : layout).generation.value();
+  return estimate_training(job, *layout.training, rollout_seconds(job, sampler ? sampler->job_ : job, settings));
+}
+
+double Runtime::estimate_seconds(const CallShape& call) const {
+  return sampler_ ? sampler_->estimate_seconds(call) : generation_seconds(job_, layout_.longest_generation(), call);
 }
 
 void Runtime::load(const LoadListener& listener) {

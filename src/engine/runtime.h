@@ -27,6 +27,7 @@ class Runtime {
   ~Runtime() = default;
 
   const Job& job() const { return job_; }
+  double estimate_seconds(const CallShape& call) const;
   const Plan& plan() const { return layout_.plan; }
 
   /// How many times the weights have passed to a new job.
@@ -85,6 +86,7 @@ class Runtime {
 
   /// Completes the job and plans it on every device that it names.
   Planned make_plan(Job& job) const;
+  static Estimates estimate(const Job& job, const Planned& planned);
   void load_everywhere(const LoadListener& listener);
   void unload();
   void update_sampler();

@@ -101,6 +101,7 @@ Trainer Trainer::set_up(const ModelOptions& model, const EngineOptions& engine, 
   job.workload.training.value().global_batch = global.per_device_train_batch_size * train.gradient_accumulation_steps;
   RunIdentity identity = identify_run(job, train, *method, rows);
   auto loop = std::make_shared<Loop>(train, std::move(method), job.source, std::move(identity), job.model_config);
+  job.workload.training.value().steps = loop->max_steps();
   const std::shared_ptr<Runtime> runtime = earlier != nullptr ? earlier->runtime_ : Runtime::make(job);
   if (engine.target.empty()) prepare_output(job, train.output_dir);
   // Last, so that no refusal costs the earlier trainer its weights.

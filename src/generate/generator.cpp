@@ -70,12 +70,14 @@ struct Generator::DummyStep {
 };
 
 /// With chunks of these sizes, whose sequences have `cached` tokens in common, and so many `drafts` in all.
-Generator::DummyStep Generator::make_dummy_step(const std::vector<int64_t>& chunks, int64_t cached,
-                                                int64_t drafts) const {
+Generator::DummyStep Generator::make_dummy_step(const std::vector<int64_t>& chunks, int64_t cached, int64_t drafts,
+                                                bool is_plain) const {
   SamplingParams params;
-  params.top_p = 0.5;
-  params.logit_bias = {{0, 1}};
-  params.logprobs = params.prompt_logprobs = static_cast<int>(settings_.top_tokens);
+  if (!is_plain) {
+    params.top_p = 0.5;
+    params.logit_bias = {{0, 1}};
+    params.logprobs = params.prompt_logprobs = static_cast<int>(settings_.top_tokens);
+  }
   DummyStep dummy{std::vector<Result>(chunks.size(), {std::vector<Completion>(1), {}})};
   auto& [results, requests, sequences, step] = dummy;
   for (int64_t i = 0; i < std::ssize(chunks); ++i) {
@@ -97,6 +99,10 @@ Generator::DummyStep Generator::make_dummy_step(const std::vector<int64_t>& chun
 
 void Generator::run_dummy_step(const std::vector<int64_t>& chunks, int64_t cached, int64_t drafts) {
   runner_.launch(make_dummy_step(chunks, cached, drafts).step, {vocabulary_.size}, slots_.model_of(kNoSlot));
+}
+
+void Generator::run_plain_step(const std::vector<int64_t>& chunks) {
+  runner_.launch(make_dummy_step(chunks, 0, 0, true).step, {vocabulary_.size}, slots_.model_of(kNoSlot));
 }
 
 int64_t Generator::run_dummy_check(int64_t rows) {

@@ -41,12 +41,16 @@ class Generator {
   /// Makes the most drafts for each of so many sequences. A step must have run before.
   void run_dummy_drafts(int64_t sequences);
 
+  /// A step with chunks of these sizes, whose requests ask for nothing but tokens.
+  void run_plain_step(const std::vector<int64_t>& chunks);
+
  private:
   struct DummyStep;
 
   bool commit(int64_t pages);
   std::unique_ptr<Drafter> make_drafter(const Model& model, const Model* draft);
-  DummyStep make_dummy_step(const std::vector<int64_t>& chunks, int64_t cached, int64_t drafts) const;
+  DummyStep make_dummy_step(const std::vector<int64_t>& chunks, int64_t cached, int64_t drafts,
+                            bool is_plain = false) const;
   void run_dummy_step(const std::vector<int64_t>& chunks, int64_t cached = 0, int64_t drafts = 0);
   void run_dummy_decoding(int64_t rows, bool has_drafts = false);
   void run_dummy_prompts(int64_t tokens, int64_t decoding = 0);

@@ -45,6 +45,17 @@ std::string describe(const DevicePlan& device, bool fits) {
          line("minimum", format_bytes(device.minimum), "the smallest budget that runs");
 }
 
+std::string describe(const std::string& name, double estimate) {
+  const auto rounded = [](double value) {
+    return concat(std::fixed, std::setprecision(value < 1 ? 3 : value < 100 ? 1 : 0), value);
+  };
+  const bool is_long = name.ends_with("seconds") && estimate >= 120;
+  return line(name, rounded(estimate),
+              !is_long          ? ""
+              : estimate < 7200 ? concat(rounded(estimate / 60), " minutes")
+                                : concat(rounded(estimate / 3600), " hours"));
+}
+
 }  // namespace
 
 std::string Plan::table() const {
@@ -58,6 +69,8 @@ std::string Plan::table() const {
   text << "host\n"
        << line("total", format_bytes(host), "buffers, the data's index and what is offloaded") << "settings\n";
   for (const auto& [name, value] : settings) text << line(name, std::to_string(value));
+  if (!estimates.empty()) text << "estimates of time\n";
+  for (const auto& [name, estimate] : estimates) text << describe(name, estimate);
   std::string table = text.str();
   table.pop_back();
   return table;

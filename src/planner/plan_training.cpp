@@ -35,6 +35,17 @@ std::vector<Group> typical_groups(const TrainingWorkload& workload) {
   return groups;
 }
 
+/// How many the groups take, and their mean rows.
+std::pair<int64_t, int64_t> micro_batches(const std::vector<Group>& groups, const StepSettings& settings) {
+  int64_t count = 0;
+  int64_t rows = 0;
+  for (const std::vector<Part>& parts : split_groups(groups, settings)) {
+    ++count;
+    for (const Part& part : parts) rows += part.load().rows;
+  }
+  return {count, std::max<int64_t>(2, ceil_div(rows, count))};
+}
+
 class TrainingSearch {
  public:
   TrainingSearch(const Job& job, DryRun& dry_run)
@@ -153,13 +164,8 @@ class TrainingSearch {
   /// Its seconds are those of a typical optimiser step.
   TrainingChoice measure(StepSettings settings, const RecomputePolicy& recompute) {
     settings.recompute = recompute;
-    int64_t count = 0;
-    int64_t rows = 0;
-    for (const std::vector<Part>& parts : split_groups(groups_, settings)) {
-      ++count;
-      for (const Part& part : parts) rows += part.load().rows;
-    }
-    Footprint footprint = dry_run_.micro_batch(settings, std::max<int64_t>(2, ceil_div(rows, count)), true);
+    const auto [count, rows] = micro_batches(groups_, settings);
+    Footprint footprint = dry_run_.micro_batch(settings, rows, true);
     footprint.seconds = static_cast<double>(count) * footprint.seconds + update_seconds_;
     return {settings, footprint};
   }
@@ -234,6 +240,18 @@ class TrainingSearch {
 }  // namespace
 
 Choice<StepSettings> least_training(const Job& job, DryRun& dry_run) { return TrainingSearch(job, dry_run).least(); }
+
+double typical_step_seconds(const Job& job, DryRun& dry_run, const StepSettings& settings, int64_t length) {
+  const TrainingWorkload& workload = job.workload.training.value();
+  const auto [count, rows] = micro_batches(typical_groups(workload), settings);
+  StepSettings typical = settings;
+  typical.length = length;
+  typical.sequences = std::max(settings.sequences, ceil_div(rows, length));
+  double each = dry_run.micro_batch(typical, rows, true).seconds;
+  // That run scores with the policy too.
+  if (workload.reference) each += dry_run.micro_batch(typical, rows, false).seconds / 2;
+  return static_cast<double>(count) * each + dry_run.update().seconds;
+}
 
 Choice<StepSettings> choose_training(const Job& job, DryRun& dry_run, int64_t room) {
   return TrainingSearch(job, dry_run).best(room);

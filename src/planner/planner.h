@@ -22,6 +22,9 @@ Choice<StepSettings> least_training(const Job& job, DryRun& dry_run);
 /// The smallest settings that are about as fast as any. If they pass `room`, the same among those that do not.
 Choice<StepSettings> choose_training(const Job& job, DryRun& dry_run, int64_t room);
 
+/// With the reference's pass, and with attention as in rows of that `length`.
+double typical_step_seconds(const Job& job, DryRun& dry_run, const StepSettings& settings, int64_t length);
+
 /// One sequence at a time, of the least length.
 Choice<GenerationSettings> least_generation(const Job& job, DryRun& dry_run);
 

@@ -21,6 +21,7 @@ class Loop {
        const ModelConfig& model);
 
   const TrainerState& state() const { return progress_.state; }
+  int64_t max_steps() const { return max_steps_; }
   LossScale* loss_scale() { return scales_loss_ ? &progress_.loss_scale : nullptr; }
   RoutingMeter& routing() { return routing_; }
   DataPreview preview() const { return method_->preview(); }

@@ -26,6 +26,8 @@ struct TrainingWorkload {
   std::vector<int64_t> typical_step;  ///< Its rows' lengths, by which speeds are compared.
   double target_share = 1;            ///< Of the tokens, those that enter the loss.
   int64_t global_batch = 0;           ///< Rows, pairs or completions in an optimiser step.
+  int64_t steps = 0;                  ///< Of the whole run.
+  double steps_per_rollout = 1;
   GroupWorkload groups;
   bool dropout = true;                        ///< Whether an adapter's is applied.
   bool reference = false;                     ///< Whether it needs `Replica::reference`.

@@ -97,6 +97,10 @@ Bnb4Format Bnb4Format::stored(const TensorIndex& index, const std::string& name,
   return format;
 }
 
+Shape Bnb4Format::stored_shape(const TensorIndex& index, const std::string& name) {
+  return read_state(index, name).value().get<Shape>("shape");
+}
+
 std::string Bnb4Format::describe() const {
   return concat(quant_type(*this), nested ? " with double quantisation" : "");
 }

@@ -28,6 +28,7 @@ struct Bnb4Format {
   static bool is_stored(const TensorIndex& index, const std::string& name);
   static Bnb4Format stored(const TensorIndex& index, const std::string& name, const Bnb4Format* declared,
                            const Bnb4Format* sibling);
+  static Shape stored_shape(const TensorIndex& index, const std::string& name);
   static std::vector<std::string> stored_suffixes();
 
   std::string describe() const;

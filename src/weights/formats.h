@@ -16,6 +16,7 @@ namespace onefit {
 ///   declared(scheme)                        none if the scheme is another's; refuses one of its own that is not built
 ///   is_stored(index, name)                  whether the files hold the weight so, by names and dtypes alone
 ///   stored(index, name, declared, sibling)  how they do; the config's format and a stacked one's may both be null
+///   stored_shape(index, name)               its [rows, cols], unless it is a stack of experts
 ///   stored_suffixes()                       what follows "MODULE." in the names of the tensors that it accounts for
 ///   describe(), to_config(skipped, dtype), check_shard(name, cols, shards)    see below
 ///

@@ -80,6 +80,8 @@ std::vector<std::string> Fp8Format::stored_suffixes() {
   return {"weight", "weight_scale_inv", "weight_scale", "input_scale", "input_scale_ub", "activation_scale"};
 }
 
+Shape Fp8Format::stored_shape(const TensorIndex& index, const std::string& name) { return index.at(name).shape; }
+
 std::string Fp8Format::describe() const {
   return has_blocks() ? concat("fp8 in blocks of ", block_rows, " x ", block_cols) : "fp8";
 }

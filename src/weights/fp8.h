@@ -27,6 +27,7 @@ struct Fp8Format {
   static bool is_stored(const TensorIndex& index, const std::string& name);
   static Fp8Format stored(const TensorIndex& index, const std::string& name, const Fp8Format* declared,
                           const Fp8Format* sibling);
+  static Shape stored_shape(const TensorIndex& index, const std::string& name);
   static std::vector<std::string> stored_suffixes();
 
   std::string describe() const;

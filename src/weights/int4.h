@@ -40,6 +40,7 @@ struct Int4Format {
   static bool is_stored(const TensorIndex& index, const std::string& name);
   static Int4Format stored(const TensorIndex& index, const std::string& name, const Int4Format* declared,
                            const Int4Format* sibling);
+  Shape stored_shape(const TensorIndex& index, const std::string& name) const;
   static std::vector<std::string> stored_suffixes();
 
   std::string describe() const;

@@ -167,6 +167,11 @@ std::vector<std::string> Int4Format::stored_suffixes() {
           "weight_shape", "weight_g_idx", "weight_zero_point"};
 }
 
+Shape Int4Format::stored_shape(const TensorIndex& index, const std::string& name) const {
+  const Int4Parts parts(index, name, *this);
+  return {parts.scales.stored->shape[parts.scales.layout.is_transposed ? 1 : 0], whole_cols};
+}
+
 Int4Format Int4Format::stored(const TensorIndex& index, const std::string& name, const Int4Format* declared,
                               const Int4Format* /*sibling*/) {
   const StoredTensor* packed = index.find(part_name(name, "weight_packed"));

@@ -25,6 +25,7 @@ struct Mxfp4Format {
                             const Mxfp4Format* /*sibling*/) {
     return {};
   }
+  static Shape stored_shape(const TensorIndex& /*index*/, const std::string& /*name*/) { return {}; }
   static std::vector<std::string> stored_suffixes() { return {"_blocks", "_scales"}; }
 
   static std::string describe() { return "mxfp4"; }

@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "ops/backend.h"
+#include "ops/cards.h"
 
 namespace onefit {
 
@@ -15,19 +16,21 @@ class DryBackend final : public Backend {
 
   explicit DryBackend(const Target& target);
 
-  /// The estimated time of all that ran so far. Only ratios of it mean anything.
+  /// The estimated time of all that ran so far.
   double seconds() const { return seconds_; }
 
   std::byte* reserve(int64_t bytes) override;
   bool commit(int64_t /*bytes*/) override { return true; }
   void run(const Op& op, std::span<std::byte> workspace) override;
+  void replay(int64_t key, const std::function<void()>& ops) override;
   void upload(std::byte* to, std::span<const std::byte> from) override;
   std::future<Bytes> download(const std::byte* from, int64_t bytes) override;
   HostMemory host_memory(int64_t bytes) override;
 
  private:
   Target target_;
-  double tensor_flops_, f32_flops_, bytes_per_second_, launch_seconds_;
+  Speeds speeds_;
+  double launch_seconds_;
   double seconds_ = 0;
   double transfers_end_ = 0;
   std::ofstream trace_;

@@ -133,6 +133,8 @@ GroupMethod::GroupMethod(const ModelLimits& model, const TrainOptions& train, co
 Workload GroupMethod::workload() const {
   const int64_t trained = batch_size_ * std::min(batching_.accumulation, batching_.repeats);
   Workload workload = rollouts_.workload(batch_size_ * slices_, trained, options_.num_generations);
+  workload.training->steps_per_rollout =
+      static_cast<double>(batch_size_ * slices_ * options_.num_iterations) / static_cast<double>(trained);
   workload.training->reference = options_.beta != 0;
   workload.training->dropout = !options_.disable_dropout;
   if (options_.max_staleness > 0) workload.generation.lookahead = kLookahead;

@@ -1,6 +1,5 @@
 """Multimodal checkpoints: the text model is run, and a save passes the rest on."""
 
-import json
 import re
 import shutil
 
@@ -12,7 +11,7 @@ import tiny
 import torch
 import transformers
 from oracle import assert_close, our_logprobs, saved_weights, torch_logprobs
-from packing import is_projection, quantised, with_weights
+from packing import quantised, with_weights
 from sweep import NF4
 
 import onefit
@@ -125,15 +124,28 @@ def test_a_four_bit_save_tells_transformers_that_the_towers_are_dense(wrapper, t
     assert all("language_model" in name for name in four_bit)
 
 
-def test_with_quantised_towers_the_text_model_is_saved_alone(wrapper, make_sft, tmp_path, caplog):
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_merge_dequantises_a_quantised_tower(wrapper, make_sft, devices, tmp_path, shards):
     whole = wrapper()
-    stored, _ = quantised(whole, wanted=lambda name, weight: is_projection(name, weight) and "_proj.w" in name)
+    stored, values = quantised(whole, wanted=lambda name, weight: "vision" in name and name.endswith("_proj.weight"))
     folder = with_weights(whole, tmp_path / "nf4", stored)
-    trainer = make_sft(ROWS, folder, peft_config=onefit.LoraConfig(), max_model_len=64)
+    placement = {"device": devices(shards), "tensor_parallel_size": shards}
+    trainer = make_sft(ROWS, folder, peft_config=onefit.LoraConfig(), max_model_len=64, **placement)
     trainer.save_merged(merged := tmp_path / "merged")
-    assert "saved as the text model alone" in caplog.text
-    assert json.loads((merged / "config.json").read_text())["model_type"] == "gemma3_text"
-    assert_close(our_logprobs(trainer.llm, IDS), torch_logprobs(oracle.torch_model(merged), IDS), 0.1)  # in bf16
+    towers = outside_text_model(merged)
+    assert towers.keys() == outside_text_model(whole).keys() != outside_text_model(folder).keys()
+    assert_close(towers, {name: values[name] for name in towers}, 1e-6)
+    assert_close(our_logprobs(trainer.llm, IDS), torch_logprobs(opened(merged), IDS))
+    assert all(usage["peak"] <= trainer.plan.devices[name].arena for name, usage in trainer.memory().items())
+
+
+def test_a_tower_that_cannot_be_passed_on_refuses_full_training_at_the_start(wrapper, make_sft, tmp_path):
+    whole = wrapper()
+    odd = {"vision_tower.odd": torch.zeros(2, dtype=torch.complex64)}
+    folder = with_weights(whole, tmp_path / "odd", saved_weights(whole) | odd)
+    make_sft(ROWS, folder, peft_config=onefit.LoraConfig(), max_model_len=64)
+    with pytest.raises(onefit.OnefitError, match=r"vision_tower\.odd is in a form that is not read"):
+        make_sft(ROWS, folder, max_model_len=64)
 
 
 def test_gguf_holds_the_text_model(wrapper, make_sft, tmp_path):
