@@ -340,7 +340,8 @@ def test_every_real_config_can_be_planned(tmp_path, name):
     options = {"target": "h200", "dtype": "auto", "lora": LORA}
     trainer = oracle.sft_trainer(MODELS / name, oracle.random_rows([64]), tmp_path, None, **options)
     base = onefit.AutoModelForCausalLM.from_pretrained(MODELS / name)
-    expected = 5.81e9 if name == "llama-3.1-8b-awq" else 2 * base.num_parameters()
+    quantised = {"llama-3.1-8b-awq": 5.81e9, "gpt-oss-20b": 13.76e9, "gpt-oss-120b": 65.25e9}
+    expected = quantised.get(name, 2 * base.num_parameters())
     assert planned(trainer).parts["weights"] == pytest.approx(expected, rel=0.01)
 
 
