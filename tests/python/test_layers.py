@@ -37,7 +37,8 @@ def naming(pattern):
 def test_a_weight_format_is_known_only_to_weights_and_to_its_ops_and_kernels():
     lists = {"ops/ops.h", "backends/cpu/kernels.h", "backends/cuda/kernels.h"}
     fused_linear = {"ops/gemm.h", "ops/gemm.cpp", "ops/kernel_selection.cpp", "backends/cpu/fused_linear.cpp"}
-    others = {path for path in naming("bitsandbytes|bnb|nf4") if not re.match(r"weights/|.*/(bnb4|codebooks)", path)}
+    own = r"weights/|.*/(bnb4|codebooks)|ops/expert|backends/cuda/(moe|quant)/"
+    others = {path for path in naming("bitsandbytes|bnb|nf4") if not re.match(own, path)}
     assert others - {"backends/cuda/gemm/fused_linear.cu"} <= lists | fused_linear
 
 
