@@ -214,8 +214,9 @@ Json describe_base(const ModelConfig& model_config) {
   if (model_config.quantized.empty()) return nullptr;
   const Format& format = model_config.quantized.begin()->second;
   const std::vector<std::string> skipped = dense_linear_names(model_config);
+  const bool has_four_bits = format.index() == format_for(least_quantization()).index();
   // The compute dtype is a matter of the device, not of the weights.
-  if (std::holds_alternative<Bnb4Format>(format)) return {{"quantization_config", to_config(format, skipped, {})}};
+  if (has_four_bits) return {{"quantization_config", to_config(format, skipped, {})}};
   // Files in another format need no option to be opened again.
   if (model_config.spec.declared_quantization) return nullptr;
   return {{"quantization_config", {{"quant_method", "fp8"}, {"modules_to_not_convert", skipped}}}};
