@@ -16,6 +16,8 @@ python3 -m pytest -q -n "$workers" --dist worksteal -m 'not downloads and not al
   "$tests"/backends/test_{sweep,gpu}.py "$tests"/{model/test_{parity,lfm2,qwen3_5},nn/test_{dora,new_tokens},weights/test_{quantized,fp8}}.py \
   "$tests"/model/test_experts.py::{TestOnTheHost,test_mxfp4_trains_as_it_is_shipped_and_merges} \
   "$tests"/images/test_image_sweep.py \
+  "$tests"/generate/test_speculative.py::test_{a_seed_gives_the_same_tokens,in_16_bits_drafts_add_no_error,the_mtp_head_keeps_the_tokens} \
+  "$tests"/train/test_staleness.py::test_with_no_learning_each_step_has_its_on_policy_rollouts \
   "$tests"/generate/test_{page_groups,fp8_cache}.py "$tests"/train/test_{dpo,grpo,objectives,resume,master_weights,fp16,reward,distillation}.py \
   "$tests"/trainers/test_predictions.py || status=1
 wait $! || status=1

@@ -42,7 +42,8 @@ class TrainerContext final : public TrainContext {
                               const std::function<void()>& on_step) override {
     check();
     const auto listener = [&on_step](const std::vector<NewToken>& /*tokens*/) { on_step(); };
-    return runtime_.generate(requests, reported, on_step ? TokenListener(listener) : nullptr, std::move(continuation));
+    return runtime_.generate(with_images(requests, runtime_.job()), reported,
+                             on_step ? TokenListener(listener) : nullptr, std::move(continuation));
   }
 
   void note(std::string text) override { runtime_.note(std::move(text)); }

@@ -201,6 +201,23 @@ def test_grpo_encodes_the_images_of_a_group_once(family, tiny_vlm, training_opti
     assert_same_gradients(our_gradients(trainer.args.output_dir), theirs)
 
 
+def test_stale_and_drafted_rollouts_see_their_images(tiny_vlm, training_options):
+    def rollouts(**options):
+        def reward(completion_ids, **_):
+            sampled.extend(completion_ids)
+            return oracle.id_sum(completion_ids)
+
+        sampled, rows = [], [{"prompt": row["prompt"], "images": row["images"]} for row in ROWS]
+        options |= {"per_device_train_batch_size": 2, "num_generations": 2, "max_steps": 3, "learning_rate": 0.0}
+        options |= {"max_completion_length": 12, "generation_kwargs": {"logit_bias": {vision.IMAGE_ID: -100}}}
+        with onefit.GRPOTrainer(folder, reward, train_dataset=rows, **training_options | options) as trainer:
+            trainer.train()
+        return sampled
+
+    folder = tiny_vlm("qwen3_5")
+    assert rollouts(max_staleness=2, speculative_config={"model": folder, "adaptive": False}) == rollouts()
+
+
 def test_qlora_with_dropout_resumes_exactly(tiny_vlm, make_sft, tmp_path, device):
     lora = onefit.LoraConfig(target_modules="all-linear", lora_dropout=0.2)
     options = {"peft_config": lora, "quantization_config": NF4, "learning_rate": 1e-2, "per_device_train_batch_size": 2}
