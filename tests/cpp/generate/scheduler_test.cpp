@@ -171,6 +171,7 @@ class ToyEngine {
       shared = layout.shared;
       queued_hashes_ = device_.run(layout);
       queued_ = layout.sampled;
+      for (int32_t row = 0; const LogitPosition& position : queued_) position.sequence->await_sample(row++);
     }
     for (size_t row = 0; row < sampled.size(); ++row) {
       Sequence& sequence = *sampled[row].sequence;
