@@ -106,6 +106,27 @@ def test_each_tensor_has_its_own_format(tiny_model, make_llm, tmp_path):
     assert_close(oracle.our_logprobs(make_llm(mixed), IDS), oracle.torch_logprobs(reference, IDS))
 
 
+def test_one_file_holds_fp8_beside_four_bits(tiny_model, device, tmp_path):
+    """Attention is in FP8, but for the keys, which are stacked with it."""
+    scheme = replace(W4A16, symmetric=True)
+    stored, values = quantised(tiny_model(), scheme, wanted=lambda name, _: "mlp" in name or "k_proj" in name)
+    for name in [name for name in stored if re.search(r"[qvo]_proj", name)]:
+        scales = stored[name].abs().amax(1, keepdim=True) / 448
+        stored |= {name: (stored[name] / scales).to(torch.float8_e4m3fn), f"{name}_scale": scales}
+        values[name] = stored[name].float() * scales
+    config = scheme.config() | {"format": "mixed-precision"}
+    weights = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True}
+    config["config_groups"]["group_0"]["format"] = "pack-quantized"
+    config["config_groups"]["group_1"] = {
+        "targets": ["re:.*[qvo]_proj"],
+        "weights": weights,
+        "format": "float-quantized",
+    }
+    packed = with_config(tiny_model(), tmp_path / "packed", stored, config)
+    plain = grouped_files.with_weights(tiny_model(), tmp_path / "plain", values)
+    assert_trains_and_samples_as(plain, packed, tmp_path, device=device)
+
+
 def test_a_symmetric_file_that_names_the_wrong_version(tiny_model, make_llm, tmp_path):
     scheme = Scheme("gptq_v2", symmetric=True)
     stored, values = quantised(tiny_model(), scheme)
