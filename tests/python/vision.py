@@ -86,6 +86,7 @@ _FAMILIES = {
     ),
 }
 FAMILIES = tuple(_FAMILIES)
+_FAMILIES["qwen3_5_moe"] = ("qwen3_5_moe", ("qwen3_5_moe", _FAMILIES["qwen3_5"][1][1]), *_FAMILIES["qwen3_5"][2:])
 
 # The towers' widths and the text models' heads as released: changes to the text config, the tower's and the processor.
 _TEXT = {"hidden_size": 1024, "intermediate_size": 2048, "max_position_embeddings": 8192}
@@ -127,7 +128,7 @@ _WIDE = {
     ),
 }
 _PROCESSORS = {
-    **dict.fromkeys(("qwen3_vl", "qwen3_5"), Qwen2VLImageProcessorPil),
+    **dict.fromkeys(("qwen3_vl", "qwen3_5", "qwen3_5_moe"), Qwen2VLImageProcessorPil),
     **{"idefics3": Idefics3ImageProcessorPil, "gemma3": Gemma3ImageProcessorPil, "gemma4": Gemma4ImageProcessorPil},
 }
 TOWER = re.compile(r"vision_tower|vision_model|visual\.(?!merger|deepstack)")
@@ -173,7 +174,7 @@ def save(model, folder, settings):
     model.save_pretrained(folder)
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens(_SPECIAL, special_tokens=True)
-    markers = {"gemma3": BEGIN, "qwen3_vl": BEGIN + IMAGE + END, "qwen3_5": BEGIN + IMAGE + END}
+    markers = {"gemma3": BEGIN} | dict.fromkeys(("qwen3_vl", "qwen3_5", "qwen3_5_moe"), BEGIN + IMAGE + END)
     tokenizer.chat_template = _TEMPLATE.replace("MARKER", markers.get(model.config.model_type, IMAGE))
     tokenizer.save_pretrained(folder)
     (Path(folder) / "preprocessor_config.json").write_text(json.dumps(settings))

@@ -137,7 +137,10 @@ class Trainer(Generic[Config]):
     def _core_options(self) -> tuple[_core.ModelOptions, _core.EngineOptions]:
         model, engine = self.model.core_options(self.args, self.processing_class)
         if self._images:
-            model.vision = self.args.fill(self._images.processor.vision_options(), table=self._images.table)
+            vision = self._images.processor.vision_options()
+            vision.table, vision.freeze_vision_tower = self._images.table, self.args.freeze_vision_tower
+            vision.freeze_multi_modal_projector = self.args.freeze_multi_modal_projector
+            model.vision = vision
         return model, engine
 
     def _adopt(self, core: _core.Trainer) -> None:

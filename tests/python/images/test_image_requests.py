@@ -80,6 +80,16 @@ def test_the_least_memory_changes_no_result(family, tiny_vlm, make_llm):
         assert_as_transformers(Reference(tiny_vlm(family)), output, images)
 
 
+@pytest.mark.parametrize(("family", "drafts"), [("qwen3_vl", "model"), ("qwen3_5_moe", "ngram"), ("gemma3", "ngram")])
+def test_drafts_change_no_result(family, drafts, tiny_vlm, make_llm):
+    drafter = {"model": str(tiny_vlm())} if drafts == "model" else {"method": "ngram", "prompt_lookup_min": 1}
+    speculation = drafter | {"num_speculative_tokens": 3, "adaptive": False}
+    llm, each_images = make_llm(tiny_vlm(family), speculative_config=speculation, **LIMIT), [[draw(20, 50)], []]
+    outputs = chat(llm, each_images, max_tokens=12, allowed_token_ids=list(b"eth"), logit_bias=None)
+    for output, images in zip(outputs, each_images, strict=True):
+        assert_as_transformers(Reference(tiny_vlm(family)), output, images)
+
+
 def test_each_requests_adapter_reaches_the_tower(tiny_vlm, make_llm, tmp_path):
     adapter = Reference(tiny_vlm()).make_adapter(tmp_path / "adapter")
     llm = make_llm(tiny_vlm(), enable_lora=True, max_lora_rank=8)

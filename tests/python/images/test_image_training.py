@@ -46,7 +46,7 @@ def check_step(trainer, reference, loss, keep=lambda name: True):
             assert_close({name: ours[name] for name in own}, own, 5e-4 * float(oracle.flat(own).abs().max()))
 
 
-@pytest.mark.parametrize("family", vision.FAMILIES)
+@pytest.mark.parametrize("family", [*vision.FAMILIES, "qwen3_5_moe"])
 def test_full_training_has_the_gradients_of_transformers(family, tiny_vlm, make_sft, tmp_path):
     reference = Reference(folder := tiny_vlm(family))
     trainer = make_sft(ROWS, folder, **ONE_STEP)
@@ -268,6 +268,8 @@ def test_trainers_and_models_that_take_no_images_refuse_them(tiny_vlm, make_sft,
         onefit.KTOTrainer(tiny_vlm(), train_dataset=[ROWS[0] | {"label": True}], **training_options)
     with pytest.raises(onefit.OnefitError, match=refusal):
         make_sft(ROWS)
+    with pytest.raises(onefit.OnefitError, match=refusal):
+        make_sft(datasets.IterableDataset.from_generator(lambda: iter(ROWS)), tiny_vlm(), max_steps=1).train()
     earlier = make_sft(ROWS[1:2], tiny_vlm())
     earlier.train()
     with pytest.raises(onefit.OnefitError, match="its data can have no images"):
