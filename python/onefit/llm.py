@@ -44,6 +44,8 @@ class LLM:
     The handle of a model that a trainer has trained gives that trainer's engine, with no second copy.
     """
 
+    _for_text: tuple[Model, LLMConfig] | None  # How it was opened, if that left a vision tower out.
+
     def __init__(self, model: ModelLike, **options: Any) -> None:
         config = LLMConfig(**options)
         handle = as_model(model, **config.hub_options())
@@ -75,7 +77,7 @@ class LLM:
     def _attach(self, engine: Engine, model: Model, overrides: dict[str, Any], *, own_defaults: bool = True) -> None:
         self._engine = engine
         self._generates = not model.is_classifier
-        self._for_text: tuple[Model, LLMConfig] | None = None  # How it was opened, if that left a vision tower out.
+        self._for_text = None
         vars(self).pop("_inputs", None)
         self._name = model.name_or_path
         self._defaults_folder = model.folder if own_defaults else None
@@ -301,7 +303,7 @@ def _plan(model: Model, config: LLMConfig, tokenizer: "Tokenizer | None", proces
     source, placement = model.core_options(config, tokenizer)
     with blame("hf_overrides must hold what JSON can", TypeError):
         source.config_overrides = json.dumps(config.hf_overrides) if config.hf_overrides else ""
-    source.vision = processor and processor.vision_options()
+    source.vision = processor.vision_options() if processor else None
     engine = Engine(_core.Engine(source, placement), tokenizer)
     engine.images = images
     return engine
