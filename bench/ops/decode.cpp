@@ -1,9 +1,8 @@
-// A decoding step's layers, with the shapes of real models. Each line of the input is MODEL ROWS LORA_RANK.
+// A layer of a decoding step, with the shapes of real models:  bench_decode
+#include <algorithm>
 #include <cstdio>
-#include <cstdlib>
-#include <iostream>
 #include <map>
-#include <sstream>
+#include <string>
 
 #include "ops/kernel_selection.h"
 #include "timer.h"
@@ -47,15 +46,10 @@ class Step {
       add_linear(inner, stream_, 2);
       add_linear(stream_, inner, 1);
     }
-    const std::byte* end = random(1, 8).data;
-    for (Op& op : ops_) {
-      if (auto* linear = std::get_if<FusedLinear>(&op))
-        linear->upcoming.cols = linear->upcoming.stride = end - linear->upcoming.data;
-    }
     ops_per_layer_ = static_cast<double>(ops_.size()) / static_cast<double>(layers);
   }
 
-  double seconds_a_layer() { return timer_.seconds(ops_, 0.006) * ops_per_layer_; }
+  double seconds_a_layer() { return timer_.seconds(ops_) * ops_per_layer_; }
 
  private:
   Tensor random(int64_t rows, int64_t cols, float radius = 1) { return timer_.random(DType::bf16, rows, cols, radius); }
@@ -94,9 +88,8 @@ class Step {
       op.lora_a = random(slices * rank_, in.cols, 0.02F);
       op.lora_b = random(op.weight.rows, slices * rank_, 0.02F);
     }
-    op.upcoming = timer_.device().arena().take(Purpose::weights, DType::u8, 1, 0);
     if (can_fuse(timer_.device().target(), op)) return void(ops_.emplace_back(op));
-    require(rank_ == 0, "LoRA is timed only where it is fused.");
+    require(rank_ == 0, "LoRA is timed only where it is fused, which for 64 rows needs Hopper.");
     if (adds) return void(ops_.emplace_back(MatMul{wide_, in, op.weight, Form::nt, wide_}));
     ops_.emplace_back(Norm{normed_, wide_, gain_, {}, {}, op.epsilon});
     ops_.emplace_back(MatMul{op.gated() ? product_ : out, normed_, op.weight});
@@ -116,19 +109,14 @@ class Step {
 int main() try {
   using namespace onefit;
   bench::Timer timer(16 * kGiB);
-  for (std::string line; std::getline(std::cin, line);) {
-    std::istringstream words(line);
-    std::string model;
-    int rows = 0;
-    int64_t rank = 0;
-    words >> model >> rows >> rank;
-    std::vector<std::string> names;
-    for (std::string name, value; words >> name >> value;)
-      setenv(names.emplace_back("ONEFIT_TUNE_" + name).c_str(), value.c_str(), 1);
-    const Arena::Scope scope(timer.device().arena());
-    std::printf("%.1f us a layer\n", 1e6 * bench::Step(timer, bench::kLayers.at(model), rows, rank).seconds_a_layer());
-    std::fflush(stdout);
-    for (const std::string& name : names) unsetenv(name.c_str());
+  std::puts("A layer for 1, 8, 16, 32, 64 and 128 sequences of 384 tokens, and for 1 and 64 with LoRA of rank 16.");
+  for (const auto& [name, shape] : bench::kLayers) {
+    std::printf("%-13s", name.c_str());
+    for (const auto& [rows, rank] : {std::pair{1, 0}, {8, 0}, {16, 0}, {32, 0}, {64, 0}, {128, 0}, {1, 16}, {64, 16}}) {
+      const Arena::Scope scope(timer.device().arena());
+      std::printf(" %6.1f", 1e6 * bench::Step(timer, shape, rows, rank).seconds_a_layer());
+    }
+    std::puts(" us");
   }
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -33,8 +33,8 @@ class Timer {
     return tensor;
   }
 
-  /// The mean time of one of `ops`, which run in turn for at least so many seconds, as a CUDA graph.
-  double seconds(const std::vector<Op>& ops, double least = 0.03) {
+  /// The mean time of one of `ops`, which run in turn for at least 30 ms, as a CUDA graph.
+  double seconds(const std::vector<Op>& ops) {
     const int64_t graph = ++graphs_;
     const auto time = [&](int64_t repeats) {
       device_.wait();
@@ -49,7 +49,7 @@ class Timer {
              static_cast<double>(repeats);
     };
     time(1);
-    return time(1 + static_cast<int64_t>(least / time(1))) / static_cast<double>(ops.size());
+    return time(1 + static_cast<int64_t>(0.03 / time(1))) / static_cast<double>(ops.size());
   }
 
  private:

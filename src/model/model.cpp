@@ -33,20 +33,6 @@ void take_with_margins(Arena& arena, Module& module, DType dtype, int64_t ranks)
   lora.tall = tall;
 }
 
-/// The table is in the order in which decoding reads it, so the memory after a module is what comes next, up to a
-/// module of which a step reads only a part. `ends` are where the modules' memory ends.
-void link_upcoming(std::vector<Module>& modules, const std::vector<std::byte*>& ends) {
-  std::byte* end = ends.back();
-  for (size_t i = modules.size() - 1; i > 0; --i) {
-    const int64_t bytes = end - ends[i];
-    modules[i].upcoming = {ends[i], DType::u8, 1, bytes, bytes};
-    const ModuleKind kind = modules[i].spec->kind;
-    const bool is_read_whole = kind == ModuleKind::linear || kind == ModuleKind::norm || kind == ModuleKind::filter ||
-                               kind == ModuleKind::parameter;
-    if (!is_read_whole) end = ends[i - 1];
-  }
-}
-
 }  // namespace
 
 Model::Model(Device& device, const ModelConfig& config)
@@ -54,12 +40,9 @@ Model::Model(Device& device, const ModelConfig& config)
   for (const RopeTable& table : spec().rope_tables)
     frequencies_.push_back(
         device.arena().take(Purpose::weights, DType::f32, 1 + table.axes, std::ssize(table.frequencies)));
-  std::vector<std::byte*> ends;
   for (const ModuleSpec& row : spec().table) {
     modules_.push_back(row.experts > 0 ? take_experts(row) : take_module(row));
-    ends.push_back(device.arena().take(Purpose::weights, DType::u8, 1, 0).data);
   }
-  link_upcoming(modules_, ends);
   take_expert_buffers();
   if (config.adapter) lora_masters_ = take_lora_masters(*this);
   if (config.trainable) take_gradients();

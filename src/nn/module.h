@@ -178,7 +178,6 @@ struct Module {
   Parameter bias{};  ///< [1, outputs]
   std::optional<Lora> lora{};
   std::optional<TrainedRows> trained_rows{};  ///< A tied head has the embedding's.
-  Tensor upcoming{};                          ///< See `FusedLinear::upcoming`.
 
   /// Absent without DoRA.
   Tensor gains() const { return lora ? lora->gains : Tensor{}; }

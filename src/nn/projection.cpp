@@ -180,8 +180,7 @@ FusedLinear as_fused(const Module& module, const Tensor& out, const Tensor& x, c
                  .addend = addend,
                  .lora_a = lora ? lora->a : Tensor{},
                  .lora_b = lora ? lora->b : Tensor{},
-                 .adapters = lora ? RowAdapters{adapters, lora->slot_ranks} : RowAdapters{},
-                 .upcoming = module.upcoming};
+                 .adapters = lora ? RowAdapters{adapters, lora->slot_ranks} : RowAdapters{}};
   module.weight.attach(op);
   return op;
 }

@@ -72,8 +72,6 @@ struct FusedLinear {
   Activation function = Activation::silu;  ///< f. See `has_fused_glu`.
   /// fp32 [M, N], in the place of `addend`: y is added to it, and `out` is that sum, rounded.
   Tensor unrounded{};
-  /// u8 [1, bytes]: the weights that later ops will read. A GPU fetches some into its L2 cache while it waits.
-  Tensor upcoming{};
 
   static constexpr int kMaxSlices = 4;
   bool gated() const { return weight.rows == 2 * out.cols; }

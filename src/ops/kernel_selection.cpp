@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <utility>
 
 #include "ops/delta_net_workspace.h"
@@ -113,8 +112,7 @@ EpilogueKernel select_kernel(const GemmEpilogue<NormRope>& op, const Target& tar
   const bool is_plain_qk_norm = norm.query_weight && norm.key_weight && !norm.norms_values &&
                                 norm.temperature.beta == 0 && rope.out.cols == op.gemm.out.cols &&
                                 norm.query_pitch() == rope.heads.dim;
-  if (!is_plain_qk_norm || !in_packs(8, rope.out, norm.query_weight, norm.key_weight) || op.gemm.bias ||
-      tuning("QKNORM", 1) == 0)
+  if (!is_plain_qk_norm || !in_packs(8, rope.out, norm.query_weight, norm.key_weight) || op.gemm.bias)
     return EpilogueKernel::unfused;
   return select_kernel(GemmEpilogue<Rope>{op.gemm, rope}, target, build);
 }
@@ -138,26 +136,21 @@ bool can_fuse(const Target& target, const FusedLinear& op) {
          op.weight.rows % 16 == 0;
 }
 
-int64_t tuning(const std::string& name, int64_t usual) {
-  const char* value = std::getenv(("ONEFIT_TUNE_" + name).c_str());
-  return value == nullptr ? usual : std::strtol(value, nullptr, 10);
-}
-
 bool fits_sm90a_decoding(const Target& target, const FusedLinear& op) {
-  return target.sm == 90 && !target.lacks_sm90a && op.in.dtype == DType::bf16 && op.in.rows <= tuning("ROWS", 64) &&
+  return target.sm == 90 && !target.lacks_sm90a && op.in.dtype == DType::bf16 && op.in.rows <= kMaxDecodeRows &&
          op.in.cols % kDecodeTileK == 0 && op.weight.rows % 16 == 0 && op.lora_a.rows <= kMaxDecodeRanks;
 }
 
+DenseLinearKernel select_dense_kernel(const FusedLinear& op, const Target& target) {
+  const bool gains = op.in.rows > kFusedRows || op.unrounded;
+  return gains && fits_sm90a_decoding(target, op) ? DenseLinearKernel::sm90a : DenseLinearKernel::portable;
+}
+
 DecodeTiling select_tiling(const FusedLinear& op, const Target& target) {
-  const std::string shape = concat(op.weight.rows, "_", op.in.cols);
-  const int64_t tokens =
-      std::clamp<int64_t>(std::bit_ceil(static_cast<uint64_t>(op.in.rows)), 8, tuning("TOKENS" + shape, 64));
-  const auto tiles_of = [&](int64_t groups) {
-    return ceil_div(op.weight.rows, 64 * groups) * ceil_div(op.in.rows, tokens);
-  };
+  const auto tiles_of = [&op](int groups) { return ceil_div(op.weight.rows, int64_t{64} * groups); };
   // Blocks should leave some room on the card for those of the next kernel, and have two steps each.
-  const auto splits_of = [&](int64_t groups) {
-    int64_t splits = op.addend || op.unrounded ? 2 : 1;
+  const auto splits_of = [&](int groups) {
+    int splits = op.addend || op.unrounded ? 2 : 1;
     while (splits < kMaxDecodeSplits && 4 * splits * tiles_of(groups) <= 3 * target.processors &&
            4 * splits * kDecodeTileK <= op.in.cols) {
       splits *= 2;
@@ -165,18 +158,8 @@ DecodeTiling select_tiling(const FusedLinear& op, const Target& target) {
     return splits;
   };
   // A tall tile reads the inputs half as often.
-  const int64_t groups = tuning("GROUPS" + shape, 3 * tiles_of(2) * splits_of(2) >= 2 * target.processors ? 2 : 1);
-  const int64_t splits =
-      std::max<int64_t>(tuning("SPLITS" + shape, splits_of(groups)), op.addend || op.unrounded ? 2 : 1);
-  return {static_cast<int>(tokens), static_cast<int>(groups), static_cast<int>(splits)};
-}
-
-Tensor prefetched_by(const FusedLinear& op, const Target& target) {
-  // The ops before this one have kept the same lead, and so have fetched what its own weights do not cover.
-  const int64_t lead = target.sm >= 90 ? tuning("LEAD", 0) * kMiB : 0;
-  const int64_t end = std::min(lead, op.upcoming.cols);
-  const int64_t begin = std::clamp<int64_t>(lead - op.weight.bytes(), 0, end);
-  return op.upcoming.col_range(begin, end - begin);
+  const int groups = 3 * tiles_of(2) * splits_of(2) >= 2 * target.processors ? 2 : 1;
+  return {std::max(8, static_cast<int>(std::bit_ceil(static_cast<uint64_t>(op.in.rows)))), groups, splits_of(groups)};
 }
 
 QuantizedKernel select_quantized_kernel(int64_t rows, DType dtype, const Target& target, KernelBuild build) {

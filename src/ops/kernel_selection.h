@@ -71,26 +71,29 @@ EpilogueKernel select_kernel(const GemmEpilogue<NormRope>& op, const Target& tar
 /// Whether the op beats its parts on this target, which may be the CPU. A GPU runs no other `FusedLinear`.
 bool can_fuse(const Target& target, const FusedLinear& op);
 
-/// Whether Hopper's kernel for decoding takes a module of this shape, whatever the format of its weights.
+/// Whether Hopper's kernel for decoding takes a dense module of this shape.
 bool fits_sm90a_decoding(const Target& target, const FusedLinear& op);
 
-/// How that kernel divides the work. A cluster has one tile, and its blocks split K.
+enum class DenseLinearKernel : uint8_t {
+  portable,  ///< With `mma`, for up to `kFusedRows`.
+  sm90a,
+};
+
+/// For an op with dense weights that `can_fuse`.
+DenseLinearKernel select_dense_kernel(const FusedLinear& op, const Target& target);
+
+/// How Hopper's kernel divides the work. A cluster has one tile, and its blocks split K.
 struct DecodeTiling {
-  int tokens;  ///< Of a tile: 8, 16, 32, 64 or 128.
+  int tokens;  ///< Of a tile: 8, 16, 32 or 64.
   int groups;  ///< Warpgroups, each for 64 rows of the tile's weights: one or two.
   int splits;  ///< A power of two, and more than one with an addend.
 };
 
+constexpr int kMaxDecodeRows = 64;  // With more, cuBLASLt and small kernels around it are faster.
 constexpr int kMaxDecodeSplits = 8;
 constexpr int kMaxDecodeRanks = 64;
 
 DecodeTiling select_tiling(const FusedLinear& op, const Target& target);
-
-/// The part of `op.upcoming` that it fetches into the L2 cache.
-Tensor prefetched_by(const FusedLinear& op, const Target& target);
-
-/// The environment variable ONEFIT_TUNE_`name`, for measuring.
-int64_t tuning(const std::string& name, int64_t usual);
 
 /// For a pass of a `FusedLinear` with quantised weights over so many rows, at most `kQuantizedPassRows`.
 QuantizedKernel select_quantized_kernel(int64_t rows, DType dtype, const Target& target, KernelBuild build = {});

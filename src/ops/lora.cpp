@@ -48,7 +48,7 @@ bool can_fuse(const Target& target, const LoraExpandBackward& op) {
            block.d_b.rows % 8 == 0 && block.first_output % 8 == 0;
   };
   return target.sm >= 80 && is_half_precision(op.d_out.dtype) && 2 * op.blocks.size() <= kMaxRankTiles &&
-         in_packs(8, op.d_out, op.ranks) && std::ranges::all_of(op.blocks, suits) && tuning("EXPAND", 1) != 0;
+         in_packs(8, op.d_out, op.ranks) && std::ranges::all_of(op.blocks, suits);
 }
 
 }  // namespace onefit

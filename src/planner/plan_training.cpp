@@ -2,7 +2,6 @@
 #include <limits>
 #include <set>
 
-#include "ops/kernel_selection.h"
 #include "planner/planner.h"
 #include "train/micro_batch.h"
 
@@ -79,11 +78,6 @@ class TrainingSearch {
       }
     }
     // The choice that ignores the room comes first, so that a plan which fits does not move with the free memory.
-    if (tuning("SHOW", 0) != 0) {
-      for (const auto& each : candidates)
-        std::printf("%ld %ld %.2f %.1f\n", each.settings.tokens, each.settings.head_rows, bytes_of(each) / 1073741824.0,
-                    1e3 * seconds_of(each));
-    }
     TrainingChoice free_choice = smallest_of_fast(candidates);
     if (bytes_of(free_choice) <= room) return free_choice;
     std::ranges::stable_sort(candidates, {}, seconds_of);
@@ -103,9 +97,7 @@ class TrainingSearch {
 
   static TrainingChoice smallest_of_fast(std::vector<TrainingChoice> candidates) {
     const double fastest = seconds_of(std::ranges::min(candidates, {}, seconds_of));
-    std::erase_if(candidates, [=](const TrainingChoice& each) {
-      return seconds_of(each) > tuning("TOLERANCE", 30) * 0.001 * fastest + fastest;
-    });
+    std::erase_if(candidates, [=](const TrainingChoice& each) { return seconds_of(each) > kTolerance * fastest; });
     const auto most =
         static_cast<int64_t>(kSameSize * static_cast<double>(bytes_of(std::ranges::min(candidates, {}, bytes_of))));
     std::erase_if(candidates, [most](const TrainingChoice& each) { return bytes_of(each) > most; });

@@ -123,6 +123,25 @@ TEST(KernelSelection, EpiloguesAreFusedIntoLargePlainGemms) {
   EXPECT_EQ(qkv({14, 2, 64}, 32), EpilogueKernel::unfused) << "80 tiles leave most of the second wave of 66 idle";
 }
 
+TEST(KernelSelection, HopperFusesBatchesOfDecodingRows) {
+  const auto linear = [](int64_t m, int64_t n, int64_t k) {
+    return FusedLinear{shape(m, n), shape(m, k), shape(n, k)};
+  };
+  Target portable = kH100;
+  portable.lacks_sm90a = true;
+  EXPECT_TRUE(can_fuse(kH100, linear(64, 4096, 4096)));
+  EXPECT_FALSE(can_fuse(kH100, linear(65, 4096, 4096)));
+  EXPECT_FALSE(can_fuse(portable, linear(9, 4096, 4096)));
+  EXPECT_FALSE(can_fuse(kA100, linear(9, 4096, 4096)));
+
+  FusedLinear wide = linear(40, 28672, 4096);
+  EXPECT_EQ(select_tiling(wide, kH100).tokens, 64);
+  EXPECT_EQ(select_tiling(wide, kH100).splits, 1);
+  wide.addend = wide.out;
+  EXPECT_EQ(select_tiling(wide, kH100).splits, 2) << "only a cluster's epilogue adds";
+  EXPECT_EQ(select_tiling(linear(40, 1024, 3072), kH100).splits, kMaxDecodeSplits);
+}
+
 TEST(KernelSelection, Attention) {
   using enum AttentionKernel;
   struct Case {

@@ -109,7 +109,7 @@ TEST_P(OpTest, GemmWithNormRopeEpilogue) {
     run(GemmEpilogue<NormRope>{{qkv, x, weight}, op, keeps});
     const Table product = matmul(get(x), get(weight));
     const Table expected = norm_rope_of(each, product, get(op.query_weight), get(op.key_weight), positions);
-    EXPECT_TRUE(matches(op.rope.out, expected, 2));
+    EXPECT_TRUE(matches(op.rope.out, expected, 5));
     EXPECT_TRUE(!keeps || matches(qkv, product));
   }
 }

@@ -320,11 +320,10 @@ void launch_decode(const Context& context, const PagedAttention& op) {
   const int64_t room =
       shared_memory_limit(context.build.capability) - int64_t{sizeof(Queries<T, kDim>) + sizeof(Pairs)};
   const int64_t warps = std::min<int64_t>(blocks <= 2 * context.target.processors ? 8 : 4, room / warp_bytes);
-  const int idle_splits = narrow(tuning("IDLE", 1) * context.target.processors / blocks);
+  const int idle_splits = narrow(context.target.processors / blocks);
   const int pages = narrow(ceil_div(op.max_length, kPageTokens));
   const int most = std::min(decode.tiles.splits, splits_for(pages, narrow(warps), idle_splits, 1));
-  int cluster =
-      has_sm90(context.target, context.build) ? narrow(std::min<int64_t>(kMostCluster, tuning("CLUSTER", 1))) : 1;
+  int cluster = has_sm90(context.target, context.build) ? kMostCluster : 1;
   while (cluster > 1 && (cluster > std::min(most, idle_splits) || (warps + cluster - 1) * warp_bytes > room))
     cluster /= 2;
   launch(context, decode.cache.is_fp8 ? flash_decode<T, kDim, true> : flash_decode<T, kDim, false>,

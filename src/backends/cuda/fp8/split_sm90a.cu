@@ -63,7 +63,7 @@ __device__ __forceinline__ void produce(Shared<kTokens>& shared, const Fp8Maps& 
 
 template <int kTokens>
 __device__ __forceinline__ void consume(Floats<4> (&acc)[kTokens / 8], Shared<kTokens>& shared,
-                                        const SplitGemm<Bf16>& op, int prefetched) {
+                                        const SplitGemm<Bf16>& op) {
   constexpr int kStages = Shared<kTokens>::kStages;
   const Fp8Stack& weights = op.weights;
   const int first = op.first_group(blockIdx.x), end = op.first_group(blockIdx.x + 1), side = warpgroup();
@@ -71,8 +71,6 @@ __device__ __forceinline__ void consume(Floats<4> (&acc)[kTokens / 8], Shared<kT
   const float *upper = weights.scales_of(weights.find(row)), *lower = weights.scales_of(weights.find(row + 8));
   float2 next{weights.scale(upper, first), weights.scale(lower, first)};
   if (const int own = row + threadIdx.x % 2 * 8; threadIdx.x % 4 < 2 && blockIdx.y == 0) {
-    const int from = (first + kStages) * kFp8Block, bytes = min(min(end * kFp8Block, weights.cols) - from, prefetched);
-    if (bytes > 0) prefetch_l2(weights.codes_of(weights.find(own)) + from, bytes);
     if (32 * blockIdx.x < op.rank_cols) prefetch_l2(op.lora_b[own], op.rank * sizeof(Bf16));
   }
   pdl_wait();
@@ -97,7 +95,7 @@ __device__ __forceinline__ void consume(Floats<4> (&acc)[kTokens / 8], Shared<kT
 
 template <int kTokens>
 __global__ void __launch_bounds__(kSplitThreads + kWarp, kTokens <= 64 ? 2 : 1)
-    fp8_split_gemm(const __grid_constant__ Fp8Maps maps, const __grid_constant__ SplitGemm<Bf16> op, int prefetched) {
+    fp8_split_gemm(const __grid_constant__ Fp8Maps maps, const __grid_constant__ SplitGemm<Bf16> op) {
   auto& shared = shared_as<Shared<kTokens>>();
   if (threadIdx.x < Shared<kTokens>::kStages)
     shared.is_full[threadIdx.x].init(1), shared.is_empty[threadIdx.x].init(kSplitWarps);
@@ -105,7 +103,7 @@ __global__ void __launch_bounds__(kSplitThreads + kWarp, kTokens <= 64 ? 2 : 1)
   const int warp = uniform(threadIdx.x / kWarp);
   Floats<4> acc[kTokens / 8] = {};
   if (warp < kSplitWarps) {
-    consume(acc, shared, op, prefetched);
+    consume(acc, shared, op);
   } else {
     if (threadIdx.x == kSplitThreads) produce(shared, maps, op);
     __syncwarp();
@@ -137,12 +135,10 @@ template <int kTokens>
 void launch_split(const Context& context, const Fp8Gemm& gemm) {
   const unsigned tiles_m = blocks_for(gemm.out.rows, kTokens);
   const unsigned tiles_n = blocks_for(gemm.out.cols, gemm.gated ? kFp8Tile / 2 : kFp8Tile);
-  Target target = context.target;
-  target.processors = target.processors * tuning("FP8_FILL", 100) / 100;
-  const auto splits = static_cast<unsigned>(fp8_splits(tiles_m * tiles_n, gemm.k(), target));
+  const auto splits = static_cast<unsigned>(fp8_splits(tiles_m * tiles_n, gemm.k(), context.target));
   launch(context, fp8_split_gemm<kTokens>,
          {{splits, tiles_m, tiles_n}, kSplitThreads + kWarp, sizeof(Shared<kTokens>), splits}, Fp8Maps(gemm, kTokens),
-         SplitGemm<Bf16>(gemm, splits), tuning("FP8_PREFETCH", 0));
+         SplitGemm<Bf16>(gemm, splits));
 }
 
 }  // namespace

@@ -8,7 +8,6 @@
 // A further warpgroup computes LoRA's x · lora_aᵀ over the block's part of K. That and lora_b then make one more stage.
 #include "backends/cuda/elementwise/activation.cuh"
 #include "backends/cuda/gemm/gemm.h"
-#include "backends/cuda/gemm/prefetch.cuh"
 #include "backends/cuda/wgmma.cuh"
 
 namespace onefit::cuda {
@@ -66,7 +65,7 @@ struct alignas(1024) Header {
 
 struct Linear {
   CUtensorMap in, weight, lora_a, lora_b;
-  Matrix<Bf16> out, addend, weight_rows_of, lora_b_rows;
+  Matrix<Bf16> out, addend, lora_b_rows;
   Matrix<float> unrounded;
   const Bf16 *bias, *gain;
   const int32_t* slots;
@@ -75,11 +74,9 @@ struct Linear {
   bool adds_one;  // to the gain
   Activation function;
   int groups, stages, stage_bytes;
-  int early_steps;   // that a block fetches into the L2 cache while it waits, beyond those of the ring
   int launch_steps;  // The next kernel may start when so many are left to load.
   int sums_offset;   // from the first stage. Zero means that the sums take the place of the stages.
   bool is_direct;
-  WeightPrefetch upcoming;
 
   __device__ bool gated() const { return weight_rows > cols; }
   __device__ int box_rows() const { return 32 * groups; }
@@ -133,10 +130,9 @@ class Block {
 
   /// With the one for lora_b.
   __device__ int all_steps() const { return steps_ + (op_.ranks > 0); }
-  __device__ int first_token() const { return blockIdx.y * kTokens; }
   __device__ int col_of(int step) const { return (first_step_ + step) * kPanelCols; }
   __device__ int first_row(int box) const {
-    return op_.gated() ? blockIdx.z * op_.box_rows() + box * op_.cols : (2 * blockIdx.z + box) * op_.box_rows();
+    return op_.gated() ? blockIdx.y * op_.box_rows() + box * op_.cols : (2 * blockIdx.y + box) * op_.box_rows();
   }
 
   __device__ __forceinline__ void produce_weights() const {
@@ -165,7 +161,7 @@ class Block {
       if (op_.gain != nullptr) bulk_copy(header_.gains[stage], op_.gain + col_of(step), kRowBytes, barrier);
     };
     const auto load_inputs = [&](int step, int stage) {
-      as_panel(inputs(stage)).tma_load(op_.in, first_token(), col_of(step), header_.is_full[stage]);
+      as_panel(inputs(stage)).tma_load(op_.in, 0, col_of(step), header_.is_full[stage]);
     };
     const int ahead = min(all_steps(), op_.stages);
     asm volatile("prefetch.tensormap [%0];" ::"l"(&op_.in));
@@ -259,7 +255,7 @@ class Block {
     for (int octet = 0; octet < kOctets; ++octet) {
       const int token = 8 * octet + lane_row();
       const bool has_slots = op_.slots != nullptr;
-      const int first_kept = has_slots ? op_.slots[min(first_token() + token, op_.rows - 1)] * op_.slot_ranks : 0;
+      const int first_kept = has_slots ? op_.slots[min(token, op_.rows - 1)] * op_.slot_ranks : 0;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int chunk = warp_ % 4 * 2 + i;
@@ -311,21 +307,14 @@ class Block {
     const bool is_real = !makes_ranks() && whole.upper < op_.cols;
     Floats<2> bias{};
     if (is_real && op_.bias != nullptr) bias = {op_.bias[whole.upper + lane_row()], op_.bias[whole.lower + lane_row()]};
-    if (is_real && op_.early_steps > 0) {
-#pragma unroll 1
-      for (int step = op_.stages + threadIdx.x % kWarp / 16; step < min(steps_, op_.stages + op_.early_steps);
-           step += 2)
-        prefetch_line(op_.weight_rows_of[whole.of_lane()] + col_of(step));
-    }
-    if (is_real && op_.ranks > 0 && steps_ >= op_.stages) prefetch_line(op_.lora_b_rows[whole.of_lane()]);
+    if (is_real && op_.ranks > 0 && steps_ >= op_.stages)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(op_.lora_b_rows[whole.of_lane()]));
     if (op_.sums_offset > 0) cluster_wait();
     cudaGridDependencySynchronize();
     Accumulator<kTokens> acc{};
     Squares squares{};
     Position at;
     op_.is_direct ? multiply_directly(acc, at) : multiply(acc, squares, at);
-    if (warp_ < 4)
-      op_.upcoming.issue((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x, kWarpgroupThreads);
     if (op_.ranks > 0) {
       header_.is_full[at.stage].wait(at.phase);
       if (makes_ranks()) {
@@ -350,7 +339,6 @@ class Block {
   }
 
   /// A lane has two tokens of each octet, and of those this column of the output and the one eight further.
-  __device__ int lane_token() const { return first_token() + lane_col(); }
   __device__ int lane_output() const { return whole_rows().upper + lane_row(); }
 
   template <class T>
@@ -364,7 +352,7 @@ class Block {
     const auto read = [&](auto matrix) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        addend[i] = place(matrix, min(lane_token() + 8 * octet + i % 2, op_.rows - 1))[i / 2 * 8];
+        addend[i] = place(matrix, min(lane_col() + 8 * octet + i % 2, op_.rows - 1))[i / 2 * 8];
     };
     if (op_.unrounded) read(op_.unrounded);
     if (op_.addend) read(op_.addend);
@@ -385,7 +373,7 @@ class Block {
   __device__ __forceinline__ void write(Matrix<T> matrix, int octet, const Floats<4>& y) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (const int token = lane_token() + 8 * octet + i % 2; token < op_.rows) place(matrix, token)[i / 2 * 8] = y[i];
+      if (const int token = lane_col() + 8 * octet + i % 2; token < op_.rows) place(matrix, token)[i / 2 * 8] = y[i];
     }
   }
 
@@ -393,7 +381,7 @@ class Block {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Bf16 value = activated(y[i], function) * y[i + 2];
-      if (const int token = lane_token() + 8 * octet + i; token < op_.rows) *place(op_.out, token) = value;
+      if (const int token = lane_col() + 8 * octet + i; token < op_.rows) *place(op_.out, token) = value;
     }
   }
 
@@ -476,24 +464,21 @@ __global__ void __launch_bounds__(kMostGroups* kWarpgroupThreads + kProducers * 
 template <int kTokens>
 void launch_tiles(const Context& context, const FusedLinear& op, const DecodeTiling& tiling) {
   const int ranks = narrow(op.lora_a.rows), box_rows = 32 * tiling.groups, splits = tiling.splits;
-  const std::string shape = concat(op.weight.rows, "_", op.in.cols);
-  const dim3 blocks(splits, blocks_for(op.in.rows, kTokens), blocks_for(op.weight.rows, 2 * box_rows));
-  const int64_t count = blocks.x * blocks.y * blocks.z;
+  const dim3 blocks(splits, blocks_for(op.weight.rows, 2 * box_rows));
   const int stage_bytes = (ranks + kTokens + 2 * box_rows) * kRowBytes;
   // Two blocks fit an SM, which keeps a KiB for each.
-  const int room = narrow(tuning("ROOM", 113) * kKiB - sizeof(Header<kTokens>));
+  const int room = narrow(113 * kKiB - sizeof(Header<kTokens>));
   const int steps = narrow(ceil_div(op.in.cols / kPanelCols, splits)) + (ranks > 0 ? 1 : 0);
   const int stages = std::min({room / stage_bytes, steps, kMaxStages}), ring_bytes = stages * stage_bytes;
   const int sums_bytes =
       splits == 1 ? 0 : 4 * tiling.groups * std::max(kTokens / 8, splits) * kWarp * narrow(sizeof(Floats<4>));
-  const int sums_offset = splits > 1 && ring_bytes + sums_bytes <= room && tuning("APART", 1) != 0 ? ring_bytes : 0;
+  const int sums_offset = splits > 1 && ring_bytes + sums_bytes <= room ? ring_bytes : 0;
   const Linear linear{.in = map_of_boxes(op.in, kTokens),
                       .weight = map_of_boxes(op.weight, box_rows),
                       .lora_a = map_of_boxes(op.lora_a, ranks),
                       .lora_b = map_of_boxes(op.lora_b, box_rows),
                       .out = op.out,
                       .addend = op.addend,
-                      .weight_rows_of = op.weight,
                       .lora_b_rows = op.lora_b,
                       .unrounded = op.unrounded,
                       .bias = op.bias.row<Bf16>(),
@@ -512,11 +497,9 @@ void launch_tiles(const Context& context, const FusedLinear& op, const DecodeTil
                       .groups = tiling.groups,
                       .stages = stages,
                       .stage_bytes = stage_bytes,
-                      .early_steps = narrow(tuning("EARLY", 0) * kMiB / (count * 2 * box_rows * kRowBytes)),
-                      .launch_steps = narrow(tuning("LAUNCH" + shape, tuning("LAUNCH", 4))),
+                      .launch_steps = 4,
                       .sums_offset = sums_offset,
-                      .is_direct = !op.norm_weight && !op.gated() && tuning("DIRECT", 1) != 0,
-                      .upcoming = {context, op, count}};
+                      .is_direct = !op.norm_weight && !op.gated()};
   const unsigned groups = tiling.groups + (ranks > 0 ? 1 : 0);
   const Grid grid{blocks, groups * kWarpgroupThreads + kProducers * kWarp,
                   sizeof(Header<kTokens>) + std::max(ring_bytes, sums_offset + sums_bytes), blocks.x};

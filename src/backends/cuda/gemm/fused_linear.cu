@@ -8,7 +8,6 @@
 
 #include "backends/cuda/elementwise/activation.cuh"
 #include "backends/cuda/gemm/gemm.h"
-#include "backends/cuda/gemm/prefetch.cuh"
 
 namespace onefit::cuda {
 namespace {
@@ -155,8 +154,6 @@ struct Linear {
   Lora<T> lora;
   bool adds_one;  // to the gain
   Activation function;
-  WeightPrefetch upcoming;
-  int early_blocks, early_bytes;  // The first blocks fetch so much more of each row while they wait.
 
   /// A gated tile has 8 rows of the gate and the same 8 of up.
   __device__ int row_of(int i) const {
@@ -209,8 +206,6 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) fused_linear(const __grid_co
   const int g = gemm.g;
   gemm.start(op.weight[op.row_of(g)], op.weight[op.row_of(g + 8)], op.size_k, 0);
   if (threadIdx.x < kTile && lora.ranks > 0) prefetch_l2(lora.lora_b[op.row_of(threadIdx.x)], lora.ranks * sizeof(T));
-  for (int at = threadIdx.x % kWarp * 64; blockIdx.x < op.early_blocks && 2 * at < op.early_bytes; at += 64 * kWarp)
-    prefetch_line(op.weight[op.row_of(gemm.warp)] + kWarps * kStepK + at);
   pdl_wait();
 
   const bool adapts = (kWarps - 1 - gemm.warp) * 32 < lora.splits * lora.ranks;
@@ -224,7 +219,6 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) fused_linear(const __grid_co
   }
 
   auto [value, squares] = gemm.reduce();
-  op.upcoming.issue(blockIdx.x, blockDim.x);
   if (lora.blocks > 0 && threadIdx.x == blockDim.x - 1) atomicInc(lora.ended, gridDim.x - 1);
   const int row = threadIdx.x / kTile, col = op.row_of(threadIdx.x % kTile);
   if (kNorm) value *= rsqrtf(squares / op.size_k + op.epsilon);
@@ -244,10 +238,6 @@ void launch_linear(const Context& context, const FusedLinear& op, const Tensor& 
                      ranks,           narrow(op.adapters.width),
                      splits,          splits * narrow(ceil_div(ranks, kTile)),
                      context.counters};
-  const unsigned blocks = lora.blocks + blocks_for(op.weight.rows, kTile);
-  const int early_blocks = std::min(narrow(blocks), 2 * context.target.processors);
-  const int64_t early_bytes = std::min<int64_t>(tuning("OWN", 0) * kMiB / (early_blocks * kTile) / 128 * 128,
-                                                (in.cols - kWarps * kStepK) * int64_t{sizeof(T)});
   const Linear<T> linear{op.out,
                          in,
                          op.weight,
@@ -261,11 +251,8 @@ void launch_linear(const Context& context, const FusedLinear& op, const Tensor& 
                          op.epsilon,
                          lora,
                          op.gain_offset != 0,
-                         op.function,
-                         {context, op, blocks},
-                         early_bytes > 0 ? early_blocks : 0,
-                         narrow(early_bytes)};
-  launch(context, fused_linear<T, kNorm>, {blocks, kWarps * kWarp}, linear);
+                         op.function};
+  launch(context, fused_linear<T, kNorm>, {lora.blocks + blocks_for(op.weight.rows, kTile), kWarps * kWarp}, linear);
 }
 
 template <class T>

@@ -38,8 +38,8 @@ void run(const Context& context, const FusedLinear& op) {
       "a linear module that can be fused");
   if (!fp8_slices(op).empty()) return run_fp8(context, op);
   if (!op.quantized.empty()) return run_quantized(context, op);
-  const bool is_few = op.in.rows <= tuning("FEW", kFusedRows) && !op.unrounded;
-  is_few || !fits_sm90a_decoding(context.target, op) ? run_dense(context, op) : run_sm90a(context, op);
+  if (select_dense_kernel(op, context.target) == DenseLinearKernel::sm90a) return run_sm90a(context, op);
+  run_dense(context, op);
 }
 
 }  // namespace onefit::cuda

@@ -8,7 +8,8 @@ namespace onefit::cuda {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kWarpCols = 64;  // a cache line of each row
+constexpr int kWarpCols = 64;     // a cache line of each row
+constexpr int kExpandBand = 512;  // rows
 
 /// Up to `kRankTile` ranks, which share a mask.
 struct RankTile {
@@ -46,7 +47,7 @@ struct Masks {
 template <class T>
 struct Masked {
   Matrix<T> wide, thin, lora_a;  // [rows, K], [rows, R] and [R, K]
-  int rows, size_k, tile_count, lead;
+  int rows, size_k, tile_count;
   Masks masks;
   RankTile tiles[kMaxRankTiles];
 };
@@ -97,8 +98,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) masked_shrink(const __grid_c
   for (int i = 0; i < 4; ++i) row_keys[i] = op.masks.row_keys[min(first_row + lane_row() + 8 * i, op.rows - 1)];
   WarpTile<kRows, kRankTile> acc[kTiles];
   for (int k = warp * kWarpCols; k < op.size_k; k += kWarps * kWarpCols) {
-    if (const int row = first_row + threadIdx.x % kWarp, ahead = k + op.lead * kWarps * kWarpCols;
-        op.lead > 0 && row < op.rows && ahead < op.size_k)
+    if (const int row = first_row + threadIdx.x % kWarp, ahead = k + kWarps * kWarpCols;
+        row < op.rows && ahead < op.size_k)
       asm volatile("prefetch.global.L2 [%0];" ::"l"(op.wide[row] + ahead));
     WideTile x[2];
     for (int m = 0; m < 2; ++m) x[m] = WideTile::load(op.wide, first_row + 16 * m, op.rows, k, op.size_k);
@@ -135,8 +136,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) masked_shrink(const __grid_c
 
 /// wide = the sum over the tiles of D(thin · lora_a). A block takes 64 columns of a band of rows.
 template <class T>
-__global__ void __launch_bounds__(kWarps* kWarp, 2)
-    masked_expand(const __grid_constant__ Masked<T> op, int band, bool add) {
+__global__ void __launch_bounds__(kWarps* kWarp, 2) masked_expand(const __grid_constant__ Masked<T> op, bool add) {
   if (!kIsCompiled<T>) return;
   // lora_a as B operands, [tile][half of the columns][half of the ranks][lane], so ordered that each lane's results
   // are eight adjacent columns.
@@ -154,13 +154,13 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
     }
   }
   __syncthreads();
-  const int end = min(op.rows, (blockIdx.y + 1) * band);
+  const int end = min(op.rows, (blockIdx.y + 1) * kExpandBand);
   const auto load_keys = [&](int first_row) {
     const uint32_t* keys = op.masks.row_keys;
     return Pack<uint32_t, 2>{keys[min(first_row + lane_row(), end - 1)],
                              keys[min(first_row + lane_row() + 8, end - 1)]};
   };
-  const int begin = blockIdx.y * band + 16 * warp;
+  const int begin = blockIdx.y * kExpandBand + 16 * warp;
   Pack<uint32_t, 2> next_keys = load_keys(begin);
   Pairs ranks = load_ranks(op.thin, begin, end, op.tiles[0]);
   for (int first_row = begin; first_row < end; first_row += 16 * kWarps) {
@@ -349,7 +349,7 @@ void launch_gradients(const Context& context, Gradients<T>& op, int tile_count) 
     most_strips = std::max(most_strips, own);
     strips += own;
   }
-  const int64_t bands = std::max<int64_t>(1, tuning("BLOCKS", 2) * context.target.processors / strips);
+  const int64_t bands = std::max<int64_t>(1, 2 * context.target.processors / strips);
   op.band = narrow(std::max<int64_t>(64, round_up(ceil_div(op.rows, bands), 16)));
   launch(context, lora_gradients<T, kOfB>,
          {{static_cast<unsigned>(tile_count), most_strips, blocks_for(op.rows, op.band)},
@@ -363,8 +363,7 @@ void run_masked(const Context& context, const DropoutMatMul& op) {
   const Tensor& wide = op.form == Form::nt ? op.a : op.form == Form::tn ? op.b : op.out;
   const Masks masks{op.row_keys.row<uint32_t>(), dropout_threshold(op.rate) * 0x10001U, narrow(op.first_col),
                     1 / (1 - op.rate)};
-  Masked<T> masked{wide, op.form == Form::nt ? op.out : op.a, op.b, narrow(wide.rows), narrow(wide.cols),
-                   0,    narrow(tuning("SHRINK", 1)),         masks};
+  Masked<T> masked{wide, op.form == Form::nt ? op.out : op.a, op.b, narrow(wide.rows), narrow(wide.cols), 0, masks};
   int& count = masked.tile_count;
   for (int first = 0; const MaskedRanks& run : op.runs) {
     for (const int end = first + narrow(run.ranks); first < end; first += masked.tiles[count++].count)
@@ -375,9 +374,8 @@ void run_masked(const Context& context, const DropoutMatMul& op) {
     return launch(context, kernel, {{blocks_for(count, 3), blocks_for(wide.rows, 32)}, kWarps * kWarp}, masked);
   }
   if (op.form == Form::nn) {
-    const int band = narrow(tuning("BAND", 512));
-    const dim3 blocks(blocks_for(wide.cols, kWarpCols), blocks_for(wide.rows, band));
-    return launch(context, masked_expand<T>, {blocks, kWarps * kWarp, 4 * count * kWarp * sizeof(Pairs)}, masked, band,
+    const dim3 blocks(blocks_for(wide.cols, kWarpCols), blocks_for(wide.rows, kExpandBand));
+    return launch(context, masked_expand<T>, {blocks, kWarps * kWarp, 4 * count * kWarp * sizeof(Pairs)}, masked,
                   op.add);
   }
   Gradients<T> gradients{wide, op.a, Tensor{}, Tensor{}, masked.rows, 0, masks};
