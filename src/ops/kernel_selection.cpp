@@ -142,8 +142,8 @@ bool fits_sm90a_decoding(const Target& target, const FusedLinear& op) {
 }
 
 DenseLinearKernel select_dense_kernel(const FusedLinear& op, const Target& target) {
-  const bool gains = op.in.rows > kFusedRows || op.unrounded;
-  return gains && fits_sm90a_decoding(target, op) ? DenseLinearKernel::sm90a : DenseLinearKernel::portable;
+  const bool is_few = op.in.rows <= kFusedRows && !op.unrounded;
+  return is_few || !fits_sm90a_decoding(target, op) ? DenseLinearKernel::portable : DenseLinearKernel::sm90a;
 }
 
 DecodeTiling select_tiling(const FusedLinear& op, const Target& target) {

@@ -14,6 +14,9 @@ namespace onefit::cuda {
 namespace {
 
 constexpr int kMaxStages = 16;
+/// The next kernel may start when so many steps are left to load. Its weights then keep the memory busy between the
+/// two.
+constexpr int kLaunchSteps = 4;
 constexpr int kProducers = 2;                         // warps
 constexpr int kRowBytes = kPanelCols * sizeof(Bf16);  // of a stage
 
@@ -74,9 +77,8 @@ struct Linear {
   bool adds_one;  // to the gain
   Activation function;
   int groups, stages, stage_bytes;
-  int launch_steps;  // The next kernel may start when so many are left to load.
-  int sums_offset;   // from the first stage. Zero means that the sums take the place of the stages.
-  bool is_direct;
+  int sums_offset;  // from the first stage. Zero means that the sums take the place of the stages.
+  bool is_direct;   // The weights need no gain, and their rows are in the order of the output.
 
   __device__ bool gated() const { return weight_rows > cols; }
   __device__ int box_rows() const { return 32 * groups; }
@@ -173,12 +175,12 @@ class Block {
     Position at;
 #pragma unroll 1
     for (int step = ahead; step < all_steps(); ++step, advance(at)) {
-      if (all_steps() - step <= op_.launch_steps) pdl_launch_dependents();
+      if (all_steps() - step <= kLaunchSteps) pdl_launch_dependents();
       header_.is_empty[at.stage].wait(at.phase);
       load_parameters(step, at.stage);
       if (step < steps_) load_inputs(step, at.stage);
     }
-    if (op_.launch_steps >= 0) pdl_launch_dependents();
+    pdl_launch_dependents();
   }
 
   /// After this there is room for the sums in all the cluster.
@@ -497,7 +499,6 @@ void launch_tiles(const Context& context, const FusedLinear& op, const DecodeTil
                       .groups = tiling.groups,
                       .stages = stages,
                       .stage_bytes = stage_bytes,
-                      .launch_steps = 4,
                       .sums_offset = sums_offset,
                       .is_direct = !op.norm_weight && !op.gated()};
   const unsigned groups = tiling.groups + (ranks > 0 ? 1 : 0);
