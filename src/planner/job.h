@@ -11,14 +11,8 @@
 
 namespace onefit {
 
-/// A model that a trainer only runs: a reward model, or a teacher.
+/// A model that a job only runs: a reward model, a teacher, a draft model or an MTP head.
 struct FrozenSource {
-  ModelOptions source;
-  ModelConfig model_config;
-};
-
-/// A draft model, or an MTP head.
-struct DraftModel {
   ModelOptions source;
   ModelConfig model_config;
 };
@@ -37,7 +31,7 @@ struct Job {
   bool generates = true;                    ///< False if another device does that for it, and for a reward model.
   bool grows = false;                       ///< Whether it takes KV pages only as requests need them.
   bool inherits = false;                    ///< Whether an earlier job has settled the model config.
-  std::optional<DraftModel> draft{};
+  std::optional<FrozenSource> draft{};
 };
 
 /// Checks the options and reads the configs and the tensor headers. The workload is that of generation alone.

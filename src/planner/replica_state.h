@@ -32,7 +32,7 @@ class AuxiliaryModels {
   std::optional<Model> reference_;
   std::optional<FrozenModel> teacher_;
   std::deque<RewardModel> reward_models_;
-  std::optional<DraftModel> draft_;
+  std::optional<FrozenSource> draft_;
   std::optional<Model> draft_model_;
 };
 

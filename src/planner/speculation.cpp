@@ -37,19 +37,19 @@ void check_options(const SpeculativeOptions& options) {
           "speculative_config: the method \"draft_model\" needs a model, and the others take none.");
 }
 
-DraftModel open_draft_model(const Job& job, const ModelOptions& source) {
+FrozenSource open_draft_model(const Job& job, const ModelOptions& source) {
   require(!source.lora && source.adapter.empty(), "The draft model ", source.folder.string(),
           " cannot have an adapter. Merge it first.");
-  DraftModel draft{source, {read_checked_spec(source, Task::language, job.options.max_model_len.value_or(0))}};
+  FrozenSource draft{source, {read_checked_spec(source, Task::language, job.options.max_model_len.value_or(0))}};
   require(draft.model_config.spec.vocabulary >= job.vocabulary.sampled, "The draft model ", source.folder.string(),
           " has ", draft.model_config.spec.vocabulary, " tokens, and the model has ", job.vocabulary.sampled,
           ". Use one with the same tokenizer.");
   return draft;
 }
 
-DraftModel open_mtp_head(const Job& job) {
-  DraftModel head{{.folder = job.source.folder, .dummy = job.source.dummy, .tensors = job.source.tensors},
-                  {read_mtp_spec(job.model_config.spec, job.options.max_model_len.value_or(0))}};
+FrozenSource open_mtp_head(const Job& job) {
+  FrozenSource head{{.folder = job.source.folder, .dummy = job.source.dummy, .tensors = job.source.tensors},
+                    {read_mtp_spec(job.model_config.spec, job.options.max_model_len.value_or(0))}};
   const std::optional<TensorIndex> weights = find_weights(head.source);
   require(!weights || weights->find("mtp.fc.weight") != nullptr, job.source.folder.string(),
           " has no MTP head: transformers drops the tensors mtp.* when it saves a model. Use the method \"ngram\", or ",
@@ -65,7 +65,7 @@ void open_drafter(Job& job) {
   if (options) check_options(*options);
   if (!options || !job.generates || method_of(*options) == DraftMethod::ngram) return;
   const bool is_mtp = method_of(*options) == DraftMethod::mtp;
-  DraftModel& draft = job.draft.emplace(is_mtp ? open_mtp_head(job) : open_draft_model(job, options->model));
+  FrozenSource& draft = job.draft.emplace(is_mtp ? open_mtp_head(job) : open_draft_model(job, options->model));
   draft.source.dtype = job.source.dtype;
   draft.source.prefers_fp16 = job.source.prefers_fp16;
   choose_dtypes(draft.model_config, draft.source, job.placement);

@@ -36,12 +36,14 @@ void DraftModelDrafter::propose(std::vector<DraftRequest> requests) {
   const std::unique_ptr<Batcher> batcher = generator_.make_batcher({vocabulary.size});
   for (const auto& [sequence, count] : requests) {
     const SamplingParams& given = sequence->params();
+    // The draft model's head may be padded less than the model's.
+    const auto biases_end = given.logit_bias.lower_bound(static_cast<int32_t>(vocabulary.sampled));
     own_requests.push_back({sequence->tokens(),
                             {.temperature = given.temperature,
                              .top_k = given.top_k,
                              .top_p = given.top_p,
                              .min_p = given.min_p,
-                             .logit_bias = given.logit_bias,
+                             .logit_bias = {given.logit_bias.begin(), biases_end},
                              .max_tokens = count}});
     add_sequences(sequences, 0, own_requests.back(), results.emplace_back(), vocabulary, generator_.settings().length,
                   0);

@@ -128,6 +128,12 @@ def test_shards_and_an_fp8_cache(make_llm, tiny_model, devices, tmp_path):
             assert acceptance(drafted) > 0
 
 
+def test_a_draft_model_may_have_a_smaller_head(make_llm, tiny_model):
+    folder, kinds = tiny_model(vocab=4096), [kind | {"logit_bias": {4000: 5, 1: 2}} for kind in PLAIN]
+    drafting = make_llm(folder, speculative_config=by_model(tiny_model()))
+    assert_same(completions_of(drafting, kinds), completions_of(make_llm(folder), kinds))
+
+
 def test_adapters_in_one_batch(make_llm, tiny_model, tmp_path):
     kinds = [{}, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}]
     paths = [oracle.make_adapter(tiny_model(), tmp_path / str(index), **kind) for index, kind in enumerate(kinds)]
