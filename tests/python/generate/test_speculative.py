@@ -189,12 +189,15 @@ def test_the_mtp_head_drafts_what_its_formula_gives(make_llm, tiny_model, tmp_pa
 
 def test_a_completion_drafts_from_the_others_of_its_request(make_llm):
     """One at a time, so the second finds all of the first, which has no repeats of its own."""
-    llm = make_llm(speculative_config={"method": "ngram", "prompt_lookup_min": 2}, max_num_seqs=1)
+    llm = make_llm(speculative_config=NGRAM | {"prompt_lookup_min": 2}, max_num_seqs=1)
     (output,) = oracle.generate(llm, [[1, 2, 3]], n=2, temperature=0, presence_penalty=2, frequency_penalty=2)
     assert [each.num_accepted_tokens for each in output.outputs] == [0, 12]
 
 
-def test_drafts_stop_where_they_fail_and_grow_as_the_batch_thins(make_llm, tiny_model):
+def test_drafts_stop_where_they_fail_and_grow_as_the_batch_thins(make_llm, tiny_model, device):
+    if not device.startswith("cpu"):
+        pytest.skip("on a GPU, waiting for a step costs as much as a tiny model's step, so few drafts pay")
+
     def drafted(llm, count, tokens, **params):
         outputs = oracle.generate(llm, [[1, 2] * 4] * count, max_tokens=tokens, ignore_eos=True, seed=0, **params)
         return sum(output.outputs[0].num_draft_tokens for output in outputs) / count
