@@ -22,10 +22,12 @@ import onefit
 TOLERANCE = 0.01
 LEAST_RECALL = 0.95
 ROW_TOKENS, LONG_TOKENS = 256, 2048
-TEXT_VOCAB, KEYS = 8064, 64  # The keys follow the text's tokens, and as many values follow them.
+# After the text's tokens come the keys, as many values, and a fact for each key and value.
+TEXT_VOCAB, KEYS = 7904, 16
+FIRST_KEY, FIRST_VALUE, FIRST_FACT = (TEXT_VOCAB + each * KEYS for each in range(3))
 CONFIG = {
     "model_type": "llama",
-    "vocab_size": TEXT_VOCAB + 2 * KEYS,
+    "vocab_size": FIRST_FACT + KEYS * KEYS,
     "hidden_size": 512,
     "intermediate_size": 1536,
     "num_hidden_layers": 4,
@@ -56,33 +58,29 @@ def text_rows(ids: list[int]) -> list[Row]:
 
 
 class LookUps:
-    """Text in which keys stand before their values. Each row has a mapping of its own."""
+    """Text whose first half has a fact for each key. In the second half keys stand before their values."""
 
     def __init__(self, text: list[int], seed: int) -> None:
         self._text, self._random = np.array(text), np.random.default_rng(seed)
 
-    def _write(self, length: int, places: Any, keys: Any) -> Any:
-        """With a pair at each of the even `places`."""
+    def _write(self, length: int, places: Any) -> Any:
+        """With a key and its value at each of the even `places`."""
         start = self._random.integers(len(self._text) - length)
-        ids = self._text[start : start + length].copy()
-        ids[places], ids[places + 1] = TEXT_VOCAB + keys, TEXT_VOCAB + KEYS + self._random.permutation(KEYS)[keys]
+        ids, values = self._text[start : start + length].copy(), self._random.integers(KEYS, size=KEYS)
+        ids[self._random.choice(length // 2, KEYS, replace=False)] = FIRST_FACT + KEYS * np.arange(KEYS) + values
+        keys = np.resize(self._random.permutation(KEYS), len(places))
+        ids[places], ids[places + 1] = FIRST_KEY + keys, FIRST_VALUE + values[keys]
         return ids
 
-    def row(self, length: int, pairs: int, most_keys: int) -> Row:
-        """Its labels are the values whose key has come before."""
-        places = 2 * np.sort(self._random.choice(length // 2, pairs, replace=False))
-        keys = self._random.choice(self._random.permutation(KEYS)[: self._random.integers(2, most_keys + 1)], pairs)
-        ids, labels = self._write(length, places, keys), np.full(length, -100)
-        again = np.delete(places, np.unique(keys, return_index=True)[1]) + 1
-        labels[again] = ids[again]
+    def row(self, length: int, asked: int) -> Row:
+        """Its labels are the values."""
+        places = length // 2 + 2 * self._random.choice(length // 4, asked, replace=False)
+        ids, labels = self._write(length, places), np.full(length, -100)
+        labels[places + 1] = ids[places + 1]
         return {"input_ids": ids.tolist(), "labels": labels.tolist()}
 
     def question(self) -> list[int]:
-        """It has 32 pairs once each, and ends by repeating one from its first half."""
-        places = 2 * np.sort(self._random.choice(LONG_TOKENS // 2 - 1, 32, replace=False))
-        keys = self._random.permutation(KEYS)[:32]
-        asked = self._random.choice(keys[places < LONG_TOKENS // 2])
-        ids: list[int] = self._write(LONG_TOKENS, np.append(places, LONG_TOKENS - 2), np.append(keys, asked)).tolist()
+        ids: list[int] = self._write(LONG_TOKENS, np.array([LONG_TOKENS - 2])).tolist()
         return ids
 
 
@@ -103,7 +101,7 @@ class StopOnceItRecalls(onefit.TrainerCallback):
         self._questions, self._least_steps = questions, least_steps
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.llm is not None and state.global_step % 200 == 0:
+        if self.llm is not None and state.global_step % 100 == 0:
             found = recall(self.llm, self._questions)
             print(f"step {state.global_step}: {found:.0%} of long look-ups", flush=True)
             control.should_training_stop = found > 0.98 and state.global_step >= self._least_steps
@@ -113,11 +111,11 @@ def pretrain(folder: Path, code: list[int], device: str, most_steps: int) -> Pat
     (untrained := folder / "untrained").mkdir()
     (untrained / "config.json").write_text(json.dumps(CONFIG))
     look_ups = LookUps(code, seed=0)
-    rows = text_rows(code) + [look_ups.row(64, 32, 16) for _ in range(8 * most_steps)]
-    rows += [look_ups.row(ROW_TOKENS, 96, 48) for _ in range(2 * most_steps)]
-    rows += [look_ups.row(LONG_TOKENS, 192, KEYS) for _ in range(most_steps // 2)]
-    stop = StopOnceItRecalls([look_ups.question() for _ in range(64)], least_steps=600)
-    options: dict[str, Any] = QUIET | {"load_format": "dummy", "learning_rate": 1e-3, "per_device_train_batch_size": 64}
+    rows = text_rows(code)
+    for length, asked, share in ((64, KEYS, 3), (ROW_TOKENS, KEYS, 1), (LONG_TOKENS, 2 * KEYS, 0.25)):
+        rows += [look_ups.row(length, asked) for _ in range(int(share * len(code) / ROW_TOKENS))]
+    stop = StopOnceItRecalls([look_ups.question() for _ in range(64)], least_steps=400)
+    options: dict[str, Any] = QUIET | {"load_format": "dummy", "learning_rate": 6e-4, "per_device_train_batch_size": 64}
     options |= {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 50, "max_steps": most_steps}
     options |= {"adam_beta2": 0.95, "max_length": LONG_TOKENS, "output_dir": folder / "base", "device": device}
     with onefit.SFTTrainer(untrained, train_dataset=rows, callbacks=[stop], **options) as trainer:
@@ -201,9 +199,11 @@ def check_fp8(base: Path, code: list[int], prose: list[Row], device: str, max_st
     weights, cache = {"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}
     look_ups = LookUps(code, seed=1)
     questions = [look_ups.question() for _ in range(min(512, 4 * max_steps))]
-    yield from check_fp8_base(base, prose, device=device, max_steps=max_steps)
-    for precision in ({}, weights, weights | cache):
+    precisions = ({}, weights, cache, weights | cache)
+    for precision in precisions:
         yield from check_look_ups(base, questions, device, **precision)
+    yield from check_fp8_base(base, prose, device=device, max_steps=max_steps)
+    for precision in precisions:
         yield from check_grpo(base, prose, device, max(1, max_steps // 8), **precision)
 
 
