@@ -60,7 +60,8 @@ def generate(planned, rows, folder):
     for row in rows:
         images = [{"type": "image_pil", "image_pil": each} for each in row["images"]]
         chats.append([{"role": "user", "content": [*images, row["prompt"][0]["content"][-1]]}])
-    with planned(onefit.LLM, use_tqdm_on_load=False, max_num_seqs=8, limit_mm_per_prompt={"image": 2}) as llm:
+    limits = {"max_model_len": 2048 if ON_GPU else 512, "max_num_seqs": 8, "limit_mm_per_prompt": {"image": 2}}
+    with planned(onefit.LLM, use_tqdm_on_load=False, **limits) as llm:
         outputs = llm.chat(chats, params, use_tqdm=False)
     samples = [
         (output.prompt_token_ids, completion, row["images"])
