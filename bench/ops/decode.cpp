@@ -36,8 +36,8 @@ class Step {
     const Tensor inner = random(rows, shape.inner);
     PagedAttention attention = attention_of(shape.heads, qkv);
     const int64_t layers = std::clamp<int64_t>(kGiB / (6 * shape.hidden * shape.inner), 3, 24);
-    std::vector<Tensor> caches;
-    for (int64_t i = 0; i < layers; ++i) caches.push_back(random(attention.pages.rows, shape.heads.page_size()));
+    std::vector<Tensor> caches(layers);
+    for (Tensor& cache : caches) cache = random(attention.pages.rows, shape.heads.page_size());
     for (const Tensor& cache : caches) {
       add_linear(qkv, stream_, 3);
       attention.rope->rope.cache = attention.cache = cache;

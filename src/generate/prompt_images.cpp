@@ -35,7 +35,7 @@ PromptImages::PromptImages(const Request& request, const Vocabulary& vocabulary)
 }
 
 const Tokens& PromptImages::cache_keys(const Tokens& tokens) const {
-  if (spans_.empty()) return tokens;
+  if (spans_.empty()) return tokens;  // NOLINT(bugprone-return-const-ref-from-parameter): they are the sequence's
   keys_.insert(keys_.end(), tokens.begin() + std::ssize(keys_), tokens.end());
   return keys_;
 }

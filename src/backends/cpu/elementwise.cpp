@@ -1,6 +1,7 @@
 // Elementwise ops, dropout, and reductions over rows.
 #include <cmath>
 
+#include "backends/cpu/dropout.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/vector.h"
 
@@ -32,8 +33,7 @@ VECTORISED void multiply_row(const Multiply& op, int64_t row) {
 VECTORISED void dropout_row(const Dropout& op, int64_t row) {
   float* out = op.out.row<float>(row);
   const float* in = op.in.row<float>(row);
-  const uint64_t key = derive_key(op.key, Stream::dropout);
-  const uint32_t row_key = *op.row_keys.row<uint32_t>(row);
+  const uint64_t key = derive_key(op.key, *op.row_keys.row<uint32_t>(row));
   const auto cols = static_cast<int>(op.in.cols);
   const auto first = static_cast<int>(op.first_col);
   const float rate = op.rate;
@@ -41,7 +41,7 @@ VECTORISED void dropout_row(const Dropout& op, int64_t row) {
 #pragma omp simd
   for (int i = 0; i < cols; ++i) {
     const float before = out[i];
-    out[i] = (add ? before : 0) + in[i] * dropout_factor(key, row_key, first + i, rate);
+    out[i] = (add ? before : 0) + in[i] * mask_factor(key, first + i, rate);
   }
 }
 

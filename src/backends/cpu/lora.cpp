@@ -1,6 +1,7 @@
 // The model prefers the parts on a CPU, so these follow the formulas plainly.
 #include <algorithm>
 
+#include "backends/cpu/dropout.h"
 #include "backends/cpu/kernels.h"
 
 namespace onefit::cpu {
@@ -14,11 +15,11 @@ void run(const Context& /*context*/, const DropoutMatMul& op) {
     if (clears) std::fill_n(op.out.row<float>(row), op.out.cols, 0);
     const uint32_t row_key = *op.row_keys.row<uint32_t>(row);
     for (int64_t rank = 0; const MaskedRanks& run : op.runs) {
-      const uint64_t key = derive_key(run.key, Stream::dropout);
+      const uint64_t key = derive_key(run.key, row_key);
       for (const int64_t end = rank + run.ranks; rank < end; ++rank) {
         float& t = thin.row<float>(row)[rank];
         for (int64_t col = 0; col < wide.cols; ++col) {
-          const float factor = dropout_factor(key, row_key, op.first_col + col, op.rate);
+          const float factor = mask_factor(key, op.first_col + col, op.rate);
           float& x = wide.row<float>(row)[col];
           float& weight = matrix.row<float>(rank)[col];
           if (op.form == Form::nt) t += factor * x * weight;

@@ -227,7 +227,7 @@ class AttentionTest : public OpTest {
   /// For an FP8 cache they differ in size, so that each vector's own scale matters.
   Table random_tokens(const Shape& shape, const Cached& cached) {
     const Heads& heads = shape.heads;
-    const Table qkv = get(random(std::ssize(cached.slots), heads.query_cols() + 2 * heads.kv_cols()));
+    Table qkv = get(random(std::ssize(cached.slots), heads.query_cols() + 2 * heads.kv_cols()));
     if (!shape.has_fp8_cache) return qkv;
     return {qkv.rows, qkv.cols,
             [&](int64_t i, int64_t j) { return std::ldexp(qkv(i, j), -static_cast<int>((i + j / heads.dim) % 3)); }};

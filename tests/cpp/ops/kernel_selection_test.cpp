@@ -28,6 +28,7 @@ MatMul gemm(int64_t m, int64_t n, int64_t k) { return {shape(m, n), shape(m, k),
 
 Rope rope(int64_t tokens, const Heads& heads, int64_t pairs) {
   return {.out = shape(tokens, heads.query_cols() + 2 * heads.kv_cols()),
+          .positions = shape(tokens, 1, DType::i32),
           .frequencies = shape(1, pairs, DType::f32),
           .heads = heads};
 }

@@ -125,6 +125,7 @@ TEST_P(OpTest, NormRopeWithSeveralAxesAndItsGradient) {
     const Table x = get(in), weight = get(op.key_weight);
     const auto formula = [&](const Table& t) {
       std::vector<Table> turned;
+      turned.reserve(by_axis.size());
       for (const std::vector<int>& own : by_axis) turned.push_back(norm_rope_of(each, t, weight, weight, own));
       return Table(2, t.cols, [&](int64_t i, int64_t j) { return turned[j % each.pairs % 3](i, j); });
     };

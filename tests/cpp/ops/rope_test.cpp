@@ -23,9 +23,10 @@ TEST_P(OpTest, RopeWithSeveralAxes) {
   for (const auto& [heads, axes] : {std::pair{Heads{2, 2, 72}, 2}, {{2, 1, 128}, 3}, {{1, 1, 6}, 3}}) {
     const int pairs = heads.dim / 2;
     const Tensor qkv = random(2, heads.query_cols() + 2 * heads.kv_cols());
-    std::vector<int> positions;
+    std::vector<int> positions(size_t{2} * axes);
+    for (int i = 0; i < 2 * axes; ++i) positions[i] = by_axis[i % axes][i / axes];
     std::vector<Table> turned;
-    for (int i = 0; i < 2 * axes; ++i) positions.push_back(by_axis[i % axes][i / axes]);
+    turned.reserve(axes);
     const Table x = get(qkv);
     for (int axis = 0; axis < axes; ++axis)
       turned.push_back(rotated(x, by_axis[axis], heads.dim, pairs, qkv.cols - heads.kv_cols()));

@@ -192,7 +192,7 @@ def test_plan_prints_the_trainers_plan_and_writes_nothing(run, model, make_sft):
 def test_plan_needs_only_a_config_and_a_cards_name(job, run, caplog):
     plan = json.loads(run(f"plan {job} --model {MODELS / 'llama-3.1-8b'} --target a100-40gb --json").out)
     [device] = plan["devices"].values()
-    assert list(plan) == ["fits", "host", "settings", "devices"]
+    assert list(plan) == ["fits", "host", "settings", "estimates", "devices"]
     assert device["parts"]["weights"] == pytest.approx(2 * 8.03e9, rel=0.01)
     assert device["minimum"] <= device["total"] == device["arena"] + device["overhead"] <= 40 * 2**30
     assert (f"assumes {'1,984' if '2048' in job else '1,024'} tokens" in caplog.text) == ("use_peft" in job)
