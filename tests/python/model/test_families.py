@@ -98,7 +98,8 @@ def test_other_spellings_and_defaults_mean_what_they_mean_to_transformers(
     [
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "final_logit_softcapping", 30),
-        ("llama", "quantization_config", {"quant_method": "gptq"}),
+        ("llama", "quantization_config", {"quant_method": "hqq"}),
+        ("llama", "quantization_config", {"quant_method": "gptq", "bits": 3}),
         ("llama", "quantization_config", {"quant_method": "bitsandbytes", "load_in_8bit": True}),
         ("llama", "hidden_size", 64.5),
         ("gemma3", "use_bidirectional_attention", True),
