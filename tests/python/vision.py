@@ -200,6 +200,8 @@ def make_model(folder, family, wide=False, device="cpu"):
     with torch.device(device):
         model = transformers.AutoModelForImageTextToText.from_config(config)
     randomise(model)
+    if wide and family == "gemma3":  # Its scaled, tied embedding would predict each token again, with certainty.
+        model.get_input_embeddings().weight.data *= 0.3
     return save(model.bfloat16() if wide else model, folder, settings)
 
 
