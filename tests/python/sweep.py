@@ -162,7 +162,7 @@ class Trial:
     def write_files(self):
         with torch.device(self.device):
             model = transformers.AutoModelForCausalLM.from_config(self.config, dtype=torch.bfloat16)
-        tiny.randomise(model, self.job.seed)
+        tiny.randomise(model, self.job.seed, calm=True)
         if "gemma" in self.config.model_type:  # Its scaled, tied embedding would predict each token again.
             model.get_input_embeddings().weight.data *= 0.3
         model.save_pretrained(self.folder / "model")

@@ -127,13 +127,20 @@ def make_tokenizer(merges=()):
 
 
 @torch.no_grad()
-def randomise(model, seed):
-    """The weights are large enough that attention is not flat."""
+def randomise(model, seed, calm=False):
+    """The weights are large enough that attention is not flat.
+
+    Unless `calm`, gpt-oss's gates reach their limit, where the gradient jumps, and YaRN sharpens its attention. That
+    suits a few short rows in fp32. Over long ones, transformers' own gradient in bf16 is then a third off.
+    """
+    is_gpt_oss = model.config.model_type == "gpt_oss"
     generator = torch.Generator(model.device).manual_seed(seed)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator, device=model.device)
-        if weight.ndim == 3 and "gpt_oss" in model.config.model_type:  # Transposed. Gates are to reach their limit.
-            weight.copy_(noise * (3 if "gate_up" in name else 0.3) / weight.shape[1] ** 0.5)
+        if weight.ndim == 3 and is_gpt_oss:  # Transposed.
+            weight.copy_(noise * (0.3 if "down" in name else 1 if calm else 3) / weight.shape[1] ** 0.5)
+        elif is_gpt_oss and calm and name.endswith("q_proj.weight"):
+            weight.copy_(noise * 0.65 / weight.shape[1] ** 0.5)
         elif weight.ndim == 3 and "experts" in name:
             weight.copy_(noise * 1.2 / weight.shape[2] ** 0.5)
         elif weight.ndim == 2:
@@ -185,10 +192,10 @@ def make_config(family, *, layers=2, vocab=VOCAB, **config_overrides):
     return transformers.AutoConfig.for_model(**copy.deepcopy({"model_type": model_type} | fields))
 
 
-def make_model(folder, family, *, dtype=torch.float32, seed=0, **options):
+def make_model(folder, family, *, dtype=torch.float32, seed=0, calm=False, **options):
     """Saves a model and its tokenizer."""
     model = transformers.AutoModelForCausalLM.from_config(make_config(family, **options))
-    randomise(model, seed)
+    randomise(model, seed, calm)
     model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return Path(folder)

@@ -327,11 +327,11 @@ class TestOnTheHost:
 
     @pytest.mark.parametrize("cached", [False, True])
     def test_generation_reads_or_caches_them(self, tiny_model, make_llm, cached):
-        folder = tiny_model("gpt_oss", layers=8, num_local_experts=16, intermediate_size=512)
-        expert = 3 * 64 * 512 * 4
-        free = planned(make_llm(folder))
-        room = int(0.07 * (free.minimum - free.overhead)) + 3 * 8 * expert
-        llm = make_llm(folder, memory_budget=free.minimum + room * cached)
+        folder = tiny_model("gpt_oss", layers=8, num_local_experts=16, intermediate_size=2048)
+        expert = 3 * 64 * 2048 * 4
+        least = planned(make_llm(folder)).minimum
+        # Pages get a sixteenth of the budget first. With a GPU's overhead, smaller experts would all fit in that.
+        llm = make_llm(folder, memory_budget=int(least * 1.07) + 4 * 8 * expert if cached else least)
         assert llm.plan.settings["parked_expert_layers"] >= 3
         assert (llm.plan.settings["cached_experts"] > 0) == cached
         outputs = oracle.generate(llm, PROMPTS, max_tokens=12, seed=0, ignore_eos=True, logprobs=0)

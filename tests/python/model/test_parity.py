@@ -94,10 +94,11 @@ def test_gradients_of_adapters_on_some_modules(tiny_model, device, tmp_path, fam
 @every_family
 @lora_and_full
 def test_twenty_sft_steps_follow_trl(tiny_model, adapter_for, device, tmp_path, family, lora):
-    folder = tiny_model(family)
+    folder = tiny_model(family, calm=True) if family == "gpt_oss" else tiny_model(family)
     adapter = adapter_for(folder, lora)
     rows = oracle.random_rows([12, 30, 7, 21, 16, 9, 25], unlabelled=3)
-    options = IN_ORDER | {"max_steps": 20, "per_device_train_batch_size": 3, "learning_rate": 2e-3}
+    rate = 4e-3 if family == "granitemoe" else 2e-3  # Its multipliers damp each step.
+    options = IN_ORDER | {"max_steps": 20, "per_device_train_batch_size": 3, "learning_rate": rate}
     options |= {"weight_decay": 0.1, "warmup_steps": 3, "lr_scheduler_type": "cosine"}
     with oracle.sft_trainer(oracle.our_model(folder, adapter), rows, tmp_path, device, **options) as ours:
         ours.train()
@@ -112,9 +113,8 @@ def test_twenty_sft_steps_follow_trl(tiny_model, adapter_for, device, tmp_path, 
     assert logged(ours, "loss")[-1] < logged(ours, "loss")[0] - 0.2
     for name in ("loss", "entropy", "mean_token_accuracy", "num_tokens", "epoch"):
         assert logged(ours, name) == pytest.approx(logged(theirs, name), abs=1e-3), name
-    tolerance = 3e-3 if family == "gpt_oss" else 1e-3  # Its gradient jumps where a gate reaches its limit.
     for name in ("grad_norm", "learning_rate"):
-        assert logged(ours, name) == pytest.approx(logged(theirs, name), rel=tolerance), name
+        assert logged(ours, name) == pytest.approx(logged(theirs, name), rel=1e-3), name
 
 
 @every_family
