@@ -102,7 +102,7 @@ Runtime::Planned Runtime::make_plan(Job& job) const {
 
 Estimates Runtime::estimate(const Job& job, const Planned& planned) {
   const auto& [layout, sampler] = planned;
-  if (!layout.training) return estimate_generation(job, layout.generation.value());
+  if (!layout.training) return layout.generation ? estimate_generation(job, *layout.generation) : Estimates{};
   if (job.workload.generation.incidental) return estimate_training(job, *layout.training, 0);
   const GenerationSettings& settings = (sampler ? sampler->layout_ : layout).generation.value();
   return estimate_training(job, *layout.training, rollout_seconds(job, sampler ? sampler->job_ : job, settings));
