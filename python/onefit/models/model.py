@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 from contextlib import closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -449,15 +450,15 @@ class Model:
 
 def _speculative_options(config: EngineConfig) -> _core.SpeculativeOptions | None:
     """Downloads a draft model's weights, unless the run reads none."""
-    from onefit.models.auto import as_model
-
     if not (fields := config.speculation()):
         return None
     with blame("speculative_config"):
         speculation = SpeculativeConfig(**fields)
         options = speculation.core_options()
         if (name := speculation.draft_model()) is not None:
-            draft = as_model(name, **({"revision": speculation.revision} if speculation.revision else {}))
+            load = LoadOptions(revision=speculation.revision)
+            draft = Model(Source.of(name, load), load) if isinstance(name, str | os.PathLike) else check_handle(name)
+            draft.check_language_model()
             options.model = draft._model_options(config, None)
     return options
 
