@@ -1,5 +1,7 @@
 #include "nn/projection.h"
 
+#include <algorithm>
+
 #include "nn/dora.h"
 #include "nn/lora.h"
 #include "nn/panels.h"
@@ -20,7 +22,8 @@ void all_reduced(Device& device, bool is_sharded, const Tensor& out, const Body&
 /// Fuses the epilogue into the GEMM that finishes all of its input, if there is one.
 class EpilogueFuser {
  public:
-  EpilogueFuser(Device& device, const Epilogue& epilogue) : device_(device), epilogue_(epilogue) {}
+  EpilogueFuser(Device& device, const Epilogue& epilogue, int64_t capacity)
+      : device_(device), epilogue_(epilogue), capacity_(capacity) {}
 
   void run(const MatMul& gemm, bool finishes = true) {
     if (!epilogue_.op || !finishes) return device_.run(gemm);
@@ -38,6 +41,13 @@ class EpilogueFuser {
     };
     if (epilogue_.op && finishes) std::visit(take, *epilogue_.op);
     gemm.keeps_output = epilogue_.keeps_output;
+    // Its workspace grows with the rows, but a plan is measured with any number of them, and must hold for the most.
+    Fp8MatMul largest = gemm;
+    largest.gemm.a.rows = std::max(capacity_, gemm.gemm.a.rows);
+    const Target& target = device_.target();
+    const Arena::Scope scope(device_.arena());
+    device_.arena().take(Purpose::workspace, DType::u8, 1,
+                         Fp8Workspace::bytes(largest, target) - Fp8Workspace::bytes(gemm, target));
     device_.run(gemm);
     if (gemm.epilogue) epilogue_.op.reset();
   }
@@ -47,6 +57,7 @@ class EpilogueFuser {
  private:
   Device& device_;
   Epilogue epilogue_;
+  int64_t capacity_;  // of rows
 };
 
 /// The GEMM with the module's first slices, as many as the device multiplies in FP8. Its `b` may have no rows.
@@ -103,10 +114,10 @@ void input_gradient_quantized(EpilogueFuser& fuser, Device& device, const Module
 }
 
 /// out = x · (W + B · A)ᵀ + addend + bias, given the ranks beside `x`.
-void multiply(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend = {},
-              const Tensor& bias = {}, const Epilogue& epilogue = {}) {
+void multiply(Device& device, const Module& module, const Tensor& out, const Tensor& x, const LoraRows& rows,
+              const Tensor& addend = {}, const Tensor& bias = {}, const Epilogue& epilogue = {}) {
   const std::optional<Lora>& lora = module.lora;
-  EpilogueFuser fuser(device, epilogue);
+  EpilogueFuser fuser(device, epilogue, rows.capacity);
   if (!module.weight.is_dense()) {
     multiply_quantized(fuser, device, module, {out, x, module.weight.matrix(), Form::nt, addend, bias});
   } else if (lora && lora->wide) {
@@ -127,7 +138,7 @@ void project_own(Device& device, const Module& module, const Tensor& out, const 
                  const Tensor& bias, const LoraRows& rows) {
   if (!module.gains()) {
     compute_ranks(device, module, x, rows);
-    return multiply(device, module, out, x, addend, bias);
+    return multiply(device, module, out, x, rows, addend, bias);
   }
   const Arena::Scope scope(device.arena());
   FusedLinear plain = as_fused(module, addend.data == out.data ? take_like(device, out, rows) : out, x, {}, {});
@@ -136,7 +147,7 @@ void project_own(Device& device, const Module& module, const Tensor& out, const 
     device.run(plain);
   } else {
     compute_ranks(device, module, x, rows);
-    multiply(device, module, plain.out, x);
+    multiply(device, module, plain.out, x, rows);
   }
   device.run(Multiply{out, plain.out, module.gains(), addend, bias});
 }
@@ -145,7 +156,7 @@ void project_own(Device& device, const Module& module, const Tensor& out, const 
 Tensor before_gains(Device& device, const Module& module, const Tensor& dy, const Tensor& x, const LoraRows& rows) {
   const Tensor product = take_like(device, dy, rows);
   const Tensor d_gains = device.arena().take(Purpose::activations, DType::f32, 1, dy.cols);
-  multiply(device, module, product, x);
+  multiply(device, module, product, x, rows);
   gains_backward(device, *module.lora, product, dy, d_gains);
   return product;
 }
@@ -156,7 +167,7 @@ void input_gradient(Device& device, const Module& module, const Tensor& dx, bool
   const bool rides = lora && !rows.dropout_keys && (lora->tall || !module.weight.is_dense());
   if (lora && !rides) lora_input_gradient(device, module, {dx, std::exchange(add, true)}, dy, rows);
   const Tensor addend = add ? dx : Tensor{};
-  EpilogueFuser fuser(device, epilogue);
+  EpilogueFuser fuser(device, epilogue, rows.capacity);
   if (!module.weight.is_dense()) {
     input_gradient_quantized(fuser, device, module, {dx, dy, module.weight.matrix(), Form::nn, addend}, rides);
   } else {
@@ -210,7 +221,7 @@ void project_then(Device& device, const Module& module, const Tensor& out, const
     return epilogue.run(device);
   }
   compute_ranks(device, module, x, rows);
-  multiply(device, module, out, x, {}, module.bias.value, epilogue);
+  multiply(device, module, out, x, rows, {}, module.bias.value, epilogue);
 }
 
 void project_backward(Device& device, const Module& module, const GradientOut& dx, const Tensor& dy, const Tensor& x,

@@ -4,11 +4,9 @@ import json
 from types import SimpleNamespace
 
 import oracle
+import pytest
 import torch
 import transformers
-from compressed_tensors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
-from compressed_tensors.quantization.utils import calculate_qparams
 from fp8_rounding import E4M3, GROUP
 from packing import is_projection, with_weights
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
@@ -38,6 +36,11 @@ def _blocks(weight, rows, cols):
 @torch.no_grad()
 def by_compressed_tensors(folder, to, preset):
     """The library leaves calibration to its callers."""
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams
+
     model = oracle.torch_model(folder)
     scheme = preset_name_to_scheme(preset, ["Linear"])
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"]))

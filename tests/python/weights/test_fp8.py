@@ -13,6 +13,7 @@ import transformers
 from fp8_files import by_compressed_tensors, by_transformers, declaring, dequantised
 from oracle import KEEP_GRADIENT, assert_close, assert_same_gradients, logged, saved_weights
 from packing import with_weights
+from paths import ROOT
 
 import onefit
 from onefit import OnefitError
@@ -123,6 +124,7 @@ def test_transformers_loads_an_export(make_sft, make_llm, tmp_path):
     assert saved_weights(tmp_path / "fp8")[UP].dtype == torch.float8_e4m3fn
     assert_close(oracle.our_logprobs(make_llm(tmp_path / "fp8"), IDS), oracle.torch_logprobs(expected, IDS))
 
+    pytest.importorskip("compressed_tensors")
     loaded = oracle.torch_model(tmp_path / "fp8")
     # It rounds activations too, with a scale for each token.
     assert (oracle.torch_logprobs(loaded, IDS) - oracle.torch_logprobs(expected, IDS)).abs().mean() < 0.2
@@ -135,6 +137,17 @@ def test_a_file_with_blocks_is_saved_as_it_was(tiny_model, tmp_path):
     onefit.AutoModelForCausalLM.from_pretrained(stored).save_pretrained(tmp_path / "ours")
     ours, theirs = (transformers.AutoModelForCausalLM.from_pretrained(each) for each in (tmp_path / "ours", stored))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("target", ["h100", "l40s"])
+def test_a_plan_holds_for_a_full_micro_batch_whatever_the_mean_row(tmp_path, target):
+    def minimum(lengths):
+        rows = [{"input_ids": [1] * length} for length in lengths]
+        options = {"target": target, "quantization": "fp8", "peft_config": LORA, "output_dir": tmp_path}
+        with onefit.SFTTrainer(ROOT / "models/llama-3.2-1b", train_dataset=rows, max_length=None, **options) as trainer:
+            return oracle.planned(trainer).minimum
+
+    assert minimum([4096] + [2100] * 7) == minimum([4096] * 8)
 
 
 def test_a_config_alone_plans_the_same(tiny_model, make_llm, tmp_path):
