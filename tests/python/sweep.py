@@ -163,6 +163,10 @@ class Trial:
         with torch.device(self.device):
             model = transformers.AutoModelForCausalLM.from_config(self.config, dtype=torch.bfloat16)
         tiny.randomise(model, self.job.seed, calm=True)
+        for name, weight in model.named_parameters():
+            # Sharp attention would magnify FP8's rounding until the tolerance meant nothing.
+            if self.job.weights == "fp8" and name.endswith("q_proj.weight"):
+                weight.data *= 0.5
         if "gemma" in self.config.model_type:  # Its scaled, tied embedding would predict each token again.
             model.get_input_embeddings().weight.data *= 0.3
         model.save_pretrained(self.folder / "model")

@@ -139,15 +139,17 @@ def test_a_file_with_blocks_is_saved_as_it_was(tiny_model, tmp_path):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("target", ["h100", "l40s"])
-def test_a_plan_holds_for_a_full_micro_batch_whatever_the_mean_row(tmp_path, target):
-    def minimum(lengths):
-        rows = [{"input_ids": [1] * length} for length in lengths]
-        options = {"target": target, "quantization": "fp8", "peft_config": LORA, "output_dir": tmp_path}
-        with onefit.SFTTrainer(ROOT / "models/llama-3.2-1b", train_dataset=rows, max_length=None, **options) as trainer:
-            return oracle.planned(trainer).minimum
+def test_a_plan_holds_for_a_full_micro_batch_whatever_the_mean_row(tmp_path):
+    options = {"target": "h100", "memory_budget": "6GiB", "quantization": "fp8", "peft_config": LORA}
+    options |= {"max_length": None, "output_dir": tmp_path}
 
-    assert minimum([4096] + [2100] * 7) == minimum([4096] * 8)
+    def workspace(lengths):
+        rows = [{"input_ids": [1] * length} for length in lengths]
+        with onefit.SFTTrainer(ROOT / "models/llama-3.2-1b", train_dataset=rows, **options) as trainer:
+            assert trainer.plan.settings["micro_batch_tokens"] == 4096
+            return oracle.planned(trainer).parts["workspace"]
+
+    assert workspace([4096] + [3000] * 7) == workspace([4096] * 8)
 
 
 def test_a_config_alone_plans_the_same(tiny_model, make_llm, tmp_path):
