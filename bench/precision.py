@@ -199,7 +199,7 @@ def check_fp8(base: Path, code: list[int], prose: list[Row], device: str, max_st
     weights, cache = {"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}
     look_ups = LookUps(code, seed=1)
     questions = [look_ups.question() for _ in range(min(512, 4 * max_steps))]
-    precisions = ({}, weights, cache, weights | cache)
+    precisions: tuple[dict[str, str], ...] = ({}, weights, cache, weights | cache)
     for precision in precisions:
         yield from check_look_ups(base, questions, device, **precision)
     yield from check_fp8_base(base, prose, device=device, max_steps=max_steps)
