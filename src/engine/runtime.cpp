@@ -109,6 +109,7 @@ Estimates Runtime::estimate(const Job& job, const Planned& planned) {
 }
 
 double Runtime::estimate_seconds(const CallShape& call) const {
+  require(sampler_ || layout_.generation, "This model does not generate, so a call has no time to estimate.");
   return sampler_ ? sampler_->estimate_seconds(call) : generation_seconds(job_, layout_.longest_generation(), call);
 }
 
@@ -173,6 +174,7 @@ void Runtime::hand_over(Job job) {
   job_.classifiers = std::move(job.classifiers);
   job_.draft = std::move(job.draft);
   job_.model_config.mtp_states = std::move(job.model_config.mtp_states);
+  job_.model_config.fp8_cache = job.model_config.fp8_cache;
   job_.teacher = std::move(job.teacher);
   job_.generates = job.generates;
   layout_ = std::move(layout);

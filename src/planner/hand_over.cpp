@@ -53,7 +53,9 @@ Job open_next_job(const Job& earlier, int64_t inherited, ModelOptions model, Eng
     job.notes.emplace_back("The weights that this trainer takes over stay in bfloat16, though it asks for float16.");
   job.inherits = true;
   job.placement = Placement(options, inherited, &earlier.placement);
+  const bool fp8_cache = job.model_config.fp8_cache;
   job.model_config = held;
+  job.model_config.fp8_cache = fp8_cache;
   job.weight_seed = earlier.weight_seed;
   job.source.dummy = earlier.source.dummy;
   job.vocabulary.bytes = earlier.vocabulary.bytes;

@@ -93,6 +93,17 @@ def test_a_closed_trainer_has_nothing_to_hand_over(first, device, tmp_path):
         oracle.sft_trainer(first.model, ROWS, tmp_path, device)
 
 
+@pytest.mark.parametrize("dtypes", [("auto", "fp8"), ("fp8", "auto")])
+def test_a_successor_has_the_cache_that_it_asks_for(tiny_model, tmp_path, dtypes):
+    model = onefit.AutoModelForCausalLM.from_pretrained(tiny_model())
+    ids = ROWS[0]["input_ids"]
+    for dtype in dtypes:
+        trainer = oracle.sft_trainer(model, ROWS, tmp_path, "cpu", kv_cache_dtype=dtype)
+        with oracle.engine(tiny_model(), "cpu", kv_cache_dtype=dtype) as alone:
+            oracle.assert_close(oracle.our_logprobs(trainer.llm, ids), oracle.our_logprobs(alone, ids))
+    trainer.close()
+
+
 def test_a_smaller_successor_gives_memory_back(tiny_model, tmp_path):
     model = onefit.AutoModelForCausalLM.from_pretrained(tiny_model(layers=16))
     large = oracle.sft_trainer(model, oracle.random_rows([500] * 4), tmp_path, "cpu", max_steps=1)
