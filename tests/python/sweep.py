@@ -119,6 +119,9 @@ class Job:
         fields |= {name: _MOST_EXPERTS for name in ("num_experts", "num_local_experts") if fields.get(name)}
         if "router_aux_loss_coef" in fields or fields["model_type"] == "qwen3_5_moe_text":
             fields["router_aux_loss_coef"] = 0.0
+        # Among millions of ReLUs a few are on in one rounding and off in another, which moves a gradient by over 1e-4.
+        if fields.get("activation_function") == "relu" and self.dtype == "float32" and not self.narrow:
+            fields["activation_function"] = "gelu"
         if fields.get("num_kv_shared_layers"):
             fields |= {"num_hidden_layers": self.layers + 1, "num_kv_shared_layers": self.layers - 1}
             fields["layer_types"] = kinds[:2] + kinds[1 - self.layers :]
