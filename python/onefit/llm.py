@@ -100,8 +100,13 @@ class LLM:
         )
         log.info('Opening the model again, with its vision tower. limit_mm_per_prompt={"image": 4} loads it at once.')
         self.close()
-        self._open(handle, config, _plan(handle, config, self._engine.tokenizer, processor))
-        self._request_ids = request_ids
+        try:
+            self._open(handle, config, _plan(handle, config, self._engine.tokenizer, processor))
+        except Exception:
+            self._open(handle, config, _plan(handle, config, self._engine.tokenizer, None))
+            raise
+        finally:
+            self._request_ids = request_ids
 
     @property
     def plan(self) -> Plan:

@@ -42,6 +42,10 @@ def mark_images(messages: Any, given: Sequence[object] | None = ()) -> Any:
         return messages
     waiting = sum(_is_image(part) and _source_of(part) is None for each in messages for part in _parts_of(each))
     if given and not waiting:
+        if has_image_parts(messages):
+            raise OnefitError(
+                "the messages hold their own images, and more were given beside them. Keep one of the two."
+            )
         messages = _with_places(messages, len(given))
     elif given is not None and waiting != len(given):
         raise OnefitError(f"the messages have {waiting} places for an image, and {len(given)} images were given.")

@@ -37,7 +37,9 @@ class Picture:
             if not 0 < width * height <= MAX_PIXELS:
                 raise OnefitError(f"it has {width:,} x {height:,} pixels, and an image may have 1 to {MAX_PIXELS:,}.")
             tags = PIL.Image.Image.getexif(image) if callable(source) else image.getexif()
-            self.size = (height, width) if tags.get(_ORIENTATION) in (5, 6, 7, 8) else (width, height)
+            # Pillow gives a TIFF's size upright already.
+            is_sideways = tags.get(_ORIENTATION) in (5, 6, 7, 8) and image.format != "TIFF"
+            self.size = (height, width) if is_sideways else (width, height)
 
     @contextmanager
     def _opened(self) -> Iterator[PilImage]:

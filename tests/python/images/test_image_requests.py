@@ -19,6 +19,7 @@ from oracle import assert_close, drawn_logprobs, prompt_logprobs
 from vision import Reference, draw, file_of
 
 import onefit
+from onefit.images.pictures import Picture
 
 SAMPLED = {"max_tokens": 6, "ignore_eos": True, "seed": 0, "logprobs": 0, "logit_bias": {vision.IMAGE_ID: -100}}
 LIMIT = {"limit_mm_per_prompt": {"image": 3}}
@@ -97,6 +98,24 @@ def test_each_requests_adapter_reaches_the_tower(tiny_vlm, make_llm, tmp_path):
     outputs = chat(llm, [images] * 2, [onefit.LoRARequest("own", 1, adapter), None])
     for output, own in zip(outputs, (adapter, None), strict=True):
         assert_as_transformers(Reference(tiny_vlm(), own), output, images)
+
+
+def test_a_tower_that_does_not_fit_leaves_the_model_open_for_text(tiny_vlm, make_llm):
+    folder, options = tiny_vlm("qwen3_5"), {"max_model_len": 256}
+    llm = make_llm(folder, memory_budget=oracle.planned(make_llm(folder, **options)).minimum, **options)
+    before = oracle.greedy(llm, [[5, 6, 7]])
+    with pytest.raises(onefit.DoesNotFit):
+        chat(llm, [[draw(30, 20)]])
+    assert oracle.greedy(llm, [[5, 6, 7]]) == before
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "JPEG"])
+def test_a_sideways_file_has_the_size_that_it_is_loaded_in(kind):
+    image, file = draw(30, 20), io.BytesIO()
+    (tags := image.getexif())[0x0112] = 6
+    image.save(file, kind, exif=tags)
+    picture = Picture(file.getvalue)
+    assert picture.size == picture.load().size == (20, 30)
 
 
 def test_a_model_for_text_loads_its_tower_at_the_first_image(tiny_vlm, make_llm):

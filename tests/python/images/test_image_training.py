@@ -106,6 +106,13 @@ def test_text_alone_loads_no_tower(tiny_vlm, make_sft, tmp_path):
     assert all("language_model" in name for name in saved_weights(tmp_path / "adapter"))
 
 
+def test_an_image_in_the_messages_and_in_a_column_is_refused(tiny_vlm, make_sft):
+    image = draw(40, 24)
+    inline = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "Well?"}]}]
+    with pytest.raises(onefit.OnefitError, match="hold their own images"):
+        make_sft([{"messages": inline + answer("Yes."), "image": image}], tiny_vlm())
+
+
 def test_every_form_of_a_row_gives_the_same_loss(tiny_vlm, make_sft, tmp_path):
     image, reference = draw(40, 24), Reference(tiny_vlm("gemma3"))
     (path := tmp_path / "image.png").write_bytes(vision.file_of(image))
