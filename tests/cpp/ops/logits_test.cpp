@@ -130,7 +130,8 @@ TEST_P(OpTest, DivergenceAndItsGradient) {
         for (int i = 0; i < vocabulary; ++i) gradient(row, i) = weights[row] / 0.7 * p[i] * (d_p[i] - mean);
         ++row;
       }
-      EXPECT_TRUE(matches(logits, gradient, 4)) << vocabulary << " tokens, beta " << beta;
+      const double slack = dtype() == DType::f32 ? 16 : 4;  // `d_p - mean` cancels, which shows in fp32
+      EXPECT_TRUE(matches(logits, gradient, slack)) << vocabulary << " tokens, beta " << beta;
     }
   }
 }
