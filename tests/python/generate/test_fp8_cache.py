@@ -64,7 +64,10 @@ def test_the_perplexity_of_real_text_rises_by_under_two_percent(real_model, make
     tokenizer = transformers.AutoTokenizer.from_pretrained(real_model)
     ids = tokenizer((MODELS.parent / "LICENSE").read_text() + (MODELS.parent / "README.md").read_text())["input_ids"]
     plain, rounded = (
-        oracle.our_logprobs(make_llm(real_model, kv_cache_dtype=dtype), ids[:3000]).mean().neg().exp()
+        oracle.our_logprobs(make_llm(real_model, kv_cache_dtype=dtype, max_model_len=2049), ids[:2048])
+        .mean()
+        .neg()
+        .exp()
         for dtype in ("auto", "fp8")
     )
     print(f"perplexity {plain:.4f}, and {rounded:.4f} with the FP8 cache")
