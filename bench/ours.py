@@ -86,6 +86,21 @@ def sft(work: Sft) -> Figures:
     return {"result": clock.median_tokens_per_second(work), "step_s": clock.median_seconds(), **figures}
 
 
+def train_online(work: Grpo | LongTail, reward: Any, sampling: dict[str, Any], **options: Any) -> tuple[Clock, Figures]:
+    return train(
+        onefit.GRPOTrainer,
+        onefit.GRPOConfig,
+        work,
+        reward_funcs=reward,
+        train_dataset=[{"prompt": row} for row in work.token_rows([work.prompt] * work.prompts * work.steps)],
+        per_device_train_batch_size=work.prompts * work.group,
+        num_generations=work.group,
+        max_completion_length=work.length,
+        generation_kwargs={"ignore_eos": True, **sampling},
+        **options,
+    )
+
+
 def grpo(work: Grpo) -> Figures:
     rewarded: list[float] = []
 
@@ -93,18 +108,7 @@ def grpo(work: Grpo) -> Figures:
         rewarded.append(time.perf_counter())
         return [sum(token % 2 == 0 for token in ids) for ids in completion_ids]
 
-    clock, figures = train(
-        onefit.GRPOTrainer,
-        onefit.GRPOConfig,
-        work,
-        reward_funcs=even_tokens,
-        train_dataset=[{"prompt": row} for row in work.token_rows([work.prompt] * work.prompts * work.steps)],
-        per_device_train_batch_size=work.prompts * work.group,
-        num_generations=work.group,
-        max_completion_length=work.length,
-        generation_kwargs={"ignore_eos": True},
-        share_prompts=work.share_prompts,
-    )
+    clock, figures = train_online(work, even_tokens, {}, share_prompts=work.share_prompts)
     return {"result": clock.median_seconds(), "update_s": clock.ends[-1] - rewarded[-1], **figures}
 
 
@@ -116,18 +120,7 @@ def long_tail(work: LongTail) -> Figures:
         return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
 
     stops = list(range(1, base_model(work).config.vocab_size, work.mean_length))
-    clock, figures = train(
-        onefit.GRPOTrainer,
-        onefit.GRPOConfig,
-        work,
-        reward_funcs=even_share,
-        train_dataset=[{"prompt": row} for row in work.token_rows([work.prompt] * work.prompts * work.steps)],
-        per_device_train_batch_size=work.prompts * work.group,
-        num_generations=work.group,
-        max_completion_length=work.length,
-        generation_kwargs={"ignore_eos": True, "stop_token_ids": stops},
-        max_staleness=work.max_staleness,
-    )
+    clock, figures = train_online(work, even_share, {"stop_token_ids": stops}, max_staleness=work.max_staleness)
     seconds = clock.ends[-1] - clock.began
     return {"result": sum(lengths) / seconds, "mean_length": sum(lengths) / len(lengths), **figures}
 

@@ -197,6 +197,16 @@ def assert_same_gradients(ours, theirs):
     assert_close(ours, theirs, 1e-4 * largest)
 
 
+def assert_learns_and_resumes(run, tmp_path, device):
+    """`run(name, checkpoint=None)` trains four steps into that folder, and gives the losses and the weights."""
+    losses, weights = run("whole")
+    assert losses[3] < losses[0]
+    resumed_losses, resumed_weights = run("resumed", tmp_path / "whole" / "checkpoint-2")
+    tolerance = 0 if device.startswith("cpu") else 1e-4
+    assert resumed_losses == pytest.approx(losses, abs=tolerance, rel=0)
+    assert_close(resumed_weights, weights, tolerance)
+
+
 def planned(owner):
     (plan,) = owner.plan.devices.values()
     return plan

@@ -7,7 +7,7 @@ import oracle
 import pytest
 import tiny
 import trl
-from oracle import IN_ORDER, LAST_GRADIENT, QUIET, TRL_ON_CPU, assert_close, assert_same_gradients, logged
+from oracle import IN_ORDER, LAST_GRADIENT, QUIET, TRL_ON_CPU, assert_same_gradients, logged
 from trl.experimental import orpo
 
 import onefit
@@ -106,12 +106,7 @@ def test_a_resumed_run_is_the_unbroken_one(tiny_model, device, tmp_path, kind, s
             trainer.train(checkpoint)
         return logged(trainer, "loss"), oracle.saved_weights(tmp_path / name / "checkpoint-4")
 
-    losses, weights = run("whole")
-    assert losses[3] < losses[0]
-    resumed_losses, resumed_weights = run("resumed", tmp_path / "whole" / "checkpoint-2")
-    tolerance = 0 if device.startswith("cpu") else 1e-4
-    assert resumed_losses == pytest.approx(losses, abs=tolerance, rel=0)
-    assert_close(resumed_weights, weights, tolerance)
+    oracle.assert_learns_and_resumes(run, tmp_path, device)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -123,12 +123,7 @@ def test_a_resumed_run_is_the_unbroken_one(tiny_model, device, tmp_path, start):
             trainer.train(checkpoint)
         return logged(trainer, "loss"), oracle.saved_weights(tmp_path / name / "checkpoint-4")
 
-    losses, weights = run("whole")
-    assert losses[3] < losses[0]
-    resumed_losses, resumed_weights = run("resumed", tmp_path / "whole" / "checkpoint-2")
-    tolerance = 0 if device.startswith("cpu") else 1e-4
-    assert resumed_losses == pytest.approx(losses, abs=tolerance, rel=0)
-    assert_close(resumed_weights, weights, tolerance)
+    oracle.assert_learns_and_resumes(run, tmp_path, device)
 
 
 def test_the_smallest_plan_and_two_devices_give_the_same_gradient(tiny_model, device, devices, tmp_path, monkeypatch):
