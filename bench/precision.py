@@ -7,6 +7,7 @@ import json
 import sys
 import sysconfig
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -25,13 +26,18 @@ ROW_TOKENS, LONG_TOKENS = 256, 2048
 # After the text's tokens come the keys, as many values, and a fact for each key and value.
 TEXT_VOCAB, KEYS = 7904, 16
 FIRST_KEY, FIRST_VALUE, FIRST_FACT = (TEXT_VOCAB + each * KEYS for each in range(3))
+# Steps for each length of row, in turn. Among two facts a model finds the look-up in some 60 steps, and then carries it
+# over to more facts and longer rows. Among sixteen from the start it stays at chance.
+CURRICULUM = {8: 120, 16: 40, 32: 20, 64: 20, 128: 20, 256: 20, 512: 20, 1024: 20, LONG_TOKENS: 20}
+MIXTURE = {64: 1, 512: 0.25, LONG_TOKENS: 0.25}  # Rows of look-ups of each length, for each row of text.
+BATCH_ROWS, ROUND_STEPS, MOST_ROUNDS = 64, 240, 4
 CONFIG = {
     "model_type": "llama",
     "vocab_size": FIRST_FACT + KEYS * KEYS,
     "hidden_size": 512,
     "intermediate_size": 1536,
     "num_hidden_layers": 4,
-    "num_attention_heads": 8,
+    "num_attention_heads": 4,
     "max_position_embeddings": LONG_TOKENS + 8,
     "rope_theta": 1e6,
     "tie_word_embeddings": True,
@@ -58,29 +64,30 @@ def text_rows(ids: list[int]) -> list[Row]:
 
 
 class LookUps:
-    """Text whose first half has a fact for each key. In the second half keys stand before their values."""
+    """Text whose first half has facts. In the second half their keys stand before their values."""
 
     def __init__(self, text: list[int], seed: int) -> None:
         self._text, self._random = np.array(text), np.random.default_rng(seed)
 
-    def _write(self, length: int, places: Any) -> Any:
+    def _write(self, length: int, facts: int, places: Any) -> Any:
         """With a key and its value at each of the even `places`."""
         start = self._random.integers(len(self._text) - length)
-        ids, values = self._text[start : start + length].copy(), self._random.integers(KEYS, size=KEYS)
-        ids[self._random.choice(length // 2, KEYS, replace=False)] = FIRST_FACT + KEYS * np.arange(KEYS) + values
-        keys = np.resize(self._random.permutation(KEYS), len(places))
-        ids[places], ids[places + 1] = FIRST_KEY + keys, FIRST_VALUE + values[keys]
+        ids = self._text[start : start + length].copy()
+        keys, values = self._random.permutation(KEYS)[:facts], self._random.integers(KEYS, size=facts)
+        ids[self._random.permutation(length // 2)[:facts]] = FIRST_FACT + KEYS * keys + values
+        ids[places], ids[places + 1] = FIRST_KEY + keys[: len(places)], FIRST_VALUE + values[: len(places)]
         return ids
 
-    def row(self, length: int, asked: int) -> Row:
-        """Its labels are the values."""
-        places = length // 2 + 2 * self._random.choice(length // 4, asked, replace=False)
-        ids, labels = self._write(length, places), np.full(length, -100)
+    def row(self, length: int) -> Row:
+        """It has as many facts as fit, and asks for each. Its labels are the values."""
+        facts = min(KEYS, length // 4)
+        places = length // 2 + 2 * self._random.permutation(length // 4)[:facts]
+        ids, labels = self._write(length, facts, places), np.full(length, -100)
         labels[places + 1] = ids[places + 1]
         return {"input_ids": ids.tolist(), "labels": labels.tolist()}
 
     def question(self) -> list[int]:
-        ids: list[int] = self._write(LONG_TOKENS, np.array([LONG_TOKENS - 2])).tolist()
+        ids: list[int] = self._write(LONG_TOKENS, KEYS, np.array([LONG_TOKENS - 2])).tolist()
         return ids
 
 
@@ -95,38 +102,44 @@ def recall(llm: onefit.LLM, questions: list[list[int]]) -> float:
     return fmean(ids[-1] in top and top[ids[-1]].rank == 1 for ids, top in zip(questions, unbiased, strict=True))
 
 
-class StopOnceItRecalls(onefit.TrainerCallback):
-    def __init__(self, questions: list[list[int]], least_steps: int) -> None:
-        self.llm: onefit.LLM | None = None
-        self._questions, self._least_steps = questions, least_steps
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.llm is not None and state.global_step % 100 == 0:
-            found = recall(self.llm, self._questions)
-            print(f"step {state.global_step}: {found:.0%} of long look-ups", flush=True)
-            control.should_training_stop = found > 0.98 and state.global_step >= self._least_steps
-
-
-def pretrain(folder: Path, code: list[int], device: str, most_steps: int) -> Path:
-    (untrained := folder / "untrained").mkdir()
-    (untrained / "config.json").write_text(json.dumps(CONFIG))
-    look_ups = LookUps(code, seed=0)
-    rows = text_rows(code)
-    for length, asked, share in ((64, KEYS, 3), (ROW_TOKENS, KEYS, 1), (LONG_TOKENS, 2 * KEYS, 0.25)):
-        rows += [look_ups.row(length, asked) for _ in range(int(share * len(code) / ROW_TOKENS))]
-    stop = StopOnceItRecalls([look_ups.question() for _ in range(64)], least_steps=400)
-    options: dict[str, Any] = QUIET | {"load_format": "dummy", "learning_rate": 6e-4, "per_device_train_batch_size": 64}
-    options |= {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 50, "max_steps": most_steps}
-    options |= {"adam_beta2": 0.95, "max_length": LONG_TOKENS, "output_dir": folder / "base", "device": device}
-    with onefit.SFTTrainer(untrained, train_dataset=rows, callbacks=[stop], **options) as trainer:
-        stop.llm = trainer.llm
+def train_base(base: Path, rows: list[Row], questions: list[list[int]], **options: Any) -> tuple[Path, float]:
+    """Trains every weight. Gives the new folder, and the share of `questions` that it answers."""
+    started, folder = time.monotonic(), Path(tempfile.mkdtemp(dir=base.parent))
+    options |= QUIET | {"learning_rate": 8e-4, "adam_beta2": 0.95, "warmup_steps": 20, "output_dir": folder}
+    options |= {"per_device_train_batch_size": BATCH_ROWS, "max_length": LONG_TOKENS}
+    with onefit.SFTTrainer(base, train_dataset=rows, **options) as trainer:
         trainer.train()
         trainer.save_model()
-        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        found = recall(trainer.llm, questions)
+        losses = [entry["loss"] for entry in trainer.state.log_history[: options["max_steps"]]]
     print(
-        f"from scratch in {len(losses)} steps: loss", *(f"{loss:.2f}" for loss in losses[:: -len(losses) // 12][::-1])
+        f"{len(losses)} steps in {time.monotonic() - started:.0f} s: {found:.1%} of long look-ups; loss",
+        *(f"{loss:.2f}" for loss in losses[19::20]),
+        flush=True,
     )
-    return folder / "base"
+    return folder, found
+
+
+def pretrain(folder: Path, code: list[int], device: str) -> Path:
+    """First the curriculum of look-ups, then text mixed with them until they hold."""
+    (base := folder / "untrained").mkdir()
+    (base / "config.json").write_text(json.dumps(CONFIG))
+    look_ups = LookUps(code, seed=0)
+    questions = [look_ups.question() for _ in range(128)]
+    rows = [look_ups.row(length) for length, steps in CURRICULUM.items() for _ in range(steps * BATCH_ROWS)]
+    options = {
+        "load_format": "dummy",
+        "train_sampling_strategy": "sequential",
+        "lr_scheduler_type": "constant_with_warmup",
+    }
+    base, _ = train_base(base, rows, questions, device=device, max_steps=sum(CURRICULUM.values()), **options)
+    text = text_rows(code)
+    rows = text + [look_ups.row(length) for length, share in MIXTURE.items() for _ in range(int(share * len(text)))]
+    for seed in range(MOST_ROUNDS):
+        base, found = train_base(base, rows, questions, device=device, max_steps=ROUND_STEPS, seed=seed)
+        if found > (1 + LEAST_RECALL) / 2:
+            break
+    return base
 
 
 def fine_tune(base: Path, rows: list[Row], name: str, **options: Any) -> Log:
@@ -181,7 +194,8 @@ def check_grpo(base: Path, prose: list[Row], device: str, steps: int, **precisio
     first, last = (fmean(entry["reward"] for entry in part) for part in (log[:3], log[-3:]))
     gap = fmean(entry["sampling/sampling_logp_difference/mean"] for entry in log[:3])
     print(
-        f"GRPO with {precision or 'bf16'}: reward {first:.2f} to {last:.2f}; sampler and trainer {gap:.4f} nats apart"
+        f"GRPO with {precision or 'bf16'}: reward {first:.2f} to {last:.2f}; sampler and trainer {gap:.4f} nats apart",
+        flush=True,
     )
     if last < first + 0.1:
         yield f"GRPO with {precision or 'bf16'} hardly raised its reward."
@@ -211,7 +225,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("precisions", nargs="*", help="fp16, fp8 or, by default, both")
     parser.add_argument("--device", default="cuda:0")
-    parser.add_argument("--pretraining-steps", type=int, default=2400, help="at most")
     parser.add_argument("--steps", type=int, default=200)
     arguments = parser.parse_args()
     precisions = set(arguments.precisions) or {"fp16", "fp8"}
@@ -221,7 +234,7 @@ def main() -> None:
     code, prose = tokenize([path.read_text() for path in sources], list(topics.values()))
 
     with tempfile.TemporaryDirectory() as folder:
-        base = pretrain(Path(folder), code, arguments.device, arguments.pretraining_steps)
+        base = pretrain(Path(folder), code, arguments.device)
         options = {"device": arguments.device, "max_steps": arguments.steps}
         faults = list(check_fp16(base, text_rows(prose), **options)) if "fp16" in precisions else []
         faults += check_fp8(base, code, text_rows(prose), **options) if "fp8" in precisions else []
