@@ -180,8 +180,7 @@ class AttentionTest : public OpTest {
     return is_hopper && has_size ? AttentionKernel::sm90a : AttentionKernel::flash;
   }
 
-  /// A few elements are far off, so `matches` alone would pass an error of a few percent in all of them.
-  testing::AssertionResult matches_overall(const Tensor& actual, const Table& expected, double slack) {
+  double relative_error(const Tensor& actual, const Table& expected) {
     const Table found = get(actual);
     double errors = 0;
     double squares = 0;
@@ -189,7 +188,12 @@ class AttentionTest : public OpTest {
       errors += std::pow(found.values[i] - expected.values[i], 2);
       squares += std::pow(expected.values[i], 2);
     }
-    const double error = std::sqrt(errors / squares);
+    return std::sqrt(errors / squares);
+  }
+
+  /// A few elements are far off, so `matches` alone would pass an error of a few percent in all of them.
+  testing::AssertionResult matches_overall(const Tensor& actual, const Table& expected, double slack) {
+    const double error = relative_error(actual, expected);
     const double bound = dtype() == DType::bf16 ? 0x1p-7 : dtype() == DType::f16 ? 0x1p-9 : 1e-5;
     return error <= bound ? matches(actual, expected, slack) : testing::AssertionFailure() << "off by " << error;
   }
@@ -223,6 +227,7 @@ class AttentionTest : public OpTest {
   void compare_prefill(const Shape& shape, bool has_spans);
   void compare_decoding(const Shape& shape, Cached cached, const std::vector<std::pair<int, int>>& queries,
                         const std::vector<SharedPrefix>& shared, bool appends);
+  void compare_long_context(const Heads& heads, bool has_needle);
 
   /// For an FP8 cache they differ in size, so that each vector's own scale matters.
   Table random_tokens(const Shape& shape, const Cached& cached) {
@@ -382,6 +387,70 @@ void AttentionTest::compare_decoding(const Shape& shape, Cached cached, const st
   EXPECT_TRUE(matches_overall(op.out, pick(expected.out, rows), 8));
 }
 
+/// Gives token 0 about half of the last token's attention. All other values get a mean of one, so that their many tiny
+/// shares add up.
+Table with_needle(Table qkv, const Heads& heads, int length) {
+  const std::span key = std::span(qkv.values).subspan(heads.query_cols(), heads.dim);
+  const double score = std::inner_product(key.begin(), key.end(), key.begin(), 0.0) / std::sqrt(heads.dim);
+  for (int64_t col = 0; col < heads.query_cols(); ++col)
+    qkv(qkv.rows - 1, col) = key[col % heads.dim] * std::log(length) / score;
+  for (int64_t row = 1; row < qkv.rows; ++row) {
+    for (int64_t col = qkv.cols - heads.kv_cols(); col < qkv.cols; ++col) qkv(row, col) += 1;
+  }
+  return qkv;
+}
+
+/// The page table names each page but the first many times running. So the test is quick, and yet no stretch of the
+/// sequence is like another.
+void AttentionTest::compare_long_context(const Heads& heads, bool has_needle) {
+  constexpr int kLength = 131072;
+  constexpr int kEntries = kLength / kPageTokens;
+  constexpr int kDistinct = 200;
+  SCOPED_TRACE(concat(describe(heads), ", needle ", has_needle));
+  const Arena::Scope scope(device().arena());
+  const Shape shape{.heads = heads, .pairs = 0, .has_fp8_cache = true};
+  Cached cached;
+  cached.add((kDistinct + 1) * kPageTokens);
+  std::vector<int> keys;
+  for (int entry = 0; entry < kEntries; ++entry) {
+    const int first = static_cast<int>(ceil_div(entry * kDistinct, kEntries)) * kPageTokens;
+    cached.pages.push_back(cached.slots[first] / kPageTokens);
+    std::ranges::copy(run_of(first, first + kPageTokens), std::back_inserter(keys));
+  }
+  Table qkv = random_tokens(shape, cached);
+  if (has_needle) qkv = get(put(with_needle(qkv, heads, kLength)));
+  const auto attend = [&](const Table& tokens) {
+    Reference reference(tokens, {0, 0}, heads, {0, 0});
+    reference.attend(keys.back(), keys, kLength - 1);
+    return pick(reference.out, {keys.back()});
+  };
+  const Table rounded = attend(as_cached(qkv, shape));
+  const Table exact = attend(qkv);
+
+  const PagedAttention decoding{.out = blank(1, heads.query_cols()),
+                                .q = put(columns(pick(qkv, {keys.back()}), 0, heads.query_cols())),
+                                .cache = fill_cache(shape, cached, qkv),
+                                .positions = records(std::vector{kLength - 1}),
+                                .page_starts = records(std::vector{0}),
+                                .pages = records(cached.pages),
+                                .heads = heads,
+                                .max_length = kLength};
+  const PagedPrefill prefill{.out = blank(1, heads.query_cols()),
+                             .q = decoding.q,
+                             .cache = decoding.cache,
+                             .positions = decoding.positions,
+                             .page_starts = decoding.page_starts,
+                             .pages = decoding.pages,
+                             .sequences = {records(std::vector{0, 1}), {}, {1, 256, kLength}},
+                             .heads = heads};
+  run(decoding);
+  run(prefill);
+  for (const auto& [name, out] : {std::pair{"decoding", decoding.out}, {"prefill", prefill.out}}) {
+    EXPECT_LT(relative_error(out, rounded), dtype() == DType::bf16 ? 0x1p-7 : 0x1p-9) << name;
+    EXPECT_LT(relative_error(out, exact), 0x1p-4) << name << " is further from fp32 than one rounding to FP8";
+  }
+}
+
 TEST_P(AttentionTest, PackedRowsAndTheirGradient) {
   for (const Shape& shape : kShapes) compare_packed(shape, {{0, 1, 151, 168, 238}});
 }
@@ -464,6 +533,12 @@ TEST_P(AttentionTest, Fp8CacheInPrefillAndDecoding) {
     shape.pairs = 0;
     compare_prefill(shape, false);
     compare_decoding(shape, cached, queries, shared, true);
+  }
+}
+
+TEST_P(AttentionTest, Fp8CacheAt131072Keys) {
+  for (const Heads& heads : {Heads{3, 1, 64}, {4, 1, 128}, {2, 1, 256}}) {
+    for (const bool has_needle : {false, true}) compare_long_context(heads, has_needle);
   }
 }
 
