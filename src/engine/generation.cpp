@@ -42,11 +42,13 @@ std::vector<Result> Runtime::generate(const std::vector<Request>& requests, Dist
   const GenerationSettings& settings = settings_for(requests, layout_);
   check_requests(requests, job_.vocabulary, settings);
   load();
-  std::deque<Generator>& open = generation_.open(replicas_, settings, job_.vocabulary, nullptr);
-  const RaisedFlag flag = lock_.mark_generating();
   const uint64_t key = derive_key(derive_key(job_.options.seed, Stream::unseeded), calls_++);
-  std::vector<Result> results = onefit::generate(open, reported, requests, job_.vocabulary, settings.length, key,
-                                                 listener, std::move(continuation));
+  std::vector<Result> results;
+  generation_.run(replicas_, settings, job_.vocabulary, nullptr, [&](std::deque<Generator>& generators) {
+    const RaisedFlag flag = lock_.mark_generating();
+    results = onefit::generate(generators, reported, requests, job_.vocabulary, settings.length, key, listener,
+                               std::move(continuation));
+  });
   replicas_.update_accounts();
   return results;
 }
@@ -68,7 +70,8 @@ void Runtime::serve(const std::shared_ptr<RequestQueue>& queue, int hand_overs,
     return sampler_->serve(queue, sampler_->hand_overs(), goes_on);
   }
   load();
-  queue->work(generation_.open(replicas_, layout_.longest_generation(), job_.vocabulary, queue), goes_on);
+  generation_.run(replicas_, layout_.longest_generation(), job_.vocabulary, queue,
+                  [&](std::deque<Generator>& generators) { queue->work(generators, goes_on); });
   replicas_.update_accounts();
 }
 

@@ -2,8 +2,9 @@
 
 namespace onefit {
 
-std::deque<Generator>& GenerationPhase::open(ReplicaSet& replicas, const GenerationSettings& settings,
-                                             const Vocabulary& vocabulary, const std::shared_ptr<RequestQueue>& user) {
+void GenerationPhase::run(ReplicaSet& replicas, const GenerationSettings& settings, const Vocabulary& vocabulary,
+                          const std::shared_ptr<RequestQueue>& user,
+                          const std::function<void(std::deque<Generator>&)>& body) {
   if (generators_.empty() || settings_ != &settings) {
     end();
     replicas.poison();
@@ -14,7 +15,12 @@ std::deque<Generator>& GenerationPhase::open(ReplicaSet& replicas, const Generat
     settings_ = &settings;
   }
   pass_to(user);
-  return generators_;
+  try {
+    body(generators_);
+  } catch (...) {
+    end();
+    throw;
+  }
 }
 
 void GenerationPhase::end() {

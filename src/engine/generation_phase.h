@@ -15,9 +15,10 @@ class GenerationPhase {
   ~GenerationPhase() { end(); }
 
   /// Keeps the generators, and so the prefix cache, if they have these very settings. Any other queue than `user`,
-  /// which may be null, gives its pages back.
-  std::deque<Generator>& open(ReplicaSet& replicas, const GenerationSettings& settings, const Vocabulary& vocabulary,
-                              const std::shared_ptr<RequestQueue>& user);
+  /// which may be null, gives its pages back. If `body` throws the phase ends: pages enter the prefix cache as they are
+  /// scheduled, and their step may never have run.
+  void run(ReplicaSet& replicas, const GenerationSettings& settings, const Vocabulary& vocabulary,
+           const std::shared_ptr<RequestQueue>& user, const std::function<void(std::deque<Generator>&)>& body);
   void end();
 
  private:

@@ -114,6 +114,20 @@ def test_loading_whole_modules_spares_the_prefix_cache(make_llm, tiny_model, tmp
         assert [output.num_cached_tokens for output in outputs] == [cached] * 3
 
 
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_a_call_that_fails_leaves_nothing_in_the_prefix_cache_that_it_has_not_computed(
+    family, make_llm, tiny_model, tmp_path
+):
+    """Whole modules get a pass of their own, which fails when the other prompt is scheduled and has yet to run."""
+    (whole,) = make_adapters(tiny_model(family), tmp_path, [{"modules_to_save": ["lm_head"]}])
+    llm, (ids,) = make_llm(tiny_model(family), enable_lora=True), oracle.random_ids([40])
+    dead_end = SamplingParams(allowed_token_ids=[tiny.END_ID], min_tokens=1)
+    with pytest.raises(OnefitError, match="leaves no token"):
+        llm.generate([ids, [1, 2]], [SamplingParams(), dead_end], lora_request=[None, whole])
+    outputs = oracle.generate(llm, [ids], temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
+    oracle.assert_decoded_as_by(oracle.torch_model(tiny_model(family)), outputs)
+
+
 def test_what_cannot_work_is_refused_and_harms_nothing(make_llm, tiny_model, tmp_path):
     good, wide, diverged = make_adapters(tiny_model(), tmp_path, [{}, {"rank_pattern": {"k_proj": 17}}, {}])
     (other,) = make_adapters(tiny_model("qwen3"), tmp_path / "other", [{}])
