@@ -163,20 +163,12 @@ void Runtime::hand_over(Job job) {
     end_generation();
     replicas_.release_phases();
   }
-  // Field by field, since the model points into the model config.
-  job_.source = std::move(job.source);
-  job_.options = std::move(job.options);
-  job_.placement = std::move(job.placement);
-  job_.vocabulary = std::move(job.vocabulary);
+  // The model points into these, of which the job has copies. Moving leaves their elements where they are.
+  job.model_config.spec = std::move(job_.model_config.spec);
+  job.model_config.adapter = std::move(job_.model_config.adapter);
+  job.model_config.quantized = std::move(job_.model_config.quantized);
+  job_ = std::move(job);
   add_end_tokens(job_.model_config.spec, job_.source);
-  job_.workload = std::move(job.workload);
-  job_.notes = std::move(job.notes);
-  job_.classifiers = std::move(job.classifiers);
-  job_.draft = std::move(job.draft);
-  job_.model_config.mtp_states = std::move(job.model_config.mtp_states);
-  job_.model_config.fp8_cache = job.model_config.fp8_cache;
-  job_.teacher = std::move(job.teacher);
-  job_.generates = job.generates;
   layout_ = std::move(layout);
   sampler_ = std::move(sampler);
   sampler_is_stale_ = true;
