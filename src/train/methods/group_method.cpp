@@ -143,8 +143,7 @@ Workload GroupMethod::workload() const {
 
 void GroupMethod::begin(TrainContext& /*context*/, const std::filesystem::path& checkpoint) {
   experience_.reset();
-  pending_ =
-      checkpoint.empty() || options_.max_staleness == 0 ? PendingRollouts() : load_pending(checkpoint, vocabulary_);
+  pending_ = checkpoint.empty() ? PendingRollouts() : load_pending(checkpoint, vocabulary_, options_.max_staleness);
   entropy_.begin(checkpoint);
   if (checkpoint.empty()) return;
   experience_ = load_experience(
@@ -154,7 +153,7 @@ void GroupMethod::begin(TrainContext& /*context*/, const std::filesystem::path& 
 void GroupMethod::save(const std::filesystem::path& checkpoint) const {
   entropy_.save(checkpoint);
   if (experience_ && outlives_its_step()) save_experience(checkpoint, *experience_);
-  save_pending(checkpoint, pending_);
+  save_pending(checkpoint, pending_, options_.max_staleness);
 }
 
 StepResult GroupMethod::add_step(TrainContext& context, const Hooks& hooks, const Assignment& assignment,
@@ -162,17 +161,19 @@ StepResult GroupMethod::add_step(TrainContext& context, const Hooks& hooks, cons
   StepResult result{.has_signal = false};
   EntropyTotals entropy;
   const int64_t count = std::ssize(assignment.batches);
-  PendingRollouts pending = pending_;  // a step that fails leaves them as they were
+  // A step that fails leaves both as they were, for the checkpoint that is then saved.
+  std::optional<Experience> experience = experience_;
+  PendingRollouts pending = pending_;
   for (int64_t done = 0; done < count;) {
     const int64_t serial = (assignment.first_batch + done) / batching_.repeats;
-    if (!experience_ || experience_->serial != serial) {
+    if (!experience || experience->serial != serial) {
       const std::span examples = assignment.batches[done];
       const RolloutBatch asked = rollouts_.for_training({examples.begin(), examples.end()}, options_.num_generations);
-      experience_ = {serial, assignment.step,
-                     options_.max_staleness == 0
-                         ? gather(context, hooks, asked, assignment, metrics)
-                         : gather_ahead(context, hooks, asked, serial, assignment, pending, metrics)};
-      for (const RolloutSample& sample : experience_->samples) {
+      experience = {serial, assignment.step,
+                    options_.max_staleness == 0
+                        ? gather(context, hooks, asked, assignment, metrics)
+                        : gather_ahead(context, hooks, asked, serial, assignment, pending, metrics)};
+      for (const RolloutSample& sample : experience->samples) {
         result.tokens += length_of(sample.row) - tool_tokens(sample.row);
       }
     }
@@ -180,15 +181,16 @@ StepResult GroupMethod::add_step(TrainContext& context, const Hooks& hooks, cons
     for (; done < count && (assignment.first_batch + done) / batching_.repeats == serial; ++done) {
       starts.push_back((assignment.first_batch + done) % slices_ * batch_size_);
     }
-    LossTerms work(*this, experience_->samples, starts, batch_size_, options_.num_generations, count);
+    LossTerms work(*this, experience->samples, starts, batch_size_, options_.num_generations, count);
     const uint64_t key = derive_key(assignment.key(Stream::dropout), serial);
     work.entropy = entropy;
-    result.loss += learn(context, work, experience_->step == assignment.step, key, metrics);
+    result.loss += learn(context, work, experience->step == assignment.step, key, metrics);
     entropy = work.entropy;
     for (const LossTerms::Entry& entry : work.entries) result.has_signal |= entry.sample->advantage != 0;
   }
   result.loss = entropy_.add_bonus(result.loss, entropy, metrics);
   entropy_.end_step(entropy, metrics);
+  if (outlives_its_step()) experience_ = std::move(experience);
   pending_ = std::move(pending);
   return result;
 }

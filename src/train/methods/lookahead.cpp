@@ -56,7 +56,7 @@ Completion read_completion(const JsonFile& fields, int64_t vocabulary) {
 
 }  // namespace
 
-void save_pending(const fs::path& checkpoint, const PendingRollouts& pending) {
+void save_pending(const fs::path& checkpoint, const PendingRollouts& pending, int64_t max_staleness) {
   Json all = Json::array();
   for (const auto& [request, result, first_step] : pending) {
     if (!first_step) continue;
@@ -67,12 +67,13 @@ void save_pending(const fs::path& checkpoint, const PendingRollouts& pending) {
                    {"first_step", *first_step},
                    {"completions", completions}});
   }
-  if (!all.empty()) write_json(checkpoint / kPendingFile, {{"rollouts", all}});
+  if (!all.empty()) write_json(checkpoint / kPendingFile, {{"max_staleness", max_staleness}, {"rollouts", all}});
 }
 
-PendingRollouts load_pending(const fs::path& checkpoint, int64_t vocabulary) {
-  if (!exists(checkpoint / kPendingFile)) return {};
+PendingRollouts load_pending(const fs::path& checkpoint, int64_t vocabulary, int64_t max_staleness) {
+  if (max_staleness == 0 || !exists(checkpoint / kPendingFile)) return {};
   const JsonFile file(checkpoint / kPendingFile);
+  if (file.get<int64_t>("max_staleness") > max_staleness) return {};
   PendingRollouts pending;
   for (const Json::object_t& fields : file.get<std::vector<Json::object_t>>("rollouts")) {
     const JsonFile entry(file.origin(), fields);

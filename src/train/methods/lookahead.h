@@ -24,10 +24,11 @@ struct PendingRollout {
 using PendingRollouts = std::vector<PendingRollout>;
 
 /// Writes pending_rollouts.json into a checkpoint, if any have tokens.
-void save_pending(const std::filesystem::path& checkpoint, const PendingRollouts& pending);
+void save_pending(const std::filesystem::path& checkpoint, const PendingRollouts& pending, int64_t max_staleness);
 
-/// None if the checkpoint has no such file. Of each request, only the prompt and the seed are read.
-PendingRollouts load_pending(const std::filesystem::path& checkpoint, int64_t vocabulary);
+/// None if the checkpoint has no such file, or its run had a higher `max_staleness`. Of each request, only the prompt
+/// and the seed are read.
+PendingRollouts load_pending(const std::filesystem::path& checkpoint, int64_t vocabulary, int64_t max_staleness);
 
 /// The engine and the hooks, for gathering one step's rollouts while those of later steps go on.
 class Lookahead final : public TrainContext {

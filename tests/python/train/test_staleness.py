@@ -1,5 +1,6 @@
 """GRPO with `max_staleness`: rollouts of later steps fill the batch, and are carried over updates."""
 
+import itertools
 import json
 import threading
 
@@ -96,6 +97,12 @@ def test_a_checkpoint_resumes_under_other_limits(tiny_model, device, tmp_path):
         assert max(len(ids) for step in seen for _, ids in step) == 3
 
 
+def test_a_lower_staleness_holds_from_the_first_step_of_a_resumed_run(tiny_model, device, tmp_path):
+    run(tiny_model(), tmp_path / "first", device, max_staleness=4, save_strategy="steps", save_steps=3)
+    trainer, _ = run(tiny_model(), tmp_path / "next", device, tmp_path / "first" / "checkpoint-3", max_staleness=1)
+    assert max(logged(trainer, "staleness")[3:]) == 1
+
+
 def test_later_rollouts_go_on_while_a_reward_function_runs(tiny_model, device, tmp_path, monkeypatch):
     """The constraint is asked at each token, and the reward function waits to see that happen."""
     from onefit.inference import structured
@@ -125,18 +132,31 @@ def test_later_rollouts_go_on_while_a_reward_function_runs(tiny_model, device, t
     assert overlapped == [True]
 
 
-def test_a_reward_that_fails_leaves_a_checkpoint_that_goes_on_exactly(tiny_model, device, tmp_path):
-    def reward(completion_ids, trainer_state, **_):
-        if trainer_state.global_step == 2:
+# The second step ends the third generation batch, and then makes the fourth and the fifth.
+STRADDLING = {"gradient_accumulation_steps": 5, "steps_per_generation": 1, "num_iterations": 2, "max_steps": 3}
+
+
+@pytest.mark.parametrize(
+    ("options", "failing_call", "steps_done", "calls_done"),
+    [({}, 2, 2, 2), (STRADDLING, 4, 1, 3), (STRADDLING | {"max_staleness": 0}, 4, 1, 3)],
+)
+def test_a_reward_that_fails_leaves_a_checkpoint_that_goes_on_exactly(
+    options, failing_call, steps_done, calls_done, tiny_model, device, tmp_path
+):
+    calls = itertools.count()
+
+    def reward(completion_ids, **_):
+        if next(calls) == failing_call:
             raise ValueError("no answer")
         return oracle.id_sum(completion_ids)
 
-    options = {"max_staleness": 2, "max_steps": 5, "learning_rate": 1e-2 if device.startswith("cpu") else 0.0}
+    rate = 1e-2 if device.startswith("cpu") else 0.0
+    options = {"max_staleness": 2, "max_steps": 5, "learning_rate": rate, "per_device_train_batch_size": 4} | options
     trainer = oracle.grpo_trainer(tiny_model(), reward, PROMPTS, tmp_path / "out", device, **RUN | options)
     with trainer, pytest.raises(OnefitError, match="no answer"):
         trainer.train()
-    _, rest = run(tiny_model(), tmp_path / "out", device, tmp_path / "out" / "checkpoint-2", **options)
-    assert rest == run(tiny_model(), tmp_path / "whole", device, **options)[1][2:]
+    _, rest = run(tiny_model(), tmp_path / "out", device, tmp_path / "out" / f"checkpoint-{steps_done}", **options)
+    assert rest == run(tiny_model(), tmp_path / "whole", device, **options)[1][calls_done:]
 
 
 def test_a_negative_staleness_is_refused(tiny_model, device, tmp_path):
