@@ -22,7 +22,7 @@ Generator::Generator(Device& device, const Model& model, const GenerationSetting
       runner_(device, model, settings, vocabulary, layout_, pages_),
       own_pool_(settings.pages, [this](int64_t pages) { return commit(pages); }),
       pool_(owner != nullptr ? owner->pool_ : own_pool_),
-      cache_(pool_, layout_, settings.prefix_caching, settings.is_of_draft_model),
+      cache_(pool_, layout_, settings.prefix_caching, settings.is_of_draft_model()),
       slots_(device, model, pool_, pages_),
       drafter_(make_drafter(model, draft)) {
   if (owner != nullptr) return;
@@ -125,6 +125,14 @@ void Generator::run_dummy_drafts(int64_t sequences) {
     requests.push_back({&sequence, drafts});
   }
   drafter_->propose(std::move(requests));
+}
+
+int64_t Generator::run_dummy_draft_prompt() {
+  constexpr int64_t kUsualPrompt = 512;
+  if (!draft_generator_) return 0;
+  const int64_t tokens = std::min({kUsualPrompt, draft_settings_.tokens, draft_settings_.length});
+  draft_generator_->run_plain_step({tokens});
+  return tokens;
 }
 
 /// That many tokens, shared evenly among as few prompts as can hold them, beside `decoding` rows.

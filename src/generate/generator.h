@@ -41,6 +41,9 @@ class Generator {
   /// Makes the most drafts for each of so many sequences. A step must have run before.
   void run_dummy_drafts(int64_t sequences);
 
+  /// Has the draft model read a prompt of a usual size. Returns its tokens: none if there is no such model.
+  int64_t run_dummy_draft_prompt();
+
   /// A step with chunks of these sizes, whose requests ask for nothing but tokens.
   void run_plain_step(const std::vector<int64_t>& chunks);
 

@@ -57,10 +57,10 @@ void Runner::set_follower(const Tensor& hidden, Follower follower) {
 }
 
 /// A trainer has two sets of settings, of different lengths, and each has its own addresses. A draft model may
-/// have the same length in both, so there the pool's place tells them apart.
+/// have the same length in both, so its owner's tells them apart.
 int64_t Runner::graph_key(const StepLayout& layout) const {
-  const int64_t set = settings_.is_of_draft_model ? settings_.cache_offset / kKiB % kGiB : settings_.length;
-  return set << 32 | std::ssize(layout.tokens) << 3 | (settings_.is_of_draft_model ? 4 : 0) |
+  const int64_t set = settings_.is_of_draft_model() ? settings_.owner_length : settings_.length;
+  return set << 32 | std::ssize(layout.tokens) << 3 | (settings_.is_of_draft_model() ? 4 : 0) |
          (layout.has_drafts ? 2 : 0) | (layout.shared.empty() ? 0 : 1);
 }
 

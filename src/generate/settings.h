@@ -25,6 +25,7 @@ enum class DraftMethod : uint8_t { none, ngram, draft_model, mtp };
 struct StepCosts {
   std::vector<double> step;   ///< Of a decoding step, by its rows.
   std::vector<double> draft;  ///< Of one further draft for each of so many sequences.
+  double prefill = 0;         ///< Of a draft model's reading one token.
   double page = 0;            ///< Of attention's reading one.
   double wait = 0;            ///< For which the device idles if a step is made only after the one before it has ended.
 };
@@ -48,7 +49,9 @@ struct GenerationSettings {
   bool prefix_caching = true;
   int64_t image_tokens = 0;  ///< Of the largest image.
   SpeculationSettings speculation{};
-  bool is_of_draft_model = false;
+  int64_t owner_length = 0;  ///< For a draft model: `length` in the settings of the model that it drafts for.
+
+  bool is_of_draft_model() const { return owner_length > 0; }
 
   /// The most rows that decode in a step.
   int64_t rows() const { return std::max(sequences, speculation.rows); }

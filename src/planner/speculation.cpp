@@ -108,6 +108,9 @@ void price_drafts(const Job& job, GenerationSettings& settings) {
           dry_run.seconds_of([&] { generator.run_dummy_drafts(std::min(most, settings.most_drafting())); });
       costs.draft.resize(most + 1, seconds / static_cast<double>(speculation.drafts));
     }
+    int64_t tokens = 0;
+    const double prefill = dry_run.seconds_of([&] { tokens = generator.run_dummy_draft_prompt(); });
+    if (tokens > 0) costs.prefill = prefill / static_cast<double>(tokens);
     costs.page = dry_run.reading_seconds(generator.layout().page_bytes());
   });
   speculation.costs = std::move(costs);

@@ -13,7 +13,21 @@ GenerationSettings draft_model_settings(const GenerationSettings& settings, cons
           .tokens = std::min({settings.tokens, kMostTokens, sequences * length}),
           .pages = settings.pages,
           .cache_offset = settings.cache_offset,
-          .is_of_draft_model = true};
+          .owner_length = settings.length};
+}
+
+void DraftModelDrafter::reset() {
+  ModelDrafter::reset();
+  read_.clear();
+}
+
+/// The completions of a request share the reading of its prompt.
+int64_t DraftModelDrafter::backlog(const Sequence& sequence) const {
+  const int64_t own = std::ssize(sequence.completion().tokens);
+  const int64_t length = std::ssize(sequence.tokens());
+  const auto found = read_.find(sequence.request_id());
+  if (found == read_.end()) return own + (length - own) / sequence.params().n;
+  return std::clamp<int64_t>(length - found->second[sequence.index()], 0, own);
 }
 
 std::vector<std::vector<double>> DraftModelDrafter::estimate(std::span<Sequence* const> batch, int64_t most) {
@@ -36,6 +50,7 @@ void DraftModelDrafter::propose(std::vector<DraftRequest> requests) {
   const std::unique_ptr<Batcher> batcher = generator_.make_batcher({vocabulary.size});
   for (const auto& [sequence, count] : requests) {
     const SamplingParams& given = sequence->params();
+    read_.try_emplace(sequence->request_id(), given.n).first->second[sequence->index()] = sequence->length() + count;
     // The draft model's head may be padded less than the model's.
     const auto biases_end = given.logit_bias.lower_bound(static_cast<int32_t>(vocabulary.sampled));
     own_requests.push_back({sequence->tokens(),

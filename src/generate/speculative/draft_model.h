@@ -1,6 +1,8 @@
 // Drafts by a smaller model, which generates in the same pool of pages.
 #pragma once
 
+#include <unordered_map>
+
 #include "generate/generator.h"
 
 namespace onefit {
@@ -15,11 +17,15 @@ class DraftModelDrafter final : public ModelDrafter {
  public:
   explicit DraftModelDrafter(Generator& generator) : generator_(generator) {}
 
+  void reset() override;
+  void remove(const Sequence& sequence) override { read_.erase(sequence.request_id()); }
   std::vector<std::vector<double>> estimate(std::span<Sequence* const> batch, int64_t most) override;
+  int64_t backlog(const Sequence& sequence) const override;
   void propose(std::vector<DraftRequest> requests) override;
 
  private:
   Generator& generator_;
+  std::unordered_map<int64_t, std::vector<int64_t>> read_;  // by request and completion: the length that it has seen
 };
 
 }  // namespace onefit

@@ -52,6 +52,9 @@ class Drafter {
   /// For each sequence, and each of up to `most` drafts that it could give: the chance that this one is accepted.
   virtual std::vector<std::vector<double>> estimate(std::span<Sequence* const> batch, int64_t most) = 0;
 
+  /// How many of the sequence's tokens it would have to read before it could draft.
+  virtual int64_t backlog(const Sequence& /*sequence*/) const { return 0; }
+
   /// Gives each sequence up to so many drafts. Each decodes in the step being made, which has pages for them.
   virtual void propose(std::vector<DraftRequest> requests) = 0;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 
 namespace onefit {
 namespace {
@@ -12,11 +13,24 @@ constexpr double kLeastGain = 1.04;
 /// A draft's row reads the pages that its sequence reads anyway, largely from a cache.
 constexpr double kRereadShare = 0.5;
 
+/// A completion is expected to go on for as long as it has, and for at least so many tokens.
+constexpr int64_t kLeastHorizon = 32;
+
 struct Candidate {
   double chance = 0;
   size_t sequence = 0;  ///< In the batch.
   size_t depth = 0;     ///< The drafts before it.
 };
+
+/// Takes from the drafts' chances what it costs to catch up with the sequence first. That is as much time as `tokens`
+/// take in plain steps, and is spread over the steps that the sequence has left.
+void charge_for_backlog(std::vector<double>& chances, const Sequence& sequence, double tokens) {
+  const double gain = std::reduce(chances.begin(), chances.end());
+  const int64_t horizon = std::min(sequence.room(), std::max(kLeastHorizon, std::ssize(sequence.completion().tokens)));
+  const double loss = tokens * (1 + gain) / static_cast<double>(horizon);
+  if (loss >= gain) chances.clear();
+  for (double& chance : chances) chance *= 1 - loss / gain;
+}
 
 /// How many of the candidates, in their order, make the fastest step.
 int64_t count_that_pays(std::span<const Candidate> candidates, const std::vector<Sequence*>& batch,
@@ -57,12 +71,18 @@ Speculator::Speculator(Drafter& drafter, Scheduler& scheduler, const Speculation
 std::vector<DraftRequest> Speculator::choose(const std::vector<Sequence*>& batch) {
   const int64_t spare_rows = settings_.rows - std::ssize(batch);
   if (batch.empty() || spare_rows <= 0) return {};
-  const std::vector<std::vector<double>> chances = drafter_.estimate(batch, settings_.drafts);
+  std::vector<std::vector<double>> chances = drafter_.estimate(batch, settings_.drafts);
   std::vector<Candidate> candidates;
   for (size_t index = 0; index < batch.size(); ++index) {
     // The row of the last draft gives a token too.
-    const auto most = static_cast<size_t>(std::min(std::ssize(chances[index]), batch[index]->room() - 1));
-    for (size_t depth = 0; depth < most; ++depth) candidates.push_back({chances[index][depth], index, depth});
+    std::vector<double>& own = chances[index];
+    own.resize(std::min(std::ssize(own), batch[index]->room() - 1));
+    if (settings_.adaptive) {
+      const double seconds = settings_.costs.prefill * static_cast<double>(drafter_.backlog(*batch[index]));
+      const double plain_speed = static_cast<double>(batch.size()) / settings_.costs.step[batch.size()];
+      charge_for_backlog(own, *batch[index], seconds * plain_speed);
+    }
+    for (size_t depth = 0; depth < own.size(); ++depth) candidates.push_back({own[depth], index, depth});
   }
   std::ranges::stable_sort(candidates, std::greater(), &Candidate::chance);
   candidates.resize(std::min(std::ssize(candidates), spare_rows));

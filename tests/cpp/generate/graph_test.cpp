@@ -83,6 +83,47 @@ TEST(CudaGraphs, AKeyAlwaysHasTheSameOpsAndAddresses) {
   EXPECT_GT(checker.replays, 50);
 }
 
+TEST(CudaGraphs, ADraftModelHasItsOwnForEachOfItsOwnersSettings) {
+  const auto config_of = [](int layers, int positions) {
+    Json fields = Json::parse(R"({"model_type": "llama", "hidden_size": 128, "intermediate_size": 128,
+        "num_attention_heads": 2, "vocab_size": 256})");
+    fields["num_hidden_layers"] = layers;
+    fields["max_position_embeddings"] = positions;
+    return ModelConfig{describe_family(JsonFile("config", fields), Task::language, 0), {}, DType::bf16, DType::bf16};
+  };
+  const ModelConfig config = config_of(2, 512);
+  const ModelConfig draft_config = config_of(1, 64);  // so it has the same length under both settings
+  const Target target = named_target("h100");
+  auto backend = std::make_unique<GraphChecker>(target);
+  const GraphChecker& checker = *backend;
+  Device device(std::move(backend), target, DryBackend::kUnbounded);
+  const Model model(device, config);
+  const Model draft(device, draft_config);
+  const Vocabulary vocabulary{256, 256};
+
+  for (const int64_t length : {80, 400}) {
+    const GenerationSettings settings{
+        .length = length,
+        .sequences = 4,
+        .tokens = length,
+        .pages = 100,
+        .cache_offset = kGiB,
+        .speculation = {.method = DraftMethod::draft_model, .drafts = 3, .rows = 16, .adaptive = false}};
+    Generator generator(device, model, settings, vocabulary, &draft);
+    generator.warm_up();
+    const size_t captured = checker.graphs();
+    const Request request{Tokens(9, 1), {.n = 3, .max_tokens = 30}};
+    Result result;
+    std::deque<Sequence> sequences;
+    add_sequences(sequences, 0, request, result, vocabulary, length, 0);
+    const std::unique_ptr<Batcher> batcher = generator.make_batcher({vocabulary.size});
+    for (Sequence& sequence : sequences) batcher->add(sequence);
+    while (!batcher->is_idle()) batcher->step([](const Sequence& /*sequence*/) {});
+    EXPECT_GT(result.completions[0].draft_tokens, 10);
+    EXPECT_EQ(checker.graphs(), captured);
+  }
+}
+
 TEST(CudaGraphs, WarmUpCapturesThoseOfSlidingLayersAndSharedPrompts) {
   const JsonFile fields("config", Json::parse(R"({"model_type": "gemma3_text", "hidden_size": 128, "vocab_size": 256,
       "num_hidden_layers": 3, "sliding_window_pattern": 3, "sliding_window": 40, "intermediate_size": 128,

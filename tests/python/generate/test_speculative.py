@@ -209,6 +209,20 @@ def test_drafts_stop_where_they_fail_and_grow_as_the_batch_thins(make_llm, tiny_
     assert full < 2 < 12 < thin
 
 
+def test_a_draft_model_reads_a_long_prompt_only_if_enough_tokens_are_left_to_pay_for_it(make_llm, tiny_model, device):
+    if not device.startswith("cpu"):
+        pytest.skip("on a GPU, waiting for a step costs as much as a tiny model's step, so few drafts pay")
+    llm = make_llm(tiny_model(layers=8), speculative_config={"model": tiny_model(layers=1, seed=1)}, max_model_len=512)
+
+    def drafted(length, tokens):
+        (output,) = oracle.generate(llm, oracle.random_ids([length]), max_tokens=tokens, ignore_eos=True, seed=0)
+        return output.outputs[0].num_draft_tokens
+
+    assert drafted(400, 5) == 0
+    assert drafted(4, 5) > 0
+    assert drafted(400, 80) > 0
+
+
 def test_the_server_streams_the_same_and_counts_drafts(make_llm, serve):
     request = {"model": "base", "prompt": "abababab", "max_tokens": 30, "seed": 1, "extra_body": {"top_k": 2}}
     plain, drafting = (serve(make_llm(speculative_config=each)) for each in (None, NGRAM))
