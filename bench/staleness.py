@@ -63,12 +63,14 @@ def final_score(given: argparse.Namespace, folder: Path, seed: int, max_stalenes
     args = onefit.GRPOConfig(
         folder / f"out-{max_staleness}-{seed}",
         seed=seed,
+        model_init_kwargs={"dtype": "float32"},
         max_staleness=max_staleness,
         max_steps=given.steps,
         per_device_train_batch_size=32,
         learning_rate=given.learning_rate,
         max_completion_length=4 * given.mean_length,
         generation_kwargs={"stop_token_ids": stops},
+        num_generations_eval=given.eval_completions,
         eval_strategy="steps",
         eval_steps=given.steps // given.evaluations,
         eval_on_start=given.evaluations > 1,
@@ -92,7 +94,7 @@ def final_score(given: argparse.Namespace, folder: Path, seed: int, max_stalenes
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="such as HuggingFaceTB/SmolLM2-135M-Instruct")
-    for name, default in {"steps": 60, "seeds": 3, "evaluations": 3, "mean_length": 6}.items():
+    for name, default in {"steps": 60, "seeds": 3, "evaluations": 3, "eval_completions": 8, "mean_length": 6}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--learning_rate", type=float, default=5e-3, help="5e-4 suits SmolLM2")
     given = parser.parse_args()
