@@ -152,8 +152,7 @@ class Block {
       op_.scale.cap(own_p);
       if (op_.scale.has_cap()) for_elements(own_p, [&](float t, int i) { element(own_d, i) *= 1 - t * t; });
       for_elements(own_p, [&](float& x, int i) { x = fast_exp2(x * op_.scale.exponent - lse[i / 4][i % 2]); });
-      work_.hide(op_, own_p, key + 16 * strip, tile, query,
-                 [&](int own) { return op_.division.segments.behind(work_.key_row + own, work_.segment); });
+      work_.hide(op_, own_p, key + 16 * strip, tile, query, [&](int own) { return behind(own, tile, query); });
 #pragma unroll
       for (int i = 0; i < 4 * Part::kN; i += 2) {
         const int row = key + 16 * strip + lane_row() + 8 * half_of(i), col = query + lane_col() + col_of(i);
@@ -163,6 +162,15 @@ class Block {
       }
     }
     __syncthreads();
+  }
+
+  /// `Segments::behind` of one of the block's keys, counted no further back than that query of the tile. If that query
+  /// sees the key, as each does in a vision tower, no search is needed.
+  __device__ __forceinline__ int behind(int key, const QueryRange& tile, int query) const {
+    const Segments& segments = op_.division.segments;
+    const int back = key - tile.lead - query;
+    if (back <= segments.ahead(tile.row + min(query, tile.count - 1))) return max(back, 0);
+    return segments.behind(work_.key_row + key, work_.segment);
   }
 
   /// Transposed, as K' · dS.
