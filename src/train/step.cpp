@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cmath>
+#include <memory>
 #include <mutex>
 #include <numeric>
 
@@ -73,14 +74,18 @@ class Pass {
   /// For sequences in no group, and settings that gather no targets.
   std::vector<Tokens> predict(const std::function<void()>& poll) {
     std::vector<Tokens> predictions(sequences_.size());
-    const std::vector<Group> groups = find_groups(sequences_);
+    const std::vector<Group> groups = find_groups(sequences_, images_);
     for (const std::vector<Part>& parts : split_groups(groups, settings_)) {
       if (poll) poll();
+      prefetch({&parts, 1});
+      MicroBatch micro(sequences_, parts, false, dropout_key_);
+      const std::unique_ptr<ImagePass> images = take_images(micro);
       const Arena::Scope scope(device_.arena());
-      const MicroBatch micro(sequences_, parts, false, dropout_key_);
       StagingBuffer staging(device_);
-      const Batch batch = pack(staging, micro);
+      Batch batch = pack(staging, micro);
+      if (images) images->stage(staging, batch);
       staging.send();
+      if (images) images->forward(batch, false, false);
       const ForwardPass forward(model_, batch, false, settings_.recompute, offload_);
       const Tokens all = likeliest_tokens(forward, distribution_.vocabulary, settings_.head_rows);
       for (auto next = all.begin(); const Part& part : parts) {
@@ -106,13 +111,21 @@ class Pass {
     }
   }
 
-  void run(MicroBatch micro, const std::function<void(int)>& on_gradients) {
+  /// Null for a model with no tower. No image's id is left in `micro`.
+  std::unique_ptr<ImagePass> take_images(MicroBatch& micro) const {
     static const ImageTable none;
-    std::optional<ImagePass> images;
-    if (model_.spec().vision) images.emplace(model_, settings_, images_ != nullptr ? *images_ : none, micro);
-    require(images || std::ranges::none_of(micro.tokens, is_image_id),
-            "The data holds the id of an image, and the model is opened for text alone.");
-    if (images && images_ == nullptr) images->add_blanks();
+    if (!model_.spec().vision) {
+      require(std::ranges::none_of(micro.tokens, is_image_id),
+              "The data holds the id of an image, and the model is opened for text alone.");
+      return nullptr;
+    }
+    auto images = std::make_unique<ImagePass>(model_, settings_, images_ != nullptr ? *images_ : none, micro);
+    if (images_ == nullptr) images->add_blanks();
+    return images;
+  }
+
+  void run(MicroBatch micro, const std::function<void(int)>& on_gradients) {
+    const std::unique_ptr<ImagePass> images = take_images(micro);
     Arena& arena = device_.arena();
     const Arena::Scope scope(arena);
     const Tensor scores =

@@ -146,6 +146,13 @@ def file_of(image, kind="PNG", **options):
     return file.getvalue()
 
 
+def turned(kind):
+    """A file of 48 x 20 pixels that is to be shown upright, as 20 x 48."""
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    return file_of(draw(48, 20), kind, exif=exif)
+
+
 def question(text, images=1):
     return [{"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": text}]}]
 

@@ -61,11 +61,14 @@ def is_filled(value: object) -> bool:
     return not (isinstance(value, int | float | None) or (isinstance(value, str | list | tuple) and not value))
 
 
-def refuse_media(fields: Mapping[str, Any], but: Collection[str] = ()) -> None:
-    """`fields` are those of a message or a row."""
+def refuse_media(fields: Mapping[str, Any], but: Collection[str] = (), advice: str = "") -> None:
+    """`fields` are those of a message or a row. `advice` is for images."""
     for name in MEDIA_KEYS:
         if name not in but and is_filled(fields.get(name)):
-            raise OnefitError(f"the model is opened for text, and would never see the {name}. Remove or rename {name}.")
+            raise OnefitError(
+                f"the model is opened for text, and would never see the {name}. Remove or rename {name}."
+                + (advice if name in IMAGE_KEYS else "")
+            )
 
 
 def _read_message(given: object) -> Message:

@@ -2,16 +2,17 @@
 
 import functools
 import io
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onefit import _core
 from onefit.data.chat import IMAGE_KEYS, is_conversation, is_filled
 from onefit.data.image_parts import has_image_parts, mark_images, sources_in
-from onefit.data.records import read_records
+from onefit.data.records import SEARCHED_ROWS, is_stream, read_records
 from onefit.data.streams import Spool
 from onefit.errors import OnefitError, blame
-from onefit.images.pictures import Picture, from_row
+from onefit.images.pictures import Picture, PilImage, as_file, from_row
 from onefit.images.pixels import PixelCache
 from onefit.images.placing import RowPlacement
 from onefit.images.processors import ImageProcessor, Tiling
@@ -19,18 +20,24 @@ from onefit.images.processors import ImageProcessor, Tiling
 
 class KnownImage(NamedTuple):
     picture: Picture
+    size: tuple[int, int]  # Upright.
     tiling: Tiling
     tiles: list[_core.Image]
 
 
 class RowImages:
-    """Checks each image once. The engine has their ids and sizes, and asks for the pixels when a step needs them."""
+    """Checks each image once. The engine has their ids and sizes, and asks for the pixels when a step needs them.
 
-    def __init__(self, processor: ImageProcessor, limit: int | None, max_model_len: int | None) -> None:
+    `in_lists` says that the user holds all rows, so that it takes no memory to keep their PIL images.
+    """
+
+    def __init__(
+        self, processor: ImageProcessor, limit: int | None, max_model_len: int | None, *, in_lists: bool
+    ) -> None:
         self.processor = processor
         self.table = _core.ImageTable()
         self.by_id: dict[int, KnownImage] = {}
-        self._limit, self._max_model_len = limit, max_model_len
+        self._limit, self._max_model_len, self._in_lists = limit, max_model_len, in_lists
         self._cache = PixelCache(processor)
         self._known: dict[str, KnownImage] = {}
 
@@ -68,20 +75,21 @@ class RowImages:
         with blame(name, ValueError):
             picture = from_row(source)
             if picture.digest not in self._known:
-                tiling = self.processor.tiling(*picture.size)
-                if callable(picture.source):
-                    picture.load()
-                    picture.source = self._kept(picture.source)
-                self._known[picture.digest] = KnownImage(
-                    picture, tiling, self._cache.images(f"{where}: {name}", picture, tiling)
-                )
+                image = picture.load()
+                tiling = self.processor.tiling(*image.size)
+                self._keep(picture, image)
+                tiles = self._cache.images(f"{where}: {name}", picture, tiling)
+                self._known[picture.digest] = KnownImage(picture, image.size, tiling, tiles)
         return self._known[picture.digest]
 
-    def _kept(self, read: Callable[[], bytes]) -> Callable[[], bytes]:
-        """A file stays where it is. Other bytes go to a temporary one, so that memory does not grow with them."""
-        if hasattr(read, "__self__"):
-            return read
-        return functools.partial(self._spool.__getitem__, self._spool.add(read()))
+    def _keep(self, picture: Picture, loaded: PilImage) -> None:
+        """A file stays where it is. All else goes to a temporary one, so that memory does not grow with the data."""
+        source = picture.source
+        if hasattr(source, "__self__") or (self._in_lists and not callable(source)):
+            return
+        loaded.info.clear()  # Only the pixels count.
+        content = source() if callable(source) else as_file(loaded, "PNG", compress_level=1)
+        picture.source = functools.partial(self._spool.__getitem__, self._spool.add(content))
 
 
 def _in_columns(row: Mapping[str, Any]) -> list[object]:
@@ -93,7 +101,9 @@ def _in_columns(row: Mapping[str, Any]) -> list[object]:
 
 def have_images(datasets: Iterable[tuple[str, Any]]) -> bool:
     return any(
-        _has_images(record.columns) for name, data in datasets for record in read_records(name, data, IMAGE_KEYS)
+        _has_images(record.columns)
+        for name, data in datasets
+        for record in itertools.islice(read_records(name, data, IMAGE_KEYS), SEARCHED_ROWS if is_stream(data) else None)
     )
 
 
@@ -102,15 +112,19 @@ def _has_images(row: Mapping[str, Any]) -> bool:
 
 
 def with_opened_images(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    """As `datasets` would give the row, but that an image is decoded only if it is used."""
+    """As `datasets` would give the row, but that an upright image is decoded only if it is used."""
 
     def opened(value: Any) -> object:
         if isinstance(value, list):
             return list(map(opened, value))
         if not (isinstance(value, dict) and value.keys() == {"bytes", "path"}):
             return value
+        import PIL.ExifTags
         import PIL.Image
+        import PIL.ImageOps
 
-        return PIL.Image.open(io.BytesIO(value["bytes"]) if value["bytes"] else value["path"])
+        image = PIL.Image.open(io.BytesIO(value["bytes"]) if value["bytes"] else value["path"])
+        tags = PIL.Image.Image.getexif(image)  # A PNG file's own method would decode it.
+        return image if tags.get(PIL.ExifTags.Base.Orientation, 1) == 1 else PIL.ImageOps.exif_transpose(image)
 
     return {**row, **{name: opened(row[name]) for name in IMAGE_KEYS if name in row}}

@@ -37,7 +37,8 @@ class Preview:
         if images:
             known = {id(each): each for each in map(images.by_id.get, rows[0].input_ids) if each}.values()
             shown = [
-                ShownImage(*picture.size, size.tiles * size.tokens, picture.thumbnail()) for picture, size, _ in known
+                ShownImage(*size, tiling.tiles * tiling.tokens, picture.thumbnail())
+                for picture, size, tiling, _ in known
             ]
             rows = [_shortened(row, images.processor.token_id) for row in rows]
         return cls(data.rows, data.cut, data.dropped, [_spans(row, tokenizer) for row in rows], tuple(shown))

@@ -16,7 +16,13 @@ Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 EvalData: TypeAlias = Data | Mapping[str, Data]
 _Rows = Iterator[tuple[str, Any]]  # Each row with its place in the data.
 
+SEARCHED_ROWS = 256  # Of a stream, for images.
+
 _PARQUET_ROWS = 4096
+_STREAM_ADVICE = (
+    f" If the model and the trainer take images: a stream loads the vision tower only for one in its first "
+    f'{SEARCHED_ROWS} rows, or with limit_mm_per_prompt={{"image": 4}}.'
+)
 _CHAT_COLUMNS = (
     "messages",
     "conversations",
@@ -72,14 +78,14 @@ def read_records(name: str, data: Data | None, known: Collection[str]) -> Iterat
             f"{name} must be a list of dicts, a datasets.Dataset or IterableDataset, or a file, "
             f"not {type(data).__name__}. Rows may be read again, so make a list of a stream that can be read only once."
         )
-    is_empty = True
+    is_empty, advice = True, _STREAM_ADVICE if is_stream(data) else ""
     for place, columns in _blamed(name, rows):
         if not isinstance(columns, Mapping):
             raise OnefitError(f"{name}, {place}: a row must be a dict of columns, not {type(columns).__name__}.")
         is_empty = False
         record = Record(f"{name}, {place}", columns)
         with blame(record.where):
-            refuse_media(columns, but=[name for name in IMAGE_KEYS if name in known])
+            refuse_media(columns, but=[name for name in IMAGE_KEYS if name in known], advice=advice)
         yield record
     if is_empty:
         raise OnefitError(f"{name} has no rows.")
@@ -103,21 +109,22 @@ def _respelt(rows: _Rows, known: Collection[str]) -> _Rows:
 def _numbered(rows: Iterable[Any], first: int = 0) -> _Rows:
     features = getattr(rows, "features", None) or {}
     chat_features = {name: features[name] for name in _CHAT_COLUMNS if name in features}
-    for index, row in enumerate(_undecoded(rows, features), first):
+    for index, row in enumerate(undecoded(rows), first):
         chats = {name: _unpadded(row[name], feature) for name, feature in chat_features.items() if name in row}
         yield f"row {index}", {**row, **chats} if chats else row
 
 
-def _undecoded(rows: Any, features: Mapping[str, Any]) -> Iterable[Any]:
-    """A data set that gives its images as their files, which are far smaller."""
+def undecoded(rows: Any) -> Iterable[Any]:
+    """A data set that gives its images as their files, which are far smaller, unless it is to convert them."""
+    features = getattr(rows, "features", None) or {}
     if any(name in features for name in IMAGE_KEYS) and hasattr(rows, "with_format"):
         rows = rows.with_format(None)  # A copy.
         for name in features.keys() & IMAGE_KEYS:
             image = getattr(feature := rows.info.features[name], "feature", feature)
-            if hasattr(image, "decode"):
+            if hasattr(image, "decode") and getattr(image, "mode", None) in (None, "RGB"):
                 image.decode = False
-    undecoded: Iterable[Any] = rows
-    return undecoded
+    given: Iterable[Any] = rows
+    return given
 
 
 def _unpadded(value: Any, feature: Any) -> Any:

@@ -78,7 +78,11 @@ class RowEncoder:
 
     def _expand(self, row: Row, placement: RowPlacement) -> Row:
         assert self.images
-        return Row(*placement.within(self.images.cut_at(self.limit), self.keep_end, *row))
+        limit = self.images.cut_at(self.limit)
+        row = Row(*placement.within(limit, self.keep_end, *row))
+        if row.input_ids[: None if self.keep_end else limit][-1] < 0:  # The model never reads a row's last token.
+            raise OnefitError(f"{placement.where}: it ends with an image. Add a token after that, or raise max_length.")
+        return row
 
     def _read(self, record: Record) -> Row | Text:
         row = {name: value for name, value in record.columns.items() if value is not None}

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from onefit.data.records import Data, Record, read_records
+from onefit.data.records import Data, Record, read_records, undecoded
 from onefit.errors import OnefitError
 
 Item = TypeVar("Item")
@@ -50,7 +50,7 @@ class StreamHead:
         self._rows = rows
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self._stream, self._rows)
+        return itertools.islice(undecoded(self._stream), self._rows)
 
 
 class Spool:

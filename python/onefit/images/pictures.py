@@ -1,4 +1,4 @@
-"""One picture, whatever form it came in. Its size is known before it is decoded."""
+"""One picture, whatever form it came in. Its size is checked before it is decoded."""
 
 import base64
 import hashlib
@@ -22,24 +22,18 @@ MAX_PIXELS = 2**26
 
 # Pillow reads many more, some of them by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
-_ORIENTATION = 0x0112  # EXIF's tag. From 5 on, width and height change places.
 
 
 class Picture:
     """`source` is a PIL image, or gives the bytes of a file."""
 
     def __init__(self, source: "PilImage | Callable[[], bytes]") -> None:
-        import PIL.Image
-
         self.source = source
         with self._opened() as image:
-            width, height = image.size
-            if not 0 < width * height <= MAX_PIXELS:
-                raise OnefitError(f"it has {width:,} x {height:,} pixels, and an image may have 1 to {MAX_PIXELS:,}.")
-            tags = PIL.Image.Image.getexif(image) if callable(source) else image.getexif()
-            # Pillow gives a TIFF's size upright already.
-            is_sideways = tags.get(_ORIENTATION) in (5, 6, 7, 8) and image.format != "TIFF"
-            self.size = (height, width) if is_sideways else (width, height)
+            # It may be sideways: a PNG file can say so after its pixels.
+            width, height = self.stored_size = image.size
+        if not 0 < width * height <= MAX_PIXELS:
+            raise OnefitError(f"it has {width:,} x {height:,} pixels, and an image may have 1 to {MAX_PIXELS:,}.")
 
     @contextmanager
     def _opened(self) -> Iterator[PilImage]:
@@ -49,9 +43,6 @@ class Picture:
             with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
                 source = self.source
                 image = PIL.Image.open(io.BytesIO(source()), formats=_FORMATS) if callable(source) else source
-            if callable(source):
-                # Of a PNG file, only the tags before the pixels count: to look for others would decode it.
-                PIL.Image.Image.getexif(image)
             yield image
         except PIL.UnidentifiedImageError:
             raise OnefitError(f"it is damaged, or in none of the formats {', '.join(_FORMATS)}.") from None
@@ -73,14 +64,19 @@ class Picture:
     def digest(self) -> str:
         if callable(self.source):
             return "file " + hashlib.sha256(self.source()).hexdigest()
-        return f"{self.size} {hashlib.sha256(self.load().tobytes()).hexdigest()}"
+        image = self.load()
+        return f"{image.size} {hashlib.sha256(image.tobytes()).hexdigest()}"
 
     def thumbnail(self, side: int = 320) -> str:
         """As a data URL."""
-        image, file = self.load(), io.BytesIO()
+        image = self.load()
         image.thumbnail((side, side))
-        image.save(file, "JPEG", quality=90)
-        return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+        return "data:image/jpeg;base64," + base64.b64encode(as_file(image, "JPEG", quality=90)).decode()
+
+
+def as_file(image: PilImage, kind: str, **options: Any) -> bytes:
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
 
 
 def from_memory(value: Any) -> Picture:

@@ -5,6 +5,8 @@ Those only resize here. The engine normalises the bytes, and cuts them into patc
 
 import importlib
 import json
+import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -41,6 +43,7 @@ class ImageProcessor:
 
     def __init__(self, config: Mapping[str, Any], settings: dict[str, Any], tokenizer: "Tokenizer | None") -> None:
         self._config, self._tokenizer = config, tokenizer
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It advises installing PyTorch.
         self._module = importlib.import_module(f"transformers.models.{self.MODULE}")
         self._own = getattr(self._module, self.CLASS)(**settings)
         self.token_id = self._id_of("image", self.TOKEN_ID)
@@ -119,8 +122,22 @@ class SmolVlmProcessor(ImageProcessor):
         tokens = (
             side // self._config["vision_config"].get("patch_size", 32) // self._config.get("scale_factor", 2)
         ) ** 2
-        _, rows, cols = self._own.get_number_of_image_patches(height, width, {})
-        return Tiling(side, side, tokens, rows, cols)
+        rows, cols = self._grid(width, height, side) if self._own.do_image_splitting else (1, 1)
+        return Tiling(side, side, tokens, rows, cols) if rows * cols > 1 else Tiling(side, side, tokens)
+
+    def _grid(self, width: int, height: int, side: int) -> tuple[int, int]:
+        """The long side is stretched to whole tiles, and the other with it.
+
+        `get_number_of_image_patches` leaves the second out, and so counts too few unless `size` is whole tiles.
+        """
+        import numpy as np
+
+        blank = np.empty((0, height, width))
+        height, width = self._module.get_resize_output_image_size(blank, self._own.size["longest_edge"])
+        along, ratio = math.ceil(max(width, height) / side), width / height
+        if width >= height:
+            return math.ceil(int(along * side / ratio) / side), along
+        return along, math.ceil(int(along * side * ratio) / side)
 
     def text(self, tiling: Tiling) -> str:
         token, around = self._text_of(self.token_id), "<fake_token_around_image>"
@@ -133,7 +150,9 @@ class SmolVlmProcessor(ImageProcessor):
 
     def pixels(self, image: PilImage, tiling: Tiling) -> list[bytes]:
         made = self._own([[image]], do_rescale=False, do_normalize=False, do_pad=False)
-        return [tile.astype("uint8").transpose(1, 2, 0).tobytes() for tile in made["pixel_values"][0]]
+        if len(tiles := made["pixel_values"][0]) != tiling.tiles:
+            raise OnefitError(f"this release of transformers splits it into {len(tiles)} tiles, not {tiling.tiles}.")
+        return [tile.astype("uint8").transpose(1, 2, 0).tobytes() for tile in tiles]
 
 
 class Gemma3Processor(ImageProcessor):

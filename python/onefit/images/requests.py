@@ -44,19 +44,21 @@ class RequestImages:
         """Nothing is decoded until all the sizes have passed. A server `prepares_now`, so that no step waits."""
         if len(sources) > self._limit:
             raise OnefitError(f"it has {len(sources)} images, and limit_mm_per_prompt allows {self._limit}.")
-        pictures, tilings, tiles = [], [], []
+        pictures, tokens = [], 0
         for index, source in enumerate(sources):
             with blame(f"image {index}", ValueError):
                 pictures.append(from_memory(self._sources.read(source) if isinstance(source, str) else source))
-                tilings.append(self.processor.tiling(*pictures[-1].size))
-            if (tokens := sum(each.tiles * each.tokens for each in tilings)) >= max_model_len:
+                tiling = self.processor.tiling(*pictures[-1].stored_size)
+            if (tokens := tokens + tiling.tiles * tiling.tokens) >= max_model_len:
                 raise OnefitError(
                     f"its images take at least {tokens} tokens, and this model's maximum context length is "
                     f"{max_model_len} tokens. Send fewer or smaller ones, or set mm_processor_kwargs."
                 )
-        for index, (picture, tiling) in enumerate(zip(pictures, tilings, strict=True)):
-            with blame(f"image {index}"):
+        tilings, tiles = [], []
+        for index, picture in enumerate(pictures):
+            with blame(f"image {index}", ValueError):
                 image = picture.load()
+                tilings.append(tiling := self.processor.tiling(*image.size))
             if prepares_now:
                 made = enumerate(self.processor.pixels(image, tiling))
                 tiles += [_core.Image(*describe_tile(picture, tiling, tile), pixels) for tile, pixels in made]

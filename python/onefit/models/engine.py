@@ -11,6 +11,7 @@ from onefit import _core
 from onefit.console import log, progress_bar
 from onefit.errors import OnefitError, blame
 from onefit.files import StrPath
+from onefit.models.hub import read_json_object
 from onefit.models.saves import model_files
 from onefit.models.tokenizer import Tokenizer, token_bytes
 from onefit.models.torch_files import index_adapter
@@ -121,4 +122,8 @@ class Engine:
             # The tokenizers library reports a failed write as a bare Exception.
             with blame(f"Cannot save the tokenizer to {Path(draft).parent}", Exception):
                 self.tokenizer.save_pretrained(draft)
+            # A processor of transformers' prefers this file of the base's to the template that was trained with.
+            legacy, template = Path(draft) / "chat_template.json", self.tokenizer.chat_template
+            if template and legacy.exists() and read_json_object(legacy).get("chat_template") != template:
+                legacy.unlink()
         return model_files(Path(draft))

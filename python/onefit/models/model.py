@@ -27,7 +27,6 @@ from onefit.models.hub import Source, read_json_object
 from onefit.models.hub_upload import HubUploader
 from onefit.models.remote_code import check_model_code, check_tokenizer_code
 from onefit.models.tokenizer import Tokenizer, find_tokenizer
-from onefit.models.towers import has_tower
 from onefit.ranks import count_replicas, place
 from onefit.ranks.launchers import find_launch
 
@@ -287,7 +286,7 @@ class Model:
         tokenizer = self.find_tokenizer()
         # Not placed: an engine that only writes a model takes none of a launcher's ranks.
         model, options, core = self._model_options(config, tokenizer), config.engine_options(None), None
-        if has_tower(vars(self.config)) and self._adapts_vision_tower():
+        if self.adapts_vision_tower():
             model.vision = _core.VisionOptions()
             with suppress(OnefitError):  # Without the tower, a line names the tensors that the save leaves out.
                 core = _core.Engine(model, options)
@@ -295,7 +294,8 @@ class Model:
         with closing(core or _core.Engine(model, options)) as core:
             return Engine(core, tokenizer).save(folder, merged=self._merged)
 
-    def _adapts_vision_tower(self) -> bool:
+    def adapts_vision_tower(self) -> bool:
+        """Whether it has a saved adapter with tensors for a tower that the engine builds."""
         return False
 
     def find_tokenizer(self) -> "Tokenizer | None":

@@ -19,6 +19,7 @@ from onefit.models import torch_files
 from onefit.models.engine import Engine
 from onefit.models.hub import Source, read_json_object
 from onefit.models.model import Model, ModelLike, check_handle
+from onefit.models.towers import has_tower
 
 _VISION_TOWER = re.compile(r"\.(connector|embed_vision|multi_modal_projector|vision_model|vision_tower|visual)\.")
 
@@ -125,8 +126,8 @@ class PeftModel(Model):
         super().begin_training(engine)
         self._base._adapted = True
 
-    def _adapts_vision_tower(self) -> bool:
-        if not isinstance(self._adapter, Path):
+    def adapts_vision_tower(self) -> bool:
+        if not (isinstance(self._adapter, Path) and has_tower(vars(self.config))):
             return False
         from safetensors import safe_open
 

@@ -49,7 +49,7 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig]):
         self._open(None, shuffle=config.shuffle_dataset)
 
         prompts, eval_prompts = self._prompt_ids()
-        placement = self.model.core_options(config, self.processing_class)
+        placement = self._core_options()
         own = config.fill(
             _core.DistillationOptions(), sampling=self._sampling(), teacher=self.teacher_model.frozen_options(config)
         )

@@ -45,5 +45,6 @@ class DPOTrainer(PreferenceTrainer[DPOConfig]):
             precompute_ref_log_probs=self._precomputes(config.precompute_ref_log_probs),
         )
         keep_end = config.truncation_mode == "keep_end"
-        encoder = PairEncoder(self.processing_class, config.max_length, keep_end, self._open_images())
+        images = self._vision.open_rows(*self._datasets)
+        encoder = PairEncoder(self.processing_class, config.max_length, keep_end, images)
         self._plan(_core.Trainer.dpo, dpo, encoder)

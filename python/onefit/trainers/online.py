@@ -46,7 +46,7 @@ class OnlineTrainer(Trainer[Config]):
         `shuffle` is for a stream, and `given_rollouts` may bring further arguments for the reward functions.
         """
         if self.TAKES_IMAGES and not given_rollouts:
-            self._open_images()
+            self._vision.open_rows(*self._datasets)
         weights = self.args.reward_weights
         self._reward_weights = [*weights, *[1.0] * len(added_rewards)] if weights else []
         self._latest = CompletionTable([], {})
@@ -107,9 +107,8 @@ class OnlineTrainer(Trainer[Config]):
         )
 
     def _read(self, name: str, data: Data | None, amend: Amend | None = None) -> Prompts:
-        return Prompts(
-            name, data, self.processing_class, self._template_variables, self.args.prompt_limit(), amend, self._images
-        )
+        limit, images = self.args.prompt_limit(), self._vision.rows
+        return Prompts(name, data, self.processing_class, self._template_variables, limit, amend, images)
 
     def _new_tokens(self, prompt_tokens: int) -> int:
         """The most that may follow such a prompt."""

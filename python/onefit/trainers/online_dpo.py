@@ -61,7 +61,7 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
             judge_name="" if judge is None else name_of(judge),
         )
         prompts, eval_prompts = self._prompt_ids()
-        base, engine = self.model.core_options(config, self.processing_class)
+        base, engine = self._core_options()
         if isinstance(judge, PairRMJudge):
             engine.host_reserve = judge.memory_budget
             engine.reserve_device = "" if judge.device.startswith("cpu") else judge.device

@@ -34,7 +34,7 @@ class PreferenceTrainer(Trainer[Config]):
         columns: Collection[str] = PAIR_COLUMNS,
     ) -> None:
         """The last step of a subclass's constructor."""
-        self._encoder, self._columns = encoder, [*columns, *(IMAGE_KEYS if self._images else ())]
+        self._encoder, self._columns = encoder, [*columns, *(IMAGE_KEYS if self._vision.rows else ())]
         examples = feed(self._examples("train_dataset", self.train_dataset), _tokens, _to_core)
         eval_examples = self._planned_eval(self._eval_examples)
         placement = self._core_options()

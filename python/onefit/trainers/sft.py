@@ -57,9 +57,9 @@ class SFTTrainer(PredictingTrainer[SFTConfig]):
             ),
             limit=None if packs and config.packing_strategy != "bfd" else config.max_length,
             keep_end=config.truncation_mode == "keep_end",
-            images=self._open_images(),
+            images=self._vision.open_rows(*datasets),
         )
-        if self._images and packs and config.packing_strategy != "bfd":
+        if self._vision.rows and packs and config.packing_strategy != "bfd":
             raise unsupported("packing_strategy", config.packing_strategy, 'It would cut through images. Use "bfd".')
         encoded = self._rows("train_dataset", train_dataset, shuffle=config.shuffle_dataset)
         rows = feed(encoded, lambda row: len(row.input_ids), lambda row: _core.Row(*row))

@@ -13,14 +13,12 @@ from onefit.config.options import refuse, report_unneeded
 from onefit.config.server import ServerConfig
 from onefit.config.training import TrainingConfig
 from onefit.console import log, progress_bar
-from onefit.data.image_rows import RowImages, have_images
 from onefit.data.preview import Preview
 from onefit.data.records import Data, EvalData, is_stream
 from onefit.errors import OnefitError, blame
 from onefit.export import export
 from onefit.files import StrPath, replace_text
-from onefit.images.processors import open_processor, split_processor
-from onefit.images.requests import RequestImages
+from onefit.images.processors import split_processor
 from onefit.llm import LLM
 from onefit.missing import missing_attribute
 from onefit.models.auto import as_model, get_peft_model
@@ -30,7 +28,6 @@ from onefit.models.hub_upload import HubUploader
 from onefit.models.model import ModelLike
 from onefit.models.peft import PeftModel
 from onefit.models.tokenizer import Tokenizer, check_tokenizer
-from onefit.models.towers import has_tower
 from onefit.plan import MemoryReport, Plan
 from onefit.trainers import members
 from onefit.trainers.accelerator import Accelerator
@@ -38,6 +35,7 @@ from onefit.trainers.callbacks import CallbackHandler, TrainerControl, TrainerSt
 from onefit.trainers.metrics import Metrics, MetricsLogger, format_metrics, numbers_of
 from onefit.trainers.report import ThroughputCallback, write_report
 from onefit.trainers.signals import unwinding_on_sigterm
+from onefit.trainers.vision import TrainerVision
 
 if TYPE_CHECKING:
     from onefit.server.server import Server
@@ -92,11 +90,8 @@ class Trainer(Generic[Config]):
             del options["optimizers"]
         refuse(**{name: options.pop(name, None) for name in _REFUSED_ARGUMENTS})
         tokenizer, quantization = options.pop("tokenizer", None), options.pop("quantization_config", None)
-        processing_class, self._image_settings = split_processor(
-            tokenizer if processing_class is None else processing_class
-        )
+        processing_class, image_settings = split_processor(tokenizer if processing_class is None else processing_class)
         processing_class = check_tokenizer("processing_class", processing_class)
-        self._images: RowImages | None = None
         self._config_class = config_class
         self.args = config_class.adopt(args, **options)
         self.args.settle()
@@ -118,36 +113,18 @@ class Trainer(Generic[Config]):
             self.model = get_peft_model(self.model, peft_config)
         self.model.check_trainable()
         self.processing_class = self.model.find_tokenizer() if processing_class is None else processing_class
-
-    def _open_images(self) -> RowImages | None:
-        """For the trainers that take images. The tower is loaded if the data has any, or an option asks for it."""
-        args, model, config = self.args, self.model, vars(self.model.config)
-        train, evaluation = self._datasets
-        named = self._named_sets.values() if self._named_sets else [evaluation]
-        datasets = [("train_dataset", train), *(("eval_dataset", data) for data in named if data is not None)]
-        if any(is_stream(data) for _, data in datasets):
-            return None  # The plan needs every image beforehand.
-        has_it = model.engine is not None and model.engine.trained and model.engine.images is not None
-        if has_it or args.image_limit() or (has_tower(config) and have_images(datasets)):
-            options = args.mm_processor_kwargs
-            processor = open_processor(model.folder, config, self.processing_class, options, self._image_settings)
-            self._images = RowImages(processor, args.image_limit(), args.max_model_len)
-        return self._images
+        self._vision = TrainerVision(self.model, self.args, self.processing_class, image_settings)
 
     def _core_options(self) -> tuple[_core.ModelOptions, _core.EngineOptions]:
         model, engine = self.model.core_options(self.args, self.processing_class)
-        if self._images:
-            vision = self._images.processor.vision_options()
-            vision.table, vision.freeze_vision_tower = self._images.table, self.args.freeze_vision_tower
-            vision.freeze_multi_modal_projector = self.args.freeze_multi_modal_projector
-            model.vision = vision
+        model.vision = self._vision.core_options()
         return model, engine
 
     def _adopt(self, core: _core.Trainer) -> None:
         """The last step of a subclass's constructor."""
         self._core = core
         self._engine = Engine(core.engine(), self.processing_class)
-        self._engine.images = self._images and RequestImages(self._images.processor, self.args)
+        self._engine.images = self._vision.request_images()
         self._engine.trained = self.model.trained_core() is not None
         self.model.engine = self._engine
         self.llm = LLM.on_engine(self._engine, self.model)
@@ -202,7 +179,7 @@ class Trainer(Generic[Config]):
 
     def preview(self) -> Preview:
         """The first example as it is trained on, and how many rows were cut and dropped."""
-        return Preview.from_core(self._core.preview(), self.processing_class, self._images)
+        return Preview.from_core(self._core.preview(), self.processing_class, self._vision.rows)
 
     def memory(self) -> MemoryReport:
         """What each device in use really holds, in bytes."""

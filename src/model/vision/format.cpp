@@ -91,8 +91,8 @@ std::vector<ImageSpan> place_images(const std::string& what, std::span<const int
             image->tokens, " image tokens for image ", spans.size() - 1, ".");
     at += image->tokens;
   }
-  require(images.empty() || std::find(at, prompt.end(), token) == prompt.end(), what,
-          " has more image tokens than its images take.");
+  // Further on the token is text, as in a prompt with no images: a rollout's earlier turn may have sampled it.
+  require(images.empty() || at == prompt.end() || *at != token, what, " has more image tokens than its images take.");
   return spans;
 }
 

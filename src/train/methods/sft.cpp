@@ -3,6 +3,7 @@
 #include <numeric>
 #include <ranges>
 
+#include "model/vision/tower.h"
 #include "train/losses/objectives.h"
 #include "train/methods/methods.h"
 #include "train/options.h"
@@ -124,8 +125,10 @@ class Sft final : public Method {
       const StepSettings settings = context.scoring_settings(length_of(*std::ranges::max_element(rows, {}, length_of)));
       context.with_learner([&](Learner learner) {
         learner.settings = settings;
+        const auto& tower = learner.replicas.front().model.spec().vision;
         for (auto row = rows.begin(); Tokens & tokens : predict_tokens(learner, rows, limits_.vocabulary)) {
           predictions.push_back({std::move(tokens), row->labels.empty() ? row->input_ids : row->labels});
+          if (tower) std::ranges::replace_if(predictions.back().labels, is_image_id, tower->format.token);
           ++row;
         }
       });

@@ -3,6 +3,8 @@
 import base64
 import http.server
 import io
+import itertools
+import json
 import struct
 import threading
 import time
@@ -19,7 +21,7 @@ from oracle import assert_close, drawn_logprobs, prompt_logprobs
 from vision import Reference, draw, file_of
 
 import onefit
-from onefit.images.pictures import Picture
+from onefit.images.processors import open_processor
 
 SAMPLED = {"max_tokens": 6, "ignore_eos": True, "seed": 0, "logprobs": 0, "logit_bias": {vision.IMAGE_ID: -100}}
 LIMIT = {"limit_mm_per_prompt": {"image": 3}}
@@ -109,13 +111,28 @@ def test_a_tower_that_does_not_fit_leaves_the_model_open_for_text(tiny_vlm, make
     assert oracle.greedy(llm, [[5, 6, 7]]) == before
 
 
-@pytest.mark.parametrize("kind", ["TIFF", "JPEG"])
-def test_a_sideways_file_has_the_size_that_it_is_loaded_in(kind):
-    image, file = draw(30, 20), io.BytesIO()
-    (tags := image.getexif())[0x0112] = 6
-    image.save(file, kind, exif=tags)
-    picture = Picture(file.getvalue)
-    assert picture.size == picture.load().size == (20, 30)
+def test_a_sampled_image_token_is_text_in_the_next_turn(tiny_vlm, make_llm):
+    """As between the tool calls of a rollout, whose requests go straight to the engine."""
+    llm, images = make_llm(tiny_vlm(), enable_prefix_caching=False), [draw(20, 50)]
+    (whole,) = chat(llm, [images], logit_bias={vision.IMAGE_ID: 100})
+    params = llm._inputs.core_params(onefit.SamplingParams(**SAMPLED | {"logit_bias": {vision.IMAGE_ID: 100}}))
+    tiles = llm._inputs.open_images(images, prepares_now=True).tiles
+    request = onefit._core.Request(whole.prompt_token_ids + [vision.IMAGE_ID] * 2, params, None, tiles)
+    (result,) = llm._engine.core.generate([request], None)
+    continued = torch.tensor([position[0].logprob for position in result.completions[0].logprobs])
+    assert_close(continued[:4], drawn_logprobs(whole.outputs[0])[2:])
+
+
+@pytest.mark.parametrize("longest_edge", [24, 30, 48, 60])
+def test_smolvlm_has_the_tiles_of_transformers_at_any_size(longest_edge, tiny_vlm):
+    folder, options = tiny_vlm("smolvlm"), {"size": {"longest_edge": longest_edge}}
+    ours = open_processor(folder, json.loads((folder / "config.json").read_text()), None, options)
+    theirs = vision.Idefics3ImageProcessorPil.from_pretrained(folder, **options)
+    for size in itertools.permutations((1, 17, 40, 40, 49, 70), 2):
+        made = theirs([[image := draw(*size)]], return_row_col_info=True)
+        tiling = ours.tiling(*size)
+        assert (tiling.rows, tiling.cols) == (made["rows"][0][0], made["cols"][0][0])
+        assert len(ours.pixels(image, tiling)) == len(made["pixel_values"][0])
 
 
 def test_a_model_for_text_loads_its_tower_at_the_first_image(tiny_vlm, make_llm):
@@ -151,10 +168,12 @@ def data_url(content):
     return "data:image/png;base64," + base64.b64encode(content).decode()
 
 
-def turned():
-    exif = PIL.Image.Exif()
-    exif[0x0112] = 6
-    return file_of(draw(48, 20), "JPEG", exif=exif)
+def turned_after_its_pixels():
+    """A PNG file may have its EXIF chunk last."""
+    content = vision.turned("PNG")
+    start = content.index(b"eXIf") - 4
+    end = start + 12 + int.from_bytes(content[start : start + 4])
+    return content[:start] + content[end:-12] + content[start:end] + content[-12:]
 
 
 def transparent():
@@ -166,11 +185,12 @@ def transparent():
 @pytest.mark.parametrize(
     "content",
     [
-        turned(),
+        *map(vision.turned, ("JPEG", "TIFF")),
+        turned_after_its_pixels(),
         transparent(),
         *(file_of(draw(30, 22).convert(mode), kind) for mode, kind in (("L", "PNG"), ("P", "GIF"), ("CMYK", "JPEG"))),
     ],
-    ids=["rotated", "transparent", "grey", "palette", "cmyk"],
+    ids=["rotated", "rotated-tiff", "rotated-png", "transparent", "grey", "palette", "cmyk"],
 )
 def test_files_are_read_as_transformers_reads_them(content, tiny_vlm, make_llm):
     messages = conversation([data_url(content)], kind="image_url")

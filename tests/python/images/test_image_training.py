@@ -2,11 +2,14 @@
 
 import json
 import re
+import shutil
+import weakref
 
 import datasets
 import oracle
 import pytest
 import torch
+import transformers
 import vision
 from oracle import assert_close, assert_same_gradients, our_gradients, saved_weights
 from sweep import NF4
@@ -104,6 +107,102 @@ def test_text_alone_loads_no_tower(tiny_vlm, make_sft, tmp_path):
     assert oracle.planned(without).parts["weights"] < oracle.planned(with_images).parts["weights"]
     without.save_model(tmp_path / "adapter")
     assert all("language_model" in name for name in saved_weights(tmp_path / "adapter"))
+
+
+def test_a_step_with_no_image_leaves_the_tower_no_gradient(tiny_vlm, make_sft):
+    options = {"per_device_train_batch_size": 1, "max_steps": 2, "train_sampling_strategy": "sequential"}
+    trainer = make_sft(ROWS[:2], tiny_vlm(), **ONE_STEP | options)
+    trainer.train()
+    reference = Reference(tiny_vlm())
+    norm = oracle.flat(reference.gradients(loss_of(reference, ROWS[1:2]))).norm()
+    assert oracle.logged(trainer, "grad_norm")[1] == pytest.approx(norm.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("method", ["sft", "kto"])
+def test_an_adapter_keeps_its_tower_through_training_on_text(method, tiny_vlm, training_options, closing, tmp_path):
+    adapter = Reference(tiny_vlm()).make_adapter(tmp_path / "adapter")
+    make = onefit.SFTTrainer if method == "sft" else onefit.KTOTrainer
+    rows = [ROWS[1] | {"label": True}, ROWS[1] | {"label": True, "completion": answer("Not one.")}]
+    options = training_options | {"max_steps": 1, "per_device_train_batch_size": 2, "learning_rate": 1e-2}
+    trainer = closing(make(oracle.our_model(tiny_vlm(), adapter), train_dataset=rows, **options))
+    trainer.train()
+    trainer.save_model(tmp_path / "saved")
+    before, after = saved_weights(adapter), saved_weights(tmp_path / "saved")
+    assert after.keys() == before.keys()
+    assert all("visual" not in name for name in before if not after[name].equal(before[name]))
+    trainer.save_merged(tmp_path / "merged")
+    assert_close(loss_of(Reference(tmp_path / "merged")), loss_of(Reference(tiny_vlm(), tmp_path / "saved")))
+
+
+def test_a_merged_model_has_the_template_that_it_was_trained_with(tiny_vlm, make_sft, tmp_path):
+    folder = shutil.copytree(tiny_vlm("smolvlm"), tmp_path / "base")
+    own = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": own}))
+    (path := tmp_path / "new.jinja").write_text(new := own.replace("message.role", "message.role + ':'"))
+    for options, template in (({}, own), ({"chat_template_path": str(path)}, new)):
+        make_sft(ROWS, folder, **options).save_model(tmp_path / "saved")
+        loaded, _ = transformers.Idefics3Processor.get_processor_dict(tmp_path / "saved")
+        assert loaded["chat_template"] == template
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_predictions_see_the_images(family, tiny_vlm, make_sft):
+    reference = Reference(tiny_vlm(family))
+    rows = [{"messages": row["prompt"] + row["completion"], "images": row["images"]} for row in ROWS]
+    predictions, labels, _ = make_sft(rows, reference.folder).predict(rows)
+    for row, predicted, labelled in zip(rows, predictions.tolist(), labels.tolist(), strict=True):
+        ids = reference.ids(*row.values())
+        logits = reference.model(**reference.inputs(ids, row["images"])).logits[0, :-1]
+        assert predicted[: len(ids) - 1] == logits.argmax(-1).tolist()
+        assert labelled[: len(ids)] == ids
+
+
+class Stream:
+    """It makes its images anew, as one that decodes them does."""
+
+    def __init__(self, rows):
+        self.rows, self.images = rows, []
+
+    def __iter__(self):
+        for row in self.rows:
+            images = [image.copy() for image in row["images"]]
+            self.images += map(weakref.ref, images)
+            yield row | {"images": images}
+
+
+def test_streams_have_images_that_are_not_kept_in_memory(tiny_vlm, make_sft):
+    reference, stream = Reference(tiny_vlm()), Stream(ROWS)
+    trainer = make_sft(stream, tiny_vlm(), **ONE_STEP | {"max_steps": 1})
+    assert stream.images
+    assert not any(image() for image in stream.images)
+    check_step(trainer, reference, loss := loss_of(reference))
+    for rows in (ROWS, ROWS[1:2]):
+        metrics = make_sft(rows, tiny_vlm(), eval_dataset=Stream(ROWS)).evaluate()
+        assert metrics["eval_loss"] == pytest.approx(loss.item(), abs=1e-4)
+
+
+def test_a_stream_whose_images_come_late_needs_the_option(tiny_vlm, make_sft):
+    stream, options = Stream([ROWS[1]] * 256 + ROWS), {"max_steps": 100, "per_device_train_batch_size": 3}
+    with pytest.raises(onefit.OnefitError, match=r"row 256: .*a stream loads the vision tower only .*limit_mm"):
+        make_sft(stream, tiny_vlm(), **options)
+    trainer = make_sft(stream, tiny_vlm(), limit_mm_per_prompt={"image": 2}, **options)
+    assert trainer.plan.settings["micro_batch_image_tokens"] > 0
+
+
+def test_rewards_get_the_images_of_a_stream_as_datasets_gives_them(tiny_vlm, training_options):
+    def reward(image, **_):
+        got.extend(image)
+        return [0.0, 1.0]
+
+    got, rows = [], [{"prompt": question("What?"), "image": {"bytes": vision.turned("JPEG"), "path": None}}]
+    options = training_options | {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 2}
+    for feature in (datasets.Image(), datasets.Image(mode="L")):
+        data = datasets.Dataset.from_list(rows).cast_column("image", feature).to_iterable_dataset()
+        with onefit.GRPOTrainer(tiny_vlm(), reward, train_dataset=data, **options | {"max_steps": 1}) as trainer:
+            trainer.train()
+            assert trainer.preview().images[0][:2] == (20, 48)
+        theirs = next(iter(data))["image"]
+        assert (got[-1].size, got[-1].tobytes()) == (theirs.size, theirs.tobytes())
 
 
 def test_an_image_in_the_messages_and_in_a_column_is_refused(tiny_vlm, make_sft):
@@ -261,6 +360,7 @@ def test_two_devices_have_the_same_gradients(shards, tiny_vlm, make_sft, devices
         (ROWS[2], {"limit_mm_per_prompt": {"image": 1}}, "row 1: it has 2 images, and limit_mm_per_prompt allows 1"),
         ({}, {"max_length": 12}, "row 1: cutting it to 12 tokens would cut its images"),
         ({}, {"max_length": 45, "truncation_mode": "keep_end"}, "row 1: cutting it to 45 tokens"),
+        ({"input_ids": [5, vision.IMAGE_ID]}, {}, "row 1: it ends with an image"),
         ({}, {"packing": True, "packing_strategy": "wrapped"}, "would cut through images"),
         ({}, {"mm_processor_kwargs": {"fps": 2}}, "may set max_pixels, min_pixels, size, but not fps"),
     ],
@@ -276,8 +376,6 @@ def test_trainers_and_models_that_take_no_images_refuse_them(tiny_vlm, make_sft,
         onefit.KTOTrainer(tiny_vlm(), train_dataset=[ROWS[0] | {"label": True}], **training_options)
     with pytest.raises(onefit.OnefitError, match=refusal):
         make_sft(ROWS)
-    with pytest.raises(onefit.OnefitError, match=refusal):
-        make_sft(datasets.IterableDataset.from_generator(lambda: iter(ROWS)), tiny_vlm(), max_steps=1).train()
     earlier = make_sft(ROWS[1:2], tiny_vlm())
     earlier.train()
     with pytest.raises(onefit.OnefitError, match="its data can have no images"):
