@@ -134,6 +134,24 @@ def test_an_adapter_keeps_its_tower_through_training_on_text(method, tiny_vlm, t
     assert_close(loss_of(Reference(tmp_path / "merged")), loss_of(Reference(tiny_vlm(), tmp_path / "saved")))
 
 
+@pytest.mark.parametrize("method", ["distillation", "online_dpo"])
+def test_a_trainer_of_text_takes_the_tower_over(method, tiny_vlm, make_sft, training_options, closing, tmp_path):
+    first = make_sft(ROWS, tiny_vlm(), peft_config=ALL_LINEAR, max_steps=1, learning_rate=1e-2)
+    first.train()
+    first.save_model(tmp_path / "first")
+    options = training_options | {"train_dataset": [{"prompt": question("Well?", 0)}], "max_steps": 1}
+    options |= {"output_dir": tmp_path / "second", "per_device_train_batch_size": 1}
+    second = closing(
+        onefit.DistillationTrainer(first.model, teacher_model=tiny_vlm(), max_completion_length=4, **options)
+        if method == "distillation"
+        else onefit.OnlineDPOTrainer(first.model, reward_funcs=oracle.id_sum, max_new_tokens=4, **options)
+    )
+    second.train()
+    second.save_model()
+    before, after = saved_weights(tmp_path / "first"), saved_weights(tmp_path / "second")
+    assert all(after[name].equal(each) for name, each in before.items() if "visual" in name)
+
+
 def test_a_merged_model_has_the_template_that_it_was_trained_with(tiny_vlm, make_sft, tmp_path):
     folder = shutil.copytree(tiny_vlm("smolvlm"), tmp_path / "base")
     own = (folder / "chat_template.jinja").read_text()
