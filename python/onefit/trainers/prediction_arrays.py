@@ -30,7 +30,8 @@ def _padded(rows: Sequence[Sequence[int]]) -> NDArray[np.int64]:
 
 
 def as_arrays(rows: Sequence[_core.Prediction]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The predictions and the labels. A pair's label is the index of its better side."""
-    if rows[0].values:
-        return np.array([row.values for row in rows], np.float32), np.zeros(len(rows), np.int64)
+    """The predictions and the labels. A pair's label is the index of its better side. A dropped row is empty."""
+    if any(row.values for row in rows):
+        values = np.array([row.values or [np.nan, np.nan] for row in rows], np.float32)
+        return values, np.array([0 if row.values else NO_LABEL for row in rows], np.int64)
     return _padded([row.tokens for row in rows]).view(PredictedIds), _padded([row.labels for row in rows])

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from onefit.config.options import unsupported
+from onefit import _core
+from onefit.config.options import report_unneeded, unsupported
 from onefit.config.training import TrainingConfig
 from onefit.config.values import plain
 from onefit.data.records import Data
@@ -44,17 +45,26 @@ def check_takes_argmax(preprocess_logits: Callable[..., Any] | None) -> None:
         raise unsupported("preprocess_logits_for_metrics", preprocess_logits, remedy)
 
 
+def _as_arrays(rows: list[_core.Prediction]) -> EvalPrediction:
+    from onefit.trainers.prediction_arrays import as_arrays  # NumPy takes a while to import.
+
+    return EvalPrediction(*as_arrays(rows))
+
+
 class PredictingTrainer(Trainer[Config]):
     compute_metrics: ComputeMetrics | None = None
 
     _evaluated: Any = None  # The examples that are being evaluated, unless they are the engine's own.
-    _latest: EvalPrediction | None = None
+    _latest: list[_core.Prediction] | None = None
 
-    def predict(self, test_dataset: Data, *, metric_key_prefix: str = "test") -> PredictionOutput:
-        """What `compute_metrics` would get, and the metrics of `evaluate`."""
+    def predict(
+        self, test_dataset: Data, ignore_keys: object = None, metric_key_prefix: str = "test"
+    ) -> PredictionOutput:
+        """What `compute_metrics` would get, with a blank in the place of each dropped row, and `evaluate`'s metrics."""
+        report_unneeded(["ignore_keys"] * bool(ignore_keys))
         examples = self._eval_examples(test_dataset)
         metrics = self._evaluate(examples, metric_key_prefix)
-        return PredictionOutput(*(self._latest or self._predict(examples)), metrics)
+        return PredictionOutput(*_as_arrays(self._latest or self._core.predict(self._hooks(), examples)), metrics)
 
     def _eval_examples(self, data: Data) -> list[Any]:
         raise NotImplementedError
@@ -69,19 +79,14 @@ class PredictingTrainer(Trainer[Config]):
         finally:
             self._evaluated = usual
 
-    def _predict(self, examples: Any) -> EvalPrediction:
-        from onefit.trainers.prediction_arrays import as_arrays  # NumPy takes a while to import.
-
-        return EvalPrediction(*as_arrays(self._core.predict(self._hooks(), examples)))
-
     def _adds_metrics(self) -> bool:
         return self.compute_metrics is not None
 
     def _on_log(self, evaluating: bool) -> Metrics:
         if not evaluating or self.compute_metrics is None:
             return {}
-        self._latest = self._predict(self._evaluated)
-        computed = self.compute_metrics(EvalPrediction(*(each.copy() for each in self._latest)))
+        self._latest = self._core.predict(self._hooks(), self._evaluated)
+        computed = self.compute_metrics(_as_arrays([row for row in self._latest if row.values or row.tokens]))
         if not isinstance(computed, Mapping):
             raise OnefitError(f"compute_metrics must return a dict of numbers, not a {type(computed).__name__}.")
         return numbers_of({name.removeprefix(f"{self._eval_prefix}_"): plain(each) for name, each in computed.items()})

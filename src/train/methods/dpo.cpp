@@ -144,10 +144,9 @@ class Dpo final : public Method {
     // A batch's order must be known before any gradient.
     if (std::ranges::any_of(options_.loss_type, is_aot)) score_policy(context, pairs, limits_.vocabulary);
     std::vector<Place> places;
-    for (const std::span<const int64_t>& batch : assignment.batches) {
-      std::ranges::copy(places_in(std::span(pairs).subspan(places.size(), batch.size()), assignment.batches.size()),
-                        std::back_inserter(places));
-    }
+    const std::vector<std::span<PreferencePair>> batches = by_batch(assignment, std::span(pairs));
+    for (const std::span<PreferencePair> batch : batches)
+      std::ranges::copy(places_in(batch, batches.size()), std::back_inserter(places));
     const auto loss_at = [&](size_t pair) { return loss_of(pairs[pair], places[pair]); };
     add_pair_gradients(context, pairs, limits_.vocabulary, assignment.key(Stream::dropout), loss_at);
 
@@ -155,20 +154,12 @@ class Dpo final : public Method {
       result.loss += loss_at(pair).loss;
       result.tokens += length_of(*pairs[pair].chosen.row) + length_of(*pairs[pair].rejected.row);
     }
-    std::span rest(pairs);
-    for (const std::span<const int64_t>& batch : assignment.batches) {
-      add_metrics(rest.first(batch.size()), metrics);
-      rest = rest.subspan(batch.size());
-    }
+    for (const std::span<PreferencePair> batch : batches) add_metrics(batch, metrics);
     return result;
   }
 
   std::vector<std::string> evaluation_metrics() const override {
-    if (eval_.size() == 0) return {};
-    Averages blank;
-    blank.add("loss", 0);
-    add_metrics(std::vector<PreferencePair>(1), blank);
-    return blank.names();
+    return metric_names(eval_, [this](Averages& blank) { add_metrics(std::vector<PreferencePair>(1), blank); });
   }
 
   Metrics evaluate(TrainContext& context, const Hooks& /*hooks*/, const Assignment& /*assignment*/,

@@ -109,12 +109,8 @@ class Kto final : public Method {
     const std::vector<int64_t> indices = assignment.examples();
     // Each batch's KL is known before any gradient, so the micro-batches need not keep a batch together.
     std::vector<Example> examples = load(context, train_, indices);
-    std::vector<std::span<Example>> batches;
-    std::span rest(examples);
-    for (const std::span<const int64_t>& batch : assignment.batches) {
-      settle_batch(batches.emplace_back(rest.first(batch.size())), static_cast<double>(assignment.batches.size()));
-      rest = rest.subspan(batch.size());
-    }
+    const std::vector<std::span<Example>> batches = by_batch(assignment, std::span(examples));
+    for (const std::span<Example>& batch : batches) settle_batch(batch, static_cast<double>(batches.size()));
     const Rows rows = own_rows(train_, indices);
     const LossHook loss_hook = [&](int64_t index, const SequenceScores& scores) {
       Example& example = examples[index];
@@ -133,11 +129,8 @@ class Kto final : public Method {
   }
 
   std::vector<std::string> evaluation_metrics() const override {
-    if (eval_.size() == 0) return {};
-    Averages blank;
-    blank.add("loss", 0);
-    add_metrics(std::vector<Example>{{.desirable = true}, {.desirable = false}}, blank);
-    return blank.names();
+    const std::vector<Example> both{{.desirable = true}, {.desirable = false}};
+    return metric_names(eval_, [&](Averages& blank) { add_metrics(both, blank); });
   }
 
   Metrics evaluate(TrainContext& context, const Hooks& /*hooks*/, const Assignment& /*assignment*/,

@@ -87,10 +87,9 @@ class Orpo final : public Method {
     const std::vector<PreferencePair>& pairs = loaded.pairs;
     const auto batches = static_cast<double>(assignment.batches.size());
     std::vector<Weights> weights;
-    for (const std::span<const int64_t>& batch : assignment.batches) {
+    for (const std::span<const PreferencePair> batch : by_batch(assignment, std::span(pairs))) {
       int64_t targets = 0;
-      for (const PreferencePair& pair : std::span(pairs).subspan(weights.size(), batch.size()))
-        targets += count_targets(*pair.chosen.row);
+      for (const PreferencePair& pair : batch) targets += count_targets(*pair.chosen.row);
       weights.resize(weights.size() + batch.size(), {likelihood_weight(targets) / batches,
                                                      options_.beta / static_cast<double>(batch.size()) / batches});
     }

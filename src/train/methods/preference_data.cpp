@@ -48,6 +48,14 @@ PairSet prepare_pairs(const std::string& name, Feed<Pair> pairs, const RowLimits
   return set;
 }
 
+std::vector<std::string> metric_names(const ScoredRows& set, const std::function<void(Averages&)>& add_blank) {
+  if (set.rows.size() == 0) return {};
+  Averages blank;
+  blank.add("loss", 0);
+  add_blank(blank);
+  return blank.names();
+}
+
 TrainingWorkload pair_workload(const PairSet& set, const Batching& batching, bool share_prompts) {
   std::vector<int64_t> sizes;
   double prompt_tokens = 0;

@@ -1,7 +1,9 @@
 // The data sets of the methods that train on given preferences.
 #pragma once
 
+#include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -56,6 +58,20 @@ struct PairForm {
 /// Checks and cuts the pairs, and drops those of which a completion is left with no token.
 PairSet prepare_pairs(const std::string& name, Feed<Pair> pairs, const RowLimits& limits, const PairForm& form,
                       std::vector<std::string>& notes);
+
+/// Cuts a step's items, one for each of `assignment.examples()`, into its batches.
+template <class Item>
+std::vector<std::span<Item>> by_batch(const Assignment& assignment, std::span<Item> items) {
+  std::vector<std::span<Item>> batches;
+  for (const std::span<const int64_t>& batch : assignment.batches) {
+    batches.push_back(items.first(batch.size()));
+    items = items.subspan(batch.size());
+  }
+  return batches;
+}
+
+/// What an evaluation of `set` reports: the loss, and the metrics that `add_blank` adds. None if the set is empty.
+std::vector<std::string> metric_names(const ScoredRows& set, const std::function<void(Averages&)>& add_blank);
 
 /// With each pair within one micro-batch.
 TrainingWorkload pair_workload(const PairSet& set, const Batching& batching, bool share_prompts);

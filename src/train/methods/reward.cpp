@@ -17,6 +17,7 @@ struct RankedPairs : PairSet {
   // One for each pair.
   std::vector<double> margins;
   std::vector<int64_t> tokens;  ///< As it was given.
+  std::vector<int64_t> places;  ///< Among the given pairs, of which some may have been dropped.
 };
 
 double value_of(const Side& side) { return side.policy.logprob; }
@@ -78,37 +79,33 @@ class Reward final : public Method {
     StepResult result;
     for (size_t i = 0; i < examples.size(); ++i) result.loss += loss_at(i).loss;
     for (const int64_t index : examples) result.tokens += train_.tokens[index];
-    std::span rest(loaded.pairs);
-    for (const std::span<const int64_t>& batch : assignment.batches) {
-      add_metrics(rest.first(batch.size()), metrics);
-      rest = rest.subspan(batch.size());
-    }
+    for (const std::span<PreferencePair> batch : by_batch(assignment, std::span(loaded.pairs)))
+      add_metrics(batch, metrics);
     return result;
   }
 
   std::vector<std::string> evaluation_metrics() const override {
-    if (eval_.size() == 0) return {};
-    Averages blank;
-    blank.add("loss", 0);
-    add_metrics(std::vector<PreferencePair>(1), blank);
-    return blank.names();
+    return metric_names(eval_, [](Averages& blank) { add_metrics(std::vector<PreferencePair>(1), blank); });
   }
 
   Metrics evaluate(TrainContext& context, const Hooks& /*hooks*/, const Assignment& /*assignment*/,
                    std::optional<Data> data) override {
-    const auto [pairs, margins] = score_set(context, data);
     Averages metrics;
-    for (size_t i = 0; i < margins.size(); ++i) metrics.add("loss", loss_of(pairs.pairs[i], margins[i], 1).loss);
-    add_metrics(pairs.pairs, metrics);
+    with_scores(context, data, [&](const RankedPairs& set, std::span<const PreferencePair> pairs) {
+      for (size_t i = 0; i < pairs.size(); ++i) metrics.add("loss", loss_of(pairs[i], set.margins[i], 1).loss);
+      add_metrics(pairs, metrics);
+    });
     return metrics.take();
   }
 
+  /// That of a dropped pair is empty.
   std::vector<Prediction> predict(TrainContext& context, const std::optional<Data>& data) override {
-    const auto [pairs, margins] = score_set(context, data);
     std::vector<Prediction> predictions;
-    predictions.reserve(margins.size());
-    for (const auto& [chosen, rejected] : pairs.pairs)
-      predictions.push_back({.values = {value_of(chosen), value_of(rejected)}});
+    with_scores(context, data, [&](const RankedPairs& set, std::span<const PreferencePair> pairs) {
+      predictions.resize(set.preview.rows);
+      for (size_t i = 0; i < pairs.size(); ++i)
+        predictions[set.places[i]].values = {value_of(pairs[i].chosen), value_of(pairs[i].rejected)};
+    });
     return predictions;
   }
 
@@ -120,8 +117,9 @@ class Reward final : public Method {
     return {share * (loss + pull * sum), share * (2 * pull + slope), share * (2 * pull - slope)};
   }
 
-  /// The pairs of `data`, or else the method's own, with their values and their margins.
-  std::pair<Pairs, std::vector<double>> score_set(TrainContext& context, const std::optional<Data>& data) const {
+  /// Gives `body` the set of `data`, or else the method's own, and its pairs with their values.
+  template <class Body>
+  void with_scores(TrainContext& context, const std::optional<Data>& data, const Body& body) const {
     std::vector<std::string> notes;
     const RankedPairs given =
         data ? prepare("eval_dataset", data_as<std::vector<Pair>>(*data, "pairs"), notes) : RankedPairs();
@@ -130,13 +128,14 @@ class Reward final : public Method {
     require(set.size() > 0, kNothingToEvaluate);
     Pairs pairs = set.load(std::views::iota(int64_t{0}, set.size()));
     score_policy(context, pairs.pairs, limits_.vocabulary);
-    return {std::move(pairs), set.margins};
+    body(set, pairs.pairs);
   }
 
   RankedPairs prepare(const std::string& name, Feed<Pair> pairs, std::vector<std::string>& notes) const {
     const int64_t limit = options_.max_length.value_or(std::numeric_limits<int64_t>::max());
     RankedPairs set;
     DataPreview& preview = set.preview;
+    int64_t beyond_model = 0;
     const auto take = [&](const Pair& pair) {
       const std::string what = concat("Row ", preview.rows++, " of ", name);
       require(std::isfinite(pair.margin), what, " has a margin that is not finite.");
@@ -147,11 +146,15 @@ class Reward final : public Method {
         require(length_of(side) > 0, what, " has a side with no tokens.");
         check_row(what, side, limits_.vocabulary);
       }
-      if (std::max(length_of(sides[0]), length_of(sides[1])) > limit) return void(++preview.dropped);
+      // As in TRL, no side is cut: the label is about all of it, and the value is read at its end.
+      const int64_t longest = std::max(length_of(sides[0]), length_of(sides[1]));
+      if (longest > limit) return void(++preview.dropped);
+      beyond_model += longest > limits_.longest_allowed() ? 1 : 0;
       if (preview.first.empty()) preview.first = {{sides[0].input_ids, {}}, {sides[1].input_ids, {}}};
       set.tokens.push_back(length_of(sides[0]) + length_of(sides[1]));
       for (Row& side : sides) set.rows.add(with_target(std::move(side)));
       set.margins.push_back(pair.margin);
+      set.places.push_back(preview.rows - 1);
     };
     pairs.drain(take, [&set] { return set.size(); });
     require(preview.rows > 0, name, " has no pairs.");
@@ -160,7 +163,9 @@ class Reward final : public Method {
       notes.push_back(concat(name, ": ", preview.dropped, " of ", preview.rows,
                              " pairs dropped, for a side of more than ", limit, " tokens (max_length)."));
     }
-    limits_.check_length(name, set.rows.longest() - 1);
+    require(beyond_model == 0, name, " has a side of more than ", limits_.longest_allowed(), " tokens, which is ",
+            limits_.max_model_len ? "max_model_len" : "the model's length", ", in ", beyond_model, " of its ",
+            preview.rows, " pairs. Set max_length=", limits_.longest_allowed(), " to drop those, or shorten them.");
     return set;
   }
 

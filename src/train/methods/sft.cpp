@@ -119,6 +119,7 @@ class Sft final : public Method {
     return metrics_of(totals);
   }
 
+  /// That of a dropped row of `data` is empty.
   std::vector<Prediction> predict(TrainContext& context, const std::optional<Data>& data) override {
     std::vector<Prediction> predictions;
     for_eval_rows(context, data, [&](const Rows& rows) {
@@ -133,10 +134,23 @@ class Sft final : public Method {
         }
       });
     });
-    return predictions;
+    const bool splits = options_.eval_packing.value_or(options_.packing) && options_.packing_strategy != "bfd";
+    if (!data || splits) return predictions;
+    return in_places(std::move(predictions), data_as<Rows>(*data, "rows"));
   }
 
  private:
+  /// From one for each row that is kept to one for each row.
+  std::vector<Prediction> in_places(std::vector<Prediction> kept, const Rows& rows) const {
+    std::vector<Prediction> all;
+    all.reserve(rows.size());
+    for (size_t next = 0; Row row : rows) {
+      truncate(row, options_.max_length.value_or(length_of(row)), options_.truncation_mode == "keep_end");
+      all.push_back(count_targets(row) > 0 ? std::move(kept.at(next++)) : Prediction());
+    }
+    return all;
+  }
+
   bool is_dft() const { return options_.loss_type == "dft"; }
 
   /// Some at a time, of `data` or else of the method's own.

@@ -1,6 +1,7 @@
 """Rows stay whole unless `max_length` cuts them, and a long one costs no more than what is kept of it."""
 
 import json
+import logging
 import random
 import subprocess
 import sys
@@ -12,10 +13,12 @@ import transformers
 from any_trainer import make_trainer
 from messages import assistant, user
 from test_data import encode
-from test_row_fields import ROWS
+from test_row_fields import ROWS as USUAL_ROWS
 
 from onefit import DoesNotFit, OnefitError
 from onefit.data.tokenizing import Text, TextEncoder
+
+ROWS = USUAL_ROWS | dict.fromkeys(("kto", "orpo", "reward"), USUAL_ROWS["dpo"])
 
 
 @pytest.fixture
@@ -23,13 +26,16 @@ def long_model(tiny_model):
     return tiny_model(max_position_embeddings=2048)
 
 
-@pytest.mark.parametrize("kind", ["sft", "dpo", "online_dpo"])
+@pytest.mark.parametrize("kind", ["sft", "dpo", "kto", "orpo", "reward", "online_dpo"])
 def test_a_row_is_whole_up_to_the_models_length(kind, long_model, training_options):
     def make(length, **options):
         return make_trainer(kind, long_model, [ROWS[kind] | {"prompt": "a" * length}], **training_options | options)
 
     with make(1500) as trainer:
-        assert (trainer.preview().cut, trainer.preview().first[0][0].text) == (0, "a" * 1500)
+        preview = trainer.preview()
+    assert (preview.cut, preview.dropped) == (0, 0) and "".join(span.text for span in preview.first[0]).count(
+        "a"
+    ) == 1500
     with pytest.raises(OnefitError, match="Set max_length=2048"):
         make(3000)
     with pytest.raises(OnefitError, match="Set max_length=1000"):
@@ -46,6 +52,22 @@ def test_a_row_that_does_not_fit_is_offered_a_length_that_does(kind, tiny_model,
     options |= {} if kind == "online_dpo" else {"truncation_mode": "keep_end"}
     with make_trainer(kind, model, [row], max_length=offered, **options) as trainer:
         assert trainer.preview().cut == 1
+
+
+def test_a_reward_model_drops_pairs_only_for_max_length_and_says_how_many(long_model, training_options, caplog):
+    rows = [ROWS["reward"] | {"rejected": "c" * length} for length in (1, 998, 999, 3000)]  # With 2 more tokens each.
+
+    def make(**options):
+        return make_trainer("reward", long_model, rows, **training_options | options)
+
+    with pytest.raises(OnefitError, match=r"length, in 1 of its 4 pairs\. Set max_length=2048 to drop those"):
+        make()
+    with pytest.raises(OnefitError, match=r"max_model_len, in 2 of its 4 pairs\. Set max_length=1000 to drop those"):
+        make(max_model_len=1000)
+    with make(max_model_len=1000, max_length=1000) as trainer:
+        assert (trainer.preview().cut, trainer.preview().dropped) == (0, 2)
+        assert trainer.train().metrics["train_loss"] > 0
+    assert ("onefit", logging.WARNING) in [each[:2] for each in caplog.record_tuples if "2 of 4 pairs" in each[2]]
 
 
 def test_a_prompt_beyond_the_models_length_is_offered_a_cut_in_grpo(long_model, training_options):

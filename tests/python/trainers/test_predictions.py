@@ -51,6 +51,21 @@ def test_computed_metrics_are_logged_for_each_set_and_choose_the_best_checkpoint
     assert trainer.evaluate(ROWS[:1]).items() >= {"eval_accuracy": first, "eval_rows": 1}.items()
 
 
+@pytest.mark.parametrize("kind", ["sft", "reward"])
+def test_a_dropped_row_keeps_its_place_in_predictions_and_counts_in_no_metric(kind, tiny_model, training_options):
+    columns = {"completion": "b"} if kind == "sft" else {"chosen": "b", "rejected": "c"}
+    rows = [{"prompt": prompt, **columns} for prompt in ("far too long", "a", "too long as well", "d")]
+    options = {"max_length": 6, "compute_metrics": lambda evaluation: {"rows": len(evaluation.label_ids)}}
+    with make_trainer(kind, tiny_model(), rows, **training_options | options) as trainer:
+        predictions, labels, metrics = trainer.predict(rows)
+        trainer.compute_metrics = None
+        kept = trainer.predict(rows[1::2])
+    np.testing.assert_allclose(predictions[1::2], kept.predictions, atol=1e-5)
+    np.testing.assert_array_equal(labels[1::2], kept.label_ids)
+    np.testing.assert_array_equal(predictions[::2], -100 if kind == "sft" else np.nan)
+    assert (labels[::2] == -100).all() and metrics["test_rows"] == 2
+
+
 def test_what_needs_logits_or_another_trainer_is_refused(tiny_model, make_sft, training_options):
     with pytest.raises(OnefitError, match=r"may only take argmax\(-1\)"):
         make_sft(ROWS, compute_metrics=accuracy, preprocess_logits_for_metrics=lambda logits, labels: logits[..., :2])
