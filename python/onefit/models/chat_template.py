@@ -25,4 +25,5 @@ def clone_chat_template(
         while len(tokenizer) < model.config.vocab_size:
             tokenizer.add_tokens(next(fillers))
     tokenizer.chat_template, tokenizer.eos_token = source.get_chat_template(), source.eos_token
+    model.set_tokenizer(tokenizer)
     return model, tokenizer, sorted(index for token, index in tokenizer.get_vocab().items() if token not in known)

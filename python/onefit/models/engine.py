@@ -12,7 +12,7 @@ from onefit.console import log, progress_bar
 from onefit.errors import OnefitError, blame
 from onefit.files import StrPath
 from onefit.models.hub import read_json_object
-from onefit.models.saves import model_files
+from onefit.models.saves import model_files, note_own_tokenizer
 from onefit.models.tokenizer import Tokenizer, token_bytes
 from onefit.models.torch_files import index_adapter
 
@@ -107,23 +107,25 @@ class Engine:
         finally:
             switch(before)
 
-    def save(self, folder: StrPath, *, merged: bool) -> list[str]:
-        """Returns the files that it wrote."""
+    def save(self, folder: StrPath, *, merged: bool, tokenizer: "Tokenizer | None" = None) -> list[str]:
+        """Returns the files that it wrote. A `tokenizer` takes the place of its own."""
         if not os.fspath(folder):
             raise OnefitError("The folder to save to has an empty name.")
         files: list[str] = []
         save = self.core.save_merged if merged else self.core.save
-        save(os.path.expanduser(folder), lambda draft: files.extend(self.complete_save(draft)))
+        save(os.path.expanduser(folder), lambda draft: files.extend(self.complete_save(draft, tokenizer)))
         return files
 
-    def complete_save(self, draft: StrPath) -> list[str]:
+    def complete_save(self, draft: StrPath, tokenizer: "Tokenizer | None" = None) -> list[str]:
         """Adds the tokenizer to a save or a checkpoint that is being built. Returns the files of both."""
-        if self.tokenizer is not None:
+        if (saved := self.tokenizer if tokenizer is None else tokenizer) is not None:
             # The tokenizers library reports a failed write as a bare Exception.
             with blame(f"Cannot save the tokenizer to {Path(draft).parent}", Exception):
-                self.tokenizer.save_pretrained(draft)
+                saved.save_pretrained(draft)
             # A processor of transformers' prefers this file of the base's to the template that was trained with.
-            legacy, template = Path(draft) / "chat_template.json", self.tokenizer.chat_template
+            legacy, template = Path(draft) / "chat_template.json", saved.chat_template
             if template and legacy.exists() and read_json_object(legacy).get("chat_template") != template:
                 legacy.unlink()
+        if tokenizer is None:
+            note_own_tokenizer(Path(draft))
         return model_files(Path(draft))

@@ -41,6 +41,10 @@ class HubUploader:
         if private:
             require_private(self.repo_id, "model", token)
 
+    def has(self, file: str) -> bool:
+        with blame(f"Cannot read {self.repo_id}", Exception):
+            return self._hub.file_exists(self.repo_id, file, revision=self._revision)
+
     def push(self, folder: Path, files: list[str], message: str) -> str:
         """Only these `files` leave: whatever else the folder holds may be data or secrets."""
         with blame(f"Cannot upload {folder} to {self.repo_id}", Exception):
@@ -57,7 +61,7 @@ class HubUploader:
     def push_card(self, card: ModelCard) -> None:
         """A card that someone else wrote stays."""
         with blame(f"Cannot upload the model card to {self.repo_id}", Exception):
-            if self._hub.file_exists(self.repo_id, "README.md", revision=self._revision):
+            if self.has("README.md"):
                 present = self._hub.hf_hub_download(self.repo_id, "README.md", revision=self._revision)
                 if MARK.encode() not in Path(present).read_bytes():
                     log.info("%s has a model card of its own, which stays.", self.repo_id)

@@ -26,6 +26,7 @@ from onefit.models.engine import Engine
 from onefit.models.hub import Source, read_json_object
 from onefit.models.hub_upload import HubUploader
 from onefit.models.remote_code import check_model_code, check_tokenizer_code
+from onefit.models.saves import TOKENIZER_CONFIG, scripts_tokenizer
 from onefit.models.tokenizer import Tokenizer, find_tokenizer
 from onefit.ranks import count_replicas, place
 from onefit.ranks.launchers import find_launch
@@ -97,6 +98,7 @@ class Model:
         self.config = PretrainedConfig(**(text_fields if isinstance(text_fields, dict) else {}) | fields)
         self._stored_vocab_size = getattr(self.config, "vocab_size", None)
         self.engine: Engine | None = None
+        self._tokenizer: Tokenizer | None = None  # In place of that of its files.
         self._adapted = False  # Whether an adapter that was put on this handle has been trained.
         self._merged = False  # Whether a save folds the adapter in.
         self._on_demand = generation.OnDemandEngine()
@@ -244,7 +246,10 @@ class Model:
         return whole
 
     def save_pretrained(self, save_directory: StrPath, **options: Any) -> None:
-        """Writes the adapter or, if there is none, the whole model, with the tokenizer."""
+        """Writes the adapter or, if there is none, the whole model, with the tokenizer.
+
+        A tokenizer that the script has saved into the folder stays.
+        """
         save = SaveOptions(**options)
         report_unneeded(save.unneeded())
         if save.is_main_process:
@@ -268,22 +273,30 @@ class Model:
             return None
         uploader = HubUploader(repo_id, token=token, private=private, revision=revision)
         with TemporaryDirectory(prefix="onefit-upload-") as folder:
-            files = self._save(folder)
+            # The base's tokenizer must not replace the one that a script has pushed before.
+            files = self._save(folder, with_tokenizer=self._has_own_tokenizer() or not uploader.has(TOKENIZER_CONFIG))
             commit = uploader.push(Path(folder), files, commit_message or "Upload model")
         is_adapter = "adapter_config.json" in files
         uploader.push_card(ModelCard(self.name_or_path, is_adapter, tags=tags or (), is_classifier=self.is_classifier))
         return commit
 
-    def _save(self, folder: StrPath) -> list[str]:
+    def _has_own_tokenizer(self) -> bool:
+        """One that a trainer, a cloned template or an adapter's folder has given it."""
+        adapters = self._folders()[:-1]
+        return self.engine is not None or self._tokenizer is not None or find_tokenizer(*adapters) is not None
+
+    def _save(self, folder: StrPath, *, with_tokenizer: bool = True) -> list[str]:
         """Returns the files that it wrote."""
         self.check_current()
+        tokenizer = self.find_tokenizer() if self.engine is None else self.engine.tokenizer
+        kept = scripts_tokenizer(Path(os.path.expanduser(folder)), tokenizer)
         if self.engine is not None and self.engine.trained:
-            return self.engine.save(folder, merged=self._merged)
+            return self.engine.save(folder, merged=self._merged, tokenizer=kept)
         if _is_worker():
             return []
         self._on_demand.close()
         config = EngineConfig(device=self._options.device() or "cpu", max_model_len=2, max_num_seqs=1)
-        tokenizer = self.find_tokenizer()
+        tokenizer = tokenizer if kept is None else kept
         # Not placed: an engine that only writes a model takes none of a launcher's ranks.
         model, options, core = self._model_options(config, tokenizer), config.engine_options(None), None
         if self.adapts_vision_tower():
@@ -292,14 +305,19 @@ class Model:
                 core = _core.Engine(model, options)
             model.vision = None
         with closing(core or _core.Engine(model, options)) as core:
-            return Engine(core, tokenizer).save(folder, merged=self._merged)
+            return Engine(core, tokenizer if with_tokenizer else None).save(folder, merged=self._merged, tokenizer=kept)
 
     def adapts_vision_tower(self) -> bool:
         """Whether it has a saved adapter with tensors for a tower that the engine builds."""
         return False
 
     def find_tokenizer(self) -> "Tokenizer | None":
-        return find_tokenizer(*self._folders())
+        return find_tokenizer(*self._folders()) if self._tokenizer is None else self._tokenizer
+
+    def set_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Its end token then ends generation, and saves have it."""
+        self._on_demand.close()
+        self._tokenizer = tokenizer
 
     def _folders(self) -> list[Path]:
         """Those that it is read from, a saved adapter's first. A new adapter changes nothing yet."""

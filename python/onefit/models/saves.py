@@ -1,8 +1,10 @@
 """Which files of a folder are a save's, and what an interrupted save has left."""
 
+import time
 from pathlib import Path
 
 from onefit.errors import OnefitError
+from onefit.models.tokenizer import Tokenizer, find_tokenizer
 
 _CONFIGS = ("config.json", "adapter_config.json")
 # As src/checkpoint/replace.cpp names them, each with how to restore the old save.
@@ -11,6 +13,41 @@ _REPLACED = {
     ".onefit-replaced": "The earlier one is whole in {}; open that, or copy it elsewhere",
 }
 _TRAINING_STATE = {"optimizer.safetensors", "rollouts.json", "trainer_state.json"}
+
+TOKENIZER_CONFIG = "tokenizer_config.json"
+_IMPORTED_AT = time.time_ns()
+_own_tokenizers: set[tuple[int, int, int]] = set()  # The stamps of those that this process has saved with a model.
+
+
+def _tokenizer_stamp(folder: Path) -> tuple[int, int, int] | None:
+    """Its time comes first. A rename does not change it."""
+    try:
+        status = (folder / TOKENIZER_CONFIG).stat()
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_ino, status.st_size
+
+
+def note_own_tokenizer(draft: Path) -> None:
+    if stamp := _tokenizer_stamp(draft):
+        _own_tokenizers.add(stamp)
+
+
+def scripts_tokenizer(folder: Path, own: "Tokenizer | None") -> "Tokenizer | None":
+    """The one that this script has saved into the folder itself, if it has all the tokens of the model's `own`.
+
+    In transformers a model's `save_pretrained` leaves the tokenizer alone, so scripts save the two in either order.
+    """
+    stamp = _tokenizer_stamp(folder)
+    if stamp is None or stamp[0] < _IMPORTED_AT or stamp in _own_tokenizers:
+        return None
+    try:
+        saved = find_tokenizer(folder)
+    except OnefitError:  # A damaged one must not cost the model.
+        return None
+    if saved is not None and own is not None and not own.get_vocab().items() <= saved.get_vocab().items():
+        return None
+    return saved
 
 
 def model_files(draft: Path) -> list[str]:

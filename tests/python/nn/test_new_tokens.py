@@ -1,6 +1,7 @@
 """Resized embeddings, trainable tokens and LoRA on the embedding, against transformers and PEFT."""
 
 import json
+import os
 
 import oracle
 import peft
@@ -164,6 +165,48 @@ def test_a_template_comes_from_another_model_with_its_tokens(tiny_model, device,
     assert trained == (added if family == "llama3" else {"model.embed_tokens": added, "lm_head": added})
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     assert_close(oracle.torch_logprobs(theirs, ids), ours, 1e-3)
+
+
+def test_a_handle_is_saved_with_its_cloned_template_and_stops_at_its_end(tiny_model, tmp_path):
+    source = tiny.make_tokenizer()
+    source.add_special_tokens({"eos_token": "<|over|>"})
+    source.chat_template = tiny.CHAT_TEMPLATE.replace(tiny.END, "<|over|>")
+    source.save_pretrained(tmp_path / "source")
+    model = onefit.AutoModelForCausalLM.from_pretrained(tiny_model())
+    _, tokenizer, _ = onefit.clone_chat_template(model, tiny.make_tokenizer(), tmp_path / "source")
+    model.save_pretrained(tmp_path / "saved")
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")
+    assert (saved.get_vocab(), saved.chat_template) == (tokenizer.get_vocab(), source.chat_template)
+    assert tokenizer.eos_token_id in transformers.GenerationConfig.from_pretrained(tmp_path / "saved").eos_token_id
+
+
+@pytest.mark.parametrize("state", ["resized", "too small", "trained"])
+def test_a_tokenizer_that_the_script_has_saved_outlasts_the_models_saves(tiny_model, make_sft, tmp_path, state):
+    tokenizer, folder = tiny.make_tokenizer(), tmp_path / "saved"
+    tokenizer.add_tokens(["<plan>"])
+    tokenizer.chat_template = "{{ messages }}<plan>"
+    model = resized(tiny_model(), tiny.VOCAB + (state != "too small"))
+    if state == "trained":
+        make_sft([{"input_ids": [1, 2]}], model).train()
+    tokenizer.save_pretrained(folder)
+    for _ in range(2):
+        model.save_pretrained(folder)
+        saved = transformers.AutoTokenizer.from_pretrained(folder)
+        assert (saved.get_vocab(), saved.chat_template) == (tokenizer.get_vocab(), tokenizer.chat_template)
+
+
+def test_the_tokenizer_of_an_earlier_save_or_of_another_model_is_replaced(tiny_model, make_sft, tmp_path):
+    changed = tiny.make_tokenizer()
+    changed.chat_template = "{{ messages }}"
+    make_sft([{"input_ids": [1, 2]}], processing_class=changed).model.save_pretrained(tmp_path / "earlier")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "earlier").chat_template == "{{ messages }}"
+    changed.save_pretrained(tmp_path / "yesterday")
+    os.utime(tmp_path / "yesterday" / "tokenizer_config.json", (0, 0))
+    tiny.make_tokenizer([("a", "b")]).save_pretrained(tmp_path / "other")
+    for name in ("earlier", "yesterday", "other"):
+        onefit.AutoModelForCausalLM.from_pretrained(tiny_model()).save_pretrained(tmp_path / name)
+        saved = transformers.AutoTokenizer.from_pretrained(tmp_path / name)
+        assert (len(saved), saved.chat_template) == (tiny.VOCAB, tiny.CHAT_TEMPLATE)
 
 
 def test_what_cannot_be_done_is_refused(tiny_model, device, devices, tmp_path, make_llm):

@@ -138,3 +138,11 @@ def test_a_refusal_comes_before_training_and_a_failed_upload_ends_no_run(make_sf
     hub.create_repo.side_effect, hub.upload_folder.side_effect = None, OSError("no route")
     assert trainer.train().global_step == 2
     assert "to someone/tuned: no route" in caplog.text
+
+
+def test_the_bases_tokenizer_does_not_replace_one_that_is_in_the_repository(make_sft, hub, tiny_model):
+    hub.file_exists.side_effect = lambda _, name, **__: name == "tokenizer_config.json"
+    onefit.AutoModelForCausalLM.from_pretrained(tiny_model()).push_to_hub("tuned")
+    make_sft(ROWS).model.push_to_hub("tuned")
+    assert hub.sent[0] == {"config.json", "generation_config.json", "model.safetensors"}
+    assert "tokenizer.json" in hub.sent[1]
