@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 from onefit import _core
+from onefit.config.chat_template import read_chat_template
 from onefit.config.llm import LLMConfig, sampling_defaults
 from onefit.config.options import refuse, report_unneeded
 from onefit.config.sampling import SamplingParams
@@ -45,14 +46,16 @@ class LLM:
     """
 
     _for_text: tuple[Model, LLMConfig] | None  # How it was opened, if that left a vision tower out.
+    _chat_template: str | None = None  # In place of the tokenizer's.
 
     def __init__(self, model: ModelLike, **options: Any) -> None:
         config = LLMConfig(**options)
+        self._chat_template = read_chat_template(config.chat_template)
         handle = as_model(model, **config.hub_options())
         handle.check_current()
         if handle.engine is not None and handle.engine.trained:
-            if options:
-                raise OnefitError(f"A trainer has placed this model already. Leave out {', '.join(options)}.")
+            if others := [name for name in options if name != "chat_template"]:
+                raise OnefitError(f"A trainer has placed this model already. Leave out {', '.join(others)}.")
             self._attach(handle.engine, handle, {})
             return
         self._open(handle, config, plan_engine(handle, config))
@@ -145,6 +148,8 @@ class LLM:
         """What answers API requests, for a server or a batch file."""
         from onefit.server.frontend import Frontend
 
+        if not config.chat_template and self._chat_template:
+            config = ServerConfig.adopt(config, chat_template=self._chat_template)
         return Frontend(self._inputs, self._name, self.get_default_sampling_params(), config)
 
     def get_tokenizer(self) -> Tokenizer:
@@ -204,7 +209,7 @@ class LLM:
 
         def template_of(adapter: LoRARequest | None) -> Template:
             variables = {
-                "chat_template": chat_template,
+                "chat_template": chat_template or self._chat_template,
                 "add_generation_prompt": add_generation_prompt,
                 "continue_final_message": continue_final_message,
                 "tools": tools or None,

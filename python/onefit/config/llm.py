@@ -24,6 +24,7 @@ class LLMConfig(EngineConfig):
     tokenizer: Any = None  # A name, a folder or a tokenizer. Default: the model's.
     tokenizer_revision: str | None = None
     skip_tokenizer_init: bool = False
+    chat_template: str | None = None  # A Jinja file, or its text. Default: the tokenizer's.
     generation_config: Literal["auto", "vllm"] = "auto"  # Whether generation_config.json gives sampling defaults.
     override_generation_config: dict[str, Any] | None = None  # Defaults that win over that file's.
     hf_overrides: dict[str, Any] | None = None  # Fields that replace those of config.json.
@@ -56,7 +57,7 @@ class LLMConfig(EngineConfig):
         "kv_cache_memory_bytes": None,
         "logits_processors": None,
         **dict.fromkeys(("offload_params", "pooler_config")),
-        **dict.fromkeys(("chat_template", "profiler_config", "structured_outputs_config")),
+        **dict.fromkeys(("profiler_config", "structured_outputs_config")),
     }
 
     def unneeded(self) -> list[str]:

@@ -4,9 +4,9 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import ClassVar, Literal
 
+from onefit.config.chat_template import read_chat_template
 from onefit.config.options import Options, unsupported
 from onefit.errors import OnefitError, blame
 
@@ -20,7 +20,7 @@ class ServerConfig(Options):
     port: int = 8000  # Zero takes a free one.
     api_key: list[str] | str | None = None  # Default: the variable VLLM_API_KEY.
     served_model_name: list[str] | str | None = None
-    chat_template: str | None = None  # A Jinja file.
+    chat_template: str | None = None  # A Jinja file, or its text. Default: the LLM's.
     # The chat template shows the model's formats. These count where it does not.
     reasoning_parser: Literal["qwen3", "deepseek_r1", "gemma4", "granite", "mistral", "olmo3"] | None = None
     tool_call_parser: _ToolCallParser | None = None
@@ -60,8 +60,7 @@ class ServerConfig(Options):
         return _listed(self.served_model_name)
 
     def template(self) -> str | None:
-        with blame(f"Cannot read chat_template {self.chat_template}", OSError, ValueError):
-            return self.chat_template and Path(os.path.expanduser(self.chat_template)).read_text(encoding="utf-8-sig")
+        return read_chat_template(self.chat_template or None)
 
     def adapters(self) -> list[tuple[str, str]]:
         """Names and paths."""

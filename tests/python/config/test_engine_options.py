@@ -20,7 +20,7 @@ ACTED_ON_IN_PYTHON = {
     # Loading, and the tokenizer.
     *("revision", "hf_token", "download_dir", "tokenizer", "tokenizer_revision", "use_tqdm_on_load"),
     *("generation_config", "override_generation_config", "detokenize", "skip_special_tokens"),
-    *("include_stop_str_in_output", "pad_token", "chat_template_path", "chat_template_kwargs"),
+    *("include_stop_str_in_output", "pad_token", "chat_template", "chat_template_path", "chat_template_kwargs"),
     # Short forms of `speculative_config`.
     *("spec_method", "spec_model", "spec_tokens"),
     # Data.

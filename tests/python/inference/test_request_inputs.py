@@ -90,6 +90,20 @@ def test_an_adapter_chats_under_its_own_template_and_stops_at_its_own_end(
     assert (without.prompt.startswith(tiny.START), len(without.outputs[0].token_ids)) == (True, 16)
 
 
+@pytest.mark.parametrize("as_file", [False, True])
+def test_the_template_of_an_llm_serves_where_no_other_is_given(adapter, make_llm, serve, tmp_path, as_file):
+    (path := tmp_path / "llm.jinja").write_text("{{ messages[0].content }}!")
+    llm = make_llm(chat_template=path if as_file else path.read_text(), enable_lora=True)
+    own = LoRARequest("own", 1, adapter("own", chat_template="{{ messages[0].content }}#")[0])
+    for options, prompt in (({}, "Hello!"), ({"chat_template": "{{ 1 }}"}, "1"), ({"lora_request": own}, "Hello#")):
+        assert llm.chat(HELLO, SamplingParams(max_tokens=1), **options)[0].prompt == prompt
+    assert llm.get_tokenizer().chat_template == tiny.CHAT_TEMPLATE
+    client = serve(llm, **{} if as_file else {"chat_template": "{{ messages[0].content }}?"})
+    assert bytes(client.post("/tokenize", messages=HELLO).json()["tokens"]) == (b"Hello!" if as_file else b"Hello?")
+    with pytest.raises(OnefitError, match="Cannot read chat_template"):
+        make_llm(chat_template=tmp_path / "none.jinja")
+
+
 def test_an_adapters_template_with_a_token_that_the_base_lacks_is_refused(adapter, make_llm):
     folder, _ = adapter("new", chat_template=NO_TOOLS, eos_token="<|done|>")
     with pytest.raises(OnefitError, match=r"<\|done\|>.*as the tokenizer"):
