@@ -79,6 +79,12 @@ def test_a_target_by_any_spelling_or_size(target, size):
     assert 0.96 * size * GIB < oracle.planned(llm(target)).budget < size * GIB
 
 
+def test_todays_cards_decode_in_the_order_of_their_bandwidth():
+    cards = ("B200", "H200", "H100", "RTX 5090", "RTX PRO 6000", "L4")
+    seconds = [llm(card).estimate_seconds(1, 16, 256) for card in cards]
+    assert seconds[0] < seconds[1] < seconds[2] < min(seconds[3:5]) and max(seconds[3:5]) < seconds[5]
+
+
 @pytest.mark.parametrize("target", ["h1000", "gb", "0gb", "h100-gb", "1.5gb", "h100-80tb", "99999999999999999999gb"])
 def test_an_unknown_target_is_refused(target):
     with pytest.raises(onefit.OnefitError, match=r"is not known.*rtxpro6000.*48gb"):

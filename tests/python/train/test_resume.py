@@ -12,6 +12,7 @@ import oracle
 import pytest
 import tiny
 import torch
+from any_trainer import make_trainer
 from oracle import logged
 from safetensors.torch import load_file, save_file
 
@@ -83,6 +84,34 @@ def test_grpo_resumes_with_the_same_rollouts(tiny_model, device, tmp_path):
 
     expected = run("whole")
     assert_same_run(run("resumed", tmp_path / "whole" / "checkpoint-3"), expected, device)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("sft", {"loss_type": "dft"}),
+        ("dpo", {"loss_type": ["exo_pair", "aot", "aot_unpaired", "discopop"], "label_smoothing": 0.1}),
+        ("kto", {"loss_type": "apo_zero_unpaired"}),
+        ("grpo", {"loss_type": "sapo", "top_entropy_quantile": 0.5, "entropy_coef": 0.1}),
+        ("grpo", {"loss_type": "luspo", "importance_sampling_level": "sequence"}),
+        ("grpo", {"loss_type": "vespo", "off_policy_mask_threshold": 0.1}),
+    ],
+    ids=lambda value: str(value["loss_type"]) if isinstance(value, dict) else value,
+)
+def test_each_loss_resumes(tiny_model, training_options, device, tmp_path, kind, options):
+    rows = [{"prompt": ids[:2], "chosen": ids[2:], "rejected": ids[:3]} for ids in oracle.random_ids([5, 9, 6, 8])]
+    options = training_options | EVERY_STEP | {"max_steps": 3, "per_device_train_batch_size": 4} | options
+    options |= {"learning_rate": 1e-3} | ({"num_generations": 4, "num_iterations": 2} if kind == "grpo" else {})
+
+    def run(name, checkpoint=None):
+        given = options | {"output_dir": tmp_path / name, "peft_config": LoraConfig(**LORA)}
+        with make_trainer(kind, tiny_model(), ROWS if kind == "sft" else rows, **given) as trainer:
+            trainer.train(checkpoint)
+        assert min(logged(trainer, "grad_norm")) > 0
+        return tmp_path / name / "checkpoint-3"
+
+    expected = run("whole")
+    assert_same_run(run("resumed", tmp_path / "whole" / "checkpoint-1"), expected, device)
 
 
 def test_each_epoch_takes_every_row_once_in_an_order_that_the_seed_decides(tiny_model, device, tmp_path):

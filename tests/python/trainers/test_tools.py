@@ -1,15 +1,16 @@
 """Tool calls in GRPO rollouts."""
 
+import functools
 from pathlib import Path
 
 import pytest
 import tiny
 import trl
 
-from onefit import GRPOTrainer, OnefitError
+from onefit import GRPOTrainer, OnefitError, SamplingParams
 from onefit.data.chat import Template
 from onefit.trainers.async_runner import AsyncRunner
-from onefit.trainers.tools import ToolExecutor
+from onefit.trainers.tools import ToolExecutor, describe_tools
 
 CALL = '<tool_call>{"name": "divide", "arguments": {"a": 6, "b": 3}}</tool_call>'
 DIVIDE = {"type": "function", "function": {"name": "divide", "arguments": {"a": 6, "b": 3}}}
@@ -59,6 +60,27 @@ def test_replies_go_back_to_the_model_and_to_the_reward_function(run):
     assert tokenizer.decode(got["completion_ids"][0]) == between.join([CALL + tiny.END] * 3)
     assert (log["tools/call_frequency"], log["tools/failure_frequency"]) == (2, 0)
     assert log["completions/mean_length"] == 6  # The model's own tokens.
+
+
+def test_the_cache_holds_a_rollout_between_its_turns_and_not_after_the_update(closing, caller, training_options):
+    rows, cached = [{"prompt": [{"role": "user", "content": "6 / 3?" * 8}]}], []
+
+    def ask():
+        params = SamplingParams(max_tokens=1)
+        (output,) = trainer.llm.chat(rows[0]["prompt"], params, tools=describe_tools([probe]))
+        cached.append(output.num_cached_tokens / len(output.prompt_token_ids))
+
+    @functools.wraps(divide)
+    def probe(a, b):
+        ask()
+        return a / b
+
+    options = {"num_generations": 2, "per_device_train_batch_size": 2, "max_completion_length": 100, "max_steps": 1}
+    options = training_options | options | {"top_k": 1, "max_tool_calling_iterations": 1}
+    trainer = closing(GRPOTrainer(caller, lambda **_: [0, 1], train_dataset=rows, tools=[probe], **options))
+    trainer.train()
+    ask()
+    assert cached[0] > 0.7 and cached[-1] == 0
 
 
 def test_with_stale_rollouts_each_step_calls_its_own_tools(run):
