@@ -24,6 +24,11 @@ _TOKENS = ("token", "use_auth_token")
 _PLUMBING = ("dispatch_batches", "even_batches", "non_blocking", "use_configured_state", "use_seedable_sampler")
 
 
+def _is_secret(name: str, value: object) -> bool:
+    is_named_so = name.lower().rpartition("_")[2] in ("token", "key", "secret", "password")
+    return is_named_so and value is not None and name not in ("eos_token", "pad_token")
+
+
 @dataclass(init=False)
 class TrainingConfig(EngineConfig):
     output_dir: str | None = None
@@ -172,10 +177,9 @@ class TrainingConfig(EngineConfig):
         return bool(settings.get("split_batches"))
 
     def to_dict(self) -> dict[str, Any]:
-        """With no access token, since trackers publish it."""
+        """With no access token or key, since trackers publish it. A script's subclass may have its own."""
         values = super().to_dict()
-        if self.hub_token is not None:
-            values["hub_token"] = "<HUB_TOKEN>"
+        values |= {name: f"<{name.upper()}>" for name, value in values.items() if _is_secret(name, value)}
         for loading in filter(None, map(values.get, ("model_init_kwargs", "teacher_model_init_kwargs"))):
             loading |= {name: "<TOKEN>" for name in _TOKENS if isinstance(loading.get(name), str)}
         return values

@@ -45,7 +45,14 @@ def append_lines(path: Path, rows: list[dict[str, Any]]) -> None:
 def format_metrics(metrics: Metrics) -> str:
     """The loss and the reward come first."""
     names = sorted(metrics.keys() - {"step"}, key=lambda name: (not name.endswith(("loss", "reward")), name))
-    return "  ".join(f"{name} {metrics[name]:{'.0f' if metrics[name] % 1 == 0 else '.4g'}}" for name in names)
+    return "  ".join(f"{name} {_format_value(metrics[name])}" for name in names)
+
+
+def _format_value(value: object) -> str:
+    """A script may add text to its metrics."""
+    if not isinstance(value, Real):
+        return str(value)
+    return f"{float(value):{'.0f' if value % 1 == 0 else '.4g'}}"
 
 
 class MetricsLogger:

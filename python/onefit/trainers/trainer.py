@@ -12,6 +12,7 @@ from onefit import _core
 from onefit.config.options import refuse, report_unneeded
 from onefit.config.server import ServerConfig
 from onefit.config.training import TrainingConfig
+from onefit.config.values import plain
 from onefit.console import log, progress_bar
 from onefit.data.preview import Preview
 from onefit.data.records import Data, EvalData, is_stream
@@ -24,6 +25,7 @@ from onefit.missing import missing_attribute
 from onefit.models.auto import as_model, get_peft_model
 from onefit.models.card import MARK, ModelCard
 from onefit.models.engine import Engine
+from onefit.models.hub import read_json_object
 from onefit.models.hub_upload import HubUploader
 from onefit.models.model import ModelLike
 from onefit.models.peft import PeftModel
@@ -129,6 +131,9 @@ class Trainer(Generic[Config]):
         self.model.engine = self._engine
         self.llm = LLM.on_engine(self._engine, self.model)
         self.state = TrainerState(core.state())
+        # Made now, so that an odd value cannot cost a checkpoint.
+        settings = {"model": self.model.name_or_path, **self._known_settings()}
+        self._saved_settings = json.dumps(settings, indent=2, default=str, skipkeys=True) + "\n"
         self._call("on_init_end", TrainerControl())
 
     if not TYPE_CHECKING:
@@ -216,11 +221,17 @@ class Trainer(Generic[Config]):
     def remove_callback(self, callback: object) -> None:
         self._callbacks.pop(callback)
 
-    def evaluate(self, eval_dataset: EvalData | None = None, *, metric_key_prefix: str = "eval") -> Metrics:
+    def evaluate(
+        self, eval_dataset: EvalData | None = None, ignore_keys: object = None, metric_key_prefix: str = "eval"
+    ) -> Metrics:
         """The trainer's metrics, over the constructor's `eval_dataset` unless another is given.
 
-        Each set of a dict is evaluated by itself, and its metrics have its name: `eval_NAME_loss`.
+        Each set of a dict is evaluated by itself, and its metrics have its name: `eval_NAME_loss`. The name of one
+        of the constructor's sets stands for it.
         """
+        report_unneeded(["ignore_keys"] * bool(ignore_keys))
+        if isinstance(eval_dataset, str):
+            eval_dataset = self._named_sets.get(eval_dataset, eval_dataset)
         if eval_dataset is None and self._named_sets:
             eval_dataset = self._named_sets
         if not isinstance(eval_dataset, Mapping):
@@ -329,8 +340,13 @@ class Trainer(Generic[Config]):
     def save_state(self) -> None:
         self._write_json("trainer_state.json", self.state.to_dict())
 
-    def save_metrics(self, split: str, metrics: Metrics) -> None:
-        self._write_json(f"{split}_results.json", metrics)
+    def save_metrics(self, split: str, metrics: Metrics, combined: bool = True) -> None:
+        """With `combined`, all_results.json gains them too."""
+        values = {name: plain(value) for name, value in metrics.items()}
+        self._write_json(f"{split}_results.json", values)
+        if combined:
+            path = self.log_folder / "all_results.json"
+            self._write_json(path.name, (read_json_object(path) if path.exists() else {}) | values)
 
     def log_metrics(self, split: str, metrics: Metrics) -> None:
         log.info("%s  %s", split, format_metrics(metrics))
@@ -413,9 +429,13 @@ class Trainer(Generic[Config]):
             completions=self._completions(),
         )
 
+    def _known_settings(self) -> dict[str, Any]:
+        """`to_dict` hides access tokens, and a script's own fields may hold other secrets."""
+        return {name: value for name, value in self.args.to_dict().items() if name in self._config_class.types()}
+
     def _settings(self) -> dict[str, dict[str, Any]]:
-        """Under their headings. `to_dict` hides access tokens, and a script's own fields may hold others."""
-        values, defaults = self.args.to_dict(), self._config_class().to_dict()
+        """Under their headings."""
+        values, defaults = self._known_settings(), self._config_class().to_dict()
         changed = {name: values[name] for name in defaults if values[name] != defaults[name]}
         return {
             "Of this run": {"model": self.model.name_or_path, **changed},
@@ -483,6 +503,7 @@ class Trainer(Generic[Config]):
 
         def on_checkpoint(draft: StrPath) -> None:
             self._checkpoint_files = self._engine.complete_save(draft)
+            replace_text(Path(draft) / "training_args.json", self._saved_settings)
 
         def evaluate_set(name: str) -> Metrics:
             return self.evaluate({name: self._named_sets[name]})

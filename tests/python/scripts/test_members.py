@@ -1,7 +1,9 @@
 """What scripts read and call on a trainer and a handle works, or gets an error with advice."""
 
 import copy
+import json
 
+import numpy as np
 import oracle
 import pytest
 import trl
@@ -98,3 +100,16 @@ def test_an_adapter_opens_by_itself_and_saves_under_the_usual_keywords(tiny_mode
         onefit.PeftModel.from_pretrained(
             AutoModelForCausalLM.from_pretrained(tiny_model()), adapter, adapter_name="other"
         )
+
+
+def test_metrics_are_asked_for_logged_and_saved_as_scripts_for_transformers_do(make_sft, tmp_path, caplog):
+    rows = [{"input_ids": [1, 2, 3]}]
+    trainer = make_sft(rows, eval_dataset={"held": rows, "other": [{"input_ids": [4, 5]}]})
+    metrics = trainer.evaluate("held", None, "test") | {"data": "rows", "perplexity": np.float32(2)}
+    assert metrics["test_loss"] == trainer.evaluate(ignore_keys=["past_key_values"])["eval_held_loss"]
+    trainer.log_metrics("test", metrics)
+    assert "data rows" in caplog.text and "perplexity 2 " in caplog.text
+    trainer.save_metrics("test", metrics)
+    trainer.save_metrics("train", {"train_samples": 1})
+    trainer.save_metrics("eval", {"alone": 1}, combined=False)
+    assert json.loads((tmp_path / "out" / "all_results.json").read_text()) == metrics | {"train_samples": 1}

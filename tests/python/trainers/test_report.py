@@ -79,10 +79,12 @@ def test_the_report_has_curves_memory_and_completions_as_text(tiny_model, tmp_pa
     assert heights == pytest.approx([100 * (each - min(norms)) / (max(norms) - min(norms)) for each in norms], abs=0.1)
 
 
-def test_the_report_has_the_settings_and_no_secret(make_sft):
+def test_the_report_and_the_checkpoints_have_the_settings_and_no_secret(make_sft):
     @dataclass
     class Config(onefit.SFTConfig):
         judge_key: str = "secret-1"
+        wandb_token: str = "secret-4"
+        login: str = "me:own"
 
     args = Config(hub_token="secret-2", model_init_kwargs={"token": "secret-3"}, learning_rate=0.003)
     trainer = make_sft(oracle.random_rows([9] * 4), args=args, peft_config=onefit.LoraConfig(r=3))
@@ -91,3 +93,8 @@ def test_the_report_has_the_settings_and_no_secret(make_sft):
     pairs = list(itertools.pairwise(texts))
     assert pairs.index(("learning_rate", "0.003")) < pairs.index(("r", "3")) < pairs.index(("adam_beta1", "0.9"))
     assert "secret" not in "".join(texts).replace(trainer.args.output_dir, "")
+    saved = json.loads((trainer.args.output_folder / "checkpoint-2" / "training_args.json").read_text())
+    assert (saved["learning_rate"], saved["loss_type"], saved["max_steps"]) == (0.003, trainer.args.loss_type, 2)
+    assert "secret-" not in str(saved) and "login" not in saved
+    for_trackers = trainer.args.to_dict()
+    assert "secret-" not in str(for_trackers) and for_trackers["login"] == "me:own"
