@@ -12,6 +12,7 @@ import torch
 import transformers
 import vision
 from oracle import assert_close, assert_same_gradients, our_gradients, saved_weights
+from paths import MODELS
 from sweep import NF4
 from vision import PROJECTOR, TOWER, Reference, answer, draw, question
 
@@ -100,6 +101,16 @@ def test_an_adapter_on_the_tower_alone_gets_its_gradient_through_the_text_model(
     adapter = Reference(tiny_vlm()).make_adapter(tmp_path / "adapter", r".*(blocks\.1\.attn\.qkv|list\.0\.linear_fc2)")
     reference = Reference(tiny_vlm(), adapter)
     check_step(make_sft(ROWS, oracle.our_model(tiny_vlm(), adapter), **ONE_STEP), reference, loss_of(reference))
+
+
+def test_qlora_of_an_8b_on_large_images_is_planned_within_16_gib(make_sft):
+    row = {"input_ids": [151655] * 1024 + [1] * 1024, "image": draw(1024, 1024)}
+    options = {"peft_config": ALL_LINEAR, "quantization_config": NF4, "per_device_train_batch_size": 8}
+    options |= {"target": "h100", "device": None, "dtype": "bfloat16", "memory_budget": "16GiB"}
+    plan = make_sft([row] * 8, MODELS / "qwen3-vl-8b", **options).plan
+    assert plan.fits
+    assert plan.settings["micro_batch_image_tokens"] >= 1024
+    assert "parked_layer_inputs" not in plan.settings
 
 
 def test_text_alone_loads_no_tower(tiny_vlm, make_sft, tmp_path):
