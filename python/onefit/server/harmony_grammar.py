@@ -23,10 +23,11 @@ def one_call(rules: Rules, schemas: dict[str, Json]) -> str:
 
 
 def call_or_answer(rules: Rules, schemas: dict[str, Json], answer: str) -> str:
-    return f"{with_specials(HARMONY.answer, rules.specials)} {answer} | {one_call(rules, schemas)}"
+    final = f"{with_specials(HARMONY.answer, rules.specials)} {answer}"
+    return f"{final} | {one_call(rules, schemas)}" if schemas else final
 
 
 def free_reply(rules: Rules, schemas: dict[str, Json]) -> str:
-    """Reasoning and remarks, and then any answer or a call that fits its schema."""
+    """Reasoning and remarks, and then any answer or, if there are tools, a call that fits its schema."""
     before = harmony_messages(("analysis", "commentary"), rules.specials)
     return f"{before}* ({call_or_answer(rules, schemas, 'TEXT?')})"

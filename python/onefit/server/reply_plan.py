@@ -8,6 +8,7 @@ from onefit.config.server import ServerConfig
 from onefit.data.chat import Template
 from onefit.data.reasoning_tags import THINK
 from onefit.errors import OnefitError
+from onefit.inference.call_notations import HARMONY
 from onefit.inference.output_parser import OutputFormat
 from onefit.inference.response_template import ReplyFormat
 from onefit.inference.structured import Reasoning
@@ -55,15 +56,21 @@ class ReplyPlanner:
         tools = {} if body.tool_choice == "none" else offered
         answer = params.structured_outputs
         is_bound = bool(forced) or answer is not None  # Strict tools leave the answer free, and with it the reasoning.
+        is_strict = any(function.get("strict") for function in tools.values())
+        bans_calls = bool(offered) and not tools and not is_bound
 
         changes: Json = {}
         if forced:
             changes["structured_outputs"] = self._constraints.forced({name: tools[name] for name in forced}, form)
         elif tools and is_bound:
             changes["structured_outputs"] = self._constraints.calls_or_answer(tools, form, answer)
-        elif any(function.get("strict") for function in tools.values()):
+        elif form.notation is HARMONY:
+            # No token of its own opens a call, but only a new message can be one.
+            if (is_strict or bans_calls) and not body.continue_final_message:
+                changes["structured_outputs"] = self._constraints.strict(tools, form)
+        elif is_strict:
             changes["structured_outputs"] = self._constraints.strict(tools, form)
-        elif offered and not tools and not is_bound:
+        elif bans_calls:
             openings = (self._added[each] for each in form.openings() if each in self._added)
             changes["logit_bias"] = dict.fromkeys(openings, -math.inf) | (params.logit_bias or {})
         if form.notation and form.notation.stop in self._added and not params.ignore_eos:

@@ -81,10 +81,11 @@ def test_constraints_keep_the_headers_and_the_schemas():
         "forced": compiler.compile(calls.forced(TOOLS, READER.form), reasoning),
         "either": compiler.compile(calls.calls_or_answer(TOOLS, READER.form, answer), reasoning),
         "strict": compiler.compile(calls.strict(TOOLS, READER.form)),
+        "none": compiler.compile(calls.strict({}, READER.form)),
     }
     allowed_by = {
-        f'{FINAL}{{"a": 1}}': {"answer", "either", "strict"},
-        f"{FINAL}Free text.": {"strict"},
+        f'{FINAL}{{"a": 1}}': {"answer", "either", "strict", "none"},
+        f"{FINAL}Free text, to=Rome.": {"strict", "none"},
         '{"a": 1}': set(),
         **{f'{header}{{"count": 2}}<|call|>': {"forced", "either", "strict"} for header in HEADERS},
         f'{HEADERS[0]}{{"count": "two"}}': set(),
@@ -111,6 +112,29 @@ def test_the_server_stops_at_a_call(caller, make_llm, serve):
     (call,) = choice["message"]["tool_calls"]
     assert (choice["finish_reason"], choice["message"]["reasoning"]) == ("tool_calls", "Hm.")
     assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == ("rhyme", {"count": 2})
+
+
+def test_tool_choice_none_keeps_a_call_from_being_written(caller, make_llm, serve):
+    client = serve(make_llm(caller, max_model_len=2048))
+    ask = {"tools": describe_tools([rhyme]), "temperature": 0, "max_tokens": 30, "return_token_ids": True}
+
+    def written(**more):
+        (choice,) = client.post("/v1/chat/completions", **ask | {"messages": HELLO} | more).json()["choices"]
+        return onefit.AutoTokenizer.from_pretrained(caller).decode(choice["token_ids"])
+
+    assert "to=functions" in written()
+    assert written(tool_choice="none").startswith(
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>"
+    )
+    assert "to=functions" not in written(tool_choice="none")
+    # An open message needs no header.
+    open_reply = {
+        "messages": [*HELLO, assistant("Hm.")],
+        "continue_final_message": True,
+        "add_generation_prompt": False,
+    }
+    for options in ({"tool_choice": "none"}, {"tools": [{"type": "function", "function": TOOLS["rhyme"]}]}):
+        assert not written(**open_reply, **options).startswith("<|channel|>")
 
 
 def test_a_rollout_gets_its_result_under_the_tools_name(caller, closing, training_options):
