@@ -93,7 +93,8 @@ Trainer Trainer::set_up(const ModelOptions& model, const EngineOptions& engine, 
   std::unique_ptr<Method> method =
       make(global,
            {job.vocabulary, job.model_config.spec.max_positions, engine.max_model_len,
-            job.model_config.adapter.has_value(), model.pad_token.value_or(job.model_config.spec.lookup.padding_token)},
+            job.model_config.adapter.has_value(), model.pad_token.value_or(job.model_config.spec.lookup.padding_token),
+            job.model_config.spec.mixture.layers * job.model_config.spec.mixture.top_k},
            job.notes);
   require(model.scalar_head == method->trains_values(), "Only a reward model is trained with a scalar head.");
   job.workload = method->workload();

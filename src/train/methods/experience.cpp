@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "io/staged_path.h"
 #include "train/data/rows.h"
+#include "train/methods/stored_routing.h"
 
 namespace onefit {
 namespace {
@@ -21,7 +22,8 @@ void save_experience(const fs::path& checkpoint, const Experience& experience) {
                        {"old", sample.old},
                        {"reference", sample.reference}});
     if (!sample.stale.empty()) samples.back()["stale"] = sample.stale;
-    if (!sample.row.routed_experts.empty()) samples.back()["routed_experts"] = sample.row.routed_experts;
+    if (!sample.row.routed_experts.empty())
+      samples.back()["routed_experts"] = write_routed_experts(sample.row.routed_experts);
   }
   write_json(checkpoint / kFile, {{"serial", experience.serial}, {"step", experience.step}, {"rollouts", samples}});
 }
@@ -37,8 +39,7 @@ std::optional<Experience> load_experience(const fs::path& checkpoint, const Expe
   for (const Json::object_t& fields : file.get<std::vector<Json::object_t>>("rollouts")) {
     const JsonFile entry(file.origin(), fields);
     const RolloutSample& sample = experience.samples.emplace_back(
-        RolloutSample{.row = {entry.get<Tokens>("input_ids"), entry.get<Tokens>("labels"),
-                              entry.get<RoutedExperts>("routed_experts", {})},
+        RolloutSample{.row = {entry.get<Tokens>("input_ids"), entry.get<Tokens>("labels"), read_routed_experts(entry)},
                       .advantage = entry.get<double>("advantage"),
                       .masked = entry.get<bool>("masked"),
                       .old = entry.get<std::vector<float>>("old"),

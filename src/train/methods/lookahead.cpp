@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "generate/request.h"
 #include "io/staged_path.h"
+#include "train/methods/stored_routing.h"
 
 namespace onefit {
 namespace {
@@ -39,7 +40,7 @@ Json completion_fields(const Completion& completion) {
   return {{"tokens", completion.tokens},
           {"logprobs", logprobs},
           {"finish_reason", completion.finish_reason},
-          {"routed_experts", completion.routed_experts}};
+          {"routed_experts", write_routed_experts(completion.routed_experts)}};
 }
 
 Completion read_completion(const JsonFile& fields, int64_t vocabulary) {
@@ -50,7 +51,7 @@ Completion read_completion(const JsonFile& fields, int64_t vocabulary) {
           fields.origin(), " is damaged. Remove it to sample afresh.");
   for (size_t at = 0; at < logprobs.size(); ++at)
     completion.logprobs.push_back({{completion.tokens[at], logprobs[at]}});
-  completion.routed_experts = fields.get<RoutedExperts>("routed_experts", {});
+  completion.routed_experts = read_routed_experts(fields);
   return completion;
 }
 

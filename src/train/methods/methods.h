@@ -18,6 +18,7 @@ struct ModelLimits {
   std::optional<int64_t> max_model_len;  ///< If the user gave one. It is within `max_positions`.
   bool has_adapter = false;
   int32_t padding_token = -1;
+  int64_t expert_choices = 0;  ///< Of a token, in all layers.
 };
 
 /// Supervised fine-tuning: the negative log-likelihood of the labels.

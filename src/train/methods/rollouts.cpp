@@ -60,7 +60,8 @@ Rollouts::Rollouts(const ModelLimits& model, OnlineOptions options, const char* 
       max_new_tokens_(max_new_tokens),
       prompt_limit_(prompt_limit),
       eval_prompts_(std::move(eval_prompts)),
-      max_model_len_(model.max_model_len.value_or(model.max_positions)) {
+      max_model_len_(model.max_model_len.value_or(model.max_positions)),
+      expert_choices_(model.expert_choices) {
   require(max_new_tokens >= 1, limit_name, " must be at least 1, not ", max_new_tokens, ".");
   settle_weights(options_);
   options_.sampling.max_tokens = max_new_tokens;
@@ -144,6 +145,8 @@ Workload Rollouts::workload(int64_t sampled, int64_t trained, int64_t group) con
   workload.reward_models = options_.reward_models;
   constexpr int64_t kWordsPerToken = 6;  // its id twice, its label, and three log-probabilities
   workload.host_bytes = prompts_.host_bytes() + kWordsPerToken * sampled * length_ * int64_t{sizeof(int32_t)};
+  // The sampler's choices of experts lie in its results and in the episodes.
+  workload.host_bytes += 2 * sampled * std::min(length_, max_new_tokens_) * expert_choices_ * int64_t{sizeof(int16_t)};
   workload.length_floor = longest_prompt_ + 1;
   return workload;
 }

@@ -97,6 +97,7 @@ class Rollouts {
   int64_t longest_prompt_ = 0;
   int64_t length_ = 0;  // of the longest prompt with its completion
   int64_t max_model_len_;
+  int64_t expert_choices_;
 };
 
 }  // namespace onefit
