@@ -64,10 +64,26 @@ Json saved_config(const ModelConfig& model_config, bool tied, DType dtype, bool 
   return config;
 }
 
-/// Other libraries read stacked experts in no quantised format but MXFP4.
+/// Of quantised experts, other libraries read a stack in MXFP4, and a matrix for each in FP8.
 bool has_stored_form(const NamedTensor& named) {
   return named.quantized != nullptr &&
-         (named.stacked_matrices() == 0 || std::holds_alternative<Mxfp4Weight>(*named.quantized));
+         (named.stacked_matrices() == 0 || std::holds_alternative<Mxfp4Weight>(*named.quantized) ||
+          std::holds_alternative<Fp8Weight>(*named.quantized));
+}
+
+std::vector<RawTensor> stored_form(Device& device, const NamedTensor& named, DType dtype) {
+  const auto* stack = std::get_if<Fp8Weight>(named.quantized);
+  if (stack == nullptr || named.stacked_matrices() == 0) return to_stored(device, named, dtype);
+  // Under any other name transformers would pass them over, and make up random experts.
+  require(!named.is_transposed && named.name.find(".mlp.experts.") != std::string::npos,
+          "Only Qwen's experts are written in FP8. Use save_merged, which writes 16 bits.");
+  const std::vector<std::string> parts = per_expert_names(named.name, named.experts);
+  const int64_t rows = named.tensor.rows / std::ssize(parts);
+  std::vector<RawTensor> raw;
+  for (int64_t part = 0; part < std::ssize(parts); ++part)
+    std::ranges::move(stack->row_range(part * rows, rows).to_stored(device, parts[part], dtype),
+                      std::back_inserter(raw));
+  return raw;
 }
 
 }  // namespace
@@ -171,14 +187,10 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
         use_master(saved, masters);
         saved.source.name = saved_name(name_in_files(model.spec(), slice.name));
         saved.per_expert = slice.stacked_matrices() > 0 && model.spec().mixture.is_saved_per_expert;
-        // They would be written in 16 bits, under a config that declares them in FP8.
-        require(dequantizes || slice.quantized == nullptr || has_stored_form(slice) ||
-                    !std::holds_alternative<Fp8Weight>(*slice.quantized),
-                "Experts are not written in FP8. Use save_merged, which writes 16 bits.");
         if (dequantizes || !has_stored_form(slice)) {
           tensors.push_back(std::move(saved));
         } else {
-          std::ranges::move(to_stored(device, saved.source, dtype), std::back_inserter(raw));
+          std::ranges::move(stored_form(device, saved.source, dtype), std::back_inserter(raw));
         }
       }
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/folders.h"
+#include "ops/experts_workspace.h"
 #include "ops/kernel_selection.h"
 #include "planner/admission.h"
 #include "planner/estimate.h"
@@ -18,6 +19,22 @@ Plan joined(Plan plan, Plan other) {
   plan.settings.merge(other.settings);
   plan.devices.merge(other.devices);
   return plan;
+}
+
+bool has_slow_experts(const Model& model) {
+  const auto is_slow = [&model](const Module& gate_up, const Module& down) {
+    const int64_t experts = gate_up.spec->own_experts();
+    if (experts == 0 || down.spec->experts == 0) return false;
+    const int64_t hidden = gate_up.spec->cols;
+    const Experts op{.out = {},
+                     .in = {nullptr, model.config().compute_dtype, 1, hidden, hidden},
+                     .choices = {},
+                     .weights = {},
+                     .gate_up = {gate_up.weight.as_experts(experts)},
+                     .down = {down.weight.as_experts(experts)}};
+    return select_kernel(op, model.device().target()) == ExpertKernel::generic;
+  };
+  return std::ranges::adjacent_find(model.modules(), is_slow) != model.modules().end();
 }
 
 /// A fallback that is far slower is never silent.
@@ -39,6 +56,10 @@ void note_slow_kernels(Job& job) {
   if (target.is_gpu() && std::ranges::any_of(job.model_config.spec.layers, has_one)) {
     job.notes.push_back(concat("Gated DeltaNet with these heads in ", name_of(dtype),
                                " has no kernel on tensor cores, and is much slower."));
+  }
+  if (target.is_gpu() && job.model_config.spec.mixture.layers > 0 && has_slow_experts(DryRun(job).model())) {
+    job.notes.push_back(concat("Experts of this width and format in ", name_of(dtype),
+                               " have no kernel on tensor cores, and are much slower."));
   }
 }
 

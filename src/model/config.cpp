@@ -42,8 +42,7 @@ std::vector<std::string> dense_linear_names(const ModelConfig& config) {
   std::vector<std::string> skipped;
   for (const ModuleSpec& module : config.spec.table) {
     for (const Slice& slice : module.slices) {
-      const bool is_router = module.is_bare && module.experts == 0;
-      if (module.is_projection() && !is_router && !config.quantized.contains(slice.name)) skipped.push_back(slice.name);
+      if (module.is_projection() && !config.quantized.contains(slice.name)) skipped.push_back(slice.name);
     }
   }
   return skipped;

@@ -12,6 +12,8 @@ from onefit.models.auto import AutoModelForCausalLM
 from onefit.models.model import Model
 from onefit.models.tokenizer import Tokenizer
 
+_UNQUANTIZED = ["lm_head", "router.proj", "shared_expert_gate"]  # Other engines take a mixture's gates in 16 bits.
+
 # The `quantization_config` that each kind of folder is made with.
 _FOLDERS = {
     "nf4": {
@@ -19,8 +21,10 @@ _FOLDERS = {
         "bnb_4bit_quant_type": "nf4",
         "bnb_4bit_use_double_quant": True,
         "bnb_4bit_compute_dtype": "bfloat16",
+        # Files hold no experts in NF4, so those would be rounded for nothing.
+        "llm_int8_skip_modules": [*_UNQUANTIZED, ".experts.gate_up_proj", ".experts.down_proj"],
     },
-    "fp8": {"quant_method": "fp8"},
+    "fp8": {"quant_method": "fp8", "modules_to_not_convert": _UNQUANTIZED},
 }
 
 # The first of each is the default.
@@ -76,10 +80,9 @@ def _export_folder(model: Model, save_merged: SaveMerged, target: Path, quantiza
         raise OnefitError("the model was read from there, and must stay as it is. Choose another folder.")
     if quantization == "fp8" and model.config.model_type == "gpt2":
         raise OnefitError("other programs read no FP8 in GPT-2's Conv1D modules. Choose nf4 or GGUF.")
-    if quantization == "fp8" and any(
-        getattr(model.config, name, None) for name in ("num_experts", "num_local_experts")
-    ):
-        raise OnefitError("experts are not written in FP8. Merge the model, and give vLLM --quantization fp8.")
+    has_gemmas_experts = getattr(model.config, "enable_moe_block", False)
+    if quantization == "fp8" and (has_gemmas_experts or model.config.model_type in ("gpt_oss", "granitemoe")):
+        raise OnefitError("only Qwen's experts are written in FP8. Merge the model, and give vLLM --quantization fp8.")
     with staging_folder(target) as staging:
         save_merged(staging / "merged")
         merged = AutoModelForCausalLM.from_pretrained(staging / "merged", quantization_config=_FOLDERS[quantization])

@@ -67,8 +67,14 @@ def test_a_file_with_a_matrix_for_each_expert(tiny_model, make_llm, tmp_path):
     llm = make_llm(stored)
     assert_close(oracle.our_logprobs(llm, IDS), oracle.torch_logprobs(reference, IDS))
     oracle.assert_decoded_as_by(reference, oracle.generate(llm, [IDS], seed=0, max_tokens=4, logprobs=0))
-    with pytest.raises(OnefitError, match="not written in FP8"):
-        onefit.AutoModelForCausalLM.from_pretrained(stored).save_pretrained(tmp_path / "saved")
+    onefit.AutoModelForCausalLM.from_pretrained(stored).save_pretrained(tmp_path / "saved")
+    assert_close(
+        *(
+            {name: each.float() for name, each in saved_weights(folder).items()}
+            for folder in (tmp_path / "saved", stored)
+        ),
+        0,
+    )
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
