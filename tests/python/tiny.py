@@ -109,6 +109,7 @@ _TOWERS = {
     "mistral3": {"vision_config": _VISION | {"head_dim": 8}, "image_token_index": VOCAB},
     "qwen3_5": {"vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 64}},
 }
+_TOWERS["qwen3_5_moe"] = _TOWERS["qwen3_5"]
 
 
 def make_tokenizer(merges=()):

@@ -3,6 +3,9 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
+import time
 
 import datasets
 import oracle
@@ -31,12 +34,30 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 import onefit
 from onefit import LoraConfig, OnefitError
+from onefit.cli import main
 
 (IDS,) = oracle.random_ids([40])
 ROWS = oracle.random_rows([30, 9, 70, 17])
 PROMPTS = oracle.random_ids([3, 33], seed=1)
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 ATTENTION = LoraConfig(target_modules=["q_proj", "v_proj"])
+
+# What the process holds at its peak, beyond its arena and the plan's host memory.
+UNPLANNED_BYTES = r"""
+import re, sys, onefit
+
+def status(field):
+    return int(re.search(field + r":\s*(\d+)", open("/proc/self/status").read())[1]) * 1024
+
+idle = status("VmRSS")
+options = dict(device="cpu", max_model_len=32, skip_tokenizer_init=True)
+try:
+    onefit.LLM(sys.argv[1], memory_budget="1MiB", **options)
+except onefit.DoesNotFit as refusal:
+    llm = onefit.LLM(sys.argv[1], memory_budget=refusal.plan.devices["cpu:0"].minimum, **options)
+assert llm.plan.settings["parked_expert_layers"] > 2
+print(status("VmHWM") - idle - llm.memory()["cpu:0"]["arena"] - llm.plan.host)
+"""
 
 
 def rewritten(folder, to, tensors, **fields):
@@ -183,6 +204,22 @@ def test_mxfp4_trains_as_it_is_shipped_and_merges(shipped_gpt_oss, frozen_sft, t
     assert_close(oracle.saved_weights(tmp_path / "again"), oracle.saved_weights(shipped), 0)
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+def test_mxfp4_trains_from_the_host(shipped_gpt_oss, frozen_sft, devices, tmp_path, monkeypatch, shards):
+    monkeypatch.setenv("ONEFIT_PARK_ON_CPU", "1")
+    shipped, dense = shipped_gpt_oss
+    adapter = oracle.make_adapter(dense, tmp_path / "adapter")
+
+    def make(**options):
+        return frozen_sft(
+            oracle.our_model(shipped, adapter), device=devices(shards), tensor_parallel_size=shards, **options
+        )
+
+    trainer = make(memory_budget=max(each.minimum for each in make().plan.devices.values()))
+    assert trainer.plan.settings["parked_expert_layers"] == 3
+    assert_trains_and_writes_as(oracle.torch_model(dense, adapter), trainer, tmp_path)
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_5_moe"])
 def test_experts_are_quantised_to_nf4_while_they_load(tiny_model, frozen_sft, tmp_path, family):
     folder = tiny_model(family, dtype=torch.bfloat16, intermediate_size=64, moe_intermediate_size=64)
@@ -294,7 +331,9 @@ def test_an_update_replays_the_samplers_choices(tiny_model, device, tmp_path):
 
     load = loads(num_iterations=2)
     stored = json.loads((tmp_path / "checkpoint-2" / "rollouts.json").read_text())["rollouts"]
-    choices = torch.tensor([position for each in stored for position in each["routed_experts"]]).view(-1, 2, 3)
+    choices = torch.tensor(
+        [int(expert) for each in stored for expert in " ".join(each["routed_experts"]).split()]
+    ).view(-1, 2, 3)
     assert load == [(2 * choices[:, layer].flatten().bincount(minlength=8)).tolist() for layer in range(2)]
 
 
@@ -325,6 +364,15 @@ class TestOnTheHost:
         trainer.save_merged(tmp_path / "merged")  # In so small a plan, its buffers may be the peak.
         assert_exact(trainer)
 
+    @pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("gpt_oss", marks=pytest.mark.long)])
+    def test_loading_holds_no_more_than_the_plan_counts(self, tiny_model, family):
+        def unplanned(layers):  # Their experts have 9 or 12 MiB each.
+            folder = tiny_model(family, layers=layers, intermediate_size=2048, moe_intermediate_size=2048)
+            return int(subprocess.check_output([sys.executable, "-c", UNPLANNED_BYTES, folder]))
+
+        few = unplanned(3)
+        assert -8 * 2**20 < unplanned(12) < few + 4 * 2**20 < 40 * 2**20
+
     @pytest.mark.parametrize("cached", [False, True])
     def test_generation_reads_or_caches_them(self, tiny_model, make_llm, cached):
         folder = tiny_model("gpt_oss", layers=8, num_local_experts=16, intermediate_size=2048)
@@ -339,12 +387,46 @@ class TestOnTheHost:
 
 
 @pytest.mark.parametrize("shape", ["qwen3.5-35b-a3b", "gemma-4-26b-a4b", "gpt-oss-120b"])
-def test_the_large_ones_fit_a_small_card(shape, tmp_path):
-    options = {"target": "a100-80gb", "memory_budget": "24GiB", "load_format": "dummy", "output_dir": tmp_path}
-    rows = [{"input_ids": list(range(2048))}] * 8
-    trainer = onefit.SFTTrainer(MODELS / shape, train_dataset=rows, peft_config=ATTENTION, max_length=2048, **options)
-    assert trainer.plan.fits
-    assert trainer.plan.settings["parked_expert_layers"] > 2
+@pytest.mark.parametrize(
+    ("command", "card"),
+    [
+        pytest.param(command, card, marks=[] if (command, card) == ("sft", "rtx4090") else pytest.mark.long)
+        for command in ("generate", "sft", "grpo")
+        for card in ("rtx4090", "a100-40gb", "h100")
+    ],
+)
+def test_the_large_ones_fit_any_card_and_are_planned_in_three_seconds(capsys, shape, command, card):
+    lora = [] if command == "generate" else ["--use_peft", "--lora_target_modules", "q_proj", "v_proj"]
+    began = time.process_time()
+    assert main(["plan", command, f"--model={MODELS / shape}", f"--target={card}", "--json", *lora]) == 0
+    assert time.process_time() - began < 3
+    assert ("parked_expert_layers" in json.loads(capsys.readouterr().out)["settings"]) == (card != "h100")
+
+
+@pytest.mark.parametrize(
+    ("width", "options", "slow"),
+    [
+        (64, {}, False),
+        (64, {"dtype": "float32"}, True),
+        (20, {}, True),
+        (40, {}, False),
+        (40, {"quantization": "fp8"}, True),
+    ],
+)
+def test_experts_with_no_fast_kernel_are_announced(tiny_model, caplog, width, options, slow):
+    onefit.LLM(tiny_model("qwen3_moe", moe_intermediate_size=width), target="h100", **{"dtype": "bfloat16"} | options)
+    assert ("Experts of this width" in caplog.text) == slow
+
+
+def test_the_host_plan_counts_the_samplers_choices(tmp_path):
+    def host(length):
+        options = {"target": "a100-80gb", "load_format": "dummy", "dtype": "bfloat16", "lora": ATTENTION}
+        model = MODELS / "granite-3.1-1b-a400m"
+        return oracle.grpo_trainer(
+            model, oracle.id_sum, PROMPTS, tmp_path, "auto", max_completion_length=length, **options
+        ).plan.host
+
+    assert host(1100) - host(100) > 8 * 1000 * 24 * 8 * 2  # completions, tokens, layers, choices and bytes
 
 
 @pytest.mark.long
