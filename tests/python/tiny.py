@@ -132,7 +132,8 @@ def randomise(model, seed, calm=False):
     """The weights are large enough that attention is not flat.
 
     Unless `calm`, gpt-oss's gates reach their limit, where the gradient jumps, and YaRN sharpens its attention. That
-    suits a few short rows in fp32. Over long ones, transformers' own gradient in bf16 is then a third off.
+    suits a few short rows in fp32. Over long ones, transformers' own gradient in bf16 is then a third off, and in fp32
+    it is 3e-4 off fp64's, since a dozen of 250 million gates and ups round to the other side of the limit.
     """
     is_gpt_oss = model.config.model_type == "gpt_oss"
     generator = torch.Generator(model.device).manual_seed(seed)
