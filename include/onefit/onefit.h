@@ -2,5 +2,6 @@
 #pragma once
 
 #include "onefit/engine.h"
+#include "onefit/quantize.h"
 #include "onefit/service.h"
 #include "onefit/trainer.h"

@@ -8,6 +8,7 @@
 #include "checkpoint/load.h"
 #include "checkpoint/new_weights.h"
 #include "checkpoint/passthrough.h"
+#include "checkpoint/quantized_folder.h"
 #include "checkpoint/replace.h"
 #include "checkpoint/stream.h"
 #include "io/staged_path.h"
@@ -53,14 +54,7 @@ Json saved_config(const ModelConfig& model_config, bool tied, DType dtype, bool 
   update(config);
   if (is_wrapped) update(config["text_config"]);
   if (text.contains("eos_token_id")) config["eos_token_id"] = text["eos_token_id"];
-  if (!is_quantized) return config;
-  std::vector<std::string> skipped = dense_linear_names(model_config);
-  if (!is_wrapped) {
-    for (std::string& name : skipped) name = Naming::of({spec.embedding().name()}).rename(name, {});
-  }
-  if (spec.passthrough) std::ranges::copy(tower_names(*spec.passthrough), std::back_inserter(skipped));
-  config["quantization_config"] = to_config(model_config.quantized.begin()->second, skipped,
-                                            model_config.saved_dtype.value_or(model_config.weight_dtype));
+  if (is_quantized) config["quantization_config"] = saved_quantization_config(model_config);
   return config;
 }
 
@@ -74,10 +68,7 @@ bool has_stored_form(const NamedTensor& named) {
 std::vector<RawTensor> stored_form(Device& device, const NamedTensor& named, DType dtype) {
   const auto* stack = std::get_if<Fp8Weight>(named.quantized);
   if (stack == nullptr || named.stacked_matrices() == 0) return to_stored(device, named, dtype);
-  // Under any other name transformers would pass them over, and make up random experts.
-  require(!named.is_transposed && named.name.find(".mlp.experts.") != std::string::npos,
-          "Only Qwen's experts are written in FP8. Use save_merged, which writes 16 bits.");
-  const std::vector<std::string> parts = per_expert_names(named.name, named.experts);
+  const std::vector<std::string> parts = fp8_expert_names(named.name, named.experts, named.is_transposed);
   const int64_t rows = named.tensor.rows / std::ssize(parts);
   std::vector<RawTensor> raw;
   for (int64_t part = 0; part < std::ssize(parts); ++part)

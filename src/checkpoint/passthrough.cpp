@@ -19,7 +19,7 @@ constexpr const char* kProcessorFiles[] = {"preprocessor_config.json", "processo
 /// Its codes or their scales. They would mean nothing in a merged model, and no loader needs them.
 bool is_of_unused_quantized_module(const ModelSpec& spec, const TensorIndex& weights, const std::string& name) {
   const auto holds_it = [&name](const std::string& module) { return lies_within(name, module); };
-  return std::ranges::any_of(spec.unused_modules, holds_it) && is_quantized_part(weights, name);
+  return std::ranges::any_of(spec.unused_modules, holds_it) && quantized_weight_of(weights, name);
 }
 
 void add_quantized(Passthrough& passthrough, const ModelSpec& spec, const TensorIndex& weights,
@@ -64,8 +64,8 @@ void open_passthrough(ModelSpec& spec, const fs::path& folder, const TensorIndex
     if (!is_passed_through(spec, name)) {
       own_names.push_back(name);
       if (is_of_vision_tower(name)) passthrough.tower_names[todays_tower_name(name)] = name;
-    } else if (is_quantized_part(weights, name)) {
-      quantized.insert(name.substr(0, std::min(name.rfind(".weight"), name.rfind('.'))) + ".weight");
+    } else if (const std::optional<std::string> weight = quantized_weight_of(weights, name)) {
+      quantized.insert(*weight);
     } else if (stored.dtype && stored.is_dense()) {
       std::shared_ptr<const File>& file = files[stored.file];
       if (!file) file = std::make_shared<const File>(stored.file, O_RDONLY);

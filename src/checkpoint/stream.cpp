@@ -180,6 +180,16 @@ SavedTensor dequantized(const FileMatrix& matrix, DType dtype) {
   return {.source = {matrix.name, shape}, .dtype = dtype, .unloaded = &matrix};
 }
 
+int64_t write_raw(Device& device, const RawTensor& raw, const File& file, int64_t offset) {
+  const auto& [entry, data, text] = raw;
+  file.write(offset, std::as_bytes(std::span(text)));
+  for (int64_t first = 0; first < data.bytes(); first += kStreamBytes) {
+    const int64_t size = std::min(kStreamBytes, data.bytes() - first);
+    file.write(offset + first, device.download<std::byte>({data.data + first, DType::u8, 1, size, size}).get());
+  }
+  return std::ssize(text) + data.bytes();
+}
+
 void save_tensors(Device& device, const fs::path& path, const std::vector<SavedTensor>& tensors,
                   const std::vector<RawTensor>& raw, const std::vector<FileTensor>& copied) {
   std::vector<HeaderEntry> entries;
@@ -204,14 +214,7 @@ void save_tensors(Device& device, const fs::path& path, const std::vector<SavedT
     });
     offset += whole.bytes();
   }
-  for (const auto& [entry, data, text] : raw) {
-    file.write(offset, std::as_bytes(std::span(text)));
-    for (int64_t first = 0; first < data.bytes(); first += kStreamBytes) {
-      const int64_t size = std::min(kStreamBytes, data.bytes() - first);
-      file.write(offset + first, device.download<std::byte>({data.data + first, DType::u8, 1, size, size}).get());
-    }
-    offset += std::ssize(text) + data.bytes();
-  }
+  for (const RawTensor& each : raw) offset += write_raw(device, each, file, offset);
   Bytes buffer;
   for (const auto& [stored, from] : copied) {
     for (int64_t first = 0; first < stored.bytes(); first += kStreamBytes) {

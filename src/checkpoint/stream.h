@@ -44,6 +44,9 @@ SavedTensor merged(const Module& module, const NamedTensor& slice, DType dtype);
 
 SavedTensor dequantized(const FileMatrix& matrix, DType dtype);
 
+/// Returns the number of its bytes.
+int64_t write_raw(Device& device, const RawTensor& raw, const File& file, int64_t offset);
+
 void save_tensors(Device& device, const fs::path& path, const std::vector<SavedTensor>& tensors,
                   const std::vector<RawTensor>& raw = {}, const std::vector<FileTensor>& copied = {});
 

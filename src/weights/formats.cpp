@@ -105,10 +105,11 @@ std::vector<const StoredTensor*> stored_parts(const TensorIndex& index, const st
   return parts;
 }
 
-bool is_quantized_part(const TensorIndex& index, const std::string& tensor_name) {
-  const std::string module = tensor_name.substr(0, std::min(tensor_name.rfind(".weight"), tensor_name.rfind('.')));
-  return std::ranges::any_of(stored_parts(index, module + ".weight"),
-                             [&tensor_name](const StoredTensor* part) { return part->name == tensor_name; });
+std::optional<std::string> quantized_weight_of(const TensorIndex& index, const std::string& tensor_name) {
+  const std::string name =
+      tensor_name.substr(0, std::min(tensor_name.rfind(".weight"), tensor_name.rfind('.'))) + ".weight";
+  const auto is_it = [&tensor_name](const StoredTensor* part) { return part->name == tensor_name; };
+  return std::ranges::any_of(stored_parts(index, name), is_it) ? std::optional(name) : std::nullopt;
 }
 
 std::optional<Format> stored_format(const TensorIndex& index, const std::string& name,

@@ -54,8 +54,8 @@ bool is_stored_quantized(const TensorIndex& index, const std::string& name);
 /// The tensors that stand for the weight, its codes first. None if the files hold it dense.
 std::vector<const StoredTensor*> stored_parts(const TensorIndex& index, const std::string& name);
 
-/// Whether the tensor is among those of some weight.
-bool is_quantized_part(const TensorIndex& index, const std::string& tensor_name);
+/// The name of the quantised weight that has the tensor among its parts, if there is one.
+std::optional<std::string> quantized_weight_of(const TensorIndex& index, const std::string& tensor_name);
 
 /// None if the files hold the weight dense. It must be able to share a kernel with `sibling`, which may be null.
 std::optional<Format> stored_format(const TensorIndex& index, const std::string& name,

@@ -161,6 +161,7 @@ class Trial:
         self.config = job.config()
         self.ids = oracle.random_ids(job.lengths, job.seed, self.config.vocab_size)
         self.adapter = None if job.weights == "full" else folder / "adapter"
+        self.is_packed = False  # Whether onefit reads quantised files.
 
     def write_files(self):
         with torch.device(self.device):
@@ -175,6 +176,8 @@ class Trial:
         model.save_pretrained(self.folder / "model")
         if self.job.weights == "grouped":
             self._pack_in_groups()
+        elif self.job.weights == "fp8" and self.job.seed % 3 == 2 and not oracle.has_experts(model):
+            self._pack_in_blocks(model)
         if self.adapter:
             torch.manual_seed(self.job.seed)
             lora = peft.LoraConfig(r=self.job.rank, lora_alpha=16, target_modules="all-linear")
@@ -199,6 +202,17 @@ class Trial:
         stored, values = grouped_files.quantised(folder, scheme, grouped_files.by_hand, is_linear, self.device)
         grouped_files.with_config(folder, self.folder / "packed", stored, scheme.config())
         save_file(values, folder / "model.safetensors", {"format": "pt"})
+        self.is_packed = True
+
+    def _pack_in_blocks(self, model):
+        stored = oracle.saved_weights(self.folder / "model")
+        for name, module in fp8_rounding.quantised_modules(model).items():
+            weight = module.weight.data.T if isinstance(module, transformers.Conv1D) else module.weight.data
+            codes, _, scales = fp8_rounding.in_blocks(weight)
+            stored |= {f"{name}.weight": codes.contiguous().cpu(), f"{name}.weight_scale_inv": scales.cpu()}
+        config = transformers.FineGrainedFP8Config().to_dict()
+        grouped_files.with_config(self.folder / "model", self.folder / "packed", stored, config)
+        self.is_packed = True
 
     def reference(self, dtype):
         model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -207,7 +221,8 @@ class Trial:
         if self.job.weights == "qlora":
             quantise_in_place(model)
         if self.job.weights == "fp8":
-            fp8_rounding.quantise_in_place(model, fp8_rounding.multiplies_in_fp8(self.device, self.job.dtype))
+            rounds_activations = fp8_rounding.multiplies_in_fp8(self.device, self.job.dtype)
+            fp8_rounding.quantise_in_place(model, rounds_activations, has_blocks=self.is_packed)
         if self.adapter:
             model = peft.PeftModel.from_pretrained(model, self.adapter, is_trainable=True)
         return model.eval()
@@ -223,7 +238,7 @@ class Trial:
 
         def with_budget(budget):
             quantization = {"qlora": NF4, "fp8": {"quant_method": "fp8"}}.get(self.job.weights)
-            folder = self.folder / ("packed" if self.job.weights == "grouped" else "model")
+            folder = self.folder / ("packed" if self.is_packed else "model")
             is_reward = self.job.method == "reward"
             auto = onefit.AutoModelForSequenceClassification if is_reward else onefit.AutoModelForCausalLM
             model = auto.from_pretrained(folder, quantization_config=quantization)

@@ -8,6 +8,10 @@ from onefit import _core
 from onefit.config.options import Options, unsupported
 
 
+def _other_skips(config: Options, name: str, stored: Mapping[str, object]) -> list[str]:
+    return [name] if getattr(config, name) not in (None, stored.get(name)) else []
+
+
 @dataclass(init=False)
 class BitsAndBytesConfig(Options):
     """`llm_int8_skip_modules` names the linear modules that stay as they are. Default: the head."""
@@ -42,8 +46,10 @@ class BitsAndBytesConfig(Options):
 
     def differences(self, stored: Mapping[str, object]) -> list[str]:
         """The settings that were asked for here and that a file's `quantization_config` has otherwise."""
-        asked = self.given().keys() & stored.keys() & {"bnb_4bit_quant_type", "bnb_4bit_use_double_quant"}
-        return [name for name in sorted(asked) if stored[name] != getattr(self, name)]
+        defaults = {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}
+        asked = sorted(self.given().keys() & defaults.keys())
+        differing = [name for name in asked if stored.get(name, defaults[name]) != getattr(self, name)]
+        return differing + _other_skips(self, "llm_int8_skip_modules", stored)
 
     def to_core(self) -> _core.QuantizationOptions | None:
         if not self.load_in_4bit:
@@ -66,11 +72,16 @@ class Fp8Config(Options):
     # The scales are by row.
     REFUSED: ClassVar[Mapping[str, object]] = {"activation_scheme": "dynamic", "weight_block_size": None}
 
+    def differences(self, stored: Mapping[str, object]) -> list[str]:
+        return _other_skips(self, "modules_to_not_convert", stored)
+
     def to_core(self) -> _core.QuantizationOptions:
         return self.fill(_core.QuantizationOptions(), quant_type="fp8", skip_modules=self.modules_to_not_convert)
 
 
 Quantization = BitsAndBytesConfig | Fp8Config
+
+NF4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
 
 # vLLM's names. All but the first two only say what the files hold.
 QuantizationName = Literal["fp8", "bitsandbytes", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"]
@@ -98,7 +109,7 @@ def named_quantization(name: QuantizationName | None, own: Quantization, stored:
     if name == "fp8":
         return Fp8Config()
     if name == "bitsandbytes":
-        return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+        return NF4
     if stored.get("quant_method") != name.removesuffix("_marlin"):
         raise unsupported("quantization", name, 'The files are not in that format. Use "fp8" or "bitsandbytes".')
     return own

@@ -2,29 +2,24 @@
 
 import importlib.util
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from onefit import _core
+from onefit.config.quantization import NF4, BitsAndBytesConfig, Fp8Config, Quantization
+from onefit.console import log
 from onefit.errors import OnefitError, blame
 from onefit.export.staging import publish, staging_folder
 from onefit.files import StrPath
-from onefit.models.auto import AutoModelForCausalLM
 from onefit.models.model import Model
 from onefit.models.tokenizer import Tokenizer
 
 _UNQUANTIZED = ["lm_head", "router.proj", "shared_expert_gate"]  # Other engines take a mixture's gates in 16 bits.
 
-# The `quantization_config` that each kind of folder is made with.
-_FOLDERS = {
-    "nf4": {
-        "load_in_4bit": True,
-        "bnb_4bit_quant_type": "nf4",
-        "bnb_4bit_use_double_quant": True,
-        "bnb_4bit_compute_dtype": "bfloat16",
-        # Files hold no experts in NF4, so those would be rounded for nothing.
-        "llm_int8_skip_modules": [*_UNQUANTIZED, ".experts.gate_up_proj", ".experts.down_proj"],
-    },
-    "fp8": {"quant_method": "fp8", "modules_to_not_convert": _UNQUANTIZED},
+_FOLDERS: dict[str, Quantization] = {
+    "nf4": BitsAndBytesConfig.adopt(NF4, llm_int8_skip_modules=_UNQUANTIZED),
+    "fp8": Fp8Config(modules_to_not_convert=_UNQUANTIZED),
 }
 
 # The first of each is the default.
@@ -83,7 +78,17 @@ def _export_folder(model: Model, save_merged: SaveMerged, target: Path, quantiza
     has_gemmas_experts = getattr(model.config, "enable_moe_block", False)
     if quantization == "fp8" and (has_gemmas_experts or model.config.model_type in ("gpt_oss", "granitemoe")):
         raise OnefitError("only Qwen's experts are written in FP8. Merge the model, and give vLLM --quantization fp8.")
+    if quantization == "nf4" and any(
+        getattr(model.config, name, None) for name in ("num_experts", "num_local_experts")
+    ):
+        log.warning("The experts keep their 16 bits, since other programs do not read them in NF4.")
     with staging_folder(target) as staging:
-        save_merged(staging / "merged")
-        merged = AutoModelForCausalLM.from_pretrained(staging / "merged", quantization_config=_FOLDERS[quantization])
-        merged.save_pretrained(target)
+        save_merged(merged := staging / "merged")
+
+        def add_other_files(draft: StrPath) -> None:
+            written = shutil.ignore_patterns(".*", *os.listdir(draft))
+            shutil.copytree(merged, draft, ignore=written, dirs_exist_ok=True)
+
+        source = _core.ModelOptions()
+        source.folder, source.quantization = merged, _FOLDERS[quantization].to_core()
+        _core.save_quantized(source, target, add_other_files)

@@ -34,6 +34,7 @@ _GELU = ("hidden_activation", "gelu_pytorch_tanh")
 _LLAMA = Architecture(_ARCH.LLAMA, (*_SCALED, "llama3"), optional_biases=True, interleaved_rope=True)
 _GEMMA4 = Architecture(_ARCH.GEMMA4, ("proportional",), _GELU)
 _GEMMA3 = Architecture(_ARCH.GEMMA3, ("default", "linear"), _GELU, gain_offset=1)
+_QWEN3 = Architecture(_ARCH.QWEN3, _SCALED)
 _QWEN3_5 = Architecture(_ARCH.QWEN35, _SCALED, gain_offset=1)
 _QWEN3_5_MOE = Architecture(_ARCH.QWEN35MOE, _SCALED, gain_offset=1)
 _FAMILIES = {
@@ -48,6 +49,7 @@ _FAMILIES = {
     "gpt_oss": Architecture(_ARCH.GPT_OSS, ("yarn",), optional_biases=True),
     "granitemoe": Architecture(_ARCH.GRANITE_MOE, optional_biases=True, interleaved_rope=True),
     "granite": Architecture(_ARCH.GRANITE, optional_biases=True, interleaved_rope=True),
+    "idefics3": _LLAMA,
     "lfm2": Architecture(_ARCH.LFM2),
     "llama": _LLAMA,
     "ministral3": Architecture(_ARCH.MISTRAL3, ("yarn",), interleaved_rope=True),
@@ -57,12 +59,14 @@ _FAMILIES = {
     "olmo3": Architecture(_ARCH.OLMO2, ("default", "yarn")),
     "phi3": Architecture(_ARCH.PHI3, ("default", "longrope")),
     "qwen2": Architecture(_ARCH.QWEN2, _SCALED),
-    "qwen3": Architecture(_ARCH.QWEN3, _SCALED),
+    "qwen3": _QWEN3,
     "qwen3_5": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5_MOE,
     "qwen3_5_moe_text": _QWEN3_5_MOE,
     "qwen3_moe": Architecture(_ARCH.QWEN3MOE, _SCALED),
+    "qwen3_vl": _QWEN3,  # For text alone, M-RoPE is RoPE.
+    "smolvlm": _LLAMA,
     "smollm3": Architecture(_ARCH.SMOLLM3, _SCALED, interleaved_rope=True),
 }
 

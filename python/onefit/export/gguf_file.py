@@ -9,6 +9,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from onefit.console import log
 from onefit.errors import OnefitError
 from onefit.export.architectures import add_hyperparameters, head_dim, read_architecture
 from onefit.export.delta_net import delta_net_chunks
@@ -19,7 +20,9 @@ from onefit.export.vocabulary import add_end_tokens, add_vocabulary
 from onefit.models.tokenizer import Tokenizer
 
 _Type = gguf.GGMLQuantizationType
-_TOWERS = re.compile(r"\b(\w+_tower|embed_audio|embed_vision|mtp|multi_modal_projector|vision_embedder|visual)\.")
+_TOWERS = re.compile(
+    r"\b(\w+_tower|connector|embed_(audio|vision)|multi_modal_projector|vision_(embedder|model)|visual)\."
+)
 _CHUNK_VALUES = 2**20
 _LARGEST_F16 = float(np.finfo(np.float16).max)
 
@@ -31,15 +34,22 @@ class GgufFile:
         self._architecture, self._config = read_architecture(folder)
         self._tokenizer = tokenizer
         self._type = _Type.__members__[quantization.upper()]
+        self._start_header()
+
+    def _start_header(self) -> None:
         self._writer = writer = gguf.GGUFWriter(None, self._architecture.name)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if self._type == _Type.F32 else f"MOSTLY_{self._type.name}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         self._positions = add_rope(writer, self._architecture, self._config)
         add_hyperparameters(writer, self._architecture, self._config, self._positions.length)
-        add_vocabulary(writer, tokenizer, self._config.vocab_size)
+        add_vocabulary(writer, self._tokenizer, self._config.vocab_size)
 
     def write(self, merged: Path, path: Path) -> None:
         """`merged` is the engine's save of that model."""
+        _, saved = read_architecture(merged)
+        if saved.vocab_size != self._config.vocab_size:  # The embedding was resized.
+            self._config = saved
+            self._start_header()
         writer, tensors = self._writer, self._tensors(merged)
         add_end_tokens(writer, self._tokenizer, merged)
         shapes = {each.name: each.shape for each in tensors}
@@ -113,10 +123,12 @@ class GgufFile:
 def _text_tensors(merged: Path) -> dict[str, StoredTensor]:
     """Those of the text model, under the names that it has outside a wrapper."""
     renamed = {
-        re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name): stored
+        re.sub(r"^language_model\.|(?<=^model\.)(language|text)_model\.", "", name): stored
         for name, stored in index_tensors(merged / "model.safetensors").items()
     }
-    return {name: stored for name, stored in renamed.items() if not _TOWERS.search(name)}
+    if any(map(_TOWERS.search, renamed)):
+        log.warning("A GGUF file holds the text model alone, without the towers for images and sound.")
+    return {name: stored for name, stored in renamed.items() if not (_TOWERS.search(name) or "mtp" in name.split("."))}
 
 
 def _transposed(stored: StoredTensor) -> Iterator[Rows]:

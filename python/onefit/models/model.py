@@ -447,8 +447,8 @@ class Model:
                 f"{self.name_or_path} holds {method} weights, which are not quantised again as "
                 f"{quantization.quant_method}. Leave that option out, or open the model that they were made from."
             )
-        if isinstance(quantization, BitsAndBytesConfig) and (differing := quantization.differences(stored)):
-            log.warning("%s has four bits already, and keeps its own %s.", self.name_or_path, " and ".join(differing))
+        if differing := quantization.differences(stored):  # To quantise again would only add a second error.
+            log.warning("%s is quantised already, and keeps its own %s.", self.name_or_path, " and ".join(differing))
 
     def has_weights(self) -> bool:
         return any(self.folder.glob("*.safetensors")) or any(self.folder.glob("pytorch_model*.bin"))

@@ -332,7 +332,7 @@ class Trainer(Generic[Config]):
     def export(
         self, path: StrPath, format: str = "gguf", quantization: str | None = None, *, original_base: bool = False
     ) -> None:
-        """Writes what `save_merged` would, as a GGUF file or a folder of NF4 safetensors."""
+        """Writes what `save_merged` would, as a GGUF file or a folder of NF4 or FP8 safetensors."""
         self.model.check_language_model()
         save_merged = functools.partial(self.save_merged, original_base=original_base)
         export(self.model, self._engine.tokenizer, save_merged, path, format, quantization)

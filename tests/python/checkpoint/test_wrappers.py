@@ -1,5 +1,6 @@
 """Multimodal checkpoints: the text model is run, and a save passes the rest on."""
 
+import json
 import re
 import shutil
 
@@ -77,6 +78,22 @@ def test_an_adapter_and_its_merge_open_as_the_wrapper_did(model_type, wrapper, m
     assert outside_text_model(folder)
     assert_close(outside_text_model(merged), outside_text_model(folder), 0)
     assert (merged / "preprocessor_config.json").read_text() == '{"do_resize": true}'
+
+
+def test_a_processor_gets_the_template_of_the_training(wrapper, make_sft, tmp_path):
+    folder, tokenizer = wrapper(), tiny.make_tokenizer()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": tokenizer.chat_template}))
+    tokenizer.chat_template += "changed"
+    trainer = make_sft(ROWS, folder, processing_class=tokenizer, peft_config=onefit.LoraConfig(), max_model_len=64)
+    trainer.save_model(tmp_path / "adapter")
+    trainer.save_merged(tmp_path / "merged")
+    trainer.export(tmp_path / "nf4", "safetensors")
+    onefit.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter").merge_and_unload().save_pretrained(
+        tmp_path / "later"
+    )
+    for name in ("merged", "nf4", "later"):
+        settings, _ = transformers.ProcessorMixin.get_processor_dict(tmp_path / name)
+        assert settings["chat_template"] == tokenizer.chat_template, name
 
 
 def test_modules_to_save_leaves_out_the_towers_modules_of_that_name(wrapper, make_sft, make_llm, tmp_path):

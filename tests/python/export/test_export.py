@@ -93,6 +93,20 @@ def test_a_trainer_exports_its_live_weights_and_tokenizer(make_sft, tiny_model, 
     assert keys["tokenizer.chat_template"] == tiny.CHAT_TEMPLATE
 
 
+def test_new_tokens_are_exported_with_their_rows(make_sft, tiny_model, tmp_path):
+    tokenizer, model = tiny.make_tokenizer(), onefit.AutoModelForCausalLM.from_pretrained(tiny_model())
+    tokenizer.add_tokens([f"<new{index}>" for index in range(20)], special_tokens=True)
+    model.resize_token_embeddings(len(tokenizer))
+    lora = onefit.LoraConfig(modules_to_save=["embed_tokens", "lm_head"])
+    trainer = make_sft(oracle.random_rows([8]), model, processing_class=tokenizer, peft_config=lora)
+    trainer.save_model(tmp_path / "adapter")
+    trainer.export(tmp_path / "live.gguf")
+    for path in (tmp_path / "live.gguf", run(tmp_path / "adapter", tmp_path / "saved.gguf")):
+        tokens = fields(path)["tokenizer.ggml.tokens"]
+        assert tokens[-1] == "<new19>"
+        assert len(tokens) == len(weights(path)["token_embd.weight"]) == fields(path)["llama.vocab_size"]
+
+
 @pytest.mark.parametrize("original_base", [False, True])
 def test_qlora_is_merged_into_the_base_that_is_asked_for(original_base, make_sft, tmp_path):
     nf4 = onefit.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
@@ -311,6 +325,8 @@ def test_the_command_prints_one_line(options, tiny_model, tmp_path):
 def test_fp8_is_refused_where_no_other_program_would_read_it(tiny_model, tmp_path):
     with pytest.raises(OnefitError, match="Conv1D"):
         run(tiny_model("gpt2"), tmp_path / "fp8", format="safetensors", quantization="fp8")
+    with pytest.raises(OnefitError, match="only Qwen's experts"):
+        run(tiny_model("gpt_oss"), tmp_path / "fp8", format="safetensors", quantization="fp8")
 
 
 def test_transformers_loads_the_nf4_folder(tiny_model, adapter, tmp_path):

@@ -6,6 +6,7 @@ import subprocess
 import oracle
 import pytest
 import tiny
+import vision
 import vocabularies
 from llama_cpp_server import serving
 
@@ -98,15 +99,15 @@ def exported(model, path, quantization="f32"):
     return path
 
 
-def largest_gap(post, llm):
+def largest_gap(post, llm, vocab=tiny.VOCAB):
     """In the log-probabilities of the whole vocabulary, after prompts of several lengths."""
     gaps = []
     for ids in oracle.random_ids([1, 9, 100]):
-        (ours,) = oracle.generate(llm, [ids], temperature=0, max_tokens=1, logprobs=tiny.VOCAB)
+        (ours,) = oracle.generate(llm, [ids], temperature=0, max_tokens=1, logprobs=vocab)
         # Its server fails on a reply that is part of a character, so it is made to say "a".
-        reply = post("completion", prompt=ids, n_predict=1, n_probs=tiny.VOCAB, logit_bias=[[ord("a"), 100]])
+        reply = post("completion", prompt=ids, n_predict=1, n_probs=vocab, logit_bias=[[ord("a"), 100]])
         theirs = reply["completion_probabilities"][0]["top_logprobs"]
-        assert len(theirs) == tiny.VOCAB
+        assert len(theirs) == vocab
         gaps += [abs(each["logprob"] - ours.outputs[0].logprobs[0][each["id"]].logprob) for each in theirs]
     return max(gaps)
 
@@ -120,10 +121,30 @@ def test_a_tiny_model_has_our_log_probabilities(name, tiny_model, make_llm, tmp_
     assert gap < (0.02 if name.startswith(("gemma", "gpt2")) else 1e-3)  # Its GELU is a table of fp16 values.
 
 
-def test_a_gemma3_that_sees_images_gives_its_text_model(tiny_model, make_llm, tmp_path):
-    folder = tiny.make_wrapper(tmp_path / "model", tiny_model("gemma3", **GEMMA3), "gemma3")
+# With the text model, among `MODELS`.
+WRAPPERS = {
+    "gemma3": "gemma3",
+    "gemma4": "gemma4",
+    "gemma4_unified": "gemma4-unified",
+    "mistral3": "ministral3",
+    "qwen3_5": "qwen3_5",
+}
+
+
+@pytest.mark.parametrize("model_type", WRAPPERS)
+def test_a_multimodal_model_gives_its_text_model(model_type, tiny_model, make_llm, tmp_path):
+    family, options = MODELS[WRAPPERS[model_type]]
+    folder = tiny.make_wrapper(tmp_path / "model", tiny_model(family, **options), model_type)
     with serving(exported(folder, tmp_path / "model.gguf")) as post:
         assert largest_gap(post, make_llm(folder, max_logprobs=tiny.VOCAB)) < 0.02
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "smolvlm"])
+def test_qwen3_vl_and_smolvlm_give_their_text_model(family, make_llm, tmp_path, caplog):
+    folder = vision.make_model(tmp_path / "model", family)
+    with serving(exported(folder, tmp_path / "model.gguf")) as post:
+        assert largest_gap(post, make_llm(folder, max_logprobs=vision.VOCAB), vision.VOCAB) < 1e-3
+    assert "the text model alone" in caplog.text
 
 
 @pytest.mark.parametrize("name", vocabularies.BYTE_LEVEL | vocabularies.SENTENCEPIECE)

@@ -10,8 +10,9 @@ import oracle
 import pytest
 import torch
 import transformers
+from any_trainer import KINDS, gradient_norms
 from fp8_files import by_compressed_tensors, by_transformers, declaring, dequantised
-from oracle import KEEP_GRADIENT, assert_close, assert_same_gradients, logged, saved_weights
+from oracle import KEEP_GRADIENT, assert_close, assert_same_gradients, saved_weights
 from packing import with_weights
 from paths import ROOT
 
@@ -92,22 +93,11 @@ def test_quantising_while_loading(tiny_model, devices, tmp_path, family, shards)
     )
 
 
-@pytest.mark.parametrize("method", ["dpo", "kto", "grpo"])
-def test_other_trainers_learn_on_fp8_what_they_learn_on_its_values(tiny_model, device, tmp_path, method):
-    prompts = oracle.random_ids([9, 12])
-    options = oracle.QUIET | {"output_dir": tmp_path / "out", "device": device, "dtype": "float32", "peft_config": LORA}
-    options |= {"max_steps": 3, "learning_rate": 1e-3, "per_device_train_batch_size": 4}
-    options["train_dataset"] = [{"prompt": ids, "chosen": ids[:4], "rejected": ids[4:]} for ids in prompts]
-    sampling = {"reward_funcs": oracle.id_sum, "num_generations": 4, "max_completion_length": 8, "beta": 0.1}
-    make = {"dpo": onefit.DPOTrainer, "kto": onefit.KTOTrainer, "grpo": partial(onefit.GRPOTrainer, **sampling)}[method]
-
-    def norms(model, **more):
-        with make(model, **options, **more) as trainer:
-            trainer.train()
-        return logged(trainer, "grad_norm")
-
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_trainer_learns_on_fp8_what_it_learns_on_its_values(tiny_model, device, tmp_path, kind):
     fp8_rounding.quantise_in_place(oracle.torch_model(tiny_model()), False).save_pretrained(tmp_path / "saved")
     plain = with_weights(tiny_model(), tmp_path / "plain", saved_weights(tmp_path / "saved"))
+    norms = partial(gradient_norms, kind, teacher=tiny_model("qwen2"), device=device, output_dir=tmp_path / "out")
     assert norms(tiny_model(), quantization="fp8") == pytest.approx(norms(plain), rel=1e-3)
 
 
@@ -143,6 +133,13 @@ def test_a_file_with_blocks_is_saved_as_it_was(tiny_model, tmp_path):
     onefit.AutoModelForCausalLM.from_pretrained(stored).save_pretrained(tmp_path / "ours")
     ours, theirs = (transformers.AutoModelForCausalLM.from_pretrained(each) for each in (tmp_path / "ours", stored))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+def test_scales_that_no_one_config_describes_are_not_saved(tiny_model, tmp_path):
+    stored = by_transformers(tiny_model(), tmp_path / "blocks", SMALL_BLOCK)
+    mixed = with_weights(stored, tmp_path / "mixed", saved_weights(stored) | {f"{UP}_scale_inv": torch.ones(1)})
+    with pytest.raises(OnefitError, match="up_proj is in fp8, and others are in fp8 in blocks"):
+        onefit.AutoModelForCausalLM.from_pretrained(mixed).save_pretrained(tmp_path / "saved")
 
 
 def test_a_plan_holds_for_a_full_micro_batch_whatever_the_mean_row(tmp_path):

@@ -3,14 +3,16 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 
 import grouped_files
 import oracle
 import pytest
 import torch
 import transformers
+from any_trainer import KINDS, gradient_norms
 from grouped_files import Scheme, by_hand, by_library, folders, quantised, with_config
-from oracle import KEEP_GRADIENT, assert_close, assert_same_gradients, logged, planned
+from oracle import KEEP_GRADIENT, assert_close, assert_same_gradients, planned
 from packing import is_projection
 
 import onefit
@@ -157,28 +159,11 @@ def test_a_merge_has_sixteen_bits_and_a_saved_adapter_finds_its_base(tiny_model,
     torch.testing.assert_close(merged.state_dict(), reference.merge_and_unload().bfloat16().state_dict())
 
 
-@pytest.mark.parametrize("method", ["dpo", "kto", "orpo", "online_dpo", "grpo", "rloo"])
-def test_every_trainer_learns_what_it_learns_on_the_values(tiny_model, device, tmp_path, method):
-    options = oracle.QUIET | {"output_dir": tmp_path / "out", "device": device, "dtype": "float32", "max_steps": 3}
-    options |= {"learning_rate": 1e-3, "per_device_train_batch_size": 4}
-    options["peft_config"] = LoraConfig(r=4, target_modules="all-linear", use_dora=method == "orpo")
-    prompts = oracle.random_ids([9, 12, 7, 10])
-    options["train_dataset"] = [{"prompt": ids, "chosen": ids[:4], "rejected": ids[4:]} for ids in prompts]
-    group = {"reward_funcs": oracle.id_sum, "num_generations": 4, "max_completion_length": 8, "beta": 0.1}
-    make, more = {
-        "dpo": (onefit.DPOTrainer, {}),
-        "kto": (onefit.KTOTrainer, {}),
-        "orpo": (onefit.ORPOTrainer, {}),
-        "online_dpo": (onefit.OnlineDPOTrainer, {"reward_funcs": oracle.id_sum, "max_new_tokens": 8}),
-        "grpo": (onefit.GRPOTrainer, group | {"generation_device": "cpu:1"}),
-        "rloo": (onefit.RLOOTrainer, group),
-    }[method]
-
-    def norms(model):
-        with make(model, **options, **more) as trainer:
-            trainer.train()
-        return logged(trainer, "grad_norm")
-
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_trainer_learns_what_it_learns_on_the_values(tiny_model, device, tmp_path, kind):
+    options = {"teacher": tiny_model("qwen2"), "device": device, "output_dir": tmp_path / "out"}
+    options |= {"generation_device": "cpu:1"} if kind == "grpo" else {}
+    norms = partial(gradient_norms, kind, **options)
     packed, plain = folders(tiny_model(), tmp_path, AWQ)
     assert norms(packed) == pytest.approx(norms(plain), rel=1e-3)
 

@@ -77,7 +77,11 @@ def test_files_in_four_bits_have_no_original_and_keep_their_settings(tiny_model,
     with pytest.raises(OnefitError, match="original_base needs the 16-bit weights"):
         model.merge_and_unload(original_base=True)
     make_llm(tmp_path / "base", quantization_config=NF4 | {"bnb_4bit_quant_type": "fp4"})
-    assert "has four bits already, and keeps its own bnb_4bit_quant_type." in caplog.text
+    assert "is quantised already, and keeps its own bnb_4bit_quant_type." in caplog.text
+    skipping = make_llm(tmp_path / "base", quantization_config=NF4 | {"llm_int8_skip_modules": ["up_proj"]})
+    assert "keeps its own llm_int8_skip_modules." in caplog.text
+    (ids,) = oracle.random_ids([9])
+    assert oracle.our_logprobs(skipping, ids).equal(oracle.our_logprobs(make_llm(tmp_path / "base"), ids))
 
 
 def test_the_compute_dtype_float32_is_honoured(tiny_model, tmp_path):
