@@ -31,6 +31,20 @@ __device__ __forceinline__ void wait_for_copies() {
 #endif
 }
 
+__device__ __forceinline__ void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+/// Until at most `kPending` of this thread's committed groups are in flight.
+template <int kPending>
+__device__ __forceinline__ void wait_for_groups() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
 /// Four 8 x 8 matrices as fragments. Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool kTransposed = false>
 __device__ __forceinline__ Pairs ldmatrix(uint32_t address) {

@@ -267,6 +267,13 @@ TEST_P(ExpertsTest, DecodesQuantizedExperts) {
   }
 }
 
+TEST_P(ExpertsTest, DecodesWithEverySplitOfKWhenAllTokensTakeOneExpert) {
+  for (const ExpertFormat format : {fp8, mxfp4}) {
+    for (const int tokens : {4, 7, 13})
+      check_forward({.tokens = tokens, .experts = 3, .hidden = 1312, .width = 32, .format = format, .popular = 1});
+  }
+}
+
 TEST_P(ExpertsTest, DecodesManyExpertsWithWarpsThatTakeAllOfK) {
   const int tokens = std::min(device().target().processors, 128);
   for (const int hidden : {1024, 2048})

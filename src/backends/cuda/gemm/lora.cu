@@ -226,20 +226,6 @@ struct GradientStage {
 
 ONEFIT_SHARED constexpr int stages_for(int capability) { return capability >= 80 ? 4 : 1; }
 
-__device__ __forceinline__ void commit_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
-
-/// Until at most `kPending` of this thread's committed groups are in flight.
-template <int kPending>
-__device__ __forceinline__ void wait_for_groups() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-#endif
-}
-
 /// A block's share of d_thin += wide · lora_b.
 template <class T>
 class RankGradient {

@@ -1,11 +1,13 @@
 // The grouped GEMM of decoding, where an expert has a few rows and only its weights' bytes take time.
 //
-// A warp takes 32 rows of an expert's matrix, and all of K or a split of it. Codes go from global memory into a ring of
-// registers, and from there into the A operand of `mma`; up to 16 input rows are its B operand. A lane holds adjacent
-// columns: the order of k is free, as long as both operands follow it.
+// A warp takes 32 rows of an expert's matrix, and all of K or a split of it. Its codes pass through a ring of stages in
+// shared memory, each lane's on their own, and become the A operand of `mma`. Up to 16 input rows, which the block
+// stages together, are the B operand. A lane holds adjacent columns: the order of k is free, as long as both operands
+// follow it.
 #include "backends/cuda/elementwise/activation.cuh"
 #include "backends/cuda/moe/decoder.cuh"
 #include "backends/cuda/moe/grouped.cuh"
+#include "backends/cuda/tile.cuh"
 
 namespace onefit::cuda {
 namespace {
@@ -13,6 +15,25 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kWeightRows = 32;
 constexpr int kPassRows = 16;
+constexpr int kThreads = kWarps * kWarp;
+constexpr int kStages = kCapability >= 80 ? 4 : 2;
+
+/// A piece is a lane's 16 bytes of a row of weights, and a slice is the pieces of four lanes. A chunk is eight numbers.
+template <ExpertFormat kFormat>
+constexpr int kPieceChunks = 4 / kCodeWords<kFormat>;
+
+/// A slice of K for each split.
+struct Stage {
+  static constexpr int kInputChunks = 2 * kThreads;
+
+  Pairs pieces[kWarps][4][kWarp];  // of rows g, g + 8, g + 16 and g + 24
+  Pairs inputs[kInputChunks];      // [split][row][chunk], swizzled
+};
+
+/// The input rows for which each split has room in a stage.
+ONEFIT_SHARED constexpr int staged_rows(int piece_chunks, int split_bits) {
+  return Stage::kInputChunks / (4 * piece_chunks) >> split_bits;
+}
 
 template <class T>
 struct Gemv : GroupedArguments<T> {
@@ -34,16 +55,17 @@ struct Gemv : GroupedArguments<T> {
 
 using Partials = float[kWarps][kPassRows][kWeightRows + 4];
 
-/// As `stream_pairs`, but the L2 cache also fetches what the next loads will want.
-__device__ __forceinline__ Pairs stream_ahead(const void* from) {
+union Memory {
+  Stage stages[kStages];
+  Partials partials;
+};
+
+/// As `copy_async`, but the L2 cache also fetches what the next slices will want.
+__device__ __forceinline__ void copy_ahead(Pairs& to, const void* from) {
 #if __CUDA_ARCH__ >= 800
-  Pairs pairs;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-               : "l"(from));
-  return pairs;
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(&to)), "l"(from) : "memory");
 #else
-  return stream_pairs(from);
+  to = stream_pairs(from);
 #endif
 }
 
@@ -74,96 +96,139 @@ struct RawMxfp4 {
 template <class T, ExpertFormat kFormat>
 class WarpGemv {
  public:
-  __device__ __forceinline__ WarpGemv(const Gemv<T>& op, int expert, int tile, int split)
-      : op_(op), decoder_(op.b, kFormat), expert_(op.b.find(expert)) {
-    const int slices = (op.size_k + kSliceK - 1) / kSliceK;
-    begin_ = (slices * split >> op.split_bits) * kSliceK;
-    end_ = (slices * (split + 1) >> op.split_bits) * kSliceK;
+  /// Starts to read the weights, which needs no `pdl_wait`.
+  __device__ __forceinline__ WarpGemv(const Gemv<T>& op, int expert, int tile, Memory& memory)
+      : op_(op), decoder_(op.b, kFormat), expert_(op.b.find(expert)), memory_(memory) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = op.weight_row(tile, g_ + 8 * i);
       rows_[i] = row * (op.size_k / kPieceK);
-      blocks_[i] = kFormat == ExpertFormat::bnb4 ? op.b.blocks_of(row).skipped : op.b.blocks_of(row).first;
+      blocks_[i] = first_block(row);
     }
-  }
-
-  __device__ __forceinline__ void start() {
 #pragma unroll
-    for (int slot = 0; slot < kDepth; ++slot) fetch(slot, begin_ + slot * kSliceK);
+    for (int stage = 0; stage < kStages - 1; ++stage) fetch_weights(stage, stage * step_k_);
+    fetch_scales(0);
+    if constexpr (kFormat != ExpertFormat::dense) prefetch_scales(op.weight_row(tile, threadIdx.x % kWarp));
   }
 
-  /// For 8 * `kTiles` input rows. A warp's loads return in order, so inputs are asked for ahead of later weights.
+  /// By the whole block, for up to 8 * `kTiles` input rows. It leaves each warp's sums in `partials`.
   template <int kTiles>
-  __device__ __forceinline__ void run(const RowTile& rows, Partials& partials) {
-    const T* inputs[kTiles];
+  __device__ __forceinline__ void run(const RowTile& rows) {
+    find_inputs(rows);
 #pragma unroll
-    for (int n = 0; n < kTiles; ++n)
-      inputs[n] = g_ + 8 * n < rows.rows() ? op_.a.find(op_.order, rows.begin + g_ + 8 * n) + t_ * kPieceK : nullptr;
-    Pairs x[kInputDepth][kChunks][kTiles];
-    const auto fetch_inputs = [&](int slot, int k) {
-      const bool is_inside = k < end_ && k + t_ * kPieceK < op_.size_k;
-#pragma unroll
-      for (int i = 0; i < kChunks * kTiles; ++i) {
-        const T* from = inputs[i % kTiles];
-        x[slot][i / kTiles][i % kTiles] = load_pairs_if(is_inside && from != nullptr, from + k + i / kTiles * 8);
-      }
-    };
-#pragma unroll
-    for (int slot = 0; slot < kInputDepth; ++slot) fetch_inputs(slot, begin_ + slot * kSliceK);
+    for (int stage = 0; stage < kStages - 1; ++stage) fetch_inputs(stage, stage * step_k_);
     Floats<4> acc[2][kTiles] = {};
-    for (int first = begin_; first < end_; first += kDepth * kSliceK) {
-#pragma unroll
-      for (int slot = 0; slot < kDepth; ++slot) {
-        const int k = first + slot * kSliceK;
-        if (k >= end_) break;
-        multiply(acc, slot, x[slot % kInputDepth], k);
-        fetch_inputs(slot % kInputDepth, k + kInputDepth * kSliceK);
-        fetch(slot, k + kDepth * kSliceK);
-      }
+    int stage = 0, spent = kStages - 1;
+#pragma unroll 1
+    for (int first = 0; first < op_.size_k; first += step_k_) {
+      wait_for_groups<kStages - 2>();
+      __syncthreads();
+      fetch_weights(spent, first + (kStages - 1) * step_k_);
+      fetch_inputs(spent, first + (kStages - 1) * step_k_);
+      if (first + split_k_ < op_.size_k) multiply(acc, memory_.stages[stage], first);
+      spent = stage;
+      stage = stage + 1 < kStages ? stage + 1 : 0;
     }
+    __syncthreads();
 #pragma unroll
     for (int i = 0; i < 8 * kTiles; ++i) {
-      partials[threadIdx.x / kWarp][i / 8 * 8 + 2 * t_ + i % 2][g_ + i % 8 / 2 * 8] =
+      memory_.partials[warp_][i / 8 * 8 + 2 * t_ + i % 2][g_ + i % 8 / 2 * 8] =
           acc[i % 8 / 4][i / 8][i % 4] * (kIsRaw ? RawMxfp4::kGain : 1);
     }
+    __syncthreads();
   }
 
  private:
-  /// A piece is a lane's 16 bytes of a row, and a slice is the pieces of four lanes.
-  static constexpr int kWords = kCodeWords<kFormat>, kChunks = 4 / kWords, kPieceK = 8 * kChunks, kSliceK = 4 * kPieceK;
-  static constexpr int kDepth = kWords == 1 ? 2 : 3, kInputDepth = kFormat == ExpertFormat::dense ? kDepth : 1;
+  static constexpr int kWords = kCodeWords<kFormat>, kChunks = kPieceChunks<kFormat>;
+  static constexpr int kPieceK = 8 * kChunks, kSliceK = 4 * kPieceK;
   static constexpr bool kIsRaw = kFormat == ExpertFormat::mxfp4 && std::is_same_v<T, Bf16>;
 
-  /// Past K a lane reads the last piece again, which then meets zeros.
-  __device__ __forceinline__ unsigned own_col(int k) const { return min(k + t_ * kPieceK, op_.size_k - kPieceK); }
+  __device__ __forceinline__ static unsigned swizzled(unsigned chunk) { return chunk ^ chunk / 8 % kChunks; }
+
+  /// In the step that starts at `first`. Past K a lane reads the last piece again, which then meets zeros.
+  __device__ __forceinline__ unsigned own_col(int first) const {
+    return min(first + split_k_ + t_ * kPieceK, op_.size_k - kPieceK);
+  }
+
+  __device__ __forceinline__ int first_block(int row) const {
+    return kFormat == ExpertFormat::bnb4 ? op_.b.blocks_of(row).skipped : op_.b.blocks_of(row).first;
+  }
 
   /// The shift keeps the sum out of the multiplication: of several `mad.hi` that differ only in their addends, ptxas
   /// 13.0 may drop one.
-  __device__ __forceinline__ int block(int i, int col) const {
-    if constexpr (kFormat == ExpertFormat::bnb4) return decoder_.block({0, blocks_[i]}, col);
-    return blocks_[i] + (decoder_.block({0, 0}, 2 * col) >> 1);
+  __device__ __forceinline__ int block(int first, int col) const {
+    if constexpr (kFormat == ExpertFormat::bnb4) return decoder_.block({0, first}, col);
+    return first + (decoder_.block({0, 0}, 2 * col) >> 1);
   }
 
-  __device__ __forceinline__ void fetch(int slot, int k) {
-    if (k >= end_) return;
+  /// Scales are read only one step ahead, so they must come from the L2 cache.
+  __device__ __forceinline__ void prefetch_scales(int row) const {
+    constexpr int kSector = 32;
+    const int size = op_.b.has_byte_scales ? 1 : 4, first = first_block(row);
+    const int last = block(first, op_.size_k - 1) * size;
+#pragma unroll 1
+    for (int byte = block(first, 0) * size; byte < last + kSector; byte += kSector)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(expert_.scales + min(byte, last)));
+  }
+
+  __device__ __forceinline__ void fetch_scales(int first) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      scales_[i] = decoder_.template stored_scale<kFormat>(expert_, block(blocks_[i], own_col(first)));
+  }
+
+  __device__ __forceinline__ void fetch_weights(int stage, int first) const {
+    if (first + split_k_ >= op_.size_k) return;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      pieces_[slot][i] =
-          stream_ahead(reinterpret_cast<const Pairs*>(expert_.values) + (rows_[i] + own_col(k) / kPieceK));
-      scales_[slot][i] = decoder_.template stored_scale<kFormat>(expert_, block(i, own_col(k)));
+      copy_ahead(memory_.stages[stage].pieces[warp_][i][threadIdx.x % kWarp],
+                 reinterpret_cast<const Pairs*>(expert_.values) + (rows_[i] + own_col(first) / kPieceK));
     }
   }
 
-  template <int kTiles>
-  __device__ __forceinline__ void multiply(Floats<4> (&acc)[2][kTiles], int slot, Pairs (&x)[kChunks][kTiles], int k) {
-    typename ExpertDecoder<T>::Scale scales[4];
+  /// Rows that the pass lacks are never written, and their sums never read.
+  __device__ __forceinline__ void find_inputs(const RowTile& rows) {
+    const int room = staged_rows(kChunks, op_.split_bits);
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      scales[i] = decoder_.template scale<kFormat>(scales_[slot][i], expert_, block(i, own_col(k)));
+    for (int i = 0; i < 2; ++i) {
+      const int chunk = threadIdx.x + i * kThreads, place = chunk / (4 * kChunks), row = place & (room - 1);
+      inputs_[i] = row < rows.rows() ? op_.a.find(op_.order, rows.begin + row) : nullptr;
+      input_cols_[i] = (place >> (__ffs(room) - 1)) * kSliceK + chunk % (4 * kChunks) * 8;
+    }
+  }
+
+  /// Ends the stage's group of copies.
+  __device__ __forceinline__ void fetch_inputs(int stage, int first) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int col = first + input_cols_[i];
+      if (inputs_[i] == nullptr || first >= op_.size_k) continue;
+      copy_async(memory_.stages[stage].inputs[swizzled(threadIdx.x + i * kThreads)],
+                 inputs_[i] + min(col, op_.size_k - 8), col < op_.size_k);
+    }
+    commit_copies();
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void multiply(Floats<4> (&acc)[2][kTiles], const Stage& stage, int first) {
+    typename ExpertDecoder<T>::Scale scales[4];
+    Pairs pieces[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      scales[i] = decoder_.template scale<kFormat>(scales_[i], expert_, block(blocks_[i], own_col(first)));
+      pieces[i] = stage.pieces[warp_][i][threadIdx.x % kWarp];
+    }
+    fetch_scales(first + step_k_);
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
+      Pairs x[kTiles];
+#pragma unroll
+      for (int n = 0; n < kTiles; ++n) {
+        x[n] = stage.inputs[swizzled(own_input_ + chunk) + n * kWarp * kChunks];
+        if (kIsRaw) x[n] = RawMxfp4::reordered(x[n]);
+      }
       const auto weights = [&](int i) {
-        const uint32_t* words = &pieces_[slot][i][chunk * kWords];
+        const uint32_t* words = &pieces[i][chunk * kWords];
         return kIsRaw ? RawMxfp4::decode(*words, scales[i].factor)
                       : decoder_.template decode<kFormat>(words, scales[i]);
       };
@@ -171,8 +236,7 @@ class WarpGemv {
       for (int m = 0; m < 2; ++m) {
         const Pairs upper = weights(2 * m), lower = weights(2 * m + 1);
 #pragma unroll
-        for (int n = 0; n < kTiles; ++n)
-          mma<T>(acc[m][n], upper, lower, kIsRaw ? RawMxfp4::reordered(x[chunk][n]) : x[chunk][n]);
+        for (int n = 0; n < kTiles; ++n) mma<T>(acc[m][n], upper, lower, x[n]);
       }
     }
   }
@@ -180,21 +244,25 @@ class WarpGemv {
   const Gemv<T>& op_;
   const ExpertDecoder<T> decoder_;
   const ExpertBytes expert_;
-  const int g_ = threadIdx.x % kWarp / 4, t_ = threadIdx.x % 4;
-  int begin_, end_;
+  Memory& memory_;
+  const int warp_ = threadIdx.x / kWarp, g_ = threadIdx.x % kWarp / 4, t_ = threadIdx.x % 4;
+  const int step_k_ = kSliceK << op_.split_bits, split_k_ = kSliceK * op_.own_split();
+  const unsigned own_input_ =
+      (op_.own_split() * (Stage::kInputChunks >> op_.split_bits) + threadIdx.x % kWarp * kChunks) % Stage::kInputChunks;
   unsigned rows_[4];  // Rows g, g + 8, g + 16 and g + 24, in pieces.
   int blocks_[4];
-  Pairs pieces_[kDepth][4];
-  uint32_t scales_[kDepth][4];
+  uint32_t scales_[4];
+  const T* inputs_[2];  // The rows of the chunks that this thread stages.
+  int input_cols_[2];
 };
 
 /// Adds up the splits of the warp's tile. Its warps take input rows in turn, and a lane has one weight row.
 template <class T>
-__device__ __forceinline__ void finish(const Gemv<T>& op, const RowTile& rows, int tile, const Partials& partials) {
+__device__ __forceinline__ void finish(const Gemv<T>& op, const RowTile& rows, int tile, float bias,
+                                       const Partials& partials) {
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, split = op.own_split();
   const int n = op.weight_row(tile, lane);
   const int col = op.gated() ? tile * (kWeightRows / 2) + lane : tile * kWeightRows + lane;
-  const float bias = op.bias ? static_cast<float>(op.bias[rows.expert][n]) : 0;
   for (int i = split; i < rows.rows(); i += op.splits()) {
     const int row = rows.begin + i;
     const float weight = op.gated() ? op.order.weight(row) : 1;
@@ -214,25 +282,34 @@ __device__ __forceinline__ void finish(const Gemv<T>& op, const RowTile& rows, i
 }
 
 template <class T, ExpertFormat kFormat>
-__global__ void __launch_bounds__(kWarps* kWarp, kFormat == ExpertFormat::dense ? 4 : 3)
-    grouped_gemv(const __grid_constant__ Gemv<T> op) {
+__global__ void __launch_bounds__(kThreads, 4) grouped_gemv(const __grid_constant__ Gemv<T> op) {
   if (!kIsCompiled<T>) return;
-  __shared__ Partials partials;
+  __shared__ Memory memory;
   const int group = blockIdx.y, warp = threadIdx.x / kWarp, tile = (blockIdx.x * kWarps + warp) >> op.split_bits;
   if (!op.order_is_ready) pdl_wait();
   const Permutation& order = op.order;
   const RowTile all = order.offsets == nullptr ? RowTile{order.expert_of(group), group, group + 1}
                                                : RowTile{group, order.offsets[group], order.offsets[group + 1]};
   if (all.expert < 0 || all.rows() == 0) return pdl_wait();
-  for (int first = all.begin; first < all.end; first += kPassRows) {
-    const RowTile rows{all.expert, first, min(first + kPassRows, all.end)};
-    WarpGemv<T, kFormat> gemv(op, all.expert, tile, op.own_split());
-    gemv.start();
-    first == all.begin ? pdl_wait() : __syncthreads();
-    rows.rows() <= 8 ? gemv.template run<1>(rows, partials) : gemv.template run<2>(rows, partials);
-    __syncthreads();
-    finish(op, rows, tile, partials);
+  const int pass_rows = min(staged_rows(kPieceChunks<kFormat>, op.split_bits), int{kPassRows});
+  for (int first = all.begin; first < all.end; first += pass_rows) {
+    const RowTile rows{all.expert, first, min(first + pass_rows, all.end)};
+    if (first > all.begin) __syncthreads();
+    WarpGemv<T, kFormat> gemv(op, all.expert, tile, memory);
+    if (first == all.begin) pdl_wait();
+    const T bias = op.bias ? op.bias[all.expert][op.weight_row(tile, threadIdx.x % kWarp)] : T{};
+    rows.rows() <= 8 ? gemv.template run<1>(rows) : gemv.template run<2>(rows);
+    finish(op, rows, tile, bias, memory.partials);
   }
+}
+
+/// Enough warps for several waves, so that the last one's idle SMs matter little. But a split costs no further pass.
+int split_bits_for(const Target& target, const Permutation& order, int64_t tiles, int piece_chunks) {
+  const int64_t wanted = 64 * int64_t{target.processors}, warps = tiles * std::min(order.count, order.experts);
+  const int most_rows = order.offsets == nullptr ? 1 : std::min(order.count / order.top_k, kPassRows);
+  int bits = warps >= wanted ? 0 : 2 * warps >= wanted ? 1 : 2;
+  while (staged_rows(piece_chunks, bits) < most_rows) --bits;
+  return bits;
 }
 
 }  // namespace
@@ -240,16 +317,15 @@ __global__ void __launch_bounds__(kWarps* kWarp, kFormat == ExpertFormat::dense 
 void run_gemv(const Context& context, const GroupedGemm& op, const GroupedGlu* epilogue) {
   const Permutation& order = op.order;
   const int64_t tiles = ceil_div(op.n(), kWeightRows);
-  // Enough warps for several waves, so that the last one's idle SMs matter little.
-  const int64_t wanted = 64 * int64_t{context.target.processors}, warps = tiles * std::min(order.count, order.experts);
-  const int split_bits = warps >= wanted ? 0 : 2 * warps >= wanted ? 1 : 2;
   const unsigned groups = order.offsets == nullptr ? order.count : order.experts;
-  const Grid grid{{blocks_for(tiles << split_bits, kWarps), groups}, kWarps * kWarp};
   with_16_bits(op.a.tensor.dtype, [&]<class T>() {
-    Gemv<T> gemv{GroupedArguments<T>(op), epilogue != nullptr ? epilogue->formula : GluFormula{}, split_bits,
-                 op.order_is_ready};
-    if (epilogue != nullptr) gemv.out = epilogue->hidden;
-    const auto start = [&]<ExpertFormat kFormat>() { launch(context, grouped_gemv<T, kFormat>, grid, gemv); };
+    const auto start = [&]<ExpertFormat kFormat>() {
+      const int split_bits = split_bits_for(context.target, order, tiles, kPieceChunks<kFormat>);
+      Gemv<T> gemv{GroupedArguments<T>(op), epilogue != nullptr ? epilogue->formula : GluFormula{}, split_bits,
+                   op.order_is_ready};
+      if (epilogue != nullptr) gemv.out = epilogue->hidden;
+      launch(context, grouped_gemv<T, kFormat>, {{blocks_for(tiles << split_bits, kWarps), groups}, kThreads}, gemv);
+    };
     if (op.b.format == ExpertFormat::dense) return start.template operator()<ExpertFormat::dense>();
     with_quantized_format(op.b.format, start);
   });

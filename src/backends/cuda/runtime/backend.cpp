@@ -8,6 +8,7 @@
 #include "backends/cuda/runtime/address_range.h"
 #include "backends/cuda/runtime/collectives.h"
 #include "backends/cuda/runtime/compatibility.h"
+#include "backends/cuda/runtime/pinned.h"
 #include "backends/cuda/runtime/transfers.h"
 
 namespace onefit::cuda {
@@ -136,12 +137,7 @@ class CudaBackend final : public Backend {
 
   HostMemory host_memory(int64_t bytes) override {
     const Current current(context_);
-    void* memory = nullptr;
-    const cudaError_t status = cudaHostAlloc(&memory, bytes, cudaHostAllocMapped);
-    cudaGetLastError();  // or the next launch would report it
-    require(status == cudaSuccess, "Cannot pin ", format_bytes(bytes), " of host memory: ", cudaGetErrorString(status),
-            ".");
-    return {static_cast<std::byte*>(memory), [this](std::byte* taken) { quietly([&] { cudaFreeHost(taken); }); }};
+    return {allocate_pinned(bytes), [this, bytes](std::byte* taken) { quietly([&] { free_pinned(taken, bytes); }); }};
   }
 
   std::future<void> fence() override {
