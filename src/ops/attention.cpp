@@ -28,10 +28,12 @@ int64_t scheduler_bytes(const SequenceLimits& limits, const Heads& heads) {
   return round_up((limits.rows / 16 + 2 * limits.sequences) * heads.group() * kWorkTileBytes, 256);
 }
 
+/// In the FLOPs of a GEMM that takes as long: the softmax adds to each key, and a tile's start and end count as keys.
 Cost forward_cost(const Tensor& q, const SequenceLimits& limits, const Heads& heads) {
+  constexpr int64_t kFixedKeys = 512;
   const int64_t keys = heads.window > 0 ? std::min<int64_t>(limits.length, int64_t{2} * heads.window) : limits.length;
   return {.bytes = 4 * q.bytes(),
-          .flops = 3 * static_cast<double>(q.count()) * static_cast<double>(keys),
+          .flops = 2.4 * static_cast<double>(q.count()) * static_cast<double>(keys + kFixedKeys),
           .dtype = q.dtype};
 }
 

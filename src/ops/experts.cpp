@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "ops/expert_formulas.h"
 #include "ops/experts_workspace.h"
@@ -83,13 +84,15 @@ bool valid_gradients(const ExpertGradients& gradients, const ExpertLinear& linea
 Cost cost_of(const Experts& op, const ExpertLinear& linear, const Target& target) {
   const ExpertMatrices& m = linear.weight;
   const int64_t rows = op.choices.count();
-  const int64_t used = std::min(rows, m.experts());
+  const auto experts = static_cast<double>(m.experts());
+  const double unchosen = std::max(0.0, 1 - static_cast<double>(op.choices.cols) / experts);
+  const int64_t used = std::llround(experts * (1 - std::pow(unchosen, op.in.rows)));
   const int64_t element = size_of(op.in.dtype);
   int64_t weights = (m.values.bytes() + m.scales.bytes() + linear.lora.a.bytes() + linear.lora.b.bytes()) / m.experts();
-  if (m.format != ExpertFormat::dense && select_kernel(op, target) == ExpertKernel::sm90a)
-    weights += 2 * m.rows * m.cols * element;
+  const ExpertKernel kernel = select_kernel(op, target);
+  if (m.format != ExpertFormat::dense && kernel == ExpertKernel::sm90a) weights += 2 * m.rows * m.cols * element;
   // An expert's last tile is half empty, on average.
-  const int64_t padded = rows + (target.is_gpu() ? 32 * used : 0);
+  const int64_t padded = rows + (target.is_gpu() && kernel != ExpertKernel::gemv ? 32 * used : 0);
   return {.bytes = used * weights + 2 * rows * (m.rows + m.cols) * element,
           .flops = 2 * static_cast<double>(padded) * static_cast<double>(m.rows * m.cols),
           .dtype = op.in.dtype};

@@ -42,14 +42,16 @@ bool rotates_whole_heads(const Rope& op) {
   return !op.cache && 2 * op.frequencies.cols == op.heads.dim && op.positions.cols == 1;
 }
 
-/// Up to heads of 128, the backward pass has no registers to spare for the slope of a score cap.
+/// Up to heads of 128, the backward pass has no registers to spare for the slope of a score cap. Only that pass pads.
 template <class AnyAttention>
-AttentionKernel select_attention(const AnyAttention& op, const Target& target, KernelBuild build, bool is_aligned) {
+AttentionKernel select_attention(const AnyAttention& op, const Target& target, KernelBuild build, bool is_aligned,
+                                 bool is_backward = false) {
   const Heads& heads = op.heads;
   if (!has_flash_attention(op.q.dtype, heads) || !is_aligned || !in_packs(heads.dim, op.out, op.q))
     return AttentionKernel::generic;
   const bool takes_size = heads.dim == 256 || ((heads.dim == 64 || heads.dim == 128) && heads.score_cap == 0);
-  const bool suits = has_sm90a(target, build) && op.q.dtype == DType::bf16 && takes_size && !op.lookahead;
+  const bool pads = is_backward && heads.dim > 64 && heads.dim <= 96 && heads.score_cap == 0;
+  const bool suits = has_sm90a(target, build) && op.q.dtype == DType::bf16 && (pads || (takes_size && !op.lookahead));
   return suits ? AttentionKernel::sm90a : AttentionKernel::flash;
 }
 
@@ -202,7 +204,7 @@ AttentionKernel select_kernel(const Attention& op, const Target& target, KernelB
 AttentionKernel select_kernel(const AttentionBackward& op, const Target& target, KernelBuild build) {
   const Attention& forward = op.forward;
   return select_attention(forward, target, build,
-                          in_packs(forward.heads.dim, forward.k, forward.v, op.d_q, op.d_k, op.d_v, op.d_out));
+                          in_packs(forward.heads.dim, forward.k, forward.v, op.d_q, op.d_k, op.d_v, op.d_out), true);
 }
 
 AttentionKernel select_kernel(const PagedPrefill& op, const Target& target, KernelBuild build) {

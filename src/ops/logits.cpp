@@ -63,7 +63,7 @@ OpInfo op_info(const Sample& op, const Target& target) {
       indexes(op.tokens, op.logits.rows) && is_dense(op.samplers, DType::i32, op.logits.rows, kWords<Sampler>);
   return {valid,
           target.is_gpu() ? op.logits.rows * (kSampleSplits + 1) * 8 : target.processors * op.logits.cols * kFloat,
-          kLaunchOnly};
+          {3 * op.logits.bytes()}};
 }
 
 }  // namespace onefit

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "backends/dry/timing.h"
 #include "ops/ops.h"
 
 namespace onefit {
 namespace {
 
-// What an op takes beyond its work: to start, to fill the card and to drain it.
 constexpr double kLaunchSeconds = 6e-6;
 constexpr double kGraphLaunchSeconds = 3e-6;
 
@@ -46,17 +46,13 @@ void DryBackend::run(const Op& op, std::span<std::byte> workspace) {
       collective != nullptr && collective->process_group == ProcessGroup::tensor_parallel) {
     seconds_ += static_cast<double>(collective->data.bytes()) / speeds_.link_bytes;
   }
-  const Cost cost = info_of(op, target_).cost;
   if (const auto* experts = std::get_if<Experts>(&op); experts != nullptr) {
     const ExpertMatrices& weight = experts->down.weight;
     const double missed = 1 - static_cast<double>(weight.cached.values.rows) / static_cast<double>(weight.experts());
-    if (weight.values.data >= host_address()) seconds_ += missed * static_cast<double>(cost.bytes) / speeds_.link_bytes;
+    if (weight.values.data >= host_address())
+      seconds_ += missed * static_cast<double>(info_of(op, target_).cost.bytes) / speeds_.link_bytes;
   }
-  const double computing = cost.flops / (is_half_precision(cost.dtype) ? speeds_.tensor_flops : speeds_.f32_flops);
-  const double moving = static_cast<double>(cost.bytes) / speeds_.bytes;
-  // A GPU hides most of the shorter behind the longer; BLAS packs its operands first.
-  seconds_ +=
-      launch_seconds_ + std::max(computing, moving) + (target_.is_gpu() ? 0.3 : 1) * std::min(computing, moving);
+  seconds_ += op_seconds(op, target_, speeds_, launch_seconds_);
 }
 
 void DryBackend::replay(int64_t /*key*/, const std::function<void()>& ops) {

@@ -180,6 +180,11 @@ class AttentionTest : public OpTest {
     return is_hopper && has_size ? AttentionKernel::sm90a : AttentionKernel::flash;
   }
 
+  AttentionKernel expected_backward_kernel(const Heads& heads, bool has_spans) {
+    const bool is_padded = heads.dim >= 72 && heads.dim <= 96 && heads.score_cap == 0;
+    return is_padded ? expected_kernel({heads.query, heads.kv, 128}, true) : expected_kernel(heads, !has_spans);
+  }
+
   double relative_error(const Tensor& actual, const Table& expected) {
     const Table found = get(actual);
     double errors = 0;
@@ -293,7 +298,7 @@ void AttentionTest::compare_packed(const Shape& shape, const Packing& packing) {
                              op};
   if (sinks) backward.d_sinks = put({1, heads.query}, DType::f32);
   EXPECT_EQ(select_kernel(op, device().target()), expected_kernel(heads, !has_spans));
-  EXPECT_EQ(select_kernel(backward, device().target()), expected_kernel(heads, !has_spans));
+  EXPECT_EQ(select_kernel(backward, device().target()), expected_backward_kernel(heads, has_spans));
   run(op);
   run(backward);
   const double of_fp32 = dtype() == DType::f32 ? 1 : 400;
@@ -471,6 +476,8 @@ TEST_P(AttentionTest, LongSequences) {
   for (const Heads& heads :
        {Heads{5, 1, 64}, {1, 1, 64, 300, 0.4F}, {2, 1, 128, 0, 0.3F}, {2, 1, 128, 260}, {2, 1, 256, 400}})
     compare_packed({heads}, packing);
+  compare_packed({{2, 1, 96}}, packing);
+  compare_packed({{2, 2, 72}}, {{0, 600, 790}, {-1, -1}, true});
 }
 
 TEST_P(AttentionTest, PrefillReadsPages) {

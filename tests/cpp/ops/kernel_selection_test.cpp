@@ -155,8 +155,7 @@ TEST(KernelSelection, Attention) {
         {{32, 8, 128, 4096}, DType::bf16, sm90a, flash},
         {{.query = 8, .kv = 4, .dim = 256, .score_cap = 50}, DType::bf16, sm90a, flash},
         {{.query = 32, .kv = 16, .dim = 128, .score_cap = 50}, DType::bf16, flash, flash},
-        {{32, 32, 96}, DType::bf16, flash, flash},
-        {{71, 1, 72}, DType::bf16, flash, flash},
+        {{71, 1, 112}, DType::bf16, flash, flash},
         {{32, 4, 512}, DType::bf16, flash, flash},
         {{32, 8, 128}, DType::f16, flash, flash},
         {{32, 32, 100}, DType::bf16, generic, generic},
@@ -175,6 +174,12 @@ TEST(KernelSelection, Attention) {
     expect_all(elsewhere, dtype == DType::bf16 ? kA100 : kT4, {});
     EXPECT_EQ(select_kernel(decoding), elsewhere);
     EXPECT_EQ(has_flash_attention(dtype, heads), elsewhere == flash);
+  }
+  for (const int dim : {72, 80, 96}) {
+    const Attention padded = attention({16, 16, dim});
+    EXPECT_EQ(select_kernel(padded, kH100), flash);
+    EXPECT_EQ(select_kernel(backward(padded), kH100), sm90a);
+    EXPECT_EQ(select_kernel(backward(padded), kA100), flash);
   }
   Attention shifted = attention({14, 2, 64});
   shifted.q = misaligned(shifted.q);

@@ -140,7 +140,8 @@ struct BlockWork : BackwardWork {
                                        const Behind& behind) const {
     constexpr int kCols = sizeof(Strip) / sizeof(float) * 2;
     const int lead = tile.lead + query - key, end = tile.count - query, window = op.division.segments.window;
-    if (lead >= 15 && lead + kCols <= window && end >= kCols && key + 16 <= keys) return;
+    const bool is_whole = lead + kCols <= window && end >= kCols && key + 16 <= keys;
+    if (is_whole && (lead >= 15 || lead + behind(key + 15) >= 15)) return;
     mask(strip, 0, [&](int row) -> Interval {
       if (key + row >= keys) return {0, -1};
       return {row - lead - behind(key + row), min(end, row - lead + window) - 1};

@@ -1,4 +1,5 @@
 // Flash attention's backward pass on Hopper, for heads of 64, 128 and 256. Keys are rows here, and queries are columns.
+// Heads of 72 to 96, as vision towers have them, are padded with zeros as they load, and may have non-causal spans.
 //
 // Two warpgroups compute dK and dV. Up to heads of 128 each has 64 keys of its own, and they never wait for each other:
 // one has the tensor cores while the other does its softmax. With 256, one accumulator fills the registers, so the
@@ -15,6 +16,8 @@ constexpr int kBlocks = kQueries / kQueryBlock;
 constexpr int kThreads = 4 * kWarpgroupThreads;
 
 using Scores = Accumulator<kQueries>;
+
+constexpr int kPaddedDim = 96;
 
 struct Inputs {
   CUtensorMap q, k, v, d_out;
@@ -50,7 +53,7 @@ struct Fragments {
 /// dK or dV. One wgmma may not have more registers than the kernel starts with, so it is in parts.
 template <int kDim>
 struct KeyGradient {
-  static constexpr int kCols = std::min(kDim, 128), kParts = kDim / kCols;
+  static constexpr int kCols = kDim == 64 ? 64 : 128, kParts = (kDim + kCols - 1) / kCols;
   Accumulator<kCols> parts[kParts] = {};
 
   /// Starts += a · b, whose panels lie side by side.
@@ -74,8 +77,8 @@ struct KeyGradient {
 template <int kDim>
 class Block {
  public:
-  static constexpr int kAcross = kDim / kPanelCols, kHalves = kDim == 256 ? 1 : 2;
-  static constexpr int kStages = kDim == 64 ? 5 : kDim == 128 ? 3 : 2;
+  static constexpr int kAcross = (kDim + kPanelCols - 1) / kPanelCols, kHalves = kDim == 256 ? 1 : 2;
+  static constexpr int kStages = kDim == 64 ? 5 : kDim == 256 ? 2 : 3;
   static constexpr int kKeyRegisters = kDim == 64 ? 192 : 208;
   static constexpr int kProducerRegisters = 24;
   static constexpr int kQueryRegisters = 512 - 2 * kKeyRegisters - kProducerRegisters;
@@ -93,6 +96,7 @@ class Block {
     // What the producer loaded. dQ may still need it when the stage's next queries come, so there are two of each.
     QueryRange tiles[kStages][2];
     int heads[kStages][2];
+    int behind[kHalves * kPanelCols];  // See `Segments`.
     Mbarrier has_keys;
     Mbarrier has_queries[kStages], queries_are_free[kStages];
     Mbarrier has_probabilities[kStages], has_scores[kStages], scores_are_free[kStages];
@@ -131,6 +135,11 @@ class Block {
   /// first, and dS takes its place.
   __device__ __forceinline__ void compute_dk_dv(int half) const {
     const int key = half * kPanelCols + first_warp_row();
+    if constexpr (kDim == kPaddedDim) {
+      if (const int own = key + threadIdx.x % kWarp; own < min(key + 16, work_.keys))
+        shared_.behind[own] = op_.division.segments.behind(work_.key_row + own, work_.segment);
+      __syncwarp();
+    }
     shared_.has_keys.wait(0);
     const Operand k(shared_.k[half]), v(shared_.v[half]);
     KeyGradient<kDim> d_k, d_v;
@@ -254,9 +263,11 @@ class Block {
         wgmma_commit();
         wgmma_wait(part);
         if (across == kAcross - 1) shared_.scores_are_free[ring.stage].warp_arrives();
+        const int cols = kDim == kPaddedDim ? 16 * op_.slices : kDim;
+        if (kDim == kPaddedDim && across * kPanelCols + first_warp_row() >= cols) continue;
         float* to = first + across * kPanelCols * kQueryBlock;
 #pragma unroll
-        for (int block = 0; block < kBlocks; ++block, to += op_.heads.query * kDim * kQueryBlock) {
+        for (int block = 0; block < kBlocks; ++block, to += op_.heads.query * cols * kQueryBlock) {
           if (block * kQueryBlock < tile.count) Backward::add_to_slice(to, load_raw<4>(&part[4 * block]));
         }
       }
@@ -294,8 +305,13 @@ class Block {
   __device__ __forceinline__ static void load(Rows& to, const CUtensorMap& matrix, int row, int head,
                                               Mbarrier& barrier) {
 #pragma unroll
-    for (int across = 0; across < kAcross; ++across)
-      to[across].tma_load(matrix, row, head * kDim + across * kPanelCols, barrier);
+    for (int across = 0; across < kAcross; ++across) {
+      if constexpr (kDim == kPaddedDim) {
+        to[across].tma_load_rows(0, matrix, head, row, across * kPanelCols, barrier);
+      } else {
+        to[across].tma_load(matrix, row, head * kDim + across * kPanelCols, barrier);
+      }
+    }
   }
 
   __device__ int steps() const { return uniform(work_.query_tiles * (work_.end_head - work_.first_head)); }
@@ -309,7 +325,7 @@ class Block {
   __device__ __forceinline__ void to_probabilities(Scores& scores, const ColumnStats& lse, const QueryRange& tile,
                                                    int key) const {
     for_elements(scores, [&](float& score, int i) { score = fast_exp2(score * op_.scale.exponent - lse[i]); });
-    work_.hide(op_, scores, key, tile, 0, [](int) { return 0; });
+    work_.hide(op_, scores, key, tile, 0, [this](int own) { return kDim == kPaddedDim ? shared_.behind[own] : 0; });
   }
 
   /// dS from dP, and from P as `rounded_p(step)` gives it.
@@ -387,9 +403,14 @@ template <int kDim>
 void launch_backward(const Context& context, const AttentionBackward& op) {
   const Attention& forward = op.forward;
   const Backward backward(context, op, Block<kDim>::kHalves * kPanelCols, kQueries);
+  const auto map = [dim = int64_t{forward.heads.dim}](const Tensor& t) {
+    if (kDim != kPaddedDim) return tensor_map(t);
+    return encode_tensor_map<3>(t.data, {dim, t.rows, t.cols / dim},
+                                {t.stride * size_of(t.dtype), dim * size_of(t.dtype)}, kPanelCols);
+  };
   launch(context, attention_backward<kDim>,
          {backward.blocks(), kThreads, sizeof(typename Block<kDim>::Shared) + sizeof(BlockWork)},
-         Inputs{tensor_map(forward.q), tensor_map(forward.k), tensor_map(forward.v), tensor_map(op.d_out)}, backward);
+         Inputs{map(forward.q), map(forward.k), map(forward.v), map(op.d_out)}, backward);
   backward.finish(context, op);
 }
 
@@ -397,7 +418,11 @@ void launch_backward(const Context& context, const AttentionBackward& op) {
 
 void run_sm90a(const Context& context, const AttentionBackward& op) {
   const int dim = op.forward.heads.dim;
-  (dim == 64 ? launch_backward<64> : dim == 128 ? launch_backward<128> : launch_backward<256>)(context, op);
+  const auto launcher = dim == 64           ? launch_backward<64>
+                        : dim <= kPaddedDim ? launch_backward<kPaddedDim>
+                        : dim == 128        ? launch_backward<128>
+                                            : launch_backward<256>;
+  launcher(context, op);
 }
 
 }  // namespace onefit::cuda

@@ -16,7 +16,7 @@ constexpr int kWarps = 4;
 constexpr int kWeightRows = 32;
 constexpr int kPassRows = 16;
 constexpr int kThreads = kWarps * kWarp;
-constexpr int kStages = kCapability >= 80 ? 4 : 2;
+constexpr int kStages = kCapability >= 80 ? 3 : 2;
 
 /// A piece is a lane's 16 bytes of a row of weights, and a slice is the pieces of four lanes. A chunk is eight numbers.
 template <ExpertFormat kFormat>
@@ -303,9 +303,12 @@ __global__ void __launch_bounds__(kThreads, 4) grouped_gemv(const __grid_constan
   }
 }
 
-/// Enough warps for several waves, so that the last one's idle SMs matter little. But a split costs no further pass.
+/// For 16-bit weights, enough warps for several waves, so that the last one's idle SMs matter little. Codes are bound
+/// by instructions, to which each warp's start adds, so they get only enough to fill the card. No split costs a further
+/// pass.
 int split_bits_for(const Target& target, const Permutation& order, int64_t tiles, int piece_chunks) {
-  const int64_t wanted = 64 * int64_t{target.processors}, warps = tiles * std::min(order.count, order.experts);
+  const int64_t wanted = (piece_chunks == 1 ? 64 : 10) * int64_t{target.processors},
+                warps = tiles * std::min(order.count, order.experts);
   const int most_rows = order.offsets == nullptr ? 1 : std::min(order.count / order.top_k, kPassRows);
   int bits = warps >= wanted ? 0 : 2 * warps >= wanted ? 1 : 2;
   while (staged_rows(piece_chunks, bits) < most_rows) --bits;
