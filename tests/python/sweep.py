@@ -168,9 +168,13 @@ class Trial:
             model = transformers.AutoModelForCausalLM.from_config(self.config, dtype=torch.bfloat16)
         tiny.randomise(model, self.job.seed, calm=True)
         for name, weight in model.named_parameters():
-            # Sharp attention would magnify FP8's rounding until the tolerance meant nothing.
+            # Sharp attention would magnify FP8's rounding until the tolerance meant nothing. So would DeltaNet with
+            # routers, unless their branches are as small as the embedding.
             if self.job.weights == "fp8" and name.endswith("q_proj.weight"):
                 weight.data *= 0.5
+            ends_branch = name.removesuffix(".weight").endswith(("o_proj", "out_proj", "down_proj"))
+            if self.job.weights == "fp8" and ends_branch and self.config.model_type == "qwen3_5_moe_text":
+                weight.data *= 0.04
         if "gemma" in self.config.model_type:  # Its scaled, tied embedding would predict each token again.
             model.get_input_embeddings().weight.data *= 0.3
         model.save_pretrained(self.folder / "model")

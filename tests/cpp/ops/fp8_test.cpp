@@ -53,7 +53,7 @@ struct Stack {
 class Fp8Test : public OpTest {
  protected:
   /// Whether this setting has the GEMMs.
-  static bool multiplies() { return !GetParam().gpu || is_half_precision(dtype()); }
+  bool multiplies() { return !GetParam().gpu || (is_half_precision(dtype()) && device().target().sm >= 80); }
 
   /// Whether it has Hopper's, on a card with so many SMs that only large shapes reach the persistent one.
   bool needs_large_shapes() { return dtype() == DType::bf16 && device().target().processors > 16; }

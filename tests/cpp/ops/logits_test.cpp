@@ -121,17 +121,28 @@ TEST_P(OpTest, DivergenceAndItsGradient) {
       run(ScoreDivergence{scores, logits, teacher, records(weights), vocabulary, 0.7F, 0, beta});
 
       Table gradient(2, cols);
+      Table sizes(2, cols);  // of the terms that cancel in it
       for (int row = 0; const TokenScore& score : read<TokenScore>(scores)) {
         const std::vector<double> p = softmax(x, row, vocabulary, 0.7);
-        const auto [loss, d_p] = divergence_of(p, softmax(y, row, vocabulary, 0.7), beta);
+        const std::vector<double> q = softmax(y, row, vocabulary, 0.7);
+        const auto [loss, d_p] = divergence_of(p, q, beta);
         EXPECT_NEAR(score.logprob, -loss, 1e-5 * (1 + loss));
         EXPECT_NEAR(score.entropy, entropy_of(p), 2e-5);
         const double mean = std::inner_product(p.begin(), p.end(), d_p.begin(), 0.0);
-        for (int i = 0; i < vocabulary; ++i) gradient(row, i) = weights[row] / 0.7 * p[i] * (d_p[i] - mean);
+        for (int i = 0; i < vocabulary; ++i) {
+          gradient(row, i) = weights[row] / 0.7 * p[i] * (d_p[i] - mean);
+          sizes(row, i) = std::abs(weights[row]) / 0.7 * (p[i] + q[i]) + std::abs(gradient(row, i));
+        }
         ++row;
       }
-      const double slack = dtype() == DType::f32 ? 16 : 4;  // `d_p - mean` cancels, which shows in fp32
-      EXPECT_TRUE(matches(logits, gradient, slack)) << vocabulary << " tokens, beta " << beta;
+      SCOPED_TRACE(concat(vocabulary, " tokens, beta ", beta));
+      if (dtype() != DType::f32) {
+        EXPECT_TRUE(matches(logits, gradient, 4));
+        continue;
+      }
+      const Table found = get(logits);
+      for (size_t i = 0; i < found.values.size(); ++i)
+        ASSERT_NEAR(found.values[i], gradient.values[i], 4e-5 * sizes.values[i]) << i;
     }
   }
 }

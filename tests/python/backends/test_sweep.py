@@ -16,11 +16,8 @@ import torch
 from sweep import Job
 
 ON_GPU = os.environ.get("ONEFIT_TEST_DEVICE", "cpu").startswith("cuda")
-SEEDS = range(
-    *map(
-        int, os.environ.get("ONEFIT_SWEEP", f"0:{len(sweep.SHAPES) * (len(sweep.METHODS) if ON_GPU else 1)}").split(":")
-    )
-)
+TURNS = 3 if ON_GPU else 1  # Each shape has another method in each.
+SEEDS = range(*map(int, os.environ.get("ONEFIT_SWEEP", f"0:{len(sweep.SHAPES) * TURNS}").split(":")))
 
 # Attention over a few short rows, and over very ragged ones. Grouped four bits in each kernel of decoding.
 FIXED_JOBS = [

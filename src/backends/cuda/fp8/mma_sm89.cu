@@ -213,6 +213,7 @@ void launch_mma(const Context& context, const Fp8Gemm& gemm) {
 }  // namespace
 
 void run_mma(const Context& context, const Fp8Gemm& gemm) {
+  expect(gemm.in.dtype != DType::e4m3 || context.build.capability >= 80, "a 16-bit input in the build for 7.5");
   with_16_bits(gemm.out.dtype, [&]<class T>() {
     (gemm.in.dtype == DType::e4m3 ? launch_mma<T, false> : launch_mma<T, true>)(context, gemm);
   });
