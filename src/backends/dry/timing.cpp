@@ -10,10 +10,6 @@
 namespace onefit {
 namespace {
 
-double knob(const char* n, double v) {
-  const char* e = getenv(n);
-  return e ? atof(e) : v;
-}
 struct Efficiency {
   double launches = 1;  ///< A kernel that merges its blocks' results counts for more than one.
   double of_flops = 1;
@@ -26,29 +22,44 @@ Efficiency efficiency_of(const AnyOp& /*op*/, const Target& /*target*/) {
 }
 
 Efficiency efficiency_of(const FusedLinear& op, const Target& /*target*/) {
-  if (op.quantized.empty()) return {.launches = op.in.rows <= kFusedRows ? knob("K1", 1) : knob("K2", 1.4)};
-  if (!fp8_slices(op).empty()) return {.launches = knob("K3", 1.6)};
-  return {.launches = op.in.rows <= kGemvRows ? knob("K4", 1.4) : knob("K5", 2.8),
-          .of_flops = knob("K6", 0.8),
-          .of_bytes = knob("K7", 0.85)};
+  if (op.quantized.empty()) return {.launches = op.in.rows <= kFusedRows ? 0.85 : 1.4};
+  if (!fp8_slices(op).empty()) return {.launches = 1.6};
+  if (op.in.rows <= kGemvRows) return {.launches = 1.4, .of_flops = 0.8, .of_bytes = 0.85};
+  const double filled = static_cast<double>(op.in.rows) / static_cast<double>(round_up(op.in.rows, kQuantizedPassRows));
+  return {.launches = 2.8, .of_flops = 0.8 * filled, .of_bytes = 0.85};
 }
 
 /// Its sums move from the tensor cores to fp32 after each group of columns.
-Efficiency efficiency_of(const Fp8MatMul& /*op*/, const Target& /*target*/) {
-  return {.launches = 2, .of_flops = knob("K8", 0.7)};
+Efficiency efficiency_of(const Fp8MatMul& /*op*/, const Target& /*target*/) { return {.launches = 2, .of_flops = 0.7}; }
+
+/// On Hopper `mma` has about two thirds of wgmma's speed.
+Efficiency efficiency_of(const Attention& op, const Target& target) {
+  return {.of_flops = target.sm == 90 && select_kernel(op, target) == AttentionKernel::flash ? 0.65 : 1};
 }
 
-Efficiency efficiency_of(const PagedAttention& /*op*/, const Target& /*target*/) { return {.launches = knob("K9", 2)}; }
+Efficiency efficiency_of(const GatedDeltaNet& op, const Target& /*target*/) {
+  return op.sequences.starts ? Efficiency{} : Efficiency{.launches = 2, .of_bytes = 0.85};
+}
+
+Efficiency efficiency_of(const PagedAttention& /*op*/, const Target& /*target*/) { return {.launches = 2}; }
 
 Efficiency efficiency_of(const FusedRouter& /*op*/, const Target& /*target*/) { return {.launches = 2}; }
 
-Efficiency efficiency_of(const Experts& op, const Target& target) {
-  if (select_kernel(op, target) != ExpertKernel::gemv) return {.launches = 4, .of_flops = knob("KA", 0.8)};
-  return {.launches = knob("KB", 3), .of_bytes = op.down.weight.format == ExpertFormat::dense ? 1 : knob("KC", 0.85)};
+/// On Hopper the portable kernel lacks wgmma and dequantises in its main loop. The other one waits for its panels.
+double grouped_share(const Experts& op, const Target& target) {
+  if (target.sm == 90 && select_kernel(op, target) != ExpertKernel::sm90a) return 0.25;
+  return op.down.weight.format == ExpertFormat::dense ? 0.8 : 0.64;
 }
 
-Efficiency efficiency_of(const ExpertsBackward& /*op*/, const Target& /*target*/) {
-  return {.launches = 6, .of_flops = knob("KD", 0.8)};
+Efficiency efficiency_of(const Experts& op, const Target& target) {
+  if (select_kernel(op, target) != ExpertKernel::gemv) return {.launches = 4, .of_flops = grouped_share(op, target)};
+  const ExpertFormat format = op.down.weight.format;
+  if (format == ExpertFormat::dense) return {.launches = 3};
+  return {.launches = 3, .of_bytes = format == ExpertFormat::fp8 ? 0.9 : format == ExpertFormat::bnb4 ? 0.55 : 0.75};
+}
+
+Efficiency efficiency_of(const ExpertsBackward& op, const Target& target) {
+  return {.launches = 6, .of_flops = grouped_share(op.forward, target)};
 }
 
 }  // namespace
