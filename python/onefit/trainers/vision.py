@@ -45,7 +45,7 @@ class TrainerVision:
 
     def request_images(self) -> RequestImages | None:
         """For the trainer's `llm`, once the engine has been given `core_options`."""
-        return self._processor and RequestImages(self._processor, self._args)
+        return RequestImages(self._processor, self._args) if self._processor else None
 
     def _keeps_tower(self) -> bool:
         """Whatever the data. Without the tower, a save would lose what has been learnt there."""
