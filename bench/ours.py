@@ -1,5 +1,6 @@
 """The benchmarks on onefit, through its public interface."""
 
+import dataclasses
 import multiprocessing
 import os
 import resource
@@ -58,9 +59,9 @@ def train(make: Any, config: Any, work: Sft | Grpo | LongTail, **arguments: Any)
         args = config(folder, max_steps=work.steps, save_strategy="no", logging_steps=1, **placement(work))
         with make(base_model(work), args=args, peft_config=adapter, callbacks=[clock], **arguments) as trainer:
             trainer.train()
-            last = trainer.state.log_history[work.steps - 1]
+            first = trainer.state.log_history[0]
             shown = ("loss", "grad_norm", "experts/max_load", "experts/idle")
-            figures = {name: last[name] for name in shown if name in last} | memory(trainer)
+            figures = {name: first[name] for name in shown if name in first} | memory(trainer)
             return clock, figures | {"estimate_s": trainer.plan.estimates["step_seconds"]}
 
 
@@ -84,6 +85,12 @@ def sft(work: Sft) -> Figures:
     }
     clock, figures = train(onefit.SFTTrainer, onefit.SFTConfig, work, train_dataset=rows, **options)
     return {"result": clock.median_tokens_per_second(work), "step_s": clock.median_seconds(), **figures}
+
+
+def portable_grad_norm(work: Sft) -> float:
+    """Of the first step, with none of Hopper's kernels. The process must not have opened the card yet."""
+    os.environ["ONEFIT_CUDA_SM"] = "80"
+    return sft(dataclasses.replace(work, steps=1))["grad_norm"]
 
 
 def train_online(work: Grpo | LongTail, reward: Any, sampling: dict[str, Any], **options: Any) -> tuple[Clock, Figures]:

@@ -12,6 +12,8 @@ from typing import Any
 from timing import Figures
 from workloads import FILES, WORKLOADS, Generate, Grpo, Loading, LongTail, Sft
 
+MOST_GRAD_NORM_ERROR = 0.05
+
 
 def call(module: str, function: str, name: str) -> Any:
     return getattr(importlib.import_module(module), function)(WORKLOADS[name])
@@ -28,7 +30,7 @@ def describe(figures: Figures, unit: str) -> str:
     return ", ".join([result, *(f"{name} {value:.4g}" for name, value in figures.items() if name != "result")])
 
 
-def report(name: str, peer_module: str | None) -> str:
+def report(name: str, peer_module: str | None, checks: bool) -> str:
     work = WORKLOADS[name]
     unit = "tokens/s" if isinstance(work, Sft | Generate | LongTail) else "s"
     if isinstance(work, Loading) and not work.weights.exists():
@@ -41,6 +43,11 @@ def report(name: str, peer_module: str | None) -> str:
     parts = [f"{name}: {describe(ours, unit)}"]
     if isinstance(work, Sft | Generate | Grpo) and work.device != "cpu":
         parts.append(f"{speed_over(work.limit()):.1%} of the limit of {describe({'result': work.limit()}, unit)}")
+    if checks and isinstance(work, Sft) and work.device != "cpu":
+        error = abs(ours["grad_norm"] / call_apart("ours", "portable_grad_norm", name) - 1)
+        if not error <= MOST_GRAD_NORM_ERROR:
+            raise SystemExit(f"{name}: the gradient's norm is {error:.1%} off that of the portable kernels")
+        parts.append(f"grad_norm {error:.2%} off the portable kernels'")
     if peer_module and not work.as_t4 and (peer := call_apart(peer_module, "measure", name)):
         parts.append(f"{speed_over(peer['result']):.2f} x the peer's {describe(peer, unit)}")
     return " | ".join(parts)
@@ -51,6 +58,7 @@ def main() -> None:
     parser.add_argument("patterns", nargs="+", help="names, with * for any text")
     parser.set_defaults(peer="peer")
     parser.add_argument("--no-peer", dest="peer", action="store_const", const=None)
+    parser.add_argument("--no-check", action="store_true", help="leave out the check of SFT's gradient")
     parser.add_argument(
         "--llama-cpp", dest="peer", action="store_const", const="llamacpp", help="as the peer of cpu-generate"
     )
@@ -64,7 +72,7 @@ def main() -> None:
         os.environ.setdefault(FILES, folder)
         for names in matches.values():
             for name in names:
-                print(report(name, arguments.peer), flush=True)
+                print(report(name, arguments.peer, not arguments.no_check), flush=True)
 
 
 if __name__ == "__main__":

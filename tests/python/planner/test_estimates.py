@@ -1,8 +1,11 @@
 """The plan's estimates of time, and the cards that it can be made for."""
 
+import subprocess
+import sys
+
 import oracle
 import pytest
-from paths import MODELS
+from paths import MODELS, ROOT
 
 import onefit
 
@@ -63,6 +66,24 @@ def test_waves_and_the_cache_are_in_the_time_of_a_call():
     seconds = llm().estimate_seconds(64, 2000, 2000)
     assert llm(max_num_seqs=8).estimate_seconds(64, 2000, 2000) > 2 * seconds
     assert llm(kv_cache_dtype="fp8").estimate_seconds(64, 2000, 2000) < 0.85 * seconds
+
+
+@pytest.mark.long
+def test_each_estimate_is_within_15_percent_of_the_recorded_time():
+    printed = subprocess.run([sys.executable, ROOT / "bench/estimates.py"], capture_output=True, text=True, check=True)
+    ratios = {name: float(ratio) for name, ratio in (line.split(": ") for line in printed.stdout.splitlines())}
+    assert len(ratios) > 50
+    assert {name: ratio for name, ratio in ratios.items() if abs(ratio - 1) > 0.15} == {}
+
+
+def test_many_quantised_experts_get_micro_batches_that_repay_their_panels():
+    """With 2,048 tokens the portable kernel runs, and a step takes twice as long."""
+    lora = onefit.LoraConfig(r=16, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
+    rows = [{"input_ids": [1] * 2048}] * 8
+    trainer = onefit.SFTTrainer(
+        MODELS / "gpt-oss-120b", train_dataset=rows, peft_config=lora, target="h100", max_length=2048
+    )
+    assert trainer.plan.settings["micro_batch_tokens"] >= 8192
 
 
 @pytest.mark.parametrize("call", [(0, 1, 1), (1, 1, -1), (2**40, 1, 1, 2**40), (1, 4000, 97)])
