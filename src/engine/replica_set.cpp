@@ -78,7 +78,9 @@ void ReplicaSet::prepare(Replicas& replicas) const {
       device.run(Fill{device.arena().range(device.arena().top(), device.committed())});
     }
     state.auxiliary.emplace(device, state.model, job_);
+    state.model.host_experts().are_blank = !has_weights();
     if (device.target().is_gpu()) warm_up(state);
+    state.model.host_experts().are_blank = false;
     device.arena().reset_peak();
   });
 }

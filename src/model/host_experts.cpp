@@ -60,8 +60,10 @@ const HostExperts::Layer* ExpertStream::layer_of(int64_t block, const Experts& o
 void ExpertStream::send(const HostExperts::Layer& layer) {
   if (std::exchange(held_[layer.buffer], &layer) == &layer) return;
   if (awaited_ == &layer) awaited_ = nullptr;
-  for (size_t part = 0; part < layer.bytes.size(); ++part)
-    device_.run(Transfer{experts_.buffers[layer.buffer][part].view(0, 1, layer.bytes[part].cols), layer.bytes[part]});
+  for (size_t part = 0; part < layer.bytes.size(); ++part) {
+    const int64_t size = experts_.are_blank ? std::min(kMiB, layer.bytes[part].cols) : layer.bytes[part].cols;
+    device_.run(Transfer{experts_.buffers[layer.buffer][part].view(0, 1, size), layer.bytes[part].view(0, 1, size)});
+  }
 }
 
 void ExpertStream::bring(int64_t block, Experts& op, Direction direction) {

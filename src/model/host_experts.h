@@ -34,6 +34,9 @@ struct HostExperts {
 
   std::map<int64_t, Layer> layers;                 ///< By the index of the expert block.
   std::array<std::array<Tensor, 2>, 2> buffers{};  ///< On the device. The layers take turns in the two.
+  /// They and the buffers are all zeros, so a transfer need only be started. The warm-up's passes would otherwise send
+  /// them over the link some forty times.
+  bool are_blank = false;
 };
 
 /// What one pass has in the buffers. Its functions leave an op alone whose weights are on the device.

@@ -39,6 +39,7 @@ class Model {
   const Parameter& lora_masters() const { return lora_masters_; }
 
   const HostExperts& host_experts() const { return host_experts_; }
+  HostExperts& host_experts() { return host_experts_; }
 
   /// Zeroes what it keeps outside the arena.
   void clear_offloaded() const;
