@@ -137,7 +137,10 @@ class CudaBackend final : public Backend {
 
   HostMemory host_memory(int64_t bytes) override {
     const Current current(context_);
-    return {allocate_pinned(bytes), [this, bytes](std::byte* taken) { quietly([&] { free_pinned(taken, bytes); }); }};
+    HostMemory pinned = allocate_pinned(device_, bytes);
+    std::byte* const start = pinned.get();
+    return {start,
+            [this, pinned = std::move(pinned)](std::byte* /*taken*/) mutable { quietly([&] { pinned.reset(); }); }};
   }
 
   std::future<void> fence() override {

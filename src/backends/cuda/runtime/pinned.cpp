@@ -26,25 +26,32 @@ void fault_in(std::byte* memory, int64_t bytes) {
   });
 }
 
-}  // namespace
-
-std::byte* allocate_pinned(int64_t bytes) {
-  void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  require(mapped != MAP_FAILED, "Cannot take ", format_bytes(bytes), " of host memory.");
-  auto* memory = static_cast<std::byte*>(mapped);
-  madvise(memory, bytes, MADV_HUGEPAGE);
-  madvise(memory, bytes, MADV_DONTFORK);  // or a fork would copy all of it
-  fault_in(memory, bytes);
-  const cudaError_t status = cudaHostRegister(memory, bytes, cudaHostRegisterMapped);
-  if (status == cudaSuccess) return memory;
+void require_pinned(cudaError_t status, int64_t bytes) {
   cudaGetLastError();  // or the next launch would report it
-  munmap(memory, bytes);
-  fail("Cannot pin ", format_bytes(bytes), " of host memory: ", cudaGetErrorString(status), ".");
+  require(status == cudaSuccess, "Cannot pin ", format_bytes(bytes), " of host memory: ", cudaGetErrorString(status),
+          ".");
 }
 
-void free_pinned(std::byte* memory, int64_t bytes) {
-  cudaHostUnregister(memory);
-  munmap(memory, bytes);
+HostMemory register_own(int64_t bytes) {
+  void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  require(mapped != MAP_FAILED, "Cannot take ", format_bytes(bytes), " of host memory.");
+  const HostMemory pages(static_cast<std::byte*>(mapped), [bytes](std::byte* taken) { munmap(taken, bytes); });
+  madvise(mapped, bytes, MADV_HUGEPAGE);
+  madvise(mapped, bytes, MADV_DONTFORK);  // or a fork would copy all of it
+  fault_in(pages.get(), bytes);
+  require_pinned(cudaHostRegister(mapped, bytes, cudaHostRegisterMapped), bytes);
+  return {pages.get(), [pages](std::byte* taken) { cudaHostUnregister(taken); }};
+}
+
+}  // namespace
+
+HostMemory allocate_pinned(CUdevice device, int64_t bytes) {
+  int keeps_address = 0;  // Not every driver gives registered memory the same on the device.
+  check(cuDeviceGetAttribute(&keeps_address, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, device));
+  if (keeps_address != 0) return register_own(bytes);
+  void* memory = nullptr;
+  require_pinned(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), bytes);
+  return {static_cast<std::byte*>(memory), cudaFreeHost};
 }
 
 }  // namespace onefit::cuda

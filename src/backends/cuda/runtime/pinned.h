@@ -1,13 +1,12 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include <cuda.h>
+
+#include "ops/backend.h"
 
 namespace onefit::cuda {
 
-/// Host memory that the current context's kernels reach under the same address. A forked child does not have it.
-std::byte* allocate_pinned(int64_t bytes);
-
-void free_pinned(std::byte* memory, int64_t bytes);
+/// Host memory that kernels reach under the same address. It is taken and let go with the device's context current.
+HostMemory allocate_pinned(CUdevice device, int64_t bytes);
 
 }  // namespace onefit::cuda
