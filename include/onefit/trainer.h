@@ -78,7 +78,8 @@ class Trainer {
   /// The method's loss and metrics over `data`, or over the factory's evaluation data.
   Metrics evaluate(const Hooks& hooks = {}, std::optional<Data> data = {}, const std::string& prefix = "eval");
 
-  /// SFT and reward models: one for each example of the same data, as it is cut. A dropped one of `data` is empty.
+  /// SFT and reward models: one for each example of the same data, as it is cut, or for each piece where packing splits
+  /// examples. A dropped one of `data` is empty.
   std::vector<Prediction> predict(const Hooks& hooks = {}, const std::optional<Data>& data = {});
 
  private:

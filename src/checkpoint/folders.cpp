@@ -189,14 +189,10 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
   const Passthrough passthrough = model.spec().passthrough ? *model.spec().passthrough : Passthrough{};
   for (const FileMatrix& matrix : passthrough.quantized) tensors.push_back(dequantized(matrix, dtype));
   save_tensors(device, folder / "model.safetensors", tensors, raw, passthrough.tensors);
-  for (const auto& [name, text] : passthrough.texts)
-    File(folder / name, O_WRONLY | O_CREAT).write(0, std::as_bytes(std::span(text)));
+  write_side_files(model.spec(), folder);
 
   const DType declared = masters.empty() || model_config.adapter ? dtype : DType::f32;
   write_json(folder / "config.json", saved_config(model_config, tied, declared, !raw.empty()));
-  if (const std::string& generation = model.spec().generation_config; !generation.empty()) {
-    write_json(folder / "generation_config.json", Json::parse(generation));
-  }
 }
 
 void write_trained(Device& device, const Model& model, const ModelOptions& source, const MasterWeights& masters,

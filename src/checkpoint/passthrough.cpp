@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <set>
 
+#include "base/json.h"
+
 namespace onefit {
 namespace {
 
@@ -81,6 +83,14 @@ void open_passthrough(ModelSpec& spec, const fs::path& folder, const TensorIndex
       passthrough.texts[name] = read_text(folder / name);
   }
   spec.passthrough = std::make_shared<const Passthrough>(std::move(passthrough));
+}
+
+void write_side_files(const ModelSpec& spec, const fs::path& folder) {
+  if (!spec.generation_config.empty())
+    write_json(folder / "generation_config.json", Json::parse(spec.generation_config));
+  if (!spec.passthrough) return;
+  for (const auto& [name, text] : spec.passthrough->texts)
+    File(folder / name, O_WRONLY | O_CREAT).write(0, std::as_bytes(std::span(text)));
 }
 
 std::vector<std::string> tower_names(const Passthrough& passthrough) {

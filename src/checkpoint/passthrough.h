@@ -23,6 +23,9 @@ bool is_passed_through(const ModelSpec& spec, const std::string& tensor_name);
 /// Sets `spec.passthrough`.
 void open_passthrough(ModelSpec& spec, const fs::path& folder, const TensorIndex& weights);
 
+/// generation_config.json and the processor's settings.
+void write_side_files(const ModelSpec& spec, const fs::path& folder);
+
 /// The towers that it holds, as transformers and vLLM name them.
 std::vector<std::string> tower_names(const Passthrough& passthrough);
 

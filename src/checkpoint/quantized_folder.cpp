@@ -128,6 +128,7 @@ void write_quantized(Device& device, const ModelConfig& model_config, const fs::
   Json config = JsonFile(source / "config.json").object();
   config["quantization_config"] = saved_quantization_config(model_config);
   write_json(folder / "config.json", config);
+  write_side_files(model_config.spec, folder);
 }
 
 void run_dummy_quantize(Device& device, const ModelConfig& model_config, const TensorIndex& weights) {

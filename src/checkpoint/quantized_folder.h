@@ -16,7 +16,7 @@ TensorIndex with_experts_apart(const ModelConfig& model_config, TensorIndex weig
 /// The `quantization_config` by which transformers and vLLM read a save of the model. Throws if none describes it.
 Json saved_quantization_config(const ModelConfig& model_config);
 
-/// config.json and model.safetensors: those of the dense model in `source`, quantised as `model_config` says. Only one
+/// The files of the dense model in `source`, quantised as `model_config` says. Only one
 /// matrix is in the arena at a time. `weights` must be `with_experts_apart`.
 void write_quantized(Device& device, const ModelConfig& model_config, const fs::path& source,
                      const TensorIndex& weights, const fs::path& folder);

@@ -56,7 +56,8 @@ struct ImageSpan {
 /// In training data. Refuses an image that has too few positions. The table must outlive the result.
 std::vector<ImageSpan> find_images(std::span<const int32_t> ids, const ImageTable& table);
 
-/// In a request, whose images have the runs of `token` in turn. Refuses a prompt whose runs do not fit them.
+/// In a request, whose images have the runs of `token` in turn. Refuses a run of the wrong length. After the last image
+/// the token is text.
 std::vector<ImageSpan> place_images(const std::string& what, std::span<const int32_t> prompt, const Images& images,
                                     int32_t token);
 

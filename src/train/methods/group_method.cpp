@@ -167,6 +167,7 @@ StepResult GroupMethod::add_step(TrainContext& context, const Hooks& hooks, cons
   for (int64_t done = 0; done < count;) {
     const int64_t serial = (assignment.first_batch + done) / batching_.repeats;
     if (!experience || experience->serial != serial) {
+      experience.reset();
       const std::span examples = assignment.batches[done];
       const RolloutBatch asked = rollouts_.for_training({examples.begin(), examples.end()}, options_.num_generations);
       experience = {serial, assignment.step,

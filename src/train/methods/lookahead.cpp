@@ -74,7 +74,7 @@ void save_pending(const fs::path& checkpoint, const PendingRollouts& pending, in
 PendingRollouts load_pending(const fs::path& checkpoint, int64_t vocabulary, int64_t max_staleness) {
   if (max_staleness == 0 || !exists(checkpoint / kPendingFile)) return {};
   const JsonFile file(checkpoint / kPendingFile);
-  if (file.get<int64_t>("max_staleness") > max_staleness) return {};
+  if (file.get<int64_t>("max_staleness", max_staleness) > max_staleness) return {};
   PendingRollouts pending;
   for (const Json::object_t& fields : file.get<std::vector<Json::object_t>>("rollouts")) {
     const JsonFile entry(file.origin(), fields);

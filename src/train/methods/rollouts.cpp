@@ -145,8 +145,9 @@ Workload Rollouts::workload(int64_t sampled, int64_t trained, int64_t group) con
   workload.reward_models = options_.reward_models;
   constexpr int64_t kWordsPerToken = 6;  // its id twice, its label, and three log-probabilities
   workload.host_bytes = prompts_.host_bytes() + kWordsPerToken * sampled * length_ * int64_t{sizeof(int32_t)};
-  // The sampler's choices of experts lie in its results and in the episodes.
-  workload.host_bytes += 2 * sampled * std::min(length_, max_new_tokens_) * expert_choices_ * int64_t{sizeof(int16_t)};
+  // The sampler's choices of experts lie in its results, in the episodes, and in the last ones, which a failed step
+  // restores.
+  workload.host_bytes += 3 * sampled * std::min(length_, max_new_tokens_) * expert_choices_ * int64_t{sizeof(int16_t)};
   workload.length_floor = longest_prompt_ + 1;
   return workload;
 }
