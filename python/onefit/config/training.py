@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
@@ -19,14 +20,19 @@ Strategy = Literal["no", "steps", "epoch"]
 PlainAdamW = Literal["adamw_torch_fused", "adamw_torch", "adamw_hf", "paged_adamw_32bit"]
 CompactAdamW = Literal["adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit"]
 
-_TOKENS = ("token", "use_auth_token")
+_SECRET = re.compile(r"(token|keys?|secrets?|passwords?|credentials|authorization)$", re.IGNORECASE)
 # accelerate's settings that only say how batches reach a device, and when gradients are sent.
 _PLUMBING = ("dispatch_batches", "even_batches", "non_blocking", "use_configured_state", "use_seedable_sampler")
 
 
-def _is_secret(name: str, value: object) -> bool:
-    is_named_so = name.lower().rpartition("_")[2] in ("token", "key", "secret", "password")
-    return is_named_so and value is not None and name not in ("eos_token", "pad_token")
+def _without_secrets(values: dict[Any, Any]) -> dict[Any, Any]:
+    def shown(name: Any, value: Any) -> Any:
+        is_named_so = _SECRET.search(str(name)) and name not in ("eos_token", "pad_token")
+        if is_named_so and not isinstance(value, bool | None):
+            return f"<{name.upper()}>"
+        return _without_secrets(value) if isinstance(value, dict) else value
+
+    return {name: shown(name, value) for name, value in values.items()}
 
 
 @dataclass(init=False)
@@ -178,11 +184,7 @@ class TrainingConfig(EngineConfig):
 
     def to_dict(self) -> dict[str, Any]:
         """With no access token or key, since trackers publish it. A script's subclass may have its own."""
-        values = super().to_dict()
-        values |= {name: f"<{name.upper()}>" for name, value in values.items() if _is_secret(name, value)}
-        for loading in filter(None, map(values.get, ("model_init_kwargs", "teacher_model_init_kwargs"))):
-            loading |= {name: "<TOKEN>" for name in _TOKENS if isinstance(loading.get(name), str)}
-        return values
+        return _without_secrets(super().to_dict())
 
     @property
     def output_folder(self) -> Path:

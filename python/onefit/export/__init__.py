@@ -13,6 +13,7 @@ from onefit.errors import OnefitError, blame
 from onefit.export.staging import publish, staging_folder
 from onefit.files import StrPath
 from onefit.models.model import Model
+from onefit.models.saves import note_own_tokenizer
 from onefit.models.tokenizer import Tokenizer
 
 _UNQUANTIZED = ["lm_head", "router.proj", "shared_expert_gate"]  # Other engines take a mixture's gates in 16 bits.
@@ -88,6 +89,7 @@ def _export_folder(model: Model, save_merged: SaveMerged, target: Path, quantiza
         def add_other_files(draft: StrPath) -> None:
             written = shutil.ignore_patterns(".*", *os.listdir(draft))
             shutil.copytree(merged, draft, ignore=written, dirs_exist_ok=True)
+            note_own_tokenizer(Path(draft))
 
         source = _core.ModelOptions()
         source.folder, source.quantization = merged, _FOLDERS[quantization].to_core()

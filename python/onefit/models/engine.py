@@ -12,7 +12,7 @@ from onefit.console import log, progress_bar
 from onefit.errors import OnefitError, blame
 from onefit.files import StrPath
 from onefit.models.hub import read_json_object
-from onefit.models.saves import model_files, note_own_tokenizer
+from onefit.models.saves import files_in, note_own_tokenizer, training_state
 from onefit.models.tokenizer import Tokenizer, token_bytes
 from onefit.models.torch_files import index_adapter
 
@@ -118,6 +118,7 @@ class Engine:
 
     def complete_save(self, draft: StrPath, tokenizer: "Tokenizer | None" = None) -> list[str]:
         """Adds the tokenizer to a save or a checkpoint that is being built. Returns the files of both."""
+        private = training_state(Path(draft))
         if (saved := self.tokenizer if tokenizer is None else tokenizer) is not None:
             # The tokenizers library reports a failed write as a bare Exception.
             with blame(f"Cannot save the tokenizer to {Path(draft).parent}", Exception):
@@ -128,4 +129,4 @@ class Engine:
                 legacy.unlink()
         if tokenizer is None:
             note_own_tokenizer(Path(draft))
-        return model_files(Path(draft))
+        return sorted(files_in(Path(draft)) - private)

@@ -6,6 +6,7 @@ from pathlib import Path
 from onefit.console import log
 from onefit.errors import OnefitError, blame
 from onefit.models.card import MARK, ModelCard
+from onefit.models.tokenizer import Tokenizer
 
 # A save has one file of weights. Beside it, vLLM would go by an earlier model's index.
 _SHARDS = ["model.safetensors.index.json", "model-*-of-*.safetensors"]
@@ -44,6 +45,16 @@ class HubUploader:
     def has(self, file: str) -> bool:
         with blame(f"Cannot read {self.repo_id}", Exception):
             return self._hub.file_exists(self.repo_id, file, revision=self._revision)
+
+    def has_tokenizer_for(self, own: "Tokenizer | None") -> bool:
+        """Whether the repository has one with all the tokens of `own`, and so not that of some earlier model."""
+        from tokenizers import Tokenizer as FastTokenizer
+
+        if own is None or not self.has("tokenizer.json"):
+            return False
+        with blame(f"Cannot read the tokenizer of {self.repo_id}", Exception):
+            file = self._hub.hf_hub_download(self.repo_id, "tokenizer.json", revision=self._revision)
+            return bool(own.get_vocab().items() <= FastTokenizer.from_file(str(file)).get_vocab().items())
 
     def push(self, folder: Path, files: list[str], message: str) -> str:
         """Only these `files` leave: whatever else the folder holds may be data or secrets."""

@@ -26,7 +26,7 @@ from onefit.models.engine import Engine
 from onefit.models.hub import Source, read_json_object
 from onefit.models.hub_upload import HubUploader
 from onefit.models.remote_code import check_model_code, check_tokenizer_code
-from onefit.models.saves import TOKENIZER_CONFIG, scripts_tokenizer
+from onefit.models.saves import scripts_tokenizer
 from onefit.models.tokenizer import Tokenizer, find_tokenizer
 from onefit.ranks import count_replicas, place
 from onefit.ranks.launchers import find_launch
@@ -274,7 +274,8 @@ class Model:
         uploader = HubUploader(repo_id, token=token, private=private, revision=revision)
         with TemporaryDirectory(prefix="onefit-upload-") as folder:
             # The base's tokenizer must not replace the one that a script has pushed before.
-            files = self._save(folder, with_tokenizer=self._has_own_tokenizer() or not uploader.has(TOKENIZER_CONFIG))
+            sends_tokenizer = self._has_own_tokenizer() or not uploader.has_tokenizer_for(self.find_tokenizer())
+            files = self._save(folder, with_tokenizer=sends_tokenizer)
             commit = uploader.push(Path(folder), files, commit_message or "Upload model")
         is_adapter = "adapter_config.json" in files
         uploader.push_card(ModelCard(self.name_or_path, is_adapter, tags=tags or (), is_classifier=self.is_classifier))

@@ -12,9 +12,9 @@ _REPLACED = {
     ".onefit-replaced.part": "To get the earlier one back, move the files in {} up into the folder",
     ".onefit-replaced": "The earlier one is whole in {}; open that, or copy it elsewhere",
 }
-_TRAINING_STATE = {"optimizer.safetensors", "rollouts.json", "trainer_state.json"}
+# What the engine writes of a model. The rest of a checkpoint may hold prompts and completions.
+_OF_A_MODEL = ("config.json", "*_config.json", "model.safetensors", "adapter_model.safetensors", "chat_template.json")
 
-TOKENIZER_CONFIG = "tokenizer_config.json"
 _IMPORTED_AT = time.time_ns()
 _own_tokenizers: set[tuple[int, int, int]] = set()  # The stamps of those that this process has saved with a model.
 
@@ -22,7 +22,7 @@ _own_tokenizers: set[tuple[int, int, int]] = set()  # The stamps of those that t
 def _tokenizer_stamp(folder: Path) -> tuple[int, int, int] | None:
     """Its time comes first. A rename does not change it."""
     try:
-        status = (folder / TOKENIZER_CONFIG).stat()
+        status = (folder / "tokenizer_config.json").stat()
     except OSError:
         return None
     return status.st_mtime_ns, status.st_ino, status.st_size
@@ -50,10 +50,13 @@ def scripts_tokenizer(folder: Path, own: "Tokenizer | None") -> "Tokenizer | Non
     return saved
 
 
-def model_files(draft: Path) -> list[str]:
-    """The model and its tokenizer, in the folder in which a save or a checkpoint is being built."""
-    names = (path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
-    return sorted(name for name in names if name not in _TRAINING_STATE)
+def files_in(draft: Path) -> set[str]:
+    return {path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file()}
+
+
+def training_state(draft: Path) -> set[str]:
+    """All but the model, of a save or a checkpoint that is being built and has no tokenizer yet."""
+    return {name for name in files_in(draft) if not any(map(Path(name).match, _OF_A_MODEL))}
 
 
 def check_save_finished(folder: Path) -> None:

@@ -66,7 +66,9 @@ class ReplyPlanner:
             changes["structured_outputs"] = self._constraints.calls_or_answer(tools, form, answer)
         elif form.notation is HARMONY:
             # No token of its own opens a call, but only a new message can be one.
-            if (is_strict or bans_calls) and not body.continue_final_message:
+            if is_strict and body.continue_final_message:
+                raise OnefitError("With this model, continue_final_message does not go with strict tools.")
+            if is_strict or (bans_calls and not body.continue_final_message):
                 changes["structured_outputs"] = self._constraints.strict(tools, form)
         elif is_strict:
             changes["structured_outputs"] = self._constraints.strict(tools, form)

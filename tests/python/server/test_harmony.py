@@ -133,8 +133,10 @@ def test_tool_choice_none_keeps_a_call_from_being_written(caller, make_llm, serv
         "continue_final_message": True,
         "add_generation_prompt": False,
     }
-    for options in ({"tool_choice": "none"}, {"tools": [{"type": "function", "function": TOOLS["rhyme"]}]}):
-        assert not written(**open_reply, **options).startswith("<|channel|>")
+    assert not written(**open_reply, tool_choice="none").startswith("<|channel|>")
+    strict = {"tools": [{"type": "function", "function": TOOLS["rhyme"]}]}
+    refusal = client.post("/v1/chat/completions", **ask | open_reply | strict)
+    assert refusal.status_code == 400 and "strict tools" in refusal.text
 
 
 def test_a_rollout_gets_its_result_under_the_tools_name(caller, closing, training_options):

@@ -5,6 +5,7 @@ from unittest import mock
 import huggingface_hub
 import oracle
 import pytest
+import tokenizers
 from huggingface_hub.utils import filter_repo_objects
 
 import onefit
@@ -141,8 +142,28 @@ def test_a_refusal_comes_before_training_and_a_failed_upload_ends_no_run(make_sf
 
 
 def test_the_bases_tokenizer_does_not_replace_one_that_is_in_the_repository(make_sft, hub, tiny_model):
-    hub.file_exists.side_effect = lambda _, name, **__: name == "tokenizer_config.json"
+    hub.file_exists.side_effect = lambda _, name, **__: name == "tokenizer.json"
+    hub.hf_hub_download.return_value = tiny_model() / "tokenizer.json"
     onefit.AutoModelForCausalLM.from_pretrained(tiny_model()).push_to_hub("tuned")
     make_sft(ROWS).model.push_to_hub("tuned")
     assert hub.sent[0] == {"config.json", "generation_config.json", "model.safetensors"}
     assert "tokenizer.json" in hub.sent[1]
+
+
+def test_another_models_tokenizer_in_the_repository_is_replaced(hub, tiny_model, tmp_path):
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0})).save(str(other := tmp_path / "tokenizer.json"))
+    hub.file_exists.side_effect = lambda _, name, **__: name == "tokenizer.json"
+    hub.hf_hub_download.return_value = other
+    onefit.AutoModelForCausalLM.from_pretrained(tiny_model()).push_to_hub("tuned")
+    assert "tokenizer.json" in hub.sent[0]
+
+
+def test_a_checkpoints_rollouts_and_reference_stay_here(hub, tiny_model, device, tmp_path):
+    options = {"push_to_hub": True, "hub_model_id": "tuned", "save_strategy": "steps", "save_steps": 1, "max_steps": 3}
+    options |= {"max_staleness": 2, "beta": 0.1, "sync_ref_model": True}
+    prompts = oracle.random_ids([5] * 8)
+    with oracle.grpo_trainer(tiny_model(), oracle.id_sum, prompts, tmp_path, device, **options) as trainer:
+        trainer.train()
+    assert {"pending_rollouts.json", "reference.safetensors"} <= {path.name for path in tmp_path.glob("checkpoint-1/*")}
+    model = {"config.json", "generation_config.json", "model.safetensors"}
+    assert hub.sent == [model | {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}] * 3

@@ -1,5 +1,6 @@
 """Metrics reach the JSON Lines file and the trackers. No tracker's service is contacted."""
 
+import dataclasses
 import importlib
 import json
 import re
@@ -8,6 +9,7 @@ from unittest import mock
 
 import pytest
 
+import onefit
 from onefit import OnefitError, TrainerCallback
 
 ROWS = [{"input_ids": [1, 2, 3]}] * 2
@@ -101,3 +103,14 @@ def test_a_tracker_that_is_not_installed_is_named_before_training(make_sft, monk
     monkeypatch.setitem(sys.modules, "trackio", None)
     with pytest.raises(OnefitError, match="pip install trackio"):
         make_sft(ROWS, report_to="trackio")
+
+
+def test_a_scripts_secrets_are_hidden_at_any_depth():
+    @dataclasses.dataclass
+    class Config(onefit.SFTConfig):
+        apikey: str = "hunter2"
+        api_keys: tuple = ("hunter2",)
+        judge: dict = dataclasses.field(default_factory=lambda: {"headers": {"Authorization": "hunter2"}, "n": 3})
+
+    shown = Config().to_dict()
+    assert "hunter2" not in repr(shown) and shown["judge"]["n"] == 3
