@@ -267,10 +267,10 @@ TEST_P(ExpertsTest, DecodesQuantizedExperts) {
   }
 }
 
-TEST_P(ExpertsTest, DecodesWithEverySplitOfKWhenAllTokensTakeOneExpert) {
+TEST_P(ExpertsTest, DecodesWithEverySplitOfKWhenAllTokensTakeTheSameExperts) {
   for (const ExpertFormat format : {fp8, mxfp4}) {
     for (const int tokens : {4, 7, 13})
-      check_forward({.tokens = tokens, .experts = 3, .hidden = 1312, .width = 32, .format = format, .popular = 1});
+      check_forward({.tokens = tokens, .experts = 3, .hidden = 1312, .width = 32, .format = format, .popular = 2});
   }
 }
 
