@@ -53,9 +53,13 @@ double grouped_share(const Experts& op, const Target& target) {
 
 Efficiency efficiency_of(const Experts& op, const Target& target) {
   if (select_kernel(op, target) != ExpertKernel::gemv) return {.launches = 4, .of_flops = grouped_share(op, target)};
-  const ExpertFormat format = op.down.weight.format;
-  if (format == ExpertFormat::dense) return {.launches = 3};
-  return {.launches = 3, .of_bytes = format == ExpertFormat::fp8 ? 0.9 : format == ExpertFormat::bnb4 ? 0.55 : 0.75};
+  const ExpertMatrices& weight = op.down.weight;
+  if (weight.format == ExpertFormat::dense) return {.launches = 3};
+  // Instructions bound these, and a look-up in a codebook takes most.
+  return {.launches = 3,
+          .of_bytes = weight.format == ExpertFormat::fp8 ? 0.9
+                      : weight.codebooks.codebook        ? 0.55
+                                                         : 0.75};
 }
 
 Efficiency efficiency_of(const ExpertsBackward& op, const Target& target) {

@@ -98,7 +98,8 @@ def test_sigkill_inside_a_save(tiny_model, kill_switch, tmp_path, kind, kills):
         # The next attempt needs no cleaning up by hand.
         killed_saves.save(kind, model, tokenizer, folder)
         saved = "checkpoint-2" if kind == "checkpoint" else ""
-        assert contents(folder / saved) == contents(new / saved)
+        renamed = {name: data.replace(bytes(folder), bytes(new)) for name, data in contents(folder / saved).items()}
+        assert renamed == contents(new / saved)  # A checkpoint's settings name its `output_dir`.
         assert names(folder, ".[!p]*") == []
         shutil.rmtree(folder)
     print(kind, dict(outcomes), "of", (tmp_path / "calls").read_text(), "calls")
