@@ -1,4 +1,5 @@
-// An op states its bytes and FLOPs. This file says how near its kernels get to a card's speeds, as measured on an H100.
+// A roofline model. An op states its bytes and FLOPs, and this file says how near its kernels get to a card's speeds,
+// as measured on an H100.
 #include "backends/dry/timing.h"
 
 #include <algorithm>
