@@ -25,14 +25,12 @@ _SECRET = re.compile(r"(token|keys?|secrets?|passwords?|credentials|authorizatio
 _PLUMBING = ("dispatch_batches", "even_batches", "non_blocking", "use_configured_state", "use_seedable_sampler")
 
 
-def _without_secrets(values: dict[Any, Any]) -> dict[Any, Any]:
-    def shown(name: Any, value: Any) -> Any:
-        is_named_so = _SECRET.search(str(name)) and name not in ("eos_token", "pad_token")
-        if is_named_so and not isinstance(value, bool | None):
-            return f"<{name.upper()}>"
-        return _without_secrets(value) if isinstance(value, dict) else value
-
-    return {name: shown(name, value) for name, value in values.items()}
+def _without_secrets(value: Any, name: str = "") -> Any:
+    if _SECRET.search(name) and name not in ("eos_token", "pad_token") and not isinstance(value, bool | None):
+        return f"<{name.upper()}>"
+    if isinstance(value, dict):
+        return {key: _without_secrets(each, str(key)) for key, each in value.items()}
+    return type(value)(map(_without_secrets, value)) if type(value) in (list, tuple) else value
 
 
 @dataclass(init=False)
@@ -184,7 +182,7 @@ class TrainingConfig(EngineConfig):
 
     def to_dict(self) -> dict[str, Any]:
         """With no access token or key, since trackers publish it. A script's subclass may have its own."""
-        return _without_secrets(super().to_dict())
+        return dict(_without_secrets(super().to_dict()))
 
     @property
     def output_folder(self) -> Path:

@@ -110,6 +110,7 @@ def test_a_scripts_secrets_are_hidden_at_any_depth():
     class Config(onefit.SFTConfig):
         apikey: str = "hunter2"
         api_keys: tuple = ("hunter2",)
+        servers: tuple = ({"api_key": "hunter2"},)
         judge: dict = dataclasses.field(default_factory=lambda: {"headers": {"Authorization": "hunter2"}, "n": 3})
 
     shown = Config().to_dict()
