@@ -216,6 +216,7 @@ void bind_engine(nb::module_& module) {
     nb::class_<Bound>(module, "ParameterCount").def_ro(FIELD(total)).def_ro(FIELD(trained));
   }
   module.def("count_parameters", &count_parameters);
+  module.def("check_save_quantized", &check_save_quantized);
   module.def("save_quantized", &save_quantized, WithoutGil());
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<const ModelOptions&, const EngineOptions&>(), WithoutGil())

@@ -58,17 +58,10 @@ Json saved_config(const ModelConfig& model_config, bool tied, DType dtype, bool 
   return config;
 }
 
-/// Of quantised experts, other libraries read a stack in MXFP4, and a matrix for each in FP8.
-bool has_stored_form(const NamedTensor& named) {
-  return named.quantized != nullptr &&
-         (named.stacked_matrices() == 0 || std::holds_alternative<Mxfp4Weight>(*named.quantized) ||
-          std::holds_alternative<Fp8Weight>(*named.quantized));
-}
-
 std::vector<RawTensor> stored_form(Device& device, const NamedTensor& named, DType dtype) {
   const auto* stack = std::get_if<Fp8Weight>(named.quantized);
   if (stack == nullptr || named.stacked_matrices() == 0) return to_stored(device, named, dtype);
-  const std::vector<std::string> parts = fp8_expert_names(named.name, named.experts, named.is_transposed);
+  const std::vector<std::string> parts = per_expert_names(named.name, named.experts);
   const int64_t rows = named.tensor.rows / std::ssize(parts);
   std::vector<RawTensor> raw;
   for (int64_t part = 0; part < std::ssize(parts); ++part)
@@ -163,6 +156,7 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
   const bool dequantizes = !model_config.quantized.empty() && !keep_quantized;
   require(dequantizes || model_config.quantized.empty() || model.spec().shards == 1,
           "A model in shards cannot be saved quantised. Use save_merged, or open it on one device.");
+  if (!dequantizes) check_saved_experts(model_config);
   const DType frozen = model_config.saved_dtype.value_or(model_config.weight_dtype);
   const DType dtype = dequantizes && frozen == DType::f32 ? DType::bf16 : frozen;
   std::vector<SavedTensor> tensors;
@@ -178,7 +172,7 @@ void write_model(Device& device, const Model& model, const MasterWeights& master
         use_master(saved, masters);
         saved.source.name = saved_name(name_in_files(model.spec(), slice.name));
         saved.per_expert = slice.stacked_matrices() > 0 && model.spec().mixture.is_saved_per_expert;
-        if (dequantizes || !has_stored_form(slice)) {
+        if (dequantizes || slice.quantized == nullptr) {
           tensors.push_back(std::move(saved));
         } else {
           std::ranges::move(stored_form(device, saved.source, dtype), std::back_inserter(raw));

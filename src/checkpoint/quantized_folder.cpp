@@ -58,11 +58,19 @@ class SpillFile {
 
 }  // namespace
 
-std::vector<std::string> fp8_expert_names(const std::string& stack, int64_t experts, bool is_transposed) {
-  // Under any other name transformers would pass them over, and make up random experts.
-  require(!is_transposed && stack.find(".mlp.experts.") != std::string::npos,
-          "Only Qwen's experts are written in FP8. Use save_merged, which writes 16 bits.");
-  return per_expert_names(stack, experts);
+void check_saved_experts(const ModelConfig& model_config) {
+  for (const ModuleSpec& module : model_config.spec.table) {
+    const auto found = model_config.quantized.find(module.name());
+    if (module.experts == 0 || found == model_config.quantized.end()) continue;
+    const Format& format = found->second;
+    // Under any other name transformers would pass them over, and make up random experts.
+    const bool is_qwens = !module.is_transposed && module.name().find(".mlp.experts.") != std::string::npos;
+    require(std::holds_alternative<Mxfp4Format>(format) || (std::holds_alternative<Fp8Format>(format) && is_qwens),
+            "This model's experts are not written in ", describe(format), ", since transformers would not read them. ",
+            is_qwens ? "Export it in fp8, or as GGUF in q4_0 or q8_0"
+                     : "Only Qwen's are written in FP8. Export it as GGUF in q4_0 or q8_0",
+            ", or write 16 bits with save_merged or dequantize(), and quantise those while they load.");
+  }
 }
 
 TensorIndex with_experts_apart(const ModelConfig& model_config, TensorIndex weights) {
@@ -71,7 +79,7 @@ TensorIndex with_experts_apart(const ModelConfig& model_config, TensorIndex weig
     const StoredTensor* found = weights.find(module.name());
     if (found == nullptr) continue;
     const StoredTensor stack = *found;
-    const std::vector<std::string> names = fp8_expert_names(stack.name, module.experts, module.is_transposed);
+    const std::vector<std::string> names = per_expert_names(stack.name, module.experts);
     require(stack.dtype && stack.is_dense() && stack.shape == Shape{module.experts, module.expert_rows, module.cols},
             stack.where(), " is not a stack of the experts that the config calls for.");
     weights.tensors.erase(stack.name);

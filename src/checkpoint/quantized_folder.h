@@ -7,10 +7,11 @@
 
 namespace onefit {
 
-/// Those of the matrices that a stack of FP8 experts is saved as. Throws if other programs would not read them.
-std::vector<std::string> fp8_expert_names(const std::string& stack, int64_t experts, bool is_transposed);
+/// Throws unless other programs read the model's experts in their format: as a stack in MXFP4, or as a matrix for each
+/// of Qwen's in FP8.
+void check_saved_experts(const ModelConfig& model_config);
 
-/// The same files, with those matrices in the place of each stack that is to be quantised.
+/// The same files, with a matrix for each expert in the place of each stack that is to be quantised.
 TensorIndex with_experts_apart(const ModelConfig& model_config, TensorIndex weights);
 
 /// The `quantization_config` by which transformers and vLLM read a save of the model. Throws if none describes it.

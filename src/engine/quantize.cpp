@@ -8,15 +8,20 @@
 
 namespace onefit {
 
+void check_save_quantized(const ModelOptions& model) {
+  if (!model.quantization) return;
+  ModelConfig config{read_model_spec(model), {}};
+  config.quantized = select_quantized(config, format_for(*model.quantization), model.quantization->skip_modules);
+  check_saved_experts(config);
+}
+
 void save_quantized(const ModelOptions& model, const fs::path& folder, const SaveHook& hook) {
   Job job = open_job(model, {.device = "cpu"}, false);
   ModelConfig& config = job.model_config;
   const std::optional<TensorIndex> weights = find_weights(model);
   if (!weights || !model.quantization || config.adapter || !stored_formats(config.spec, *weights).empty())
     fail("save_quantized takes a quantization, and the files of a dense model with no adapter.");
-  for (const ModuleSpec& module : config.spec.table) {
-    if (module.experts > 0 && model.quantization->quant_type != "fp8") config.quantized.erase(module.name());
-  }
+  check_saved_experts(config);
   require(!config.quantized.empty(), "The quantization skips every module of ", model.folder.string(), ".");
   const TensorIndex matrices = with_experts_apart(config, *weights);
   prepare_save(config, model, folder, true);

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from onefit import _core
 from onefit.config.quantization import NF4, BitsAndBytesConfig, Fp8Config, Quantization
-from onefit.console import log
 from onefit.errors import OnefitError, blame
 from onefit.export.staging import publish, staging_folder
 from onefit.files import StrPath
@@ -76,13 +75,9 @@ def _export_folder(model: Model, save_merged: SaveMerged, target: Path, quantiza
         raise OnefitError("the model was read from there, and must stay as it is. Choose another folder.")
     if quantization == "fp8" and model.config.model_type == "gpt2":
         raise OnefitError("other programs read no FP8 in GPT-2's Conv1D modules. Choose nf4 or GGUF.")
-    has_gemmas_experts = getattr(model.config, "enable_moe_block", False)
-    if quantization == "fp8" and (has_gemmas_experts or model.config.model_type in ("gpt_oss", "granitemoe")):
-        raise OnefitError("only Qwen's experts are written in FP8. Merge the model, and give vLLM --quantization fp8.")
-    if quantization == "nf4" and any(
-        getattr(model.config, name, None) for name in ("num_experts", "num_local_experts")
-    ):
-        log.warning("The experts keep their 16 bits, since other programs do not read them in NF4.")
+    source = _core.ModelOptions()
+    source.folder, source.quantization = model.folder, _FOLDERS[quantization].to_core()
+    _core.check_save_quantized(source)  # Before the merge, which is slow.
     with staging_folder(target) as staging:
         save_merged(merged := staging / "merged")
 
@@ -91,6 +86,5 @@ def _export_folder(model: Model, save_merged: SaveMerged, target: Path, quantiza
             shutil.copytree(merged, draft, ignore=written, dirs_exist_ok=True)
             note_own_tokenizer(Path(draft))
 
-        source = _core.ModelOptions()
-        source.folder, source.quantization = merged, _FOLDERS[quantization].to_core()
+        source.folder = merged
         _core.save_quantized(source, target, add_other_files)

@@ -20,7 +20,7 @@ from onefit.cli.inputs import ModelFlags
 
 (IDS,) = oracle.random_ids([40])
 CONFIGS = {"nf4": NF4, "fp8": {"quant_method": "fp8"}}
-REFUSED_IN_FP8 = {"gpt2", *tiny.MIXTURES} - {"qwen3_moe", "qwen3_5_moe"}
+REFUSED = {"nf4": set(tiny.MIXTURES), "fp8": {"gpt2", *tiny.MIXTURES} - {"qwen3_moe", "qwen3_5_moe"}}
 QUICK = ("llama3", "gpt2", "qwen3_5_moe", "gemma3")
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -37,7 +37,7 @@ def cases(families):
         pytest.param(family, quantization, marks=() if family in QUICK else pytest.mark.long)
         for family in families
         for quantization in CONFIGS
-        if quantization == "nf4" or family not in REFUSED_IN_FP8
+        if family not in REFUSED[quantization]
     ]
 
 
@@ -76,11 +76,30 @@ def test_a_tower_stays_as_it_is(make_llm, tmp_path, family, quantization):
     assert (folder / "preprocessor_config.json").exists()
 
 
-def test_experts_are_not_rounded_for_nothing(tiny_model, tmp_path, caplog):
-    ours, original = saved_weights(exported(tiny_model("qwen3_moe"), tmp_path, "nf4")), tiny_model("qwen3_moe")
-    experts = {name: weight for name, weight in saved_weights(original).items() if ".experts." in name}
-    assert experts and all(ours[name].equal(weight) for name, weight in experts.items())
-    assert "experts keep their 16 bits" in caplog.text
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [(family, name) for family in tiny.MIXTURES for name in CONFIGS if family in REFUSED[name]],
+)
+def test_experts_that_transformers_would_not_read_are_refused(tiny_model, tmp_path, family, quantization):
+    model = onefit.AutoModelForCausalLM.from_pretrained(tiny_model(family), quantization_config=CONFIGS[quantization])
+    refusal = f"(?i)experts are not written in .*{quantization}.*GGUF"
+    with pytest.raises(onefit.OnefitError, match=refusal):
+        export.export(model, None, lambda _: pytest.fail("It merged."), tmp_path / "out", "safetensors", quantization)
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(onefit.OnefitError, match=refusal):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", tiny.MIXTURES)
+def test_transformers_has_no_experts_in_four_bits(tiny_model, family):
+    """Once it has, they can be written."""
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    weights = load(tiny_model(family), quantization_config=config, device_map="cpu").state_dict()
+    assert torch.uint8 in {weight.dtype for weight in weights.values()}
+    assert {weight.dtype for name, weight in weights.items() if ".experts." in name} == {torch.float32}
 
 
 def test_fp8_names_what_it_leaves_dense_as_vllm_looks_it_up(tiny_model, tmp_path):

@@ -239,21 +239,13 @@ def test_a_resumed_run_replays_the_same_choices(tiny_model, device, tmp_path, op
     assert_close(*weights, 0 if device == "cpu" else 1e-3)
 
 
-@pytest.mark.parametrize("family", mixtures("qwen3_moe", "gemma4_moe"))
-@pytest.mark.parametrize("quantization", ["fp8", "nf4"])
-def test_a_quantised_export(tiny_model, make_sft, make_llm, tmp_path, family, quantization):
+@pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("qwen3_5_moe", marks=pytest.mark.long)])
+def test_an_export_in_fp8(tiny_model, make_sft, make_llm, tmp_path, family):
     folder = tiny_model(family, dtype=torch.bfloat16, intermediate_size=64, moe_intermediate_size=64)
     trainer = make_sft(ROWS, folder, peft_config=ON_EXPERTS, learning_rate=2e-2)
     trainer.train()
     trainer.save_merged(tmp_path / "merged")
-    if quantization == "fp8" and not family.startswith("qwen"):
-        with pytest.raises(onefit.OnefitError, match="only Qwen's experts"):
-            trainer.export(tmp_path / "export", format="safetensors", quantization=quantization)
-        model = onefit.AutoModelForCausalLM.from_pretrained(folder, quantization_config={"quant_method": "fp8"})
-        with pytest.raises(onefit.OnefitError, match="Only Qwen's experts"):
-            model.save_pretrained(tmp_path / "export")
-        return
-    trainer.export(tmp_path / "export", format="safetensors", quantization=quantization)
+    trainer.export(tmp_path / "export", format="safetensors", quantization="fp8")
     merged = oracle.torch_model(tmp_path / "merged").state_dict()
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "export", device_map="cpu", output_loading_info=True
@@ -261,9 +253,8 @@ def test_a_quantised_export(tiny_model, make_sft, make_llm, tmp_path, family, qu
     assert not report["missing_keys"]
     for name in (name for name in merged if name.endswith(tuple(EXPERTS))):
         rounded = fp8_rounding.rounded_by_row(merged[name].flatten(0, 1)).view(merged[name].shape)
-        assert_close(theirs.get_parameter(name).float(), rounded if quantization == "fp8" else merged[name], 0)
-    if quantization == "fp8":
-        ignored = json.loads((tmp_path / "export" / "config.json").read_text())["quantization_config"]["ignore"]
-        assert {"lm_head", "model.layers.0.mlp.gate"} <= set(ignored)
-        plain = oracle.torch_model(dequantised(tmp_path / "export", tmp_path / "plain"))
-        assert_close(oracle.our_logprobs(make_llm(tmp_path / "export"), IDS), oracle.torch_logprobs(plain, IDS))
+        assert_close(theirs.get_parameter(name).float(), rounded, 0)
+    ignored = json.loads((tmp_path / "export" / "config.json").read_text())["quantization_config"]["ignore"]
+    assert {"lm_head", "model.layers.0.mlp.gate"} <= set(ignored)
+    plain = oracle.torch_model(dequantised(tmp_path / "export", tmp_path / "plain"))
+    assert_close(oracle.our_logprobs(make_llm(tmp_path / "export"), IDS), oracle.torch_logprobs(plain, IDS))
