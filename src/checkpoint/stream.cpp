@@ -9,6 +9,7 @@
 #include "base/half.h"
 #include "checkpoint/load.h"
 #include "checkpoint/passthrough.h"
+#include "checkpoint/tiled_writer.h"
 #include "io/staged_path.h"
 #include "model/state_dict.h"
 #include "nn/lora.h"
@@ -122,20 +123,33 @@ void write_lora_b(Device& device, const SavedTensor& saved, int shard, const Fil
   }
 }
 
-/// The tensor lies at `runs` in the file.
-void write_shard(Device& device, const SavedTensor& saved, int shard, const File& file,
-                 const std::vector<StoredRows>& runs) {
-  if (saved.source.stack == ExpertStack::lora_b) return write_lora_b(device, saved, shard, file, runs[0].region);
-  stream_out(device, saved, shard, [&](ShardBlock block, int64_t first, const Tensor& rows) {
+/// `writers` are those of the equal runs that make up the tensor.
+void write_shard(Device& device, const SavedTensor& saved, int shard, const std::vector<TiledWriter>& writers) {
+  const int64_t each = saved.source.whole_rows() / std::ssize(writers);
+  stream_out(device, saved, shard, [&](const ShardBlock& block, int64_t first, const Tensor& rows) {
     const Bytes bytes = saved.low ? download_master(device, rows, saved.low.row_range(first, rows.rows))
                                   : device.download<std::byte>(rows).get();
-    block.rows = {first, block.rows.whole + first - block.rows.own, rows.rows};
-    for_stored_rows(runs, block, [&](const StoredRows& part, int64_t row) {
+    for (int64_t done = 0; done < rows.rows;) {
+      const int64_t row = block.rows.whole + first - block.rows.own + done;
+      const int64_t count = std::min(rows.rows - done, each - row % each);
       // Only a vector has blocks side by side.
-      part.region.write(file, &bytes[(row * rows.cols + block.cols.own) * part.region.size]);
-    });
+      writers[row / each].write(row % each, count, block.cols.whole, block.cols.size,
+                                &bytes[(done * rows.cols + block.cols.own) * size_of(saved.dtype)]);
+      done += count;
+    }
     return true;
   });
+}
+
+/// The tensor lies at `runs` in the file.
+void write_tensor(Device& device, const SavedTensor& saved, const File& file, const std::vector<StoredRows>& runs) {
+  if (saved.source.stack == ExpertStack::lora_b)
+    return device.for_shards([&](int shard) { write_lora_b(device, saved, shard, file, runs[0].region); });
+  std::vector<TiledWriter> writers;
+  writers.reserve(runs.size());
+  for (const StoredRows& run : runs) writers.emplace_back(file, run.region, kStreamBytes / 2);
+  device.for_shards([&](int shard) { write_shard(device, saved, shard, writers); });
+  for (const TiledWriter& writer : writers) writer.finish();
 }
 
 /// Calls `body` with the tensor in memory. A dummy run makes up what it would read from files.
@@ -200,7 +214,7 @@ void save_tensors(Device& device, const fs::path& path, const std::vector<SavedT
   const std::string header = make_header(entries);
 
   StagedPath staged(path);
-  const File file(staged.path(), O_WRONLY | O_CREAT);
+  const File file(staged.path(), O_RDWR | O_CREAT);
   file.write(0, std::as_bytes(std::span(header)));
   int64_t offset = std::ssize(header);
   for (const SavedTensor& saved : tensors) {
@@ -209,9 +223,7 @@ void save_tensors(Device& device, const fs::path& path, const std::vector<SavedT
                              std::numeric_limits<int64_t>::max());
     const std::vector<StoredRows> runs = rows_of(saved.source, whole);
     Device& holder = saved.holder != nullptr ? *saved.holder : device;
-    with_loaded(holder, saved, false, [&](const SavedTensor& loaded) {
-      holder.for_shards([&](int shard) { write_shard(holder, loaded, shard, file, runs); });
-    });
+    with_loaded(holder, saved, false, [&](const SavedTensor& loaded) { write_tensor(holder, loaded, file, runs); });
     offset += whole.bytes();
   }
   for (const RawTensor& each : raw) offset += write_raw(device, each, file, offset);

@@ -1,9 +1,11 @@
 """A save replaces the one before it as a whole, and harms nothing else."""
 
 import json
+import re
 import resource
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
 import oracle
 import pytest
@@ -143,3 +145,24 @@ def test_a_second_save_into_one_folder_is_refused(make_sft, tmp_path, monkeypatc
     with pytest.raises(OnefitError, match="Another save is writing to"):
         first.save_model()
     assert names(tmp_path / "out") == []
+
+
+def count_writes():
+    return int(re.search(r"syscw: (\d+)", Path("/proc/self/io").read_text())[1])
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("gpt_oss", {"intermediate_size": 900, "num_local_experts": 2}), ("gpt2", {"n_inner": 1500})],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_transposed_matrices_are_merged_in_large_writes(tiny_model, tmp_path, family, sizes):
+    """Each is larger than the buffer, and no multiple of it."""
+    folder = tiny_model(family, layers=1, hidden_size=704, **sizes)
+    adapter = oracle.make_adapter(folder, tmp_path / "adapter")
+    before = count_writes()
+    oracle.our_model(folder, adapter).merge_and_unload().save_pretrained(tmp_path / "merged")
+    writes = count_writes() - before
+    assert 0 < writes < (tmp_path / "merged" / "model.safetensors").stat().st_size / 2**16
+    theirs = oracle.torch_model(folder, adapter).merge_and_unload()
+    oracle.assert_close(oracle.torch_model(tmp_path / "merged").state_dict(), theirs.state_dict(), 1e-6)
