@@ -60,7 +60,7 @@ void open_passthrough(ModelSpec& spec, const fs::path& folder, const TensorIndex
   Passthrough passthrough;
   std::vector<std::string> own_names;
   std::set<std::string> quantized;
-  std::map<fs::path, std::shared_ptr<const File>> files;
+  std::vector<StoredTensor> dense;
   for (const auto& [name, stored] : weights.tensors) {
     if (is_of_unused_quantized_module(spec, weights, name)) continue;
     if (!is_passed_through(spec, name)) {
@@ -69,13 +69,12 @@ void open_passthrough(ModelSpec& spec, const fs::path& folder, const TensorIndex
     } else if (const std::optional<std::string> weight = quantized_weight_of(weights, name)) {
       quantized.insert(*weight);
     } else if (stored.dtype && stored.is_dense()) {
-      std::shared_ptr<const File>& file = files[stored.file];
-      if (!file) file = std::make_shared<const File>(stored.file, O_RDONLY);
-      passthrough.tensors.push_back({stored, file});
+      dense.push_back(stored);
     } else if (!name.ends_with("position_ids")) {
       passthrough.unreadable = stored.where();
     }
   }
+  passthrough.tensors = hold_open(dense);
   add_quantized(passthrough, spec, weights, quantized);
   passthrough.naming = Naming::of(own_names);
   for (const char* name : kProcessorFiles) {

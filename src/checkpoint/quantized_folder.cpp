@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <limits>
 
 #include "base/json.h"
@@ -125,13 +126,12 @@ void write_quantized(Device& device, const ModelConfig& model_config, const fs::
       tensors.push_back(spill.append(device, raw));
     dense.tensors.erase(named.name);
   });
-  std::map<fs::path, std::shared_ptr<const File>> files;
+  std::vector<StoredTensor> kept;
   for (const auto& [name, stored] : dense.tensors) {
     require(stored.dtype && stored.is_dense(), stored.where(), " is in a form that is not read.");
-    std::shared_ptr<const File>& file = files[stored.file];
-    if (!file) file = std::make_shared<const File>(stored.file, O_RDONLY);
-    tensors.push_back({stored, file});
+    kept.push_back(stored);
   }
+  std::ranges::move(hold_open(kept), std::back_inserter(tensors));
   save_tensors(device, folder / "model.safetensors", {}, {}, tensors);
   Json config = JsonFile(source / "config.json").object();
   config["quantization_config"] = saved_quantization_config(model_config);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <set>
 
 #include "base/half.h"
@@ -177,6 +178,18 @@ void add_entries(std::vector<HeaderEntry>& entries, const SavedTensor& saved) {
 }
 
 }  // namespace
+
+std::vector<FileTensor> hold_open(const std::vector<StoredTensor>& tensors) {
+  std::map<fs::path, std::shared_ptr<const File>> files;
+  std::vector<FileTensor> held;
+  held.reserve(tensors.size());
+  for (const StoredTensor& stored : tensors) {
+    std::shared_ptr<const File>& file = files[stored.file];
+    if (!file) file = std::make_shared<const File>(stored.file, O_RDONLY);
+    held.push_back({stored, file});
+  }
+  return held;
+}
 
 std::vector<SavedTensor> as_they_are(const std::vector<NamedTensor>& tensors) {
   std::vector<SavedTensor> saved;

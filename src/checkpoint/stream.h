@@ -36,6 +36,9 @@ struct FileTensor {
   std::shared_ptr<const File> file;
 };
 
+/// Opens each of their files once.
+std::vector<FileTensor> hold_open(const std::vector<StoredTensor>& tensors);
+
 /// Each in the dtype that it has.
 std::vector<SavedTensor> as_they_are(const std::vector<NamedTensor>& tensors);
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from onefit.console import log
 from onefit.errors import OnefitError, blame
 from onefit.models.card import MARK, ModelCard
-from onefit.models.tokenizer import Tokenizer
+from onefit.models.tokenizer import Tokenizer, has_tokens_of
 
 # A save has one file of weights. Beside it, vLLM would go by an earlier model's index.
 _SHARDS = ["model.safetensors.index.json", "model-*-of-*.safetensors"]
@@ -54,7 +54,7 @@ class HubUploader:
             return False
         with blame(f"Cannot read the tokenizer of {self.repo_id}", Exception):
             file = self._hub.hf_hub_download(self.repo_id, "tokenizer.json", revision=self._revision)
-            return bool(own.get_vocab().items() <= FastTokenizer.from_file(str(file)).get_vocab().items())
+            return has_tokens_of(FastTokenizer.from_file(str(file)).get_vocab(), own)
 
     def push(self, folder: Path, files: list[str], message: str) -> str:
         """Only these `files` leave: whatever else the folder holds may be data or secrets."""

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from onefit.errors import OnefitError
-from onefit.models.tokenizer import Tokenizer, find_tokenizer
+from onefit.models.tokenizer import Tokenizer, find_tokenizer, has_tokens_of
 
 _CONFIGS = ("config.json", "adapter_config.json")
 # As src/checkpoint/replace.cpp names them, each with how to restore the old save.
@@ -45,7 +45,7 @@ def scripts_tokenizer(folder: Path, own: "Tokenizer | None") -> "Tokenizer | Non
         saved = find_tokenizer(folder)
     except OnefitError:  # A damaged one must not cost the model.
         return None
-    if saved is not None and own is not None and not own.get_vocab().items() <= saved.get_vocab().items():
+    if saved is not None and own is not None and not has_tokens_of(saved.get_vocab(), own):
         return None
     return saved
 

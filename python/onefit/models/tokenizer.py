@@ -74,6 +74,11 @@ def find_tokenizer(*folders: Path) -> "Tokenizer | None":
     return None
 
 
+def has_tokens_of(vocabulary: dict[str, int], tokenizer: Tokenizer) -> bool:
+    """Whether it has all of them, under the same ids."""
+    return bool(tokenizer.get_vocab().items() <= vocabulary.items())
+
+
 def check_tokenizer(name: str, value: Any) -> "Tokenizer | None":
     if value is not None and not hasattr(value, "backend_tokenizer"):
         raise OnefitError(
