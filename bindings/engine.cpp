@@ -17,6 +17,7 @@ void bind_options(nb::module_& module) {
         .def_rw(FIELD(lora_dropout))
         .def_rw(FIELD(use_rslora))
         .def_rw(FIELD(use_dora))
+        .def_rw(FIELD(bias))
         .def_rw(FIELD(gaussian_start))
         .def_rw(FIELD(target_modules))
         .def_rw(FIELD(target_pattern))

@@ -38,6 +38,8 @@ struct LoraOptions {
   bool default_targets = true;  ///< Whether the lack of target modules and of a pattern means the family's usual ones.
   /// For the embedding or the head, by its dotted ending, the tokens whose rows are trained. "" is the embedding.
   std::map<std::string, std::vector<int32_t>> trainable_token_indices{};
+  std::string bias =
+      "none";  ///< The base's biases that are trained: or "all", or "lora_only" for the adapted modules'.
 };
 
 /// For quantising while loading: to bitsandbytes' four bits, or to FP8 with a scale for each row.

@@ -22,6 +22,12 @@ constexpr const char* kCopyEndings[] = {".weight", ".base_layer.weight", ".token
 constexpr const char* kRepeatedEndings[] = {".original_module.weight", ".modules_to_save.weight",
                                             ".token_adapter.trainable_tokens_original"};
 
+/// With bias="all", PEFT also saves the biases of both versions of each of the modules_to_save.
+bool is_repeated_bias(const std::string& name) {
+  return name.ends_with(".bias") &&
+         (name.find(".original_module.") != std::string::npos || name.find(".modules_to_save.") != std::string::npos);
+}
+
 std::string without_peft_prefix(const std::string& name) {
   return name.starts_with(kPeftPrefix) ? name.substr(kPeftPrefix.size()) : name;
 }
@@ -237,7 +243,6 @@ Json write_overrides(const std::map<std::string, LoraShape>& shapes, T LoraShape
 LoraOptions read_adapter_config(const fs::path& folder) {
   const JsonFile config(folder / kAdapterConfig);
   if (config.get<std::string>("peft_type", "LORA") != "LORA") config.refuse("peft_type", "only LoRA is built");
-  if (config.get<std::string>("bias", "none") != "none") config.refuse("bias", "only \"none\" is built");
   const Json start = config.object().value("init_lora_weights", Json(true));
   if (start.is_string() && start != "gaussian" && start != "eva" && start != "orthogonal") {
     config.refuse("init_lora_weights",
@@ -254,6 +259,7 @@ LoraOptions read_adapter_config(const fs::path& folder) {
   options.lora_dropout = config.get("lora_dropout", options.lora_dropout);
   options.use_rslora = config.is_on("use_rslora");
   options.use_dora = config.is_on("use_dora");
+  options.bias = config.get("bias", options.bias);
   read_selection(config, "target_modules", options.target_modules, options.target_pattern);
   read_selection(config, "exclude_modules", options.exclude_modules, options.exclude_pattern);
   options.target_parameters = config.get<std::vector<std::string>>("target_parameters", {});
@@ -289,6 +295,12 @@ AdapterSpec read_adapter(const ModelSpec& model, const fs::path& folder, const s
   for (std::string& name : adapter.options.modules_to_save) name = file.naming.rename(name, ours);
   for (const auto& [name, tokens] : std::exchange(adapter.tokens, {}))
     adapter.tokens[file.naming.rename(name, ours)] = tokens;
+  for (const std::string& stored : std::exchange(adapter.biases, {})) {
+    const std::string name = file.naming.rename(stored, ours);
+    // The file has none of a part of the tower that was frozen.
+    if (!is_of_vision_tower(name) || file.index.find(adapter_bias_name(adapter, name)) != nullptr)
+      adapter.biases.insert(name);
+  }
   check_copies(model, adapter, file.index);
   if (file.tower_tensors > 0)
     adapter.unused.insert(adapter.unused.begin(), concat(file.tower_tensors, " tensors outside the text model"));
@@ -312,7 +324,7 @@ TensorIndex index_adapter(const ModelSpec& model, const std::vector<NamedTensor>
   }
   check_tensors(index, wanted);
   for (const auto& [name, stored] : index.tensors) {
-    require(used.contains(name), index.origin, " holds the tensor ", stored.name,
+    require(used.contains(name) || is_repeated_bias(name), index.origin, " holds the tensor ", stored.name,
             ", for which its config has no place in this model.");
   }
   return index;
@@ -345,7 +357,7 @@ void write_adapter_config(const Model& model, const ModelOptions& source, const 
               {"lora_dropout", adapter.options.lora_dropout},
               {"use_rslora", adapter.options.use_rslora},
               {"use_dora", adapter.options.use_dora},
-              {"bias", "none"},
+              {"bias", adapter.options.bias},
               {"fan_in_fan_out", is_transposed},
               {"rank_pattern", write_overrides<int64_t>(shapes, &LoraShape::rank, adapter.options.r)},
               {"alpha_pattern", write_overrides(shapes, &LoraShape::alpha, adapter.options.lora_alpha)},

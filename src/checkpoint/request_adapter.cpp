@@ -51,6 +51,8 @@ Adapter::Adapter(const Model& model, const fs::path& folder, const std::vector<T
     : id(next_id()), spec(read_adapter(model.spec(), folder, entries)), notes(spec.notes()) {
   require(!spec.options.use_dora, folder.string(),
           " has use_dora, which a request cannot bring. Open that folder as the model, or merge it.");
+  require(spec.biases.empty(), folder.string(), " has bias=\"", spec.options.bias,
+          "\", and a request cannot bring trained biases. Open that folder as the model, or merge it.");
   require(
       spec.tokens.empty() && !spec.modules.contains(model.spec().embedding().name()), folder.string(),
       " has trainable_token_indices or LoRA on the embedding, which a request cannot bring. Open that folder as the ",

@@ -48,6 +48,12 @@ struct ModelConfig {
     return !module.is_buffer && (adapter ? adapter->whole.contains(module.name()) : !module.is_frozen);
   }
 
+  /// Whether an adapter trains the bias of one of the module's slices, and not its weights.
+  bool changes_only_bias(const ModuleSpec& module) const {
+    return adapter && std::ranges::any_of(module.slices,
+                                          [this](const Slice& slice) { return adapter->biases.contains(slice.name); });
+  }
+
   /// Whether the head is the embedding. As in PEFT, an adapter's copy of either is its own.
   bool is_tied() const { return spec.tied && (!adapter || (!changes(spec.embedding()) && !changes(spec.head()))); }
   bool is_tied_head(const ModuleSpec& module) const { return spec.is_head(module) && is_tied(); }

@@ -197,6 +197,19 @@ void select_tokens(const ModelSpec& model, AdapterSpec& adapter) {
   adapter.tokens.erase(head);
 }
 
+/// PEFT takes the parameters that are called "bias", which those of stacked experts are not.
+void select_biases(const ModelSpec& model, AdapterSpec& adapter) {
+  const std::string& which = adapter.options.bias;
+  require_one_of("bias", which, {"none", "all", "lora_only"});
+  for (const ModuleSpec& module : model.table) {
+    if (!module.bias || module.experts > 0 || module.is_frozen || adapter.whole.contains(module.name())) continue;
+    for (const Slice& slice : module.slices) {
+      if (which == "all" || (which == "lora_only" && adapter.modules.contains(slice.name)))
+        adapter.biases.insert(slice.name);
+    }
+  }
+}
+
 LoraShape shape_of(int rank, double alpha, bool rslora) {
   require(rank >= 1 && rank <= 4096, "r must be from 1 to 4096, not ", rank, ".");
   require(std::abs(alpha) < 1e30, "lora_alpha must be finite.");
@@ -354,6 +367,7 @@ AdapterSpec select_modules(const ModelSpec& model, LoraOptions options) {
   }
   AdapterSpec adapter{std::move(options), std::move(selected), std::move(whole), {}, std::move(unused)};
   select_tokens(model, adapter);
+  select_biases(model, adapter);
   return adapter;
 }
 

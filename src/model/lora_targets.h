@@ -17,6 +17,7 @@ struct AdapterSpec {
   std::set<std::string> whole;  ///< Modules whose own weights are trained, and saved with the adapter.
   std::map<std::string, std::vector<int32_t>> tokens{};  ///< Of the embedding or the head, the rows that are trained.
   std::vector<std::string> unused{};                     ///< Settings and tensors that have no effect on this model.
+  std::set<std::string> biases{};  ///< Modules of which the bias alone is trained, and saved with the adapter.
 
   /// One line that names what is unused, or none.
   std::vector<std::string> notes() const;

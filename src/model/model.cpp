@@ -151,6 +151,7 @@ void Model::take_gradients() {
     return Gradient{device_.arena().take(Purpose::gradients, DType::f32, value.rows, value.cols)};
   };
   for (Module& module : modules_) {
+    if (config_.changes_only_bias(*module.spec)) module.bias.grad = take(module.bias.value);
     if (!config_.changes(*module.spec)) continue;
     if (config_.is_tied_head(*module.spec)) {
       module.weight_grad = embedding().weight_grad;

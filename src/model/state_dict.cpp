@@ -82,6 +82,30 @@ NamedTensors lora_tensors(const Model& model) {
   return tensors;
 }
 
+/// The slices' biases that an adapter trains without their weights.
+NamedTensors adapter_biases(const Model& model, const Module& module) {
+  if (!model.config().changes_only_bias(*module.spec)) return {};
+  const AdapterSpec& adapter = *model.config().adapter;
+  NamedTensors tensors;
+  for (auto slice = module.spec->slices.begin(); NamedTensor & named : module.named_biases()) {
+    const std::string& name = slice++->name;
+    named.name = adapter_bias_name(adapter, name);
+    if (adapter.biases.contains(name)) tensors.push_back(std::move(named));
+  }
+  return tensors;
+}
+
+/// A run of the module's bias.
+Trainable trainable_bias(const Module& module, const NamedTensor& named, int layer) {
+  const Parameter& bias = module.bias;
+  const int64_t first = (named.tensor.data - bias.value.data) / size_of(bias.value.dtype);
+  const Tensor grad = bias.grad.view(first, 1, named.tensor.cols);
+  return {.parameter = {bias.value.view(first, 1, grad.cols), {grad}},
+          .decays = false,
+          .parts = {named},
+          .buckets = {{layer, grad}}};
+}
+
 /// All the gradients of a module's LoRA, as one row.
 Tensor bucket_of(const Lora& lora) {
   const Tensor& first = lora.stacked_a.grad;
@@ -91,6 +115,10 @@ Tensor bucket_of(const Lora& lora) {
 }
 
 }  // namespace
+
+std::string adapter_bias_name(const AdapterSpec& adapter, const std::string& module) {
+  return concat(kPeftPrefix, module, adapter.modules.contains(module) ? ".base_layer.bias" : ".bias");
+}
 
 NamedTensors base_tensors(const Model& model) {
   NamedTensors tensors;
@@ -105,6 +133,7 @@ NamedTensors adapter_tensors(const Model& model) {
   NamedTensors tensors = lora_tensors(model);
   for (const Module& module : model.modules()) {
     if (model.config().adapter && model.config().changes(*module.spec)) append(tensors, module, kPeftPrefix);
+    append(tensors, adapter_biases(model, module));
   }
   return tensors;
 }
@@ -146,6 +175,7 @@ std::vector<Trainable> trainables(const Model& model) {
     if (config.adapter && module.lora) runs[0].buckets.emplace_back(layer, bucket_of(*module.lora));
     if (module.trained_rows && !config.is_tied_head(spec))
       runs[0].buckets.emplace_back(layer, module.trained_rows->all.grad);
+    for (const NamedTensor& bias : adapter_biases(model, module)) runs.push_back(trainable_bias(module, bias, layer));
     if (!module.weight_grad || config.is_tied_head(spec)) continue;
     runs.push_back({.parameter = {module.weight.matrix(), module.weight_grad},
                     .decays = (spec.kind != ModuleKind::norm || spec.is_bare) && !spec.name().ends_with("_bias"),

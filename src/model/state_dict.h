@@ -7,6 +7,9 @@ namespace onefit {
 
 constexpr std::string_view kPeftPrefix = "base_model.model.";
 
+/// Of one of `adapter.biases`. PEFT has wrapped a module that has LoRA.
+std::string adapter_bias_name(const AdapterSpec& adapter, const std::string& module);
+
 /// A tied head is left out, or goes by the embedding's name if it has a copy of its own.
 std::vector<NamedTensor> base_tensors(const Model& model);
 std::vector<NamedTensor> adapter_tensors(const Model& model);

@@ -31,6 +31,7 @@ Model frozen_copy(Model model) {
       const bool is_tied = model.config().is_tied_head(*module.spec);
       module.weight = is_tied ? model.embedding().weight : Weight(like(module.weight.matrix()));
     }
+    if (model.config().changes_only_bias(*module.spec)) module.bias = {like(module.bias.value)};
     if (module.lora) {
       const Lora trained = *module.lora;
       Lora& own = module.lora.emplace();

@@ -34,6 +34,11 @@ void Gradient::clear_stale(Device& device) const {
   if (take_stale()) device.run(Fill{*this});
 }
 
+Tensor Module::weight_grad_beside_bias(Arena& arena) const {
+  if (weight_grad || !bias.grad) return weight_grad;
+  return arena.take(Purpose::gradients, DType::f32, weight.matrix().rows, weight.matrix().cols);
+}
+
 std::vector<NamedTensor> Module::named_weights() const {
   std::vector<NamedTensor> tensors;
   for (int64_t first = 0; const Slice& slice : spec->slices) {

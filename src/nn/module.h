@@ -182,8 +182,12 @@ struct Module {
   /// Absent without DoRA.
   Tensor gains() const { return lora ? lora->gains : Tensor{}; }
   bool is_trained() const {
-    return weight_grad || (lora && lora->stacked_a.grad) || (trained_rows && trained_rows->all.grad);
+    return weight_grad || bias.grad || (lora && lora->stacked_a.grad) || (trained_rows && trained_rows->all.grad);
   }
+
+  /// For an op that makes the bias's gradient only along with the weight's. If the bias alone is trained, it takes
+  /// memory that nothing will read.
+  Tensor weight_grad_beside_bias(Arena& arena) const;
 
   /// One for each slice.
   std::vector<NamedTensor> named_weights() const;

@@ -19,8 +19,10 @@ auto normalise(const NnContext& context, const Module& module, const Tensor& out
   device.run(Norm{out, in, weight, module.bias.value, stats, spec.scaled_epsilon(), spec.layer_norm, spec.gain_offset,
                   spec.output_scale, addend, factor});
   return [=, &device, &module](const GradientOut& d_in, const Tensor& d_out) {
-    device.run(NormBackward{d_in.tensor, module.weight_grad, module.bias.grad, d_out, in, weight, stats,
-                            spec.layer_norm, d_in.add, spec.gain_offset, spec.output_scale});
+    const Arena::Scope scope(device.arena());
+    const Tensor d_weight = module.weight_grad_beside_bias(device.arena());
+    device.run(NormBackward{d_in.tensor, d_weight, module.bias.grad, d_out, in, weight, stats, spec.layer_norm,
+                            d_in.add, spec.gain_offset, spec.output_scale});
   };
 }
 

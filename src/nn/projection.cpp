@@ -230,7 +230,7 @@ void project_backward(Device& device, const Module& module, const GradientOut& d
   const Tensor d_product = module.gains() ? before_gains(device, module, dy, x, rows) : dy;
   if (const Tensor& grad = module.weight_grad)
     device.run(MatMul{grad, d_product, x, Form::tn, module.weight_grad.take_stale() ? Tensor{} : grad});
-  if (module.bias.grad) device.run(SumRows{module.bias.grad, d_product});
+  if (module.bias.grad) device.run(SumRows{module.bias.grad, dy});
   if (module.lora) add_lora_gradients(device, module, d_product, x, rows);
   if (!dx.tensor) return;
   all_reduced(device, module.spec->is_column_parallel(), dx.tensor, [&](bool is_first) {

@@ -16,7 +16,7 @@ void keep(bool kept, const auto&... what) {
 
 bool is_same_adapter(const std::optional<AdapterSpec>& a, const std::optional<AdapterSpec>& b) {
   if (!a || !b) return !a && !b;
-  return a->modules == b->modules && a->whole == b->whole && a->tokens == b->tokens &&
+  return a->modules == b->modules && a->whole == b->whole && a->tokens == b->tokens && a->biases == b->biases &&
          a->options.lora_dropout == b->options.lora_dropout && a->options.use_dora == b->options.use_dora;
 }
 

@@ -190,7 +190,14 @@ ParameterCount count_parameters(const ModelOptions& model) {
   int64_t base = count(base_tensors(dry));
   for (const ModuleSpec& module : config.spec.table) base -= module.is_buffer ? module.cols : 0;
   const int64_t adapted = count(adapter_tensors(dry));
-  return {.total = base + adapted, .trained = config.adapter ? adapted : base};
+  if (!config.adapter) return {.total = base, .trained = base};
+  for (const ModuleSpec& module : config.spec.table) {  // A trained bias is the base's own, and counts once.
+    for (const Slice& slice : module.slices) {
+      if (config.adapter->biases.contains(slice.name))
+        base -= module.kind == ModuleKind::norm ? module.cols : slice.rows;
+    }
+  }
+  return {.total = base + adapted, .trained = adapted};
 }
 
 }  // namespace onefit

@@ -11,7 +11,8 @@ AuxiliaryModels::AuxiliaryModels(Device& device, const Model& policy, const Job&
   if (job.workload.training && job.workload.training->reference) {
     // New LoRA adds nothing yet, so the base alone is the policy at the start.
     const bool is_new = job.source.lora && job.source.lora->modules_to_save.empty() &&
-                        job.source.lora->trainable_token_indices.empty() && job.placement.inherited() == 0;
+                        job.source.lora->trainable_token_indices.empty() && policy.config().adapter->biases.empty() &&
+                        job.placement.inherited() == 0;
     reference_.emplace(is_new ? without_lora(policy) : frozen_copy(policy));
   }
   if (job.teacher) teacher_.emplace(device, *job.teacher, Purpose::teacher);

@@ -33,6 +33,7 @@ class LoraConfig(Options):
     lora_dropout: float = 0.0
     use_rslora: bool = False
     use_dora: bool = False
+    bias: Literal["none", "all", "lora_only"] = "none"
     init_lora_weights: Literal[True, "gaussian"] = True
     target_modules: list[str] | str | None = None
     target_parameters: list[str] | None = None
@@ -48,7 +49,6 @@ class LoraConfig(Options):
         {"auto_mapping", "base_model_name_or_path", "fan_in_fan_out", "peft_version", "revision", "runtime_config"}
     )
     REFUSED: ClassVar[Mapping[str, object]] = {
-        "bias": "none",
         "megatron_core": "megatron.core",
         "qalora_group_size": 16,
         **dict.fromkeys(("ensure_weight_tying", "inference_mode", "lora_bias", "use_qalora"), False),

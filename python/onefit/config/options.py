@@ -15,7 +15,6 @@ from onefit.errors import OnefitError
 Struct = TypeVar("Struct")
 
 _REMEDIES = {
-    "bias": 'Use "none". That trains the same where the model has no biases, as Llama, Mistral, Gemma and Qwen3.',
     "label_smoothing_factor": "Leave it out. TRL has deprecated it in SFT, and DPO's option is label_smoothing.",
     "rollout_func": "Only GRPOTrainer takes it.",
     "compute_metrics": "Only SFTTrainer and RewardTrainer take it. Add metrics in a callback's on_evaluate.",

@@ -55,7 +55,9 @@ Value& ShortConvMixer::forward(const Branch& branch) const {
   batch.cache ? convolve_cached(branch, op) : context.device.run(op);
   context.tape.record(mixed, {&bcx}, [op, &context, &conv, &bcx, &mixed] {
     const Tensor d_in = context.tape.gradient_of(bcx, /*spares_data=*/true).tensor;
-    context.device.run(ShortConvBackward{d_in, conv.weight_grad, conv.bias.grad, mixed.grad, op});
+    const Arena::Scope scope(context.device.arena());
+    const Tensor d_weight = conv.weight_grad_beside_bias(context.device.arena());
+    context.device.run(ShortConvBackward{d_in, d_weight, conv.bias.grad, mixed.grad, op});
   });
   return branch.output(out, mixed);
 }

@@ -195,7 +195,7 @@ def test_a_missing_adapter_tensor_is_named(adapter, make_llm):
         make_llm(adapter)
 
 
-@pytest.mark.parametrize("options", [{"lora_bias": True}, {"bias": "all"}, {"modules_to_save": ["k_proj"]}])
+@pytest.mark.parametrize("options", [{"lora_bias": True}, {"modules_to_save": ["k_proj"]}])
 def test_a_kind_of_adapter_that_is_not_built_is_refused(options, make_llm, tiny_model, tmp_path):
     save_peft_adapter(tiny_model(), tmp_path, **options)
     with pytest.raises(OnefitError, match=next(iter(options))):

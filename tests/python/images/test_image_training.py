@@ -97,6 +97,34 @@ def test_the_tower_and_the_projector_can_be_frozen(options, frozen, tiny_vlm, ma
     assert any("visual" in name for name in names) == (len(frozen) == 1)
 
 
+@pytest.mark.parametrize(
+    "family", [vision.FAMILIES[0], *(pytest.param(each, marks=pytest.mark.long) for each in vision.FAMILIES[1:])]
+)
+def test_all_biases_include_the_towers(family, tiny_vlm, make_sft, tmp_path):
+    adapter = Reference(folder := tiny_vlm(family)).make_adapter(
+        tmp_path / "adapter", r".*language.*q_proj|.*text.*q_proj", bias="all"
+    )
+    reference = Reference(folder, adapter)
+    check_step(make_sft(ROWS, oracle.our_model(folder, adapter), **ONE_STEP), reference, loss_of(reference))
+
+
+def test_an_adapter_without_a_frozen_towers_biases_opens_again(tiny_vlm, make_sft, tmp_path):
+    first = make_sft(
+        ROWS,
+        tiny_vlm(),
+        peft_config=onefit.LoraConfig(target_modules="all-linear", bias="all"),
+        freeze_vision_tower=True,
+    )
+    first.train()
+    first.save_model(tmp_path / "adapter")
+    assert not any(map(TOWER.search, saved_weights(tmp_path / "adapter")))
+    again = make_sft(ROWS, oracle.our_model(tiny_vlm(), tmp_path / "adapter"), **ONE_STEP)
+    again.train()
+    assert oracle.logged(again, "loss")[0] == pytest.approx(
+        loss_of(Reference(tiny_vlm(), tmp_path / "adapter")).item(), abs=1e-4
+    )
+
+
 def test_an_adapter_on_the_tower_alone_gets_its_gradient_through_the_text_model(tiny_vlm, make_sft, tmp_path):
     adapter = Reference(tiny_vlm()).make_adapter(tmp_path / "adapter", r".*(blocks\.1\.attn\.qkv|list\.0\.linear_fc2)")
     reference = Reference(tiny_vlm(), adapter)
