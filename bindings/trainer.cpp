@@ -86,6 +86,7 @@ void bind_training_options(nb::module_& module) {
         .def_rw(FIELD(packing_strategy))
         .def_rw(FIELD(loss_type))
         .def_rw(FIELD(eval_packing))
+        .def_rw(FIELD(label_smoothing_factor))
         .def_rw(FIELD(neftune_noise_alpha));
   }
   {

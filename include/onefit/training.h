@@ -152,7 +152,8 @@ struct SftOptions {
   std::optional<bool> eval_packing;      ///< Default: `packing`.
   /// NEFTune: in training, a row's embeddings get uniform noise of up to this over sqrt(its length * their width).
   std::optional<double> neftune_noise_alpha;
-  std::string loss_type = "nll";  ///< Or "dft", which weighs each target by its probability.
+  std::string loss_type = "nll";      ///< Or "dft", which weighs each target by its probability.
+  double label_smoothing_factor = 0;  ///< The share of each target that is spread evenly over the vocabulary.
 };
 
 /// What the trainers that sample their own completions have in common.

@@ -68,16 +68,25 @@ struct Softmax {
 struct ShardScore {
   Softmax softmax;
   float target_logit;
+  float mean_logit;  ///< With label smoothing, the shard's part of the whole row's mean.
 };
+
+/// From a target's log-probability to its mean under smoothed labels.
+ONEFIT_SHARED float smooth_logprob(float logprob, float target_logit, float mean_logit, float inverse_temperature,
+                                   float smoothing) {
+  return smoothing > 0 ? logprob + smoothing * (mean_logit - target_logit) * inverse_temperature : logprob;
+}
 
 /// From `count` shards' summaries, `stride` apart, to the whole row's softmax and score.
 ONEFIT_SHARED Softmax join_shards(const ShardScore* shards, int count, int64_t stride, float inverse_temperature,
-                                  TokenScore& score) {
+                                  TokenScore& score, float smoothing = 0) {
   float top = -INFINITY;
   float target = -INFINITY;
+  float mean = 0;
   for (int i = 0; i < count; ++i) {
     top = fmaxf(top, shards[i * stride].softmax.top);
     target = fmaxf(target, shards[i * stride].target_logit);
+    mean += shards[i * stride].mean_logit;
   }
   float sum = 0;
   float weighted = 0;
@@ -89,6 +98,7 @@ ONEFIT_SHARED Softmax join_shards(const ShardScore* shards, int count, int64_t s
     weighted += expf(log_mass) * (part.entropy - log_mass);
   }
   score = {(target - top) * inverse_temperature - logf(sum), logf(sum) + weighted / sum, target < top ? 2 : 1};
+  score.logprob = smooth_logprob(score.logprob, target, mean, inverse_temperature, smoothing);
   return {top, logf(sum), score.entropy};
 }
 

@@ -13,7 +13,7 @@ bool valid_scoring(const ScoreLogits& op, int64_t words) {
   return is_dense(op.scores, DType::i32, rows, words) && indexes(op.targets, rows) &&
          (!op.weights || is_dense(op.weights, DType::f32, rows, 1)) &&
          (!op.entropy_weights || (op.weights && is_dense(op.entropy_weights, DType::f32, rows, 1))) &&
-         op.temperature > 0;
+         op.temperature > 0 && op.label_smoothing >= 0 && op.label_smoothing <= 1;
 }
 
 }  // namespace

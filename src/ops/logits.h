@@ -25,6 +25,8 @@ struct ScoreLogits {
   float temperature = 1;
   float cap = 0;             ///< Of a `SoftCap` that made these logits: the gradient is then that of its input.
   Tensor entropy_weights{};  ///< fp32 [rows, 1], optional beside `weights`: the loss also has -sum(these * entropy).
+  /// This share of each target is spread evenly over the vocabulary, in the `logprob` and in its gradient.
+  float label_smoothing = 0;
 };
 
 /// The generalised Jensen-Shannon divergence of each row from a teacher's, over the first `vocabulary` columns. A

@@ -15,7 +15,7 @@ from onefit.errors import OnefitError
 Struct = TypeVar("Struct")
 
 _REMEDIES = {
-    "label_smoothing_factor": "Leave it out. TRL has deprecated it in SFT, and DPO's option is label_smoothing.",
+    "label_smoothing_factor": "Only SFT takes it. DPO's option is label_smoothing.",
     "rollout_func": "Only GRPOTrainer takes it.",
     "compute_metrics": "Only SFTTrainer and RewardTrainer take it. Add metrics in a callback's on_evaluate.",
     "data_collator": "Choose the labels with completion_only_loss, assistant_only_loss or a `labels` column.",

@@ -17,6 +17,7 @@ class SFTConfig(TrainingConfig):
     completion_only_loss: bool | None = None  # None means wherever a row marks its completion.
     assistant_only_loss: bool = False
     loss_type: Literal["nll", "chunked_nll", "dft"] = "nll"  # The first two are one loss.
+    label_smoothing_factor: float = 0.0
     max_length: int | None = None  # None keeps rows whole, and packs to 1,024.
     truncation_mode: Literal["keep_start", "keep_end"] = "keep_start"
     shuffle_dataset: bool = False  # Once, before packing.

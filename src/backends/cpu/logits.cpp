@@ -33,6 +33,12 @@ VECTORISED Softmax summarise(const float* logits, int64_t count, float temperatu
   return {top, static_cast<float>(std::log(sum)), static_cast<float>(std::log(sum) - weighted / sum)};
 }
 
+/// These logits' part of the mean of the whole row, if the op needs it.
+float mean_logit(const ScoreLogits& op, const float* logits, int64_t count) {
+  if (op.label_smoothing == 0) return 0;
+  return static_cast<float>(std::accumulate(logits, logits + count, 0.0) / static_cast<double>(op.vocabulary));
+}
+
 /// The first `count` logits are part of the softmax. The target need not be among them.
 VECTORISED void write_gradient(const ScoreLogits& op, int64_t row, const Softmax& softmax, int64_t count,
                                int64_t target) {
@@ -46,12 +52,14 @@ VECTORISED void write_gradient(const ScoreLogits& op, int64_t row, const Softmax
   const float log_sum = softmax.log_sum;
   const float entropy = softmax.entropy;
   const float bonus = op.entropy_weights ? *op.entropy_weights.row<float>(row) * inverse : 0;
+  const float uniform = weight * op.label_smoothing / static_cast<float>(op.vocabulary);
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) {
     const float logprob = (logits[i] - top) * inverse - log_sum;
-    logits[i] = (weight + bonus * (logprob + entropy)) * exponential(logprob) * soft_cap_slope(logits[i], cap);
+    logits[i] =
+        ((weight + bonus * (logprob + entropy)) * exponential(logprob) - uniform) * soft_cap_slope(logits[i], cap);
   }
-  if (has_target) logits[target] -= weight * soft_cap_slope(own, cap);
+  if (has_target) logits[target] -= weight * (1 - op.label_smoothing) * soft_cap_slope(own, cap);
   std::fill(logits + count, logits + op.logits.cols, 0.F);
 }
 
@@ -65,7 +73,9 @@ VECTORISED void score_row(const ScoreLogits& op, int64_t row) {
   int ahead = 0;
 #pragma omp simd reduction(+ : ahead)
   for (int i = 0; i < count; ++i) ahead += static_cast<int>(i < target ? logits[i] >= own : logits[i] > own);
-  *op.scores.row<TokenScore>(row) = {(own - softmax.top) * inverse - softmax.log_sum, softmax.entropy, ahead + 1};
+  const float logprob = smooth_logprob((own - softmax.top) * inverse - softmax.log_sum, own,
+                                       mean_logit(op, logits, count), inverse, op.label_smoothing);
+  *op.scores.row<TokenScore>(row) = {logprob, softmax.entropy, ahead + 1};
   if (op.weights) write_gradient(op, row, softmax, count, target);
 }
 
@@ -171,7 +181,8 @@ void run(const Context& context, const SummarizeShard& shard) {
     const float* logits = op.logits.row<float>(row);
     const int64_t target = *op.targets.row<int32_t>(row) - shard.first;
     *op.scores.row<ShardScore>(row) = {count > 0 ? summarise(logits, count, op.temperature) : Softmax{kLowest},
-                                       target >= 0 && target < count ? logits[target] : kLowest};
+                                       target >= 0 && target < count ? logits[target] : kLowest,
+                                       mean_logit(op, logits, count)};
   });
 }
 
@@ -179,8 +190,9 @@ void run(const Context& context, const ScoreShard& op) {
   const ScoreLogits& own = op.shard.op;
   const int64_t rows = own.logits.rows;
   context.for_rows(own.logits, [&](int64_t row) {
-    const Softmax softmax = join_shards(op.summaries.row<ShardScore>(row), static_cast<int>(op.summaries.rows / rows),
-                                        rows, 1 / own.temperature, *own.scores.row<TokenScore>(row));
+    const Softmax softmax =
+        join_shards(op.summaries.row<ShardScore>(row), static_cast<int>(op.summaries.rows / rows), rows,
+                    1 / own.temperature, *own.scores.row<TokenScore>(row), own.label_smoothing);
     if (own.weights)
       write_gradient(own, row, softmax, op.shard.count(), *own.targets.row<int32_t>(row) - op.shard.first);
   });

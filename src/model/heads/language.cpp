@@ -15,10 +15,12 @@ void compute_own_logits(const Model& model, const Tensor& logits, const Tensor& 
   if (const float cap = model.spec().logit_cap; cap > 0) model.device().run(SoftCap{logits, cap});
 }
 
-/// Shards exchange four numbers a row, and no logits.
+/// Shards exchange five numbers a row, and no logits.
 void score_logits(const Model& model, const ScoreLogits& op, int64_t capacity) {
   Device& device = model.device();
   const int shards = model.spec().shards;
+  require(op.label_smoothing == 0 || !device.target().is_gpu(),
+          "label_smoothing_factor is built for the CPU alone. Leave it out.");
   if (shards == 1) return device.run(op);
   const Arena::Scope scope(device.arena());
   const int64_t rows = op.logits.rows;
@@ -103,7 +105,8 @@ void score_targets(const ForwardPass& pass, const Scoring& scoring, Distribution
     } else {
       score_logits(model,
                    {part(scoring.scores), logits, part(scoring.targets), part(scoring.weights), distribution.vocabulary,
-                    distribution.temperature, model.spec().logit_cap, part(scoring.entropy_weights)},
+                    distribution.temperature, model.spec().logit_cap, part(scoring.entropy_weights),
+                    distribution.label_smoothing},
                    pass.wanted_rows().capacity);
     }
     if (!scoring.weights) continue;

@@ -9,7 +9,8 @@ namespace onefit {
 struct Distribution {
   int64_t vocabulary = 0;
   float temperature = 1;
-  float beta = 1;  ///< Of its divergence from a teacher's. See `DivergenceTerm`.
+  float beta = 1;             ///< Of its divergence from a teacher's. See `DivergenceTerm`.
+  float label_smoothing = 0;  ///< Of the targets that it is scored against. See `ScoreLogits`.
 };
 
 /// Of all shards' logits, padding included.

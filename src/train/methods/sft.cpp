@@ -94,8 +94,8 @@ class Sft final : public Method {
         for (const int64_t index : assignment.upcoming | std::views::take(kPrefetchedRows))
           learner.prefetch(packs_.rows[packs_[index].front()]);
       }
-      measured = metrics_of(sum_of(add_gradients(learner, sequences, {limits_.vocabulary},
-                                                 assignment.key(Stream::dropout), is_dft() ? by_probability : nullptr),
+      measured = metrics_of(sum_of(add_gradients(learner, sequences, distribution(), assignment.key(Stream::dropout),
+                                                 is_dft() ? by_probability : nullptr),
                                    is_dft()));
     });
     const double loss = measured.extract("loss").mapped();
@@ -114,7 +114,7 @@ class Sft final : public Method {
                    std::optional<Data> data) override {
     ScoreTotals totals;
     for_eval_rows(context, data, [&](const Rows& rows) {
-      totals.add(sum_of(score(context, sequences_of(rows, 0), Scorer::policy, {limits_.vocabulary}), is_dft()));
+      totals.add(sum_of(score(context, sequences_of(rows, 0), Scorer::policy, distribution()), is_dft()));
     });
     return metrics_of(totals);
   }
@@ -152,6 +152,10 @@ class Sft final : public Method {
   }
 
   bool is_dft() const { return options_.loss_type == "dft"; }
+
+  Distribution distribution() const {
+    return {.vocabulary = limits_.vocabulary, .label_smoothing = static_cast<float>(options_.label_smoothing_factor)};
+  }
 
   /// Some at a time, of `data` or else of the method's own.
   void for_eval_rows(TrainContext& context, const std::optional<Data>& data,
@@ -216,6 +220,10 @@ std::unique_ptr<Method> make_sft(const ModelLimits& model, const TrainOptions& t
   require_one_of("packing_strategy", options.packing_strategy, {"bfd", "bfd_split", "wrapped"});
   require_one_of("loss_type", options.loss_type, {"nll", "dft"});
   check_amount("neftune_noise_alpha", options.neftune_noise_alpha.value_or(0));
+  const double smoothing = options.label_smoothing_factor;
+  require(smoothing >= 0 && smoothing <= 1, "label_smoothing_factor must be from 0 to 1, not ", smoothing, ".");
+  require(smoothing == 0 || options.loss_type == "nll",
+          "label_smoothing_factor does not go with loss_type=\"dft\". Leave out one of them.");
   options.max_length = RowLimits(model).settle(options.max_length);
   return std::make_unique<Sft>(model, train, std::move(options), std::move(rows), std::move(eval_rows), notes);
 }

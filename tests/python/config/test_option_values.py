@@ -88,8 +88,13 @@ def test_a_foreign_configs_own_defaults_and_added_options_count(tmp_path):
     class Smoothed(trl.SFTConfig):
         label_smoothing_factor: float = 0.1
 
-    with pytest.raises(OnefitError, match=r"label_smoothing_factor=0\.1"):
-        SFTConfig.adopt(Smoothed(tmp_path, use_cpu=True))
+    @dataclasses.dataclass
+    class Skipping(trl.SFTConfig):
+        ignore_data_skip: bool = True
+
+    assert SFTConfig.adopt(Smoothed(tmp_path, use_cpu=True)).label_smoothing_factor == 0.1
+    with pytest.raises(OnefitError, match="ignore_data_skip=True"):
+        SFTConfig.adopt(Skipping(tmp_path, use_cpu=True))
     theirs = trl.SFTConfig(tmp_path, use_cpu=True)
     theirs.memory_budget = "1GiB"
     adopted = SFTConfig.adopt(theirs)
