@@ -16,6 +16,12 @@ Struct = TypeVar("Struct")
 
 _REMEDIES = {
     "label_smoothing_factor": "Only SFT takes it. DPO's option is label_smoothing.",
+    **dict.fromkeys(
+        ("cpu_offload_gb", "offload_group_size", "offload_num_in_group", "offload_params", "offload_prefetch_step"),
+        "Leave it out: a mixture's experts go to host memory by themselves if they do not fit, and memory_budget caps "
+        'what the device holds. Dense layers stay on the device: shrink them with quantization="fp8" or '
+        '"bitsandbytes", or split them with tensor_parallel_size.',
+    ),
     "rollout_func": "Only GRPOTrainer takes it.",
     "compute_metrics": "Only SFTTrainer and RewardTrainer take it. Add metrics in a callback's on_evaluate.",
     "data_collator": "Choose the labels with completion_only_loss, assistant_only_loss or a `labels` column.",

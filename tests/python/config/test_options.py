@@ -83,6 +83,7 @@ def test_training_arguments_of_transformers_train(closing, tiny_model, tmp_path)
         (LoraConfig, {"lora_bias": True}, "lora_bias=True"),
         (LoraConfig, {"task_type": "TOKEN_CLS"}, "task_type='TOKEN_CLS'"),
         (LLMConfig, {"pipeline_parallel_size": 2}, "pipeline_parallel_size=2"),
+        (LLMConfig, {"cpu_offload_gb": 8}, "experts go to host memory by themselves"),
         (SamplingParams, {"top_k": 0.01}, "top_k=0.01"),
         (SamplingParams, {"top_p": 0}, "top_p"),
         (SamplingParams, {"n": 2**40}, "n=1099511627776 is out of range"),
