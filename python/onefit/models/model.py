@@ -3,9 +3,8 @@
 import copy
 import functools
 import os
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -20,16 +19,12 @@ from onefit.console import log
 from onefit.errors import OnefitError, blame
 from onefit.files import StrPath
 from onefit.missing import by_name, missing_attribute
-from onefit.models import generation, torch_files
-from onefit.models.card import ModelCard
+from onefit.models import generation, saving, torch_files
 from onefit.models.engine import Engine
 from onefit.models.hub import Source, read_json_object
-from onefit.models.hub_upload import HubUploader
 from onefit.models.remote_code import check_model_code, check_tokenizer_code
-from onefit.models.saves import scripts_tokenizer
 from onefit.models.tokenizer import Tokenizer, find_tokenizer
 from onefit.ranks import count_replicas, place
-from onefit.ranks.launchers import find_launch
 
 ModelLike: TypeAlias = "StrPath | Model"
 
@@ -100,7 +95,7 @@ class Model:
         self.engine: Engine | None = None
         self._tokenizer: Tokenizer | None = None  # In place of that of its files.
         self._adapted = False  # Whether an adapter that was put on this handle has been trained.
-        self._merged = False  # Whether a save folds the adapter in.
+        self.is_merged = False  # Whether a save folds the adapter in.
         self._on_demand = generation.OnDemandEngine()
         self._source = source
         self._options = options
@@ -242,7 +237,7 @@ class Model:
     def dequantize(self) -> Self:
         """A handle whose `save_pretrained` writes a whole model with no quantised weights."""
         whole = copy.copy(self)
-        whole._merged = True
+        whole.is_merged = True
         return whole
 
     def save_pretrained(self, save_directory: StrPath, **options: Any) -> None:
@@ -250,10 +245,7 @@ class Model:
 
         A tokenizer that the script has saved into the folder stays.
         """
-        save = SaveOptions(**options)
-        report_unneeded(save.unneeded())
-        if save.is_main_process:
-            self._save(save_directory)
+        saving.save(self, save_directory, SaveOptions(**options))
 
     def push_to_hub(
         self,
@@ -267,46 +259,33 @@ class Model:
         **options: Any,
     ) -> str | None:
         """Uploads what `save_pretrained` writes, with a model card. Returns the commit's address."""
-        save = SaveOptions(**options)
-        report_unneeded(save.unneeded())
-        if not save.is_main_process or _is_worker():
-            return None
-        uploader = HubUploader(repo_id, token=token, private=private, revision=revision)
-        with TemporaryDirectory(prefix="onefit-upload-") as folder:
-            # The base's tokenizer must not replace the one that a script has pushed before.
-            sends_tokenizer = self._has_own_tokenizer() or not uploader.has_tokenizer_for(self.find_tokenizer())
-            files = self._save(folder, with_tokenizer=sends_tokenizer)
-            commit = uploader.push(Path(folder), files, commit_message or "Upload model")
-        is_adapter = "adapter_config.json" in files
-        uploader.push_card(ModelCard(self.name_or_path, is_adapter, tags=tags or (), is_classifier=self.is_classifier))
-        return commit
+        return saving.push(
+            self,
+            repo_id,
+            SaveOptions(**options),
+            message=commit_message or "Upload model",
+            private=private,
+            token=token,
+            revision=revision,
+            tags=tags or (),
+        )
 
-    def _has_own_tokenizer(self) -> bool:
+    def has_own_tokenizer(self) -> bool:
         """One that a trainer, a cloned template or an adapter's folder has given it."""
         adapters = self._folders()[:-1]
         return self.engine is not None or self._tokenizer is not None or find_tokenizer(*adapters) is not None
 
-    def _save(self, folder: StrPath, *, with_tokenizer: bool = True) -> list[str]:
-        """Returns the files that it wrote."""
-        self.check_current()
-        tokenizer = self.find_tokenizer() if self.engine is None else self.engine.tokenizer
-        kept = scripts_tokenizer(Path(os.path.expanduser(folder)), tokenizer)
-        if self.engine is not None and self.engine.trained:
-            return self.engine.save(folder, merged=self._merged, tokenizer=kept)
-        if _is_worker():
-            return []
+    def open_for_saving(self, tokenizer: "Tokenizer | None") -> _core.Engine:
+        """The smallest engine. It is not placed, so it takes none of a launcher's ranks."""
         self._on_demand.close()
         config = EngineConfig(device=self._options.device() or "cpu", max_model_len=2, max_num_seqs=1)
-        tokenizer = tokenizer if kept is None else kept
-        # Not placed: an engine that only writes a model takes none of a launcher's ranks.
-        model, options, core = self._model_options(config, tokenizer), config.engine_options(None), None
+        model, options = self._model_options(config, tokenizer), config.engine_options(None)
         if self.adapts_vision_tower():
             model.vision = _core.VisionOptions()
             with suppress(OnefitError):  # Without the tower, a line names the tensors that the save leaves out.
-                core = _core.Engine(model, options)
+                return _core.Engine(model, options)
             model.vision = None
-        with closing(core or _core.Engine(model, options)) as core:
-            return Engine(core, tokenizer if with_tokenizer else None).save(folder, merged=self._merged, tokenizer=kept)
+        return _core.Engine(model, options)
 
     def adapts_vision_tower(self) -> bool:
         """Whether it has a saved adapter with tensors for a tower that the engine builds."""
@@ -480,12 +459,6 @@ def _speculative_options(config: EngineConfig) -> _core.SpeculativeOptions | Non
             draft.check_language_model()
             options.model = draft._model_options(config, None)
     return options
-
-
-def _is_worker() -> bool:
-    """Under a launcher every rank runs the script, and only the first writes."""
-    launch = find_launch()
-    return launch is not None and launch.rank > 0
 
 
 def check_handle(model: object) -> Model:

@@ -84,7 +84,7 @@ class PeftModel(Model):
         """
         report_unneeded(["progressbar"] * progressbar + ["safe_merge"] * safe_merge)
         merged = copy.copy(self)
-        merged._merged = True
+        merged.is_merged = True
         if not original_base:
             return merged
         if self._stored_quantization():
@@ -117,7 +117,7 @@ class PeftModel(Model):
         return self
 
     def check_trainable(self) -> None:
-        if self._merged:
+        if self.is_merged:
             raise OnefitError("To train a merged model, write it with save_pretrained and open that folder.")
         if not self._is_trainable:
             raise OnefitError(f"{self._adapter} was opened for inference. Pass is_trainable=True to train it.")
