@@ -36,6 +36,7 @@ from onefit.trainers.accelerator import Accelerator
 from onefit.trainers.callbacks import CallbackHandler, TrainerControl, TrainerState
 from onefit.trainers.metrics import Metrics, MetricsLogger, format_metrics, numbers_of
 from onefit.trainers.report import ThroughputCallback, write_report
+from onefit.trainers.report.settings import settings_as_json, settings_by_heading
 from onefit.trainers.signals import unwinding_on_sigterm
 from onefit.trainers.vision import TrainerVision
 
@@ -132,8 +133,7 @@ class Trainer(Generic[Config]):
         self.llm = LLM.on_engine(self._engine, self.model)
         self.state = TrainerState(core.state())
         # Made now, so that an odd value cannot cost a checkpoint.
-        settings = {"model": self.model.name_or_path, **self._known_settings()}
-        self._saved_settings = json.dumps(settings, indent=2, default=str, skipkeys=True) + "\n"
+        self._saved_settings = settings_as_json(self._config_class, self.args, self.model)
         self._call("on_init_end", TrainerControl())
 
     if not TYPE_CHECKING:
@@ -422,26 +422,12 @@ class Trainer(Generic[Config]):
             outcome=outcome,
             state=self.state,
             speed=self._speed,
-            settings=self._settings(),
+            settings=settings_by_heading(self._config_class, self.args, self.model),
             plan=self.plan,
             memory=self.memory(),
             preview=self.preview(),
             completions=self._completions(),
         )
-
-    def _known_settings(self) -> dict[str, Any]:
-        """`to_dict` hides access tokens, and a script's own fields may hold other secrets."""
-        return {name: value for name, value in self.args.to_dict().items() if name in self._config_class.types()}
-
-    def _settings(self) -> dict[str, dict[str, Any]]:
-        """Under their headings."""
-        values, defaults = self._known_settings(), self._config_class().to_dict()
-        changed = {name: values[name] for name in defaults if values[name] != defaults[name]}
-        return {
-            "Of this run": {"model": self.model.name_or_path, **changed},
-            "Of the adapter": self.model.adapter_settings() if isinstance(self.model, PeftModel) else {},
-            "At their defaults": {name: value for name, value in defaults.items() if name not in changed},
-        }
 
     def _completions(self) -> list[dict[str, Any]]:
         """The latest that were sampled, with their scores."""
