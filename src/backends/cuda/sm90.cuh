@@ -48,11 +48,15 @@ class Mbarrier {
   /// Writes to `to` in that block, whose mbarrier counts the bytes.
   template <class T>
   __device__ void send(int block, T* to, const T& value) {
-    const auto words = same_bits<Pack<uint32_t, sizeof(T) / 4>>(value);
+    struct Words {
+      uint32_t items[sizeof(T) / 4];
+    };
+    const auto words = same_bits<Words>(value);
     if constexpr (sizeof(T) == 16 && alignof(T) == 16) {
       asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(
                        map_to_block(to, block)),
-                   "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(map_to_block(this, block))
+                   "r"(words.items[0]), "r"(words.items[1]), "r"(words.items[2]), "r"(words.items[3]),
+                   "r"(map_to_block(this, block))
                    : "memory");
     } else {
       for (int i = 0; i < sizeof(T) / 4; ++i) {
