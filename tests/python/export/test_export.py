@@ -325,7 +325,7 @@ def test_the_command_prints_one_line(options, tiny_model, tmp_path):
 def test_fp8_is_refused_where_no_other_program_would_read_it(tiny_model, tmp_path):
     with pytest.raises(OnefitError, match="Conv1D"):
         run(tiny_model("gpt2"), tmp_path / "fp8", format="safetensors", quantization="fp8")
-    with pytest.raises(OnefitError, match="only Qwen's experts"):
+    with pytest.raises(OnefitError, match="Only Qwen's are written in FP8"):
         run(tiny_model("gpt_oss"), tmp_path / "fp8", format="safetensors", quantization="fp8")
 
 
