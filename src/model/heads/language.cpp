@@ -19,8 +19,6 @@ void compute_own_logits(const Model& model, const Tensor& logits, const Tensor& 
 void score_logits(const Model& model, const ScoreLogits& op, int64_t capacity) {
   Device& device = model.device();
   const int shards = model.spec().shards;
-  require(op.label_smoothing == 0 || !device.target().is_gpu(),
-          "label_smoothing_factor is built for the CPU alone. Leave it out.");
   if (shards == 1) return device.run(op);
   const Arena::Scope scope(device.arena());
   const int64_t rows = op.logits.rows;

@@ -181,6 +181,50 @@ TEST_P(OpTest, ShardsScoreAsOneDeviceWould) {
   EXPECT_TRUE(matches(logits, gradient));
 }
 
+TEST_P(OpTest, LabelsAreSmoothed) {
+  constexpr float kSmoothing = 0.25F;
+  const std::vector weights{0.5F, -2.F};
+  for (const auto& [vocabulary, cols, shards] : {std::array{5, 7, 1}, {17001, 20032, 1}, {259, 128, 4}}) {
+    const std::vector targets{0, vocabulary - 1};
+    const Table x = get(random(2, shards * cols, 3));
+    const Tensor logits = put(x);
+    const Tensor scores = records(std::vector<TokenScore>(2));
+    const Tensor summaries = records(std::vector<ShardScore>(shards * 2));
+    const auto shard = [&, count = vocabulary, width = cols](int index, const Tensor& out) {
+      return SummarizeShard{{out,
+                             logits.col_range(index * width, width),
+                             records(targets),
+                             records(weights),
+                             count,
+                             0.7F,
+                             0,
+                             {},
+                             kSmoothing},
+                            index * width};
+    };
+    if (shards == 1) {
+      run(shard(0, scores).op);
+    } else {
+      for (int index = 0; index < shards; ++index) run(shard(index, summaries.row_range(2 * index, 2)));
+      for (int index = 0; index < shards; ++index) run(ScoreShard{shard(index, scores), summaries});
+    }
+
+    Table gradient(2, shards * cols);
+    for (int row = 0; const TokenScore& score : read<TokenScore>(scores)) {
+      const std::vector<double> p = softmax(x, row, vocabulary, 0.7);
+      double logprob = 0;
+      for (int i = 0; i < vocabulary; ++i) {
+        const double label = kSmoothing / static_cast<double>(vocabulary) + (i == targets[row] ? 1 - kSmoothing : 0);
+        logprob += label * std::log(p[i]);
+        gradient(row, i) = weights[row] / 0.7 * (p[i] - label);
+      }
+      EXPECT_NEAR(score.logprob, logprob, 2e-5);
+      ++row;
+    }
+    EXPECT_TRUE(matches(logits, gradient));
+  }
+}
+
 TEST_P(OpTest, CappedLogitsAndTheirGradient) {
   const Tensor logits = random(1, 64, 3);
   const Table x = get(logits);

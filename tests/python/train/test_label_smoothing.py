@@ -14,12 +14,11 @@ ROWS = oracle.random_rows([40, 9, 33, 17], unlabelled=4)
 
 @pytest.mark.parametrize(("family", "shards"), [("llama", 1), ("gemma2", 1), ("llama3", 2)])
 @pytest.mark.filterwarnings("ignore:`label_smoothing_factor` is deprecated")
-def test_losses_and_gradients(tiny_model, tmp_path, family, shards):
+def test_losses_and_gradients(tiny_model, devices, tmp_path, family, shards):
     options = IN_ORDER | LAST_GRADIENT | {"label_smoothing_factor": 0.2}
     options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-    device = "cpu" if shards == 1 else "cpu:0,cpu:1"
     own = {"eval_rows": ROWS, "tensor_parallel_size": shards}
-    with oracle.sft_trainer(tiny_model(family), ROWS, tmp_path, device, **options, **own) as ours:
+    with oracle.sft_trainer(tiny_model(family), ROWS, tmp_path, devices(shards), **options, **own) as ours:
         evaluation = ours.evaluate()
         ours.train()
     theirs = trl.SFTTrainer(

@@ -29,19 +29,34 @@ __device__ __forceinline__ Ranking rank_target(const T* row, int count, float in
   return {softmax, block_reduce(ahead)};
 }
 
+/// These logits' part of the mean of a whole row, for label smoothing.
+template <class T>
+__device__ __forceinline__ float mean_logit(const T* row, int count, int vocabulary) {
+  float sum = 0;
+  for (int token = threadIdx.x; token < count; token += blockDim.x) sum += static_cast<float>(row[token]);
+  return block_reduce(sum) / vocabulary;
+}
+
 /// Of a row's log-probability and of its entropy, in the loss.
 struct RowWeight {
   float logprob, entropy;
+  float on_target, on_each;  ///< The label's mass.
 };
 
 struct RowWeights {
   const float* logprobs;
   const float* entropies;  ///< May be null.
+  float smoothing, on_each;
 
   RowWeights(const ScoreLogits& op)  // NOLINT(google-explicit-constructor)
-      : logprobs(op.weights.row<float>()), entropies(op.entropy_weights.row<float>()) {}
+      : logprobs(op.weights.row<float>()),
+        entropies(op.entropy_weights.row<float>()),
+        smoothing(op.label_smoothing),
+        on_each(op.label_smoothing / op.vocabulary) {}
   __device__ explicit operator bool() const { return logprobs != nullptr; }
-  __device__ RowWeight operator[](int row) const { return {logprobs[row], entropies != nullptr ? entropies[row] : 0}; }
+  __device__ RowWeight operator[](int row) const {
+    return {logprobs[row], entropies != nullptr ? entropies[row] : 0, 1 - smoothing, on_each};
+  }
 };
 
 /// The first `vocabulary` logits are part of the softmax. The target need not be among them.
@@ -51,22 +66,23 @@ __device__ __forceinline__ void write_gradient(T* to, const T* row, int cols, in
                                                float cap) {
   // From the end, which is the part still in the cache.
   const float weight = given_weight.logprob * inverse, scale = inverse * kLog2E, shift = softmax.log_sum * kLog2E;
-  const float bonus = given_weight.entropy * inverse;
+  const float bonus = given_weight.entropy * inverse, uniform = weight * given_weight.on_each;
 #pragma unroll 4
   for (int token = cols - N - threadIdx.x * N; token >= 0; token -= blockDim.x * N) {
     const Floats<N> given = load<N>(row + token);
     Floats<N> values;
     if (bonus == 0) {
-      for (int i = 0; i < N; ++i) values[i] = weight * fast_exp2((given[i] - softmax.top) * scale - shift);
+      for (int i = 0; i < N; ++i) values[i] = weight * fast_exp2((given[i] - softmax.top) * scale - shift) - uniform;
     } else {
       for (int i = 0; i < N; ++i) {
         const float bits = (given[i] - softmax.top) * scale - shift;
-        values[i] = (weight + bonus * (bits * (1 / kLog2E) + softmax.entropy)) * fast_exp2(bits);
+        values[i] = (weight + bonus * (bits * (1 / kLog2E) + softmax.entropy)) * fast_exp2(bits) - uniform;
       }
     }
     if (token + N > vocabulary || unsigned(target - token) < N) {
       for (int i = 0; i < N; ++i)
-        values[i] = token + i >= vocabulary ? 0 : values[i] - (token + i == target ? weight : 0);
+        values[i] =
+            token + i >= vocabulary ? 0 : values[i] - (token + i == target ? weight * given_weight.on_target : 0);
     }
     if (cap > 0) {
       for (int i = 0; i < N; ++i) values[i] *= token + i < vocabulary ? soft_cap_slope(given[i], cap) : 0;
@@ -87,8 +103,10 @@ __global__ void __launch_bounds__(kThreads)
   const int target = max(targets[blockIdx.x], 0);
   const float own = row[target];
   const auto [softmax, ahead] = rank_target<N>(row, vocabulary, inverse, target, own);
-  if (threadIdx.x == 0)
-    scores[blockIdx.x] = {(own - softmax.top) * inverse - softmax.log_sum, softmax.entropy, ahead + 1};
+  const float mean = weights.smoothing > 0 ? mean_logit(row, vocabulary, vocabulary) : 0;
+  const float logprob =
+      smooth_logprob((own - softmax.top) * inverse - softmax.log_sum, own, mean, inverse, weights.smoothing);
+  if (threadIdx.x == 0) scores[blockIdx.x] = {logprob, softmax.entropy, ahead + 1};
   if (weights) write_gradient<N>(row, row, cols, vocabulary, target, softmax, weights[blockIdx.x], inverse, cap);
 }
 
@@ -118,14 +136,15 @@ __global__ void score_in_cluster(TokenScore* scores, Matrix<Bf16> logits, const 
   has_logits.wait(0);
   const auto [softmax, ahead] =
       count > 0 ? rank_target<8>(held, count, inverse, target - first, own) : Ranking{{kLowest}};
+  const float mean = weights.smoothing > 0 ? mean_logit(held, count, vocabulary) : 0;
   cluster_wait();
   if (threadIdx.x < kLogprobCluster) {
-    has_summaries.send(threadIdx.x, summaries + part, {softmax, own});
+    has_summaries.send(threadIdx.x, summaries + part, {softmax, own, mean});
     has_summaries.send(threadIdx.x, aheads + part, ahead);
   }
   has_summaries.wait(0);
   TokenScore score;
-  const Softmax whole = join_shards(summaries, kLogprobCluster, 1, inverse, score);
+  const Softmax whole = join_shards(summaries, kLogprobCluster, 1, inverse, score, weights.smoothing);
   if (threadIdx.x == 0 && part == 0) {
     score.rank = 1;
     for (const int more : aheads) score.rank += more;
@@ -137,15 +156,17 @@ __global__ void score_in_cluster(TokenScore* scores, Matrix<Bf16> logits, const 
 
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
-    summarise_shard(ShardScore* scores, Matrix<T> logits, const int32_t* targets, int first, int count, float inverse) {
+    summarise_shard(ShardScore* scores, Matrix<T> logits, const int32_t* targets, int first, int count, int vocabulary,
+                    float inverse, bool smooths) {
   if (!kIsCompiled<T>) return;
   pdl_wait();
   const T* row = logits[blockIdx.x];
   const int target = targets[blockIdx.x] - first;
   const Softmax softmax =
       count > 0 ? online_softmax<N>(row, count, inverse, [](int, const Floats<N>&) {}) : Softmax{kLowest};
+  const float mean = smooths ? mean_logit(row, count, vocabulary) : 0;
   if (threadIdx.x == 0)
-    scores[blockIdx.x] = {softmax, target >= 0 && target < count ? static_cast<float>(row[target]) : kLowest};
+    scores[blockIdx.x] = {softmax, target >= 0 && target < count ? static_cast<float>(row[target]) : kLowest, mean};
 }
 
 template <class T, int N>
@@ -155,7 +176,7 @@ __global__ void __launch_bounds__(kThreads)
   if (!kIsCompiled<T>) return;
   pdl_wait();
   TokenScore score;
-  const Softmax softmax = join_shards(summaries + blockIdx.x, shards, gridDim.x, inverse, score);
+  const Softmax softmax = join_shards(summaries + blockIdx.x, shards, gridDim.x, inverse, score, weights.smoothing);
   if (threadIdx.x == 0) scores[blockIdx.x] = score;
   if (!weights) return;
   T* row = logits[blockIdx.x];
@@ -218,7 +239,8 @@ void run(const Context& context, const SummarizeShard& shard) {
   const ScoreLogits& op = shard.op;
   with_packs(op.logits.dtype, in_packs(8, op.logits), [&]<class T, int N>() {
     launch(context, summarise_shard<T, N>, {blocks_for(op.logits.rows, 1), kThreads}, op.scores.row<ShardScore>(),
-           op.logits, op.targets.row<int32_t>(), shard.first, shard.count(), 1 / op.temperature);
+           op.logits, op.targets.row<int32_t>(), shard.first, shard.count(), op.vocabulary, 1 / op.temperature,
+           op.label_smoothing > 0);
   });
 }
 
