@@ -30,7 +30,7 @@ struct Branch {
   const SharedActivations& shared;
   const Sublayer& sublayer;
   Value& stream;
-  bool ends_layer;
+  bool ends_block;  ///< Whether it is the last of those that are recomputed together.
 
   NormedInput input() const {
     return {stream, sublayer.norm && sublayer.norm_first ? &model[*sublayer.norm] : nullptr};

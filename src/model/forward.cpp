@@ -59,8 +59,10 @@ ForwardPass::ForwardPass(const Model& model, const Batch& batch, bool recording,
   const int first_stateless = batch.cache ? model.first_stateless_layer() : -1;
   int index = 0;
   for (const Layer& layer : spec.layers) {
-    const auto body = [this, &layer, tile = recompute.mlp_tile](Value& x) -> Value& {
-      return run_layer(layer, x, tile);
+    const int64_t place = index - recompute.recomputed_layers;
+    const bool recomputes_mixer = place >= 0 && place < recompute.recomputed_mixers;
+    const auto body = [this, &layer, tile = recompute.mlp_tile, recomputes_mixer](Value& x) -> Value& {
+      return run_layer(layer, x, tile, recomputes_mixer);
     };
     mark_layer(index);
     if (index == first_stateless) h = &keep_wanted_rows(*h);
@@ -135,6 +137,7 @@ Value& ForwardPass::keep_wanted_rows(Value& stream) {
   };
   const DType dtype = model_.config().compute_dtype;
   if (Value*& inputs = shared_.per_layer_inputs) inputs = &tape_.make(gather(inputs->data, dtype, 0), false);
+  // Not last: a GPU's attention reads them ahead of its wait, which only a later kernel of this kind makes safe.
   const Tensor positions = gather(batch_.positions, DType::i32, 0);
   Value& kept = tape_.make(gather(stream.data, dtype, model_.spare_cols()), false);
   if (!batch_.wanted_starts) return kept;
@@ -149,24 +152,26 @@ Value& ForwardPass::keep_wanted_rows(Value& stream) {
 }
 
 /// The row-wise sublayers at its end go through the tiles together.
-Value& ForwardPass::run_layer(const Layer& layer, Value& stream, int64_t tile) {
-  const auto run = [this, &layer](size_t first, size_t end, Value& in) -> Value& {
-    Value* h = &in;
-    for (size_t i = first; i < end; ++i) {
-      h = &tape_.block(*h, [&](Value& x) -> Value& {
-        const Branch branch{
-            wanted_batch_ ? wanted_ : all_, model_, wanted_batch_ ? *wanted_batch_ : batch_, shared_, layer[i], x,
-            i + 1 == layer.size()};
-        return std::visit([&branch](const auto& kind) -> Value& { return kind.forward(branch); }, layer[i].kind);
-      });
-    }
-    return *h;
+Value& ForwardPass::run_layer(const Layer& layer, Value& stream, int64_t tile, bool recomputes_mixer) {
+  const auto sublayers = [this, &layer](size_t first, size_t end, bool ends_block) -> Tape::Block {
+    return [=, this, &layer](Value& in) -> Value& {
+      Value* h = &in;
+      for (size_t i = first; i < end; ++i) {
+        h = &tape_.block(*h, [&](Value& x) -> Value& {
+          const Branch branch{
+              wanted_batch_ ? wanted_ : all_, model_, wanted_batch_ ? *wanted_batch_ : batch_, shared_, layer[i], x,
+              ends_block && i + 1 == end};
+          return std::visit([&branch](const auto& kind) -> Value& { return kind.forward(branch); }, layer[i].kind);
+        });
+      }
+      return *h;
+    };
   };
   size_t tail = layer.size();
   while (tail > 0 && is_row_wise(layer[tail - 1].kind)) --tail;
-  Value& mixed = run(0, tail, stream);
-  if (tail == layer.size()) return mixed;
-  return tape_.tiled(mixed, tile, [run, tail, end = layer.size()](Value& in) -> Value& { return run(tail, end, in); });
+  const Tape::Block mixer = sublayers(0, tail, recomputes_mixer || tail == layer.size());
+  Value& mixed = recomputes_mixer ? tape_.recomputed(stream, nullptr, mixer) : mixer(stream);
+  return tail == layer.size() ? mixed : tape_.tiled(mixed, tile, sublayers(tail, layer.size(), true));
 }
 
 void ForwardPass::mark_layer(int layer) {

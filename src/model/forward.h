@@ -9,6 +9,11 @@ struct RecomputePolicy {
   int64_t recomputed_layers = 0;  ///< A recording tape keeps nothing of the first so many but their inputs,
   int64_t offloaded_layers = 0;   ///< and of so many, at least two fewer, keeps even those on the host.
   int64_t mlp_tile = 0;           ///< The rows that go through a recomputed layer's MLP at once. Zero is all.
+  /// Selective recomputation: of so many layers after those, it keeps all but the mixer. That suits a layer whose
+  /// experts take longer to run again than its attention, for the same bytes.
+  int64_t recomputed_mixers = 0;
+
+  bool recomputes() const { return recomputed_layers + recomputed_mixers > 0; }
 };
 
 /// The host memory that one offloaded layer input takes.
@@ -35,7 +40,7 @@ class ForwardPass {
   Value& embed();
   Value& widened(Value& stream);
   Value& keep_wanted_rows(Value& stream);
-  Value& run_layer(const Layer& layer, Value& stream, int64_t tile);
+  Value& run_layer(const Layer& layer, Value& stream, int64_t tile, bool recomputes_mixer);
   void mark_layer(int layer);
 
   const Model& model_;

@@ -186,6 +186,17 @@ class TrainingSearch {
     return {};
   }
 
+  /// The least that fits if every layer's mixer is recomputed before the rest of any layer is. Recomputing all must
+  /// fit.
+  RecomputePolicy recomputing_mixers_first(const StepSettings& settings, int64_t room) {
+    const auto keeping = [this](int64_t halves) {
+      const int64_t whole = std::max<int64_t>(0, layers_ - halves);
+      return RecomputePolicy{.recomputed_layers = whole, .recomputed_mixers = std::min(halves, 2 * layers_ - halves)};
+    };
+    return keeping(
+        last_that_holds(0, 2 * layers_ - 1, [&](int64_t halves) { return fits(settings, keeping(halves), room); }));
+  }
+
   /// The tile with which the fewest layers need offloading.
   std::optional<RecomputePolicy> offload(const StepSettings& settings, int64_t room) {
     std::optional<RecomputePolicy> best;
@@ -215,6 +226,10 @@ class TrainingSearch {
       fastest = std::min(fastest, seconds_of(candidate));
       fitting.push_back(candidate);
     }
+    if (fitting.empty()) return fitting;
+    const StepSettings best = std::ranges::min(fitting, {}, seconds_of).settings;
+    if (best.recompute.recomputes() && best.recompute.mlp_tile == 0)
+      fitting.push_back(measure(best, recomputing_mixers_first(best, room)));
     return fitting;
   }
 

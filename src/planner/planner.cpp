@@ -35,6 +35,8 @@ Sizes describe_settings(const PlannedJob& layout, const Job& job) {
                      {"head_chunk_rows", training->head_rows},
                      {"recomputed_layers", training->recompute.recomputed_layers}});
     if (const int64_t tokens = training->images.load.tokens; tokens > 0) settings["micro_batch_image_tokens"] = tokens;
+    if (const int64_t layers = training->recompute.recomputed_mixers; layers > 0)
+      settings["recomputed_mixers"] = layers;
     if (const int64_t rows = training->recompute.mlp_tile; rows > 0) settings["mlp_tile_rows"] = rows;
     if (const int64_t layers = training->recompute.offloaded_layers; layers > 0)
       settings["parked_layer_inputs"] = layers;
@@ -81,7 +83,7 @@ struct Rated {
   int64_t waves = 1;
   double seconds = 0;  ///< Of a training step.
 
-  bool is_cramped() const { return waves > 1 || (layout.training && layout.training->recompute.recomputed_layers > 0); }
+  bool is_cramped() const { return waves > 1 || (layout.training && layout.training->recompute.recomputes()); }
   bool beats(const Rated& other) const {
     return waves != other.waves ? waves < other.waves : kTolerance * seconds < other.seconds;
   }

@@ -211,7 +211,7 @@ Value& add_shared(const ExpertBlock::SharedExpert& shared, const Branch& branch,
     context.device.run(GluBackward{Tape::gradient_in(product, gated.grad).tensor, gated.grad, op});
     if (is_sharded) context.device.sum_over_shards(gate.grad);
   });
-  return add_linear(context, branch.stream, branch.model[shared.mlp.out], gated, branch.ends_layer);
+  return add_linear(context, branch.stream, branch.model[shared.mlp.out], gated, branch.ends_block);
 }
 
 Value& beside_dense(const ExpertBlock& block, const Branch& branch) {
@@ -276,7 +276,7 @@ Value& ExpertBlock::forward(const Branch& branch) const {
   if (dense) return beside_dense(*this, branch);
   const Routed routed = route(*this, branch, *branch.input().norm);
   Value& residual = shared ? add_shared(*shared, branch, routed.normed) : branch.stream;
-  return apply_experts(*this, branch, routed, routed.normed, &residual, branch.ends_layer);
+  return apply_experts(*this, branch, routed, routed.normed, &residual, branch.ends_block);
 }
 
 }  // namespace onefit

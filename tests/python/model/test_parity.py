@@ -65,6 +65,26 @@ def test_gradients(tiny_model, adapter_for, device, tmp_path, family, lora, reco
     assert_same_gradients(oracle.our_gradients(tmp_path), oracle.torch_gradients(reference))
 
 
+@pytest.mark.parametrize("family", ["llama", "opt350", "lfm2", "qwen3_5", "gemma4", "gpt_oss"])
+def test_gradients_when_only_mixers_are_recomputed(tiny_model, adapter_for, tmp_path, family):
+    folder = tiny_model(family, layers=3)
+    adapter = adapter_for(folder)
+    rows = oracle.random_rows([150, 9])
+
+    def make_trainer(**options):
+        return oracle.sft_trainer(oracle.our_model(folder, adapter), rows, tmp_path, "cpu", **KEEP_GRADIENT, **options)
+
+    (planned,) = make_trainer().plan.devices.values()
+    budgets = range(planned.minimum, planned.total, (planned.total - planned.minimum) // 40)
+    trainers = (make_trainer(memory_budget=budget) for budget in budgets)
+    with next(each for each in trainers if "recomputed_mixers" in each.plan.settings) as trainer:
+        trainer.train()
+
+    reference = oracle.torch_model(folder, adapter)
+    oracle.torch_loss(reference, rows).backward()
+    assert_same_gradients(oracle.our_gradients(tmp_path), oracle.torch_gradients(reference))
+
+
 @pytest.mark.parametrize(
     ("family", "options"),
     [
