@@ -6,46 +6,59 @@
 namespace onefit::cuda {
 namespace {
 
-constexpr int kNarrowWarps = 4;
-constexpr int kNarrowRows = 32 * kNarrowWarps;
+constexpr int kNarrowRows = 64;
 constexpr int kNarrowCols = 16;
+constexpr int kNarrowThreads = kNarrowRows / 16 * kWarp;
+constexpr int kNarrowStepK = 128;
+constexpr int kNarrowStages = 3;
 
-/// Only the inputs' bytes take time. They go straight into fragments, 32 rows to a warp, and `b` stays in the L1 cache.
+struct NarrowStage {
+  Tile<kNarrowRows, kNarrowStepK> a;
+  Tile<kNarrowCols, kNarrowStepK> b;
+};
+
+/// Only the inputs' bytes take time, so each copy of a warp takes whole cache lines.
 template <class T>
-__global__ void __launch_bounds__(kNarrowWarps* kWarp, 4) narrow_gemm(const __grid_constant__ GroupedArguments<T> op) {
+__global__ void __launch_bounds__(kNarrowThreads) narrow_gemm(const __grid_constant__ GroupedArguments<T> op) {
   if (!kIsCompiled<T>) return;
-  constexpr int kAtOnce = 4;
+  constexpr int kChunks = kNarrowStepK / 8, kRowsAtOnce = kNarrowThreads / kChunks;
+  auto& stages = shared_as<NarrowStage[kNarrowStages]>();
   const int across = (op.size_n + kNarrowCols - 1) / kNarrowCols, first_col = blockIdx.x % across * kNarrowCols;
   pdl_wait();
   const RowTile tile = tile_in_slot<kNarrowRows>(op.order, blockIdx.x / across);
-  const int first_row = tile.begin + threadIdx.x / kWarp * 32, own_k = threadIdx.x % 4 * 8;
-  if (first_row >= tile.end) return;
-  const T *a[4], *b[2];
+  if (tile.rows() <= 0) return;
+  const int own_row = threadIdx.x / kChunks, chunk = threadIdx.x % kChunks, warp_row = threadIdx.x / kWarp * 16;
+  int sources[kNarrowRows / kRowsAtOnce];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) a[i] = op.a.find(op.order, min(first_row + lane_row() + 8 * i, tile.end - 1));
+  for (int i = 0; i < kNarrowRows / kRowsAtOnce; ++i)
+    sources[i] = op.a.index(op.order, min(tile.begin + own_row + i * kRowsAtOnce, tile.end - 1));
   const T* matrix = reinterpret_cast<const T*>(op.b.find(tile.expert).values);
+  const auto fetch = [&](int step) {
+    NarrowStage& stage = stages[step % kNarrowStages];
+    const int k = step * kNarrowStepK + 8 * chunk, col = min(k, op.size_k - 8);
 #pragma unroll
-  for (int n = 0; n < 2; ++n) b[n] = matrix + min(first_col + lane_row() + 8 * n, op.size_n - 1) * op.size_k;
-  WarpTile<32, kNarrowCols> acc;
-  for (int first = 0; first < op.size_k; first += 32 * kAtOnce) {
-    Pairs left[kAtOnce][4], right[kAtOnce][2];
-#pragma unroll
-    for (int j = 0; j < kAtOnce; ++j) {
-      const int k = first + 32 * j + own_k;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) left[j][i] = stream_pairs(a[i] + min(k, op.size_k - 8));
-#pragma unroll
-      for (int n = 0; n < 2; ++n) right[j][n] = load_pairs_if(k < op.size_k, b[n] + k);
+    for (int i = 0; i < kNarrowRows / kRowsAtOnce && step * kNarrowStepK < op.size_k; ++i) {
+      const int row = own_row + i * kRowsAtOnce;
+      copy_async(stage.a.chunk(row, chunk), op.a.matrix[sources[i]] + col, k < op.size_k && row < tile.rows());
+      if (i < kNarrowCols / kRowsAtOnce)
+        copy_async(stage.b.chunk(row, chunk), matrix + min(first_col + row, op.size_n - 1) * op.size_k + col,
+                   k < op.size_k);
     }
-#pragma unroll
-    for (int j = 0; j < kAtOnce; ++j) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        mma<T>(acc.at[i / 2][i % 2], left[j][i / 2 * 2], left[j][i / 2 * 2 + 1], right[j][i % 2]);
-    }
+    commit_copies();
+  };
+  for (int step = 0; step < kNarrowStages - 1; ++step) fetch(step);
+  WarpTile<16, kNarrowCols> acc;
+#pragma unroll 1
+  for (int step = 0; step * kNarrowStepK < op.size_k; ++step) {
+    wait_for_groups<kNarrowStages - 2>();
+    __syncthreads();
+    fetch(step + kNarrowStages - 1);
+    const NarrowStage& stage = stages[step % kNarrowStages];
+    acc.add_gemm<T, kNarrowStepK>([&](int m, int k) { return stage.a.load_a<Major::k>(warp_row + m, k); },
+                                  [&](int n, int k) { return stage.b.load_b<Major::k>(n, k); });
   }
   acc.for_pairs([&](float even, float odd, int m, int n) {
-    const int row = first_row + lane_row() + m, col = first_col + lane_col() + n;
+    const int row = tile.begin + warp_row + lane_row() + m, col = first_col + lane_col() + n;
     if (row < tile.end && col < op.size_n) store<2>(op.out[row] + col, {even, odd});
   });
 }
@@ -111,7 +124,8 @@ void launch_outer_product(const Context& context, const GroupedOuterProduct& op)
 }  // namespace
 
 void run_narrow(const Context& context, const GroupedGemm& op) {
-  const Grid grid{tile_slots(op.order, kNarrowRows) * blocks_for(op.n(), kNarrowCols), kNarrowWarps * kWarp};
+  const Grid grid{tile_slots(op.order, kNarrowRows) * blocks_for(op.n(), kNarrowCols), kNarrowThreads,
+                  kNarrowStages * sizeof(NarrowStage)};
   with_16_bits(op.out.dtype, [&]<class T>() { launch(context, narrow_gemm<T>, grid, op); });
 }
 
