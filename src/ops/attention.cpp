@@ -62,14 +62,17 @@ OpInfo op_info(const Attention& op, const Target& target) {
 OpInfo op_info(const AttentionBackward& op, const Target& target) {
   const Attention& forward = op.forward;
   const OpInfo info = op_info(forward, target);
-  const bool valid = info.valid && alike(op.d_out, forward.out) && alike(op.d_q, forward.q) &&
-                     alike(op.d_k, forward.k) && alike(op.d_v, forward.v) &&
-                     (!op.d_sinks || alike(op.d_sinks, forward.sinks)) &&
-                     (!op.rope || op_info(rope_alone(*op.rope, op.d_q, op.d_q, true), target).valid);
+  const bool valid =
+      info.valid && alike(op.d_out, forward.out) && alike(op.d_q, forward.q) && alike(op.d_k, forward.k) &&
+      alike(op.d_v, forward.v) && (!op.d_sinks || alike(op.d_sinks, forward.sinks)) &&
+      (!op.rope || op_info(rope_alone(*op.rope, op.d_q, op.d_q, true), target).valid) &&
+      (!op.norm_rope || (!op.rope && op.norm_rope->d_out.data == op.d_q.data && op_info(*op.norm_rope, target).valid));
   const int64_t cpu_keys = 2 * forward.sequences.limits.rows * forward.heads.kv_cols() * kFloat;
   return {valid,
           target.is_gpu() ? gpu_backward_workspace(forward, target) : 2 * info.workspace + cpu_keys,
-          {.bytes = 3 * info.cost.bytes, .flops = 3 * info.cost.flops, .dtype = info.cost.dtype}};
+          {.bytes = 3 * info.cost.bytes + (op.norm_rope ? 2 * op.norm_rope->d_out.bytes() : 0),
+           .flops = 3 * info.cost.flops,
+           .dtype = info.cost.dtype}};
 }
 
 OpInfo op_info(const PagedPrefill& op, const Target& target) {

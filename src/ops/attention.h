@@ -50,6 +50,9 @@ struct AttentionBackward {
   /// What rotated q and k. `d_q` and `d_k` are then the gradients before it.
   std::optional<Rope> rope{};
   Tensor d_sinks{};  ///< fp32 [1, query heads], optional; added to
+  /// In the place of `rope`, and likewise last. Its `d_out` is the three gradients side by side, which are left
+  /// undefined, so that a back end may fuse it.
+  std::optional<NormRopeBackward> norm_rope{};
 };
 
 /// Causal attention of prefill chunks, whose keys are all in the cache. Segment i has consecutive `positions`, and its

@@ -260,6 +260,7 @@ void run(const Context& context, const AttentionBackward& op) {
   });
   run(context, Copy{op.d_k, d_k});
   run(context, Copy{op.d_v, d_v});
+  if (op.norm_rope) run(context, *op.norm_rope);
   if (!op.rope) return;
   for (const Tensor& gradient : {op.d_q, op.d_k}) run(context, rope_alone(*op.rope, gradient, gradient, true));
 }

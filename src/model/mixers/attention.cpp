@@ -75,20 +75,14 @@ Epilogue epilogue_of(const SelfAttention& attention, const Branch& branch, const
   return {op, op.rope.out.data != projection.data};
 }
 
-/// Unless that was `done` as the GEMM's epilogue.
-Value& norm_and_rotate(const SelfAttention& attention, const Branch& branch, Value& x, const NormRope* done) {
-  Device& device = branch.context.device;
-  Tape& tape = branch.context.tape;
-  const NormRope op = done != nullptr ? *done : norm_rope_of(attention, branch, x.data);
-  const Tensor d_query_weight = op.query_weight ? Tensor(branch.model[*attention.query_norm].weight_grad) : Tensor{};
-  const Tensor d_key_weight = op.key_weight ? Tensor(branch.model[*attention.key_norm].weight_grad) : Tensor{};
-  if (done == nullptr) device.run(op);
-  Value& out = tape.make(op.rope.out, x.wants_grad || d_query_weight || d_key_weight);
-  tape.record(out, {&x}, [=, &device, &x, &out] {
-    Tape::gradient_over(x);
-    device.run(NormRopeBackward{d_query_weight, d_key_weight, out.grad, op});
-  });
-  return out;
+/// Runs the op, unless that was done as the GEMM's `epilogue`, and returns its backward pass, which works in place.
+NormRopeBackward norm_and_rotate(const SelfAttention& attention, const Branch& branch, const Tensor& projection,
+                                 const Epilogue& epilogue) {
+  const NormRope* done = epilogue.op ? std::get_if<NormRope>(&*epilogue.op) : nullptr;
+  const NormRope op = done != nullptr ? *done : norm_rope_of(attention, branch, projection);
+  if (done == nullptr) branch.context.device.run(op);
+  return {op.query_weight ? Tensor(branch.model[*attention.query_norm].weight_grad) : Tensor{},
+          op.key_weight ? Tensor(branch.model[*attention.key_norm].weight_grad) : Tensor{}, op.rope.out, op};
 }
 
 /// From the projection on, over packed segments, in training and scoring. The GEMM may have had an `epilogue`.
@@ -96,17 +90,19 @@ Value& attend(const SelfAttention& self, const Branch& branch, Value& projection
   Device& device = branch.context.device;
   Tape& tape = branch.context.tape;
   const Batch& batch = branch.batch;
-  const NormRope* done = epilogue.op ? std::get_if<NormRope>(&*epilogue.op) : nullptr;
-  Value& qkv = needs_norm_rope(self) ? norm_and_rotate(self, branch, projection, done) : projection;
-  const Rope rope = rope_of(self, branch, qkv.data);
-  const bool has_own_rope = !needs_norm_rope(self) && rope.frequencies;
+  std::optional<NormRopeBackward> norm_rope;
+  if (needs_norm_rope(self)) norm_rope = norm_and_rotate(self, branch, projection.data, epilogue);
+  const Tensor qkv = norm_rope ? norm_rope->d_out : projection.data;
+  const Rope rope = rope_of(self, branch, qkv);
+  const bool has_own_rope = !norm_rope && rope.frequencies;
+  const bool trains_norms = norm_rope && (norm_rope->d_query_weight || norm_rope->d_key_weight);
   const Tensor d_sinks = self.sinks ? Tensor(branch.model[*self.sinks].weight_grad) : Tensor{};
-  Value& out = tape.make(tape.take(rope.q.rows, rope.q.cols), qkv.wants_grad || d_sinks);
+  Value& out = tape.make(tape.take(rope.q.rows, rope.q.cols), projection.wants_grad || trains_norms || d_sinks);
   if (has_own_rope && !epilogue.op) device.run(rope);
   const int64_t kv_cols = self.heads.kv_cols();
   const bool shares = self.kv_source || self.exports_kv;
   const Export shared = shares ? branch.shared.exports.at(self.kv_source.value_or(branch.sublayer.index)) : Export{};
-  const Tensor kv = self.kv_source ? shared.data : qkv.data.col_range(rope.q.cols, 2 * kv_cols);
+  const Tensor kv = self.kv_source ? shared.data : qkv.col_range(rope.q.cols, 2 * kv_cols);
   if (self.exports_kv && !tape.is_recomputing()) device.run(Copy{shared.data, kv});
   const Tensor lse = device.arena().take(Purpose::activations, DType::f32, batch.capacity, self.heads.query);
   const Attention attention{out.data,
@@ -120,8 +116,8 @@ Value& attend(const SelfAttention& self, const Branch& branch, Value& projection
                             self.looks_ahead ? batch.lookahead : Tensor{}};
   device.run(attention);
   out.is_saved = true;
-  tape.record(out, {&qkv}, [=, &self, &device, &batch, &qkv, &out] {
-    Tape::gradient_over(qkv);
+  tape.record(out, {&projection}, [=, &self, &device, &batch, &projection, &out] {
+    Tape::gradient_over(projection);
     const Arena::Scope scope(device.arena());
     const Tensor d_kv = self.kv_source
                             ? device.arena().take(Purpose::activations, kv.dtype, batch.capacity, kv.cols).head(kv.rows)
@@ -130,9 +126,11 @@ Value& attend(const SelfAttention& self, const Branch& branch, Value& projection
                                attention};
     if (has_own_rope) backward.rope = rope;
     backward.d_sinks = d_sinks;
+    if (!shares) backward.norm_rope = norm_rope;
     device.run(backward);
     if (self.kv_source) device.run(Copy{.out = shared.grad, .in = d_kv, .add = true});
     if (self.exports_kv) device.run(Copy{.out = d_kv, .in = shared.grad, .add = true});
+    if (shares) device.run(norm_rope.value());
   });
   return out;
 }
@@ -170,7 +168,7 @@ Value& attend_cached(const SelfAttention& self, const Branch& branch, const Tens
   return out;
 }
 
-/// The gates lie in the projection, where their gradient replaces them. `norm_and_rotate` then fills in the rest of it.
+/// The gates lie in the projection, where their gradient replaces them. `attend` then fills in the rest of it.
 Value& gate_heads(const NnContext& context, Value& mixed, const Tensor& projection, int head_dim) {
   Tape& tape = context.tape;
   Value& out =

@@ -63,6 +63,8 @@ TEST_P(OpTest, NormRopeAndItsGradient) {
                                    {{2, 1, 64}, 8, true},
                                    {{1, 1, 96}, 48, false, true},
                                    {{3, 0, 32}, 16},
+                                   {{7, 1, 96}, 24},
+                                   {{7, 1, 256}, 128},
                                    {{2, 2, 16}, 8, false, false, false, 0.3F}}) {
     const Heads& heads = each.heads;
     const Tensor in = random(2, each.cols()), out = blank(2, heads.query_cols() + 2 * heads.kv_cols());
@@ -91,6 +93,47 @@ TEST_P(OpTest, NormRopeAndItsGradient) {
                         slope(q, d, [&](const Table& t) { return norm_rope_of(each, x, t, k, positions); })));
     EXPECT_TRUE(matches(back.d_key_weight,
                         slope(k, d, [&](const Table& t) { return norm_rope_of(each, x, q, t, positions); })));
+
+    run(Copy{in, put(x, dtype())});
+    run(NormRopeBackward{{}, {}, d_out, back.forward});
+    EXPECT_TRUE(matches(in, d_in)) << heads.dim << ", with frozen norms";
+  }
+}
+
+TEST_P(OpTest, NormRopeAfterAttentionsBackwardPassEqualsTheTwoOpsInTurn) {
+  constexpr int kRows = 45;
+  std::vector<int> positions(kRows);
+  for (int i = 0; i < kRows; ++i) positions[i] = 7 * i;
+  const Sequences sequences{records(std::vector{0, 3, 24, kRows}), {}, {3, kRows, kRows}};
+  for (const NormRopeCase& each : {NormRopeCase{{3, 1, 64}, 8, true}, {{10, 2, 128}, 64}, {{2, 1, 96}, 48}}) {
+    const Heads& heads = each.heads;
+    const Table x = get(random(kRows, each.cols()));
+    const Tensor in = put(x, dtype()), qkv = blank(kRows, heads.query_cols() + 2 * heads.kv_cols());
+    NormRope forward = make_norm_rope(each, qkv, in, records(positions), records(frequencies_of(each.pairs)));
+    forward.query_weight = random(1, heads.dim, 0.3);
+    forward.key_weight = random(1, heads.dim, 0.3);
+    const Rope parts = in_place(qkv, {}, {}, heads);
+    const Attention attention{blank(kRows, parts.q.cols),
+                              blank(kRows, heads.query, DType::f32, 0),
+                              parts.q,
+                              parts.k,
+                              parts.v,
+                              sequences,
+                              heads};
+    AttentionBackward backward{parts.q, parts.k, parts.v, random(kRows, parts.q.cols), attention};
+    const NormRopeBackward norm_backward{{}, {}, qkv, forward};
+    const auto run_attention = [&] {
+      run(Copy{in, put(x, dtype())});
+      run(forward);
+      run(attention);
+      run(backward);
+    };
+    run_attention();
+    run(norm_backward);
+    const Table expected = get(in);
+    backward.norm_rope = norm_backward;
+    run_attention();
+    EXPECT_TRUE(matches(in, expected, 6)) << heads.dim;
   }
 }
 

@@ -34,8 +34,11 @@ void run(const Context& context, const PagedPrefill& op) {
 }
 
 void run(const Context& context, const AttentionBackward& op) {
-  run_with(select_kernel(op, context.target, context.build), context, op);
+  const AttentionKernel kernel = select_kernel(op, context.target, context.build);
+  run_with(kernel, context, op);
   if (op.rope) run(context, rope_alone(*op.rope, op.d_k, op.d_k, true));
+  if (kernel != AttentionKernel::generic && fuses_query_norm(op)) return run_after_queries(context, *op.norm_rope);
+  if (op.norm_rope) run(context, *op.norm_rope);
 }
 
 void run(const Context& context, const PagedAttention& op) {

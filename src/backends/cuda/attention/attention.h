@@ -19,6 +19,12 @@ void run_generic(const Context& context, const Forward& op);
 void run_flash(const Context& context, const Forward& op);
 void run_sm90a(const Context& context, const Forward& op);
 
+/// Whether the kernels on tensor cores apply the op's `norm_rope` to dQ as they round it.
+bool fuses_query_norm(const AttentionBackward& op);
+
+/// What is then left of it.
+void run_after_queries(const Context& context, const NormRopeBackward& op);
+
 /// These apply the op's `rope` to dQ, and leave dK to the caller.
 void run_generic(const Context& context, const AttentionBackward& op);
 void run_flash(const Context& context, const AttentionBackward& op);

@@ -40,9 +40,37 @@ __global__ void preprocess(const __grid_constant__ Backward op, Matrix<T> out, M
   }
 }
 
-/// A thread block for each block of queries. A thread takes two of them, in a pair of packs.
+/// The RMSNorm of each head of the queries, before RoPE.
 template <class T>
-__global__ void convert_dq(const __grid_constant__ Backward op, Matrix<T> d_q, Rotation rotation) {
+struct QueryNorm {
+  const T* weight;
+  float epsilon, gain_offset;
+
+  /// From the gradient of a pair of packs after the norm to that before it. Every fourth lane has the head's next pair.
+  __device__ __forceinline__ void backward(Floats<8>& d_x, Floats<8>& d_y, const Pairs (&in)[2],
+                                           const Pairs (&gains)[2], int dim) const {
+    const Floats<8> x = unpair<T>(in[0]), y = unpair<T>(in[1]), x_gain = unpair<T>(gains[0]),
+                    y_gain = unpair<T>(gains[1]);
+    float squares = 0, dot = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      d_x[i] *= x_gain[i] + gain_offset, d_y[i] *= y_gain[i] + gain_offset;
+      squares += x[i] * x[i] + y[i] * y[i], dot += d_x[i] * x[i] + d_y[i] * y[i];
+    }
+    for (int distance = 4; distance < dim / 4; distance *= 2)
+      squares += __shfl_xor_sync(kFullMask, squares, distance), dot += __shfl_xor_sync(kFullMask, dot, distance);
+    const float factor = rsqrtf(__fdividef(squares, dim) + epsilon), slope = __fdividef(dot, dim) * factor * factor;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) d_x[i] = factor * (d_x[i] - x[i] * slope), d_y[i] = factor * (d_y[i] - y[i] * slope);
+  }
+};
+
+/// A thread block for each block of queries. A thread takes two of them, in a pair of packs. With `kNorms`, `d_q` holds
+/// the queries before their norm until it is written. Its heads lie `pitch` apart.
+template <class T, bool kNorms>
+__global__ void __launch_bounds__(256, kNorms ? 2 : 3)
+    convert_dq(const __grid_constant__ Backward op, Matrix<T> d_q, int pitch, Rotation rotation, QueryNorm<T> norm) {
+  if (!kIsCompiled<T>) return;
   pdl_wait();
   const Heads& heads = op.heads;
   const int block = op.query_blocks - 1 - blockIdx.x;
@@ -51,9 +79,17 @@ __global__ void convert_dq(const __grid_constant__ Backward op, Matrix<T> d_q, R
   const int64_t row = op.division.segments.starts[segment] + first + lane_col();
   const int per_head = Rotation::pack_pairs<8>(heads.dim);
   const float scale = heads.scale();
-  for (int item = threadIdx.x / 4; item < heads.query * per_head && left > 0; item += blockDim.x / 4) {
-    const int head = item / per_head;
+  if (left + lane_col() <= 0) return;
+  for (int item = threadIdx.x / 4; item - lane_row() < heads.query * per_head; item += blockDim.x / 4) {
+    const int head = min(item / per_head, heads.query - 1), rows = item / per_head == head ? left : 0;
     const PackPair at = rotation.pack_pair<8>(item % per_head, heads.dim);
+    Pairs in[2][2], gains[2];
+#pragma unroll
+    for (int i = 0; i < 4 && kNorms; ++i) {
+      const int col = i % 2 == 0 ? at.first : at.second;
+      in[i / 2][i % 2] = load_pairs_if(i / 2 < rows, d_q[row + i / 2] + head * pitch + col);
+      if (i < 2) gains[i] = load_pairs(norm.weight + col);
+    }
     const auto read = [&](int col, Floats<8>(&to)[2]) {
       const auto* slice = static_cast<const float*>(__builtin_assume_aligned(op.d_q_of(block, head, col / 16), 16));
 #pragma unroll
@@ -65,9 +101,10 @@ __global__ void convert_dq(const __grid_constant__ Backward op, Matrix<T> d_q, R
     read(at.second, y);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (i >= left) break;
-      rotation.apply(x[i], y[i], row + i, at);
-      T* to = d_q[row + i] + head * heads.dim;
+      if (i < rows) rotation.apply(x[i], y[i], row + i, at);
+      if (kNorms) norm.backward(x[i], y[i], in[i], gains, heads.dim);
+      if (i >= rows) continue;
+      T* to = d_q[row + i] + head * pitch;
       store(to + at.first, x[i]);
       if (at.second < heads.dim) store(to + at.second, y[i]);
     }
@@ -108,8 +145,15 @@ void Backward::finish(const Context& context, const AttentionBackward& op) const
   if (op.rope) inverse = rope_alone(*op.rope, op.d_q, op.d_q, true);
   const bool fuses = inverse && rotates_packs(*inverse) && inverse->positions.cols == 1;
   with_16_bits(op.d_q.dtype, [&]<class T>() {
-    launch(context, convert_dq<T>, {blocks_for(query_blocks, 1), 256}, *this, op.d_q,
-           fuses ? Rotation(*inverse) : Rotation());
+    const Grid grid{blocks_for(query_blocks, 1), 256};
+    if (!fuses_query_norm(op))
+      return launch(context, convert_dq<T, false>, grid, *this, op.d_q, heads.dim,
+                    fuses ? Rotation(*inverse) : Rotation(), QueryNorm<T>{});
+    const NormRope& norm = op.norm_rope->forward;
+    Rotation rotation(norm.rope);
+    rotation.direction = -1;
+    launch(context, convert_dq<T, true>, grid, *this, norm.rope.q, norm.query_pitch(), rotation,
+           QueryNorm<T>{norm.query_weight.row<T>(), norm.epsilon, norm.gain_offset});
   });
   if (inverse && !fuses) run(context, *inverse);
   if (head_splits == 1) return;

@@ -1,4 +1,5 @@
 // QK-norm with RoPE and the write to the KV cache, and its backward pass.
+#include "backends/cuda/attention/attention.h"
 #include "backends/cuda/attention/kv_cache.cuh"
 
 namespace onefit::cuda {
@@ -80,7 +81,84 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
+/// The same in a third of the instructions, where the norms are frozen and a warp holds a head. A block takes part of a
+/// row, whose angles it computes once, and a thread one pack.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 6)
+    frozen_norm_rope_backward(const __grid_constant__ HeadOp<T, 8> op, Matrix<T> d_out, int first_head, int lane_bits) {
+  if (!kIsCompiled<T>) return;
+  __shared__ alignas(16) float cosines[kThreads], sines[kThreads];  // by column
+  const Heads& heads = op.heads;
+  const int row = gridDim.x - 1 - blockIdx.x, pairs = op.rotation.pairs;
+  const int head = first_head + ((blockIdx.y * kThreads + threadIdx.x) >> lane_bits),
+            col = (threadIdx.x & ((1 << lane_bits) - 1)) * 8;
+  const bool is_real = head < heads.query + 2 * heads.kv && col < heads.dim, is_normed = is_real && op.is_normed(head);
+  const bool has_gain = is_real && op.weight(head) != nullptr;
+  pdl_wait();
+  T* own = op.input(row, head) + col;
+  const Pairs d_pairs = load_pairs_if(is_real, d_out[row] + head * heads.dim + col);
+  const Pairs in_pairs = load_pairs_if(is_normed, own), gain_pairs = load_pairs_if(has_gain, op.weight(head) + col);
+  if (threadIdx.x < pairs) {
+    const Angle angle = op.rotation.angle(op.rotation.template radians<1>(row, threadIdx.x)[0]);
+    cosines[threadIdx.x] = cosines[pairs + threadIdx.x] = angle.cosine;
+    sines[threadIdx.x] = angle.sine, sines[pairs + threadIdx.x] = -angle.sine;
+  }
+  __syncthreads();
+  Pairs partner;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    partner[i] = __shfl_sync(kFullMask, d_pairs[i], threadIdx.x + (col < pairs ? pairs : -pairs) / 8);
+  Floats<8> d = unpair<T>(d_pairs);
+  if (col < 2 * pairs && !op.is_value(head)) {
+    const Floats<8> other = unpair<T>(partner), cosine = load_raw<8>(cosines + col), sine = load_raw<8>(sines + col);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) d[i] = d[i] * cosine[i] + other[i] * sine[i];
+  }
+  const Floats<8> x = unpair<T>(in_pairs), gain = unpair<T>(gain_pairs);
+  float squares = 0, dot = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    d[i] *= gain[i] + (has_gain ? op.gain_offset : 1);
+    squares += x[i] * x[i], dot += d[i] * x[i];
+  }
+  for (int distance = 1 << lane_bits >> 1; distance > 0; distance /= 2)
+    squares += __shfl_xor_sync(kFullMask, squares, distance), dot += __shfl_xor_sync(kFullMask, dot, distance);
+  const float share = __fdividef(1, heads.dim), factor = is_normed ? rsqrtf(squares * share + op.epsilon) : 1;
+  const float slope = dot * share * factor * factor;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) d[i] = factor * (d[i] - x[i] * slope);
+  if (is_real) store_pairs(own, paired<T>(d));
+}
+
+bool suits_frozen_kernel(const NormRopeBackward& op) {
+  const Rope& rope = op.forward.rope;
+  const bool has_one_source = rope.heads.kv > 0 && rope.v.data == rope.k.data;
+  return is_half_precision(op.d_out.dtype) && is_in_packs(op.forward, op.d_out) && !op.d_query_weight &&
+         !op.d_key_weight && !has_one_source && rope.heads.dim <= 8 * kWarp && op.forward.temperature.beta == 0;
+}
+
+void run_frozen(const Context& context, const NormRopeBackward& op, int first_head) {
+  const int dim = op.forward.rope.heads.dim, lane_bits = std::bit_width(dim / 8U - 1);
+  const dim3 blocks(blocks_for(op.d_out.rows, 1),
+                    blocks_for((op.d_out.cols / dim - first_head) << lane_bits, kThreads));
+  with_16_bits(op.d_out.dtype, [&]<class T>() {
+    launch(context, frozen_norm_rope_backward<T>, {blocks, kThreads}, HeadOp<T, 8>(op.forward), op.d_out, first_head,
+           lane_bits);
+  });
+}
+
 }  // namespace
+
+bool fuses_query_norm(const AttentionBackward& op) {
+  if (!op.norm_rope || !suits_frozen_kernel(*op.norm_rope)) return false;
+  const NormRope& norm = op.norm_rope->forward;
+  const Heads& heads = norm.rope.heads;
+  return norm.query_weight && heads.kv > 0 && (heads.dim == 64 || heads.dim == 128) && norm.rope.positions.cols == 1;
+}
+
+void run_after_queries(const Context& context, const NormRopeBackward& op) {
+  run_frozen(context, op, op.forward.rope.heads.query);
+}
 
 void run(const Context& context, const NormRope& op) {
   const Rope& rope = op.rope;
@@ -93,6 +171,7 @@ void run(const Context& context, const NormRope& op) {
 }
 
 void run(const Context& context, const NormRopeBackward& op) {
+  if (suits_frozen_kernel(op)) return run_frozen(context, op, 0);
   with_packs(op.d_out.dtype, is_in_packs(op.forward, op.d_out), [&]<class T, int N>() {
     const HeadOp<T, N> heads(op.forward);
     const int dim = op.forward.rope.heads.dim, groups = kThreads / heads.lanes;
