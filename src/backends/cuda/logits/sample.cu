@@ -76,6 +76,8 @@ class BestToken {
     if (sampler_.temperature > 0) {
       constexpr float kLn2 = 1 / kLog2E;
       const float unit = random_unit(sampler_.key, token);
+      // The exponential variate is at least `unit`, so most tokens are out before their logarithms are taken.
+      if (unit > fast_exp2(kLog2E * (logit * inverse_temperature_ - floor_))) return;
       const float exponential = unit < 0x1p-7F ? unit * (1 + unit / 2) : -kLn2 * __log2f(1 - unit);
       estimate = logit * inverse_temperature_ - kLn2 * __log2f(exponential);
       // Several times what the two estimates can be off by. If they are not finite, the exact scores decide.
@@ -85,13 +87,23 @@ class BestToken {
     if (wins) estimate_ = estimate, logit_ = logit, token_ = token;
   }
 
+  /// By all lanes that are active: from now on each skips the tokens that are well below the best of them.
+  __device__ __forceinline__ void raise_floor() {
+#if __CUDA_ARCH__ >= 800
+    const float best = value_of(__reduce_max_sync(__activemask(), order_of(estimate_)));
+#else
+    const float best = estimate_;
+#endif
+    floor_ = best - (1e-2F + 1e-5F * fabsf(best));
+  }
+
   __device__ float score() const { return exact_score(sampler_, logit_, token_); }
   __device__ int token() const { return token_; }
 
  private:
   Sampler sampler_;
   float inverse_temperature_;
-  float estimate_ = kLowest, logit_ = kLowest;
+  float estimate_ = kLowest, logit_ = kLowest, floor_ = kLowest;
   int token_ = 0;
 };
 
@@ -112,6 +124,7 @@ __global__ void gumbel_max(int32_t* tokens, Matrix<T> logits, const Sampler* sam
       overflowed |= !(values[i] < INFINITY);
       if (values[i] >= bound) best.add(values[i], token + i);
     }
+    best.raise_floor();
   });
   Ranked winner = block_reduce(overflowed ? ranked(INFINITY, kNoToken) : ranked(best.score(), best.token()), Max());
   if (splits > 1) {
@@ -155,7 +168,7 @@ void run(const Context& context, const Sample& op) {
   static_assert(kSampleSplits <= kWarp);
   const auto rows = static_cast<unsigned>(op.logits.rows);
   const auto splits =
-      static_cast<unsigned>(std::clamp<int64_t>(8 * context.target.processors / rows, 1, kSampleSplits));
+      static_cast<unsigned>(std::clamp<int64_t>(4 * context.target.processors / rows, 1, kSampleSplits));
   auto* winners = context.scratch<Ranked>();
   auto* thresholds = reinterpret_cast<float*>(winners + rows * kSampleSplits);
   const Sampler* samplers = op.samplers.row<Sampler>();
