@@ -325,7 +325,10 @@ TensorIndex index_adapter(const ModelSpec& model, const std::vector<NamedTensor>
   check_tensors(index, wanted);
   for (const auto& [name, stored] : index.tensors) {
     require(used.contains(name) || is_repeated_bias(name), index.origin, " holds the tensor ", stored.name,
-            ", for which its config has no place in this model.");
+            ", for which its config has no place in this model.",
+            is_of_vision_tower(name)
+                ? " An adapter that holds part of the tower cannot be trained with that part frozen."
+                : "");
   }
   return index;
 }
