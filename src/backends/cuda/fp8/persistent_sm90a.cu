@@ -108,6 +108,7 @@ class Producer {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
         load_panels(i, op_.maps.in, row, op_.maps.weights[own[i].slice], own[i].row, group * kPanelCols);
+      fence_proxy_async();
       bulk_copy(to.tokens, op_.in_scales[group] + row, sizeof(Scales::tokens), barrier());
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {

@@ -54,6 +54,7 @@ __device__ __forceinline__ void produce(Shared<kTokens>& shared, const Fp8Maps& 
     if (step >= kStages) {
       shared.is_empty[stage].wait(step / kStages - 1);
       load_weights(step);
+      fence_proxy_async();
     }
     shared.stages[stage].tokens().tma_load(maps.in, first_token, (first + step) * kPanelCols, shared.is_full[stage]);
     bulk_copy(shared.scales[stage], op.in_scales[first + step] + first_token, sizeof(shared.scales[0]),

@@ -177,6 +177,7 @@ class Block {
     for (int step = ahead; step < all_steps(); ++step, advance(at)) {
       if (all_steps() - step <= kLaunchSteps) pdl_launch_dependents();
       header_.is_empty[at.stage].wait(at.phase);
+      if (op_.gain != nullptr) fence_proxy_async();
       load_parameters(step, at.stage);
       if (step < steps_) load_inputs(step, at.stage);
     }
