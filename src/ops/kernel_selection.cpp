@@ -55,6 +55,10 @@ AttentionKernel select_attention(const AnyAttention& op, const Target& target, K
   return suits ? AttentionKernel::sm90a : AttentionKernel::flash;
 }
 
+bool decodes_with_sm90a(const Target& target, const FusedLinear& op) {
+  return target.sm == 90 && !target.lacks_sm90a && op.in.dtype == DType::bf16;
+}
+
 /// Whether a GPU's decoding kernels read the slice, in the same launch as the first.
 bool is_decodable(const Fp8Matrix& slice, const QuantizedMatrix& first) {
   return std::holds_alternative<Fp8Matrix>(first) && suits_fp8_gemm(slice, std::get<Fp8Matrix>(first));
@@ -139,13 +143,13 @@ bool can_fuse(const Target& target, const FusedLinear& op) {
 }
 
 bool fits_sm90a_decoding(const Target& target, const FusedLinear& op) {
-  return target.sm == 90 && !target.lacks_sm90a && op.in.dtype == DType::bf16 && op.in.rows <= kMaxDecodeRows &&
-         op.in.cols % kDecodeTileK == 0 && op.weight.rows % 16 == 0 && op.lora_a.rows <= kMaxDecodeRanks;
+  return decodes_with_sm90a(target, op) && op.in.rows <= kMaxDecodeRows && op.in.cols % kDecodeTileK == 0 &&
+         op.weight.rows % 16 == 0 && op.lora_a.rows <= kMaxDecodeRanks;
 }
 
 DenseLinearKernel select_dense_kernel(const FusedLinear& op, const Target& target) {
-  const bool is_few = op.in.rows <= kFusedRows && !op.unrounded;
-  return is_few || !fits_sm90a_decoding(target, op) ? DenseLinearKernel::portable : DenseLinearKernel::sm90a;
+  if (op.in.rows > kFusedRows || op.unrounded) return DenseLinearKernel::sm90a;
+  return decodes_with_sm90a(target, op) ? DenseLinearKernel::gemv : DenseLinearKernel::portable;
 }
 
 DecodeTiling select_tiling(const FusedLinear& op, const Target& target) {

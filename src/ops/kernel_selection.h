@@ -76,7 +76,8 @@ bool fits_sm90a_decoding(const Target& target, const FusedLinear& op);
 
 enum class DenseLinearKernel : uint8_t {
   portable,  ///< With `mma`, for up to `kFusedRows`.
-  sm90a,
+  gemv,      ///< The same on Hopper, with TMA.
+  sm90a,     ///< With wgmma, for more.
 };
 
 /// For an op with dense weights that `can_fuse`.

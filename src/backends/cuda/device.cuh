@@ -105,7 +105,7 @@ void with_compute_dtype(DType dtype, const Body& body) {
   with_16_bits(dtype, body);
 }
 
-/// Lets the next kernel start, as `pdl_wait` does.
+/// Lets the next kernel start. Before `pdl_wait` it suits only a kernel whose results are never read ahead of a wait.
 __device__ __forceinline__ void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();

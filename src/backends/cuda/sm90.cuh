@@ -6,7 +6,8 @@
 
 namespace onefit::cuda {
 
-/// Lets wgmma and TMA see what this thread wrote to shared memory.
+/// Lets wgmma and TMA see what this thread wrote to shared memory. It is also needed before TMA overwrites what threads
+/// have read: an mbarrier's arrival can overtake their loads, which may be queued behind another kernel's.
 __device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// Shows the mbarriers that this block has initialised to its cluster. Other writes are not ordered.
@@ -82,6 +83,13 @@ class Mbarrier {
  private:
   uint64_t state_;
 };
+
+/// An SM divides its memory between L1 and shared memory only when it is idle. This asks for all of the latter, so that
+/// the next kernels can start beside this one.
+template <class Kernel>
+void leave_room_for_dependents(Kernel kernel) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared));
+}
 
 /// Copies a multiple of 16 bytes to shared memory, by TMA.
 __device__ __forceinline__ void bulk_copy(void* to, const void* from, int bytes, Mbarrier& barrier) {

@@ -131,8 +131,9 @@ struct alignas(1024) Panel {
 /// The TMA descriptor of bf16 numbers, whose axes go from the fastest. Strides are in bytes.
 template <size_t kAxes>
 CUtensorMap encode_tensor_map(void* data, const std::array<int64_t, kAxes>& sizes,
-                              const std::array<int64_t, kAxes - 1>& strides, cuuint32_t box_rows) {
-  const cuuint32_t box[] = {kPanelCols, box_rows, 1}, steps[] = {1, 1, 1};
+                              const std::array<int64_t, kAxes - 1>& strides, cuuint32_t box_rows,
+                              cuuint32_t box_depth = 1) {
+  const cuuint32_t box[] = {kPanelCols, box_rows, box_depth}, steps[] = {1, 1, 1};
   CUtensorMap map;
   check(cuTensorMapEncodeTiled(
       &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, kAxes, data, same_bits<std::array<cuuint64_t, kAxes>>(sizes).data(),

@@ -85,12 +85,16 @@ TEST_P(OpTest, FusedLinearEqualsItsParts) {
   }
 }
 
-// Hopper's kernel: each width of tile, ragged edges, and from one split of K to eight.
+// Hopper's kernels: each width of tile, ragged edges, from one split of K to eight, and more rows and a longer K than a
+// block takes at once.
 TEST_P(OpTest, FusedLinearOfABatch) {
   enum Kind : uint8_t { kNormed, kGated, kAdded, kUnrounded };
   for (const auto& [rows, outputs, size_k, ranks] : {std::array{9, 48, 64, 0},
                                                      {16, 208, 1088, 48},
                                                      {3, 64, 256, 8},
+                                                     {1, 9008, 3136, 16},
+                                                     {7, 144, 1600, 48},
+                                                     {13, 9008, 320, 0},
                                                      {24, 96, 2560, 0},
                                                      {40, 8272, 192, 24},
                                                      {64, 80, 448, 64}}) {
@@ -129,7 +133,7 @@ TEST_P(OpTest, FusedLinearOfABatch) {
       if (kind == kAdded) add(y, get(op.addend = op.out));
       if (kind == kUnrounded) add(y, get(op.unrounded = random(rows, outputs, 1, DType::f32)));
       run(op);
-      EXPECT_TRUE(matches(op.out, kind == kGated ? activated(y, op.function, true) : y, kind == kGated ? 10 : 2))
+      EXPECT_TRUE(matches(op.out, kind == kGated ? activated(y, op.function, true) : y, kind == kGated ? 10 : 3))
           << rows << " rows, kind " << int{kind};
       if (kind != kUnrounded) continue;
       EXPECT_TRUE(matches(op.out, get(op.unrounded)));

@@ -134,6 +134,9 @@ TEST(KernelSelection, HopperFusesBatchesOfDecodingRows) {
   EXPECT_FALSE(can_fuse(kH100, linear(65, 4096, 4096)));
   EXPECT_FALSE(can_fuse(portable, linear(9, 4096, 4096)));
   EXPECT_FALSE(can_fuse(kA100, linear(9, 4096, 4096)));
+  EXPECT_EQ(select_dense_kernel(linear(8, 4096, 4096), kH100), DenseLinearKernel::gemv);
+  EXPECT_EQ(select_dense_kernel(linear(9, 4096, 4096), kH100), DenseLinearKernel::sm90a);
+  EXPECT_EQ(select_dense_kernel(linear(8, 4096, 4096), portable), DenseLinearKernel::portable);
 
   FusedLinear wide = linear(40, 28672, 4096);
   EXPECT_EQ(select_tiling(wide, kH100).tokens, 64);

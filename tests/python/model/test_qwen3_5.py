@@ -69,12 +69,24 @@ def test_chunks_forks_preemption_and_eviction_change_no_result(folder, make_llm,
     assert_decoded_as_by(oracle.torch_model(folder), outputs)
 
 
-def sampling_gaps(config, folder, device, dtype):
-    """The mean difference of a token's log-probability between decoding and training: ours, and transformers'."""
+def real_config(name):
+    """But for its vocabulary."""
+    config = transformers.AutoConfig.from_pretrained(MODELS / name).get_text_config()
+    config.update({"vocab_size": 4096, "bos_token_id": 1, "eos_token_id": 2})
+    return config
+
+
+def random_model(config, folder, device, dtype):
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
     tiny.randomise(model, 0)
     model.save_pretrained(folder)
+    return model
+
+
+def sampling_gaps(config, folder, device, dtype):
+    """The mean difference of a token's log-probability between decoding and training: ours, and transformers'."""
+    model = random_model(config, folder, device, dtype)
     prompts = oracle.random_ids([70] * 4)
     options = {"max_completion_length": 64, "generation_kwargs": {"ignore_eos": True}, "max_steps": 1}
     options |= {"dtype": dtype, "lora": LoraConfig(target_modules="all-linear"), "memory_budget": "6GiB"}
@@ -99,11 +111,26 @@ def test_sampler_and_trainer_differ_at_most_a_quarter_more_than_in_transformers(
     """At real widths, since in a tiny model transformers' two passes mostly round alike."""
     if device == "cpu":
         pytest.skip("the CPU computes in fp32")
-    config = transformers.AutoConfig.from_pretrained(MODELS / "qwen3.5-9b").get_text_config()
-    config.update({"vocab_size": 4096, "bos_token_id": 1, "eos_token_id": 2})
+    config = real_config("qwen3.5-9b")
     config.update({"num_hidden_layers": 8, "layer_types": config.layer_types[:8]})
     ours, theirs = sampling_gaps(config, tmp_path, device, "bfloat16")
     assert 0 < ours <= 1.25 * theirs
+
+
+def test_few_rows_decode_at_a_real_size_within_twice_the_error_of_transformers(device, tmp_path):
+    """Only at such a size do a layer's kernels fill the card and overlap, so that a race between them would show."""
+    if device == "cpu":
+        pytest.skip("the CPU computes in fp32")
+    model = random_model(real_config("qwen3.5-0.8b"), tmp_path, device, "bfloat16")
+    with oracle.engine(tmp_path, device, dtype="bfloat16", max_model_len=256, memory_budget="6GiB") as llm:
+        batches = [generate(llm, oracle.random_ids([70] * rows, rows), max_tokens=64, **SCORED) for rows in (1, 4, 8)]
+    outputs = [output for batch in batches for output in batch]
+    ids = torch.tensor([each.prompt_token_ids + each.outputs[0].token_ids for each in outputs], device=device)
+    with torch.no_grad():
+        logits = torch.stack([model.to(dtype)(ids).logits[:, 69:-1].float() for dtype in (model.dtype, torch.float32)])
+    theirs, exact = logits.log_softmax(-1).take_along_dim(ids[None, :, 70:, None], -1)[..., 0].cpu()
+    ours = torch.stack([oracle.drawn_logprobs(each.outputs[0]) for each in outputs])
+    assert (ours - exact).abs().mean(1).max() <= 2 * (theirs - exact).abs().mean()
 
 
 def test_a_four_bit_base(folder, make_llm, tmp_path):

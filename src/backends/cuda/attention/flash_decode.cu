@@ -57,9 +57,17 @@ struct Merged {
         const float* partial = first + min(done + i, count - 1) * stride;
         sums[i] = read(partial + col), tails[i] = read(partial + dim);
       }
+      // The largest maximum comes first, so that the weights do not wait for each other.
+      float new_max = stats.row_max;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) new_max = fmaxf(new_max, tails[i].x);
+      add({}, {new_max, 0});
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (done + i < count) add({sums[i].x, sums[i].y, sums[i].z, sums[i].w}, {tails[i].x, tails[i].y});
+        const float weight = done + i < count ? fast_exp2(tails[i].x - new_max) : 0;
+        acc[0] += weight * sums[i].x, acc[1] += weight * sums[i].y;
+        acc[2] += weight * sums[i].z, acc[3] += weight * sums[i].w;
+        stats.row_sum += weight * tails[i].y;
       }
     }
   }
@@ -257,6 +265,7 @@ __device__ __forceinline__ void attend(const Decode<T>& op, int idle_splits, int
   __shared__ Mbarrier has_partials;
   __shared__ alignas(16) Queries<T, kDim> queries;
   extern __shared__ __align__(16) float of_warps[];
+  if (op.shared == nullptr) pdl_launch_dependents();
   const Heads& heads = op.heads;
   const HeadSlice slice = op.head_slice(blockIdx.x / cluster);
   const PrefixChunk prefix = op.prefix_chunk(slice.row);
@@ -319,14 +328,19 @@ void launch_decode(const Context& context, const PagedAttention& op) {
   const int64_t warp_bytes = decode.tiles.slice_heads * partial_floats(op.heads.dim) * int64_t{sizeof(float)};
   const int64_t room =
       shared_memory_limit(context.build.capability) - int64_t{sizeof(Queries<T, kDim>) + sizeof(Pairs)};
-  const int64_t warps = std::min<int64_t>(blocks <= 2 * context.target.processors ? 8 : 4, room / warp_bytes);
+  const bool has_pdl = has_sm90(context.target, context.build);
+  // Where clusters make up for them, small blocks fit beside the linear modules before and after this kernel.
+  const bool is_few = has_pdl && 4 * blocks <= context.target.processors;
+  const int64_t warps = std::min<int64_t>(is_few || blocks > 2 * context.target.processors ? 4 : 8, room / warp_bytes);
   const int idle_splits = narrow(context.target.processors / blocks);
   const int pages = narrow(ceil_div(op.max_length, kPageTokens));
   const int most = std::min(decode.tiles.splits, splits_for(pages, narrow(warps), idle_splits, 1));
-  int cluster = has_sm90(context.target, context.build) ? kMostCluster : 1;
+  int cluster = has_pdl ? kMostCluster : 1;
   while (cluster > 1 && (cluster > std::min(most, idle_splits) || (warps + cluster - 1) * warp_bytes > room))
     cluster /= 2;
-  launch(context, decode.cache.is_fp8 ? flash_decode<T, kDim, true> : flash_decode<T, kDim, false>,
+  const auto kernel = decode.cache.is_fp8 ? flash_decode<T, kDim, true> : flash_decode<T, kDim, false>;
+  if (has_pdl) leave_room_for_dependents(kernel);
+  launch(context, kernel,
          {{blocks_for(blocks * cluster, 1), blocks_for(most, cluster)},
           blocks_for(warps * kWarp, 1),
           static_cast<size_t>((warps + cluster - 1) * warp_bytes),

@@ -38,8 +38,14 @@ void run(const Context& context, const FusedLinear& op) {
       "a linear module that can be fused");
   if (!fp8_slices(op).empty()) return run_fp8(context, op);
   if (!op.quantized.empty()) return run_quantized(context, op);
-  if (select_dense_kernel(op, context.target) == DenseLinearKernel::sm90a) return run_sm90a(context, op);
-  run_dense(context, op);
+  switch (select_dense_kernel(op, context.target)) {
+    case DenseLinearKernel::portable:
+      return run_dense(context, op);
+    case DenseLinearKernel::gemv:
+      return run_gemv_sm90a(context, op);
+    case DenseLinearKernel::sm90a:
+      return run_sm90a(context, op);
+  }
 }
 
 }  // namespace onefit::cuda

@@ -11,6 +11,7 @@ void run_skinny(const Context& context, const Tensor& out, const Tensor& in, con
 void run_dense(const Context& context, const FusedLinear& op);
 void run_quantized(const Context& context, const FusedLinear& op);
 
+void run_gemv_sm90a(const Context& context, const FusedLinear& op);
 void run_sm90a(const Context& context, const FusedLinear& op);
 void run_sm90a(const Context& context, const MatMul& op);
 void run_sm90a(const Context& context, const GemmEpilogue<Activate>& op);

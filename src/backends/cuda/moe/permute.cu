@@ -52,6 +52,7 @@ __global__ void __launch_bounds__(kCombineThreads, 6)
     combine(Permutation order, Matrix<Out> out, Matrix<T> rows, Matrix<Out> addend, Matrix<T> bias, int cols) {
   constexpr int kAtOnce = 8;
   const int token = blockIdx.x, col = (blockIdx.y * blockDim.x + threadIdx.x) * N;
+  if (gridDim.x <= kFusedRows) pdl_launch_dependents();
   if (col >= cols) return;
   Floats<N> sum = addend ? load<N>(addend[token] + col) : Floats<N>{};
   const auto add = [&sum](const Floats<N>& values, float weight) {

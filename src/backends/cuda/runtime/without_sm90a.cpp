@@ -12,6 +12,7 @@ void absent() { expect(false, "a build for sm_90a"); }
 
 }  // namespace
 
+void run_gemv_sm90a(const Context& /*context*/, const FusedLinear& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const FusedLinear& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const MatMul& /*op*/) { absent(); }
 void run_sm90a(const Context& /*context*/, const GemmEpilogue<Activate>& /*op*/) { absent(); }
