@@ -55,7 +55,8 @@ def test_gradients(tiny_model, adapter_for, device, tmp_path, family, lora, reco
 
     (planned,) = make_trainer().plan.devices.values()
     with make_trainer(memory_budget=planned.minimum if recompute else None) as trainer:
-        assert (trainer.plan.settings["recomputed_layers"] > 0) == recompute
+        settings = trainer.plan.settings
+        assert (settings["recomputed_layers"] > 0 or "recomputed_mixers" in settings) == recompute
         trainer.train()
 
     reference = oracle.torch_model(folder, adapter)
