@@ -22,8 +22,14 @@ Efficiency efficiency_of(const AnyOp& /*op*/, const Target& /*target*/) {
   return {};
 }
 
-Efficiency efficiency_of(const FusedLinear& op, const Target& /*target*/) {
-  if (op.quantized.empty()) return {.launches = op.in.rows <= kFusedRows ? 0.85 : 1.4};
+double dense_launches(const FusedLinear& op, const Target& target) {
+  if (select_dense_kernel(op, target) != DenseLinearKernel::gemv) return op.in.rows <= kFusedRows ? 0.85 : 1.4;
+  // Its weights load during the kernels before it. More rows take a second pass of its epilogue, and LoRA a wait.
+  return 0.25 + (2 * op.in.rows > kFusedRows ? 0.4 : 0) + (op.lora_a ? 0.7 : 0);
+}
+
+Efficiency efficiency_of(const FusedLinear& op, const Target& target) {
+  if (op.quantized.empty()) return {.launches = dense_launches(op, target)};
   if (!fp8_slices(op).empty()) return {.launches = 1.6};
   if (op.in.rows <= kGemvRows) return {.launches = 1.4, .of_flops = 0.8, .of_bytes = 0.85};
   const double filled = static_cast<double>(op.in.rows) / static_cast<double>(round_up(op.in.rows, kQuantizedPassRows));
