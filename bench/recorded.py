@@ -18,4 +18,4 @@ def name_of(row: dict[str, str]) -> str:
 
 
 def number(cell: str) -> float:
-    return float(cell.strip("%").replace(",", ""))
+    return float(cell.strip("%†").replace(",", ""))
