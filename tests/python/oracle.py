@@ -68,6 +68,20 @@ def sft_trainer(model, rows, output_dir, device, *, eval_rows=None, lora=None, c
     )
 
 
+def trained_by_trl(model, rows, output_dir, **options):
+    """TRL's `SFTTrainer`, after its run on the CPU."""
+    import datasets
+    import tiny
+    import trl
+
+    args = trl.SFTConfig(output_dir, **TRL_ON_CPU, **QUIET, **options)
+    trainer = trl.SFTTrainer(
+        model, args, train_dataset=datasets.Dataset.from_list(rows), processing_class=tiny.make_tokenizer()
+    )
+    trainer.train()
+    return trainer
+
+
 def grpo_trainer(
     model, rewards, prompts, output_dir, device, *, eval_prompts=None, lora=None, callbacks=None, **options
 ):

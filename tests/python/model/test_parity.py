@@ -1,13 +1,11 @@
 """Every family against transformers, PEFT and TRL."""
 
-import datasets
 import oracle
 import pytest
 import tiny
 import torch
 import transformers
-import trl
-from oracle import IN_ORDER, KEEP_GRADIENT, QUIET, TRL_ON_CPU, assert_close, assert_same_gradients, logged
+from oracle import IN_ORDER, KEEP_GRADIENT, assert_close, assert_same_gradients, logged
 
 import onefit
 
@@ -123,13 +121,7 @@ def test_twenty_sft_steps_follow_trl(tiny_model, adapter_for, device, tmp_path, 
     options |= {"weight_decay": 0.1, "warmup_steps": 3, "lr_scheduler_type": "cosine"}
     with oracle.sft_trainer(oracle.our_model(folder, adapter), rows, tmp_path, device, **options) as ours:
         ours.train()
-    theirs = trl.SFTTrainer(
-        oracle.torch_model(folder, adapter),
-        trl.SFTConfig(tmp_path, **TRL_ON_CPU, **QUIET, **options),
-        train_dataset=datasets.Dataset.from_list(rows),
-        processing_class=tiny.make_tokenizer(),
-    )
-    theirs.train()
+    theirs = oracle.trained_by_trl(oracle.torch_model(folder, adapter), rows, tmp_path, **options)
 
     assert logged(ours, "loss")[-1] < logged(ours, "loss")[0] - 0.2
     for name in ("loss", "entropy", "mean_token_accuracy", "num_tokens", "epoch"):

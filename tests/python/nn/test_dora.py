@@ -1,13 +1,10 @@
 """DoRA against PEFT."""
 
-import datasets
 import oracle
 import peft
 import pytest
-import tiny
 import torch
-import trl
-from oracle import IN_ORDER, KEEP_GRADIENT, QUIET, TRL_ON_CPU, assert_close, assert_same_gradients, logged
+from oracle import IN_ORDER, KEEP_GRADIENT, assert_close, assert_same_gradients, logged
 from packing import quantised, with_weights
 
 import onefit
@@ -92,13 +89,7 @@ def test_training_follows_trl_and_the_result_loads_in_peft_and_transformers(tiny
         ours.save_model(tmp_path / "trained")
         ours.save_merged(tmp_path / "merged")
         scores = oracle.our_logprobs(ours.llm, PROMPTS[0])
-    theirs = trl.SFTTrainer(
-        oracle.torch_model(folder, adapter),
-        trl.SFTConfig(tmp_path, **TRL_ON_CPU, **QUIET, **options),
-        train_dataset=datasets.Dataset.from_list(ROWS),
-        processing_class=tiny.make_tokenizer(),
-    )
-    theirs.train()
+    theirs = oracle.trained_by_trl(oracle.torch_model(folder, adapter), ROWS, tmp_path, **options)
     for name in ("loss", "grad_norm"):
         assert logged(ours, name) == pytest.approx(logged(theirs, name), rel=1e-3)
     for saved in (oracle.torch_model(folder, tmp_path / "trained"), oracle.torch_model(tmp_path / "merged")):
