@@ -23,10 +23,8 @@ from onefit.images.processors import split_processor
 from onefit.llm import LLM
 from onefit.missing import missing_attribute
 from onefit.models.auto import as_model, get_peft_model
-from onefit.models.card import MARK, ModelCard
 from onefit.models.engine import Engine
 from onefit.models.hub import read_json_object
-from onefit.models.hub_upload import HubUploader
 from onefit.models.model import ModelLike
 from onefit.models.peft import PeftModel
 from onefit.models.tokenizer import Tokenizer, check_tokenizer
@@ -35,6 +33,7 @@ from onefit.trainers import members
 from onefit.trainers.accelerator import Accelerator
 from onefit.trainers.callbacks import CallbackHandler, TrainerControl, TrainerState
 from onefit.trainers.metrics import Metrics, MetricsLogger, format_metrics, numbers_of
+from onefit.trainers.publisher import Publisher, make_card
 from onefit.trainers.report import ThroughputCallback, write_report
 from onefit.trainers.report.settings import settings_as_json, settings_by_heading
 from onefit.trainers.signals import unwinding_on_sigterm
@@ -49,10 +48,6 @@ Item = TypeVar("Item")
 _REFUSED_ARGUMENTS = (
     *("optimizers", "optimizer_cls_and_kwargs", "compute_loss_func", "compute_metrics"),
     *("preprocess_logits_for_metrics", "rollout_func", "environment_factory"),
-)
-_CARD_SETTINGS = (
-    *("learning_rate", "lr_scheduler_type", "per_device_train_batch_size", "gradient_accumulation_steps"),
-    *("optim", "seed"),
 )
 _EVENT_ARGUMENTS = {_core.Event.log: "logs", _core.Event.evaluate: "metrics"}
 
@@ -107,8 +102,7 @@ class Trainer(Generic[Config]):
         self._speed = ThroughputCallback()
         self._callbacks = CallbackHandler(self._speed, callbacks or ())
         self._logger = MetricsLogger(self.args)
-        self._uploader: HubUploader | None = None
-        self._hub_model_id = self.args.hub_model_id
+        self._publisher = Publisher(self.args.hub_model_id)
         self._checkpoint_files: list[str] = []  # Those of the last one that may be uploaded.
         self._eval_prefix = "eval"
         self.model = self._open_model(model, **self.args.model_init_kwargs or {}).with_quantization(quantization)
@@ -162,7 +156,7 @@ class Trainer(Generic[Config]):
     @property
     def hub_model_id(self) -> str | None:
         """With its owner, once the repository has been reached."""
-        return self._hub_model_id
+        return self._publisher.repo_id
 
     def is_world_process_zero(self) -> bool:
         return True
@@ -282,8 +276,7 @@ class Trainer(Generic[Config]):
 
         def on_accepted() -> None:
             self._engine.log_notes()
-            if self.args.push_to_hub and self._uploader is None:
-                self._uploader = self._open_repository()
+            self._publisher.begin_training(self.args)
             self._engine.read_weights(show_progress=not self.args.disable_tqdm)
 
         try:
@@ -314,8 +307,7 @@ class Trainer(Generic[Config]):
         """Writes the adapter as PEFT does or, with no adapter, the whole model. With `push_to_hub` it uploads that."""
         folder = self.args.output_folder if output_dir is None else output_dir
         files = self._engine.save(folder, merged=False)
-        if self.args.push_to_hub:
-            (self._uploader or self._open_repository()).push(Path(os.path.expanduser(folder)), files, "Model save")
+        self._publisher.push_model(self.args, Path(os.path.expanduser(folder)), files)
 
     def save_merged(self, output_dir: StrPath, *, original_base: bool = False) -> None:
         """Writes a whole model with the adapter folded in. The live weights do not change.
@@ -360,60 +352,16 @@ class Trainer(Generic[Config]):
         **model_card: Any,
     ) -> str:
         """Saves the model to `output_dir`, and uploads it with a model card. Returns the commit's address."""
-        card = self._card(**model_card)
-        uploader, folder = self._open_repository(token, revision), self.args.output_folder
+        card = make_card(type(self).__name__, self.args, self.model, self.state.global_step, **model_card)
+        uploader, folder = self._publisher.open(self.args, token, revision), self.args.output_folder
         commit = uploader.push(folder, self._engine.save(folder, merged=False), commit_message or "End of training")
         uploader.push_card(card)
         return commit
 
     def create_model_card(self, model_name: str | None = None, **model_card: Any) -> None:
         """Writes the card that `push_to_hub` would send to README.md in `output_dir`."""
-        path = self.args.output_folder / "README.md"
-        with blame(f"Cannot write {path}", OSError):
-            if path.exists() and MARK.encode() not in path.read_bytes():
-                raise OnefitError("it is there, and is not a card of onefit's. Move it away.")
-        replace_text(path, self._card(model_name, **model_card).render(self._repository_name()))
-
-    def _card(
-        self,
-        model_name: str | None = None,
-        dataset_name: str | None = None,
-        tags: str | Iterable[str] | None = None,
-        **others: object,
-    ) -> ModelCard:
-        report_unneeded(others)
-        training = {"trainer": type(self).__name__, "steps": self.state.global_step}
-        training |= {name: getattr(self.args, name) for name in _CARD_SETTINGS}
-        tags = ["generated_from_trainer", *([tags] if isinstance(tags, str) else tags or ())]
-        is_adapter = isinstance(self.model, PeftModel)
-        return ModelCard(
-            self.model.name_or_path, is_adapter, model_name, dataset_name, tags, training, self.model.is_classifier
-        )
-
-    def _repository_name(self) -> str:
-        return self._hub_model_id or self.args.output_folder.absolute().name
-
-    def _open_repository(self, token: str | None = None, revision: str | None = None) -> HubUploader:
-        args = self.args
-        uploader = HubUploader(
-            args.hub_model_id or args.output_folder.absolute().name,
-            token=token or args.hub_token,
-            private=args.hub_private_repo,
-            revision=revision or args.hub_revision,
-        )
-        self._hub_model_id = uploader.repo_id
-        return uploader
-
-    def _push_checkpoint(self) -> None:
-        """The network must not end a run."""
-        if self._uploader is None or self.args.hub_strategy != "every_save":
-            return
-        step = self.state.global_step
-        folder = self.args.output_folder / f"checkpoint-{step}"
-        try:
-            self._uploader.push(folder, self._checkpoint_files, f"Training in progress, step {step}")
-        except OnefitError as error:
-            log.warning("%s", error)
+        card = make_card(type(self).__name__, self.args, self.model, self.state.global_step, model_name, **model_card)
+        self._publisher.write_card(self.args, card)
 
     def _report(self, outcome: str) -> None:
         write_report(
@@ -479,7 +427,7 @@ class Trainer(Generic[Config]):
             if event == (_core.Event.evaluate if evaluating else _core.Event.log):
                 self._logger.record(self.log_folder, self.state, numbers)
             if event == _core.Event.save:
-                self._push_checkpoint()
+                self._publisher.push_checkpoint(self.args, self.state.global_step, self._checkpoint_files)
             if event == _core.Event.step_end and self._engine.server is not None:
                 self._engine.server.run_time_slice()
             if show_progress:
