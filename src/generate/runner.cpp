@@ -42,7 +42,7 @@ Runner::Runner(Device& device, const Model& model, const GenerationSettings& set
       pool_(pool) {
   Arena& arena = device.arena();
   edits_ = arena.take(Purpose::logits, DType::i32, settings.tokens, kWords<LogitEdit>);
-  logits_ = arena.take(Purpose::logits, model.config().compute_dtype, settings.rows(), logit_cols(model));
+  logits_ = arena.take(Purpose::logits, model.config().compute_dtype, settings.logit_rows(), logit_cols(model));
   samples_ = arena.take(Purpose::logits, DType::i32, settings.rows(), 1);
   scores_ = arena.take(Purpose::logits, DType::i32, settings.tokens, kWords<TokenScore>);
   top_ = arena.take(Purpose::logits, DType::i32, settings.tokens, settings.top_tokens * kWords<TopToken>);
@@ -200,7 +200,8 @@ void Runner::sample(const StepLayout& layout, const std::vector<Sequence*>& stee
   for (Sequence* sequence : steered) sequence->steer(all_edits, all_masks);
 
   const Arena::Scope scope(device_.arena());
-  const Tensor spare = device_.arena().take(Purpose::logits, logits.dtype, logits_.rows, logits.cols).head(logits.rows);
+  const Tensor spare =
+      device_.arena().take(Purpose::logits, logits.dtype, samples_.rows, logits.cols).head(logits.rows);
   const Tensor unedited = top >= 0 && !(all_edits.empty() && all_masks.empty()) ? spare : logits;
   if (unedited.data != logits.data) device_.run(Copy{unedited, logits});
   for (std::span rest(all_edits); !rest.empty();) {
@@ -210,7 +211,8 @@ void Runner::sample(const StepLayout& layout, const std::vector<Sequence*>& stee
     rest = rest.subspan(edits.rows);
   }
   const Tensor sampled = logits.col_range(0, vocabulary_.sampled);
-  const Tensor masks = device_.arena().take(Purpose::logits, DType::i32, logits_.rows, MaskLogits::words(sampled.cols));
+  const Tensor masks =
+      device_.arena().take(Purpose::logits, DType::i32, samples_.rows, MaskLogits::words(sampled.cols));
   if (!all_masks.empty()) {
     device_.upload(masks, all_masks);
     device_.run(MaskLogits{sampled, masks.head(std::ssize(all_masks) / masks.cols)});

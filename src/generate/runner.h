@@ -96,7 +96,7 @@ class Runner {
   int64_t least_shared_;
   Tensor pool_;
   Tensor edits_;    // [tokens] LogitEdit
-  Tensor logits_;   // [rows, padded vocabulary]
+  Tensor logits_;   // [logit rows, padded vocabulary]
   Tensor samples_;  // [rows]
   Tensor scores_;   // [tokens] TokenScore
   Tensor top_;      // [tokens, top_tokens] TopToken

@@ -56,6 +56,12 @@ struct GenerationSettings {
   /// The most rows that decode in a step.
   int64_t rows() const { return std::max(sequences, speculation.rows); }
 
+  /// The rows whose logits exist at a time. A step that scores its prompts reads the head once for so many.
+  int64_t logit_rows() const {
+    constexpr int64_t kMostReads = 128;
+    return std::max(rows(), ceil_div(tokens, kMostReads));
+  }
+
   /// The most sequences that have drafts in a step.
   int64_t most_drafting() const { return std::min(sequences, speculation.rows / 2); }
 

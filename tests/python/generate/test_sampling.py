@@ -8,6 +8,7 @@ import tiny
 import torch
 import transformers
 from oracle import assert_close, generate, greedy
+from paths import MODELS
 
 import onefit
 from onefit import LoraConfig, OnefitError, SamplingParams
@@ -267,6 +268,17 @@ def test_prefill_in_chunks_of_any_size(tiny_model, device, family, chunk):
         ]
     for prompt, output in zip(prompts, scored, strict=True):
         assert_close(oracle.prompt_logprobs(output), oracle.torch_logprobs(model, prompt))
+
+
+def test_one_sequence_at_a_time_scores_its_prompt_many_rows_at_once(tiny_model, device):
+    (prompt,) = oracle.random_ids([50])
+    options = {"max_num_seqs": 1, "max_model_len": 512, "max_num_batched_tokens": 512}
+    with oracle.engine(tiny_model(), device, **options) as llm:
+        (output,) = generate(llm, [prompt], max_tokens=1, prompt_logprobs=1)
+    assert_close(oracle.prompt_logprobs(output), oracle.torch_logprobs(oracle.torch_model(tiny_model()), prompt))
+
+    (plan,) = onefit.LLM(MODELS / "qwen3-0.6b", target="h100", max_num_seqs=1).plan.devices.values()
+    assert plan.parts["logits"] >= 64 * 151_936 * 2
 
 
 @pytest.mark.parametrize("caching", [True, False])
