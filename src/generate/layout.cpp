@@ -119,6 +119,12 @@ std::vector<int32_t> StepLayout::wanted_starts() const {
   return starts;
 }
 
+std::vector<int32_t> StepLayout::wanted_positions() const {
+  std::vector<int32_t> own(wanted.size());
+  std::ranges::transform(wanted, own.begin(), [this](int32_t row) { return positions[row]; });
+  return own;
+}
+
 void StepLayout::pad(int64_t rows) {
   for (PageTable* table : {&decode_reads, &decode_writes}) table->resize(table->size() / tokens.size() * rows, -1);
   for (std::vector<int32_t>* zeros : {&tokens, &positions, &next_tokens}) zeros->resize(rows, 0);

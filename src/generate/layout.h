@@ -29,6 +29,7 @@ struct StepLayout {
 
   /// See `Batch::wanted_starts`.
   std::vector<int32_t> wanted_starts() const;
+  std::vector<int32_t> wanted_positions() const;
 
   /// Adds decoding rows that write nothing, up to `rows`.
   void pad(int64_t rows);

@@ -132,6 +132,7 @@ Runner::Staged Runner::stage(const StepLayout& layout, bool is_graph) {
     const bool skips_rows = !is_graph && !layout.only_decodes() && layout.scored.empty();
     const Tensor starts = staging.add(skips_rows ? layout.wanted_starts() : std::vector<int32_t>(),
                                       sequences * std::ssize(layout.tables));
+    batch.wanted_positions = staging.add(skips_rows ? layout.wanted_positions() : std::vector<int32_t>(), sequences);
     if (skips_rows) batch.wanted_starts = starts;
   }
   staged.targets = staging.add(layout.targets, tokens);

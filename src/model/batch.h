@@ -48,9 +48,9 @@ struct Batch {
   std::optional<CacheAccess> cache;
   Tensor dropout_keys, wanted_dropout_keys;  ///< [rows], [wanted]. Absent turns dropout off.
   Tensor adapters, wanted_adapters;          ///< [rows], [wanted]: a slot, or -1. Absent if the model has no slots.
-  /// [page tables x wanted], optional: where each wanted row's page table starts. The last layers, if they keep no
-  /// state, then run on those rows alone.
-  Tensor wanted_starts{};
+  /// [page tables x wanted] and [wanted], optional: where each wanted row's page table starts, and its position. The
+  /// last layers, if they keep no state, then run on those rows alone.
+  Tensor wanted_starts{}, wanted_positions{};
   std::span<const Noise> noises{};
   Routing routing{};
   /// Gradient-ready hook: called in the backward pass once this layer and all later ones are done.

@@ -127,7 +127,8 @@ Value& ForwardPass::widened(Value& stream) {
 /// Goes on as a step in which the wanted rows decode, if the batch allows that.
 Value& ForwardPass::keep_wanted_rows(Value& stream) {
   Device& device = model_.device();
-  const auto gather = [&](const Tensor& from, DType dtype, int64_t spare_cols) {
+  const DType dtype = model_.config().compute_dtype;
+  const auto gather = [&](const Tensor& from, int64_t spare_cols) {
     // Taken in every step, so that the plan does not depend on the kind of step.
     const Tensor room =
         device.arena().take(Purpose::activations, dtype, batch_.sequences.limits.sequences, from.cols, spare_cols);
@@ -135,18 +136,15 @@ Value& ForwardPass::keep_wanted_rows(Value& stream) {
     device.run(GatherRows{room.head(batch_.wanted.rows), from, batch_.wanted});
     return room.head(batch_.wanted.rows);
   };
-  const DType dtype = model_.config().compute_dtype;
-  if (Value*& inputs = shared_.per_layer_inputs) inputs = &tape_.make(gather(inputs->data, dtype, 0), false);
-  // Not last: a GPU's attention reads them ahead of its wait, which only a later kernel of this kind makes safe.
-  const Tensor positions = gather(batch_.positions, DType::i32, 0);
-  Value& kept = tape_.make(gather(stream.data, dtype, model_.spare_cols()), false);
+  if (Value*& inputs = shared_.per_layer_inputs) inputs = &tape_.make(gather(inputs->data, 0), false);
+  Value& kept = tape_.make(gather(stream.data, model_.spare_cols()), false);
   if (!batch_.wanted_starts) return kept;
   wanted_batch_ = batch_;
-  wanted_batch_->positions = positions;
+  wanted_batch_->positions = batch_.wanted_positions;
   for (int64_t first = 0; KvAccess & table : wanted_batch_->cache->tables) {
-    table.decode_starts = batch_.wanted_starts.row_range(first, positions.rows);
+    table.decode_starts = batch_.wanted_starts.row_range(first, batch_.wanted.rows);
     table.shared = {};
-    first += positions.rows;
+    first += batch_.wanted.rows;
   }
   return kept;
 }
