@@ -129,6 +129,15 @@ __device__ __forceinline__ void prefetch_l2([[maybe_unused]] const void* from, [
 #endif
 }
 
+/// The L2 cache's policy for what is read once.
+__device__ __forceinline__ uint64_t evict_first() {
+  uint64_t policy = 0;
+#if __CUDA_ARCH__ >= 800
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+#endif
+  return policy;
+}
+
 struct Grid {
   dim3 blocks, threads;
   size_t shared_bytes = 0;
@@ -169,18 +178,20 @@ inline unsigned blocks_for(int64_t items, int64_t per_block) {
 }
 
 template <class Body>
-__global__ void each_pack(int64_t count, int64_t per_row, int width, Body body) {
+__global__ void each_pack(int64_t count, int64_t per_row, int width, bool is_early, Body body) {
   const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t row = index / per_row;
+  if (is_early) pdl_launch_dependents();
   pdl_wait();
   if (index < count) body(row, (index - row * per_row) * width);
 }
 
-/// Runs `body(row, col)` in a thread of its own for every N-th column of `shape`.
+/// Runs `body(row, col)` in a thread of its own for every N-th column of `shape`. If it `is_early`, the next kernel
+/// may start at once.
 template <int N, class Body>
-void for_packs(const Context& context, const Tensor& shape, const Body& body) {
+void for_packs(const Context& context, const Tensor& shape, const Body& body, bool is_early = false) {
   const int64_t count = shape.count() / N;
-  launch(context, each_pack<Body>, {blocks_for(count, 256), 256}, count, shape.cols / N, N, body);
+  launch(context, each_pack<Body>, {blocks_for(count, 256), 256}, count, shape.cols / N, N, is_early, body);
 }
 
 struct Sum {

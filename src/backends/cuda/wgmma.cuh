@@ -104,13 +104,11 @@ struct alignas(1024) Panel {
 
   /// `tma_load`, multicast to both blocks of a cluster of two, with the evict-first policy in the L2 cache.
   __device__ void tma_multicast(const CUtensorMap& matrix, int row, int col, Mbarrier& barrier) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint "
         "[%0], [%1, {%2, "
         "%3}], [%4], %5, %6;" ::"r"(shared_address(this)),
-        "l"(&matrix), "r"(col), "r"(row), "r"(barrier.address()), "h"(uint16_t{3}), "l"(policy)
+        "l"(&matrix), "r"(col), "r"(row), "r"(barrier.address()), "h"(uint16_t{3}), "l"(evict_first())
         : "memory");
   }
 

@@ -4,24 +4,15 @@ namespace onefit::cuda {
 namespace {
 
 template <class T, int N, bool kActivates, Activation kFunction>
-__global__ void gate_packs(Matrix<T> out, Matrix<T> in, Matrix<T> gates, int64_t count, int per_row, int interleave,
-                           float scale, bool is_few) {
-  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x, row = index / per_row;
-  const int col = static_cast<int>(index - row * per_row) * N;
-  if (is_few) pdl_launch_dependents();
-  pdl_wait();
-  if (index >= count) return;
-  const Floats<N> gate = load<N>(gates[row] + gate_col(col, interleave));
-  Floats<N> x = load<N>(in[row] + col);
-  for (int i = 0; i < N; ++i) x[i] *= glu_gate<kActivates, kFunction>(scale * gate[i], Sigmoid{}).factor;
-  store(out[row] + col, x);
-}
-
-template <class T, int N, bool kActivates, Activation kFunction>
 void glu(const Context& context, const Glu& op) {
-  const int64_t count = op.out.count() / N;
-  launch(context, gate_packs<T, N, kActivates, kFunction>, {blocks_for(count, 256), 256}, op.out, op.in, op.gate, count,
-         op.out.cols / N, op.interleave, op.gate_scale, op.out.rows <= kFusedRows);
+  const Matrix<T> out(op.out), in(op.in), gates(op.gate);
+  const auto gate_pack = [=, interleave = op.interleave, scale = op.gate_scale] __device__(int64_t row, int col) {
+    const Floats<N> gate = load<N>(gates[row] + gate_col(col, interleave));
+    Floats<N> x = load<N>(in[row] + col);
+    for (int i = 0; i < N; ++i) x[i] *= glu_gate<kActivates, kFunction>(scale * gate[i], Sigmoid{}).factor;
+    store(out[row] + col, x);
+  };
+  for_packs<N>(context, op.out, gate_pack, /*is_early=*/op.out.rows <= kFusedRows);
 }
 
 template <class T, int N, bool kActivates, Activation kFunction>

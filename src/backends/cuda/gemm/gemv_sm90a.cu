@@ -72,8 +72,6 @@ struct Linear {
 
 __device__ __forceinline__ void produce(const Linear& op, const Gemv& own) {
   Barriers& barriers = shared_as<Barriers>();
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   int stage = 0, phase = 0;
   for (int band = 0; band < own.tiles; band += kBandTiles) {
     for (int step = 0; step < op.steps; ++step) {
@@ -85,7 +83,7 @@ __device__ __forceinline__ void produce(const Linear& op, const Gemv& own) {
               "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, "
               "{%2, %3, %4}], [%5], %6;" ::"r"(to + offset),
               "l"(&own.weight), "r"(0), "r"(row + own.first_col() + tile * own.tile_cols), "r"(step * kWarps),
-              "r"(barriers.is_full[stage].address()), "l"(policy)
+              "r"(barriers.is_full[stage].address()), "l"(evict_first())
               : "memory");
         };
         barriers.is_empty[stage].wait(phase - 1);
