@@ -32,7 +32,7 @@ struct PrefixChunk {
 /// Page tables, positions and `shared` are uploaded, which no kernel overlaps, so they can be read before `pdl_wait`.
 template <class T>
 struct Decode {
-  static constexpr int kPrefetchBytes = 12 * kMiB;  // in all; more would leave the L2 cache before it is read
+  static constexpr int kPrefetchBytes = 24 * kMiB;  // in all; more would leave the L2 cache before it is read
   static constexpr int kLeastPrefixPages = 8;       // with fewer, another block does not repay its merging
 
   Matrix<T> out, q;

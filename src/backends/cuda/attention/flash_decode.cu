@@ -1,7 +1,8 @@
 // Paged attention of a decoding step, on tensor cores. A block serves one KV head of one row for up to eight query
-// heads, so the cache is read once, straight into registers; its warps take the pages in turn. Long sequences are split
+// heads, so the cache is read once; its warps take the pages in turn. Long sequences are split
 // among blocks (split-KV). Those of a cluster merge their results in shared memory, and clusters in global memory.
 #include "backends/cuda/attention/decode.cuh"
+#include "backends/cuda/attention/page_stream.cuh"
 #include "backends/cuda/sm90.cuh"
 
 namespace onefit::cuda {
@@ -73,85 +74,36 @@ struct Merged {
   }
 };
 
-/// One head's keys or values in a page. Eight numbers are read as they lie, and widened only when they are used.
-template <class T, bool kIsFp8>
-struct HeadPage {
-  using Element = std::conditional_t<kIsFp8, uint8_t, T>;
-  using Eight = std::conditional_t<kIsFp8, EightCodes, Pairs>;
-
-  const Element* vectors;
-  const uint8_t* exponents;
-
-  __device__ __forceinline__ HeadPage(const KvCache<T>& cache, int page, int head)
-      : vectors(cache.template vector<Element>(page, head, 0)), exponents(cache.exponent(page, head, 0)) {}
-
-  /// Zeros unless it is `real`, and likewise its exponent.
-  __device__ __forceinline__ Eight read(bool real, int offset) const {
-    return real ? *reinterpret_cast<const Eight*>(vectors + offset) : Eight{};
-  }
-  __device__ __forceinline__ uint8_t exponent(bool real, int token) const {
-    return kIsFp8 && real ? exponents[token] : 0;
-  }
-
-  __device__ __forceinline__ static Pairs widen(const Eight& numbers, uint8_t exponent) {
-    if constexpr (kIsFp8) {
-      return widen_cached<T>(numbers, scale_pair<T>(exponent));
-    } else {
-      return numbers;
-    }
-  }
-};
-
 /// One warp's online softmax. Scores are [head, token], as the MMA with the values wants them; the accumulator is
 /// [dimension, head].
 template <class T, int kDim>
 struct WarpAttention {
-  /// The columns of a page that registers hold at a time.
-  static constexpr int kSpan = kDim <= 256 ? kDim : 128;
-
   const T* query;  ///< This lane's head, in shared memory.
   const int dim;
   const int g = lane_row(), t = threadIdx.x % 4;
   Floats<4> acc[kDim / 16] = {};
   float row_max = kBeforeScores, row_sum = 0;  // of head g
 
-  /// Takes the page's tokens from `begin` to `end`. The others may hold anything, and are not read.
-  template <class Page>
-  __device__ __forceinline__ void add(const Page& keys, const Page& values, int begin, int end,
-                                      const ScoreScale& scale) {
-    const auto seen = [=](int token) { return token >= begin && token < end; };
-    const auto read = [&](const Page& from, int token, int col) {
-      return from.read(seen(token) && col < dim, token * dim + col);
-    };
-    const auto my_token = [this](int i) { return 2 * t + i % 2 + i / 2 * 8; };
-    const uint8_t key_exponents[2] = {keys.exponent(seen(g), g), keys.exponent(seen(g + 8), g + 8)};
-    uint8_t value_exponents[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) value_exponents[i] = values.exponent(seen(my_token(i)), my_token(i));
-    typename Page::Eight value[4][kSpan / 64];
-    const auto read_values = [&](int first) {
-#pragma unroll
-      for (int i = 0; i < kSpan / 16; ++i)
-        value[i % 4][i / 4] = read(values, my_token(i % 4), first + i / 4 * 64 + g * 8);
-    };
-
+  /// Takes the stream's current page.
+  template <class Stream>
+  __device__ __forceinline__ void add(Stream& stream, const ScoreScale& scale) {
+    constexpr int kSpan = Stream::kSpan;
+    const auto& page = stream.page();
+    typename Stream::Span span;
     Floats<4> qk[2] = {};
 #pragma unroll
     for (int first = 0; first < kDim; first += kSpan) {
-      typename Page::Eight key[2][kSpan / 32];
+      span = stream.take(first / kSpan);
 #pragma unroll
-      for (int i = 0; i < kSpan / 16; ++i) key[i % 2][i / 2] = read(keys, g + i % 2 * 8, first + i / 2 * 32 + t * 8);
-      if (first + kSpan == kDim) read_values(0);
-#pragma unroll
-      for (int chunk = 0; chunk < kSpan / 32; ++chunk) {
-        const Pairs own = load_pairs(query + first + 32 * chunk + 8 * t);
-        mma<T>(qk[0], own, Pairs{}, Page::widen(key[0][chunk], key_exponents[0]));
-        mma<T>(qk[1], own, Pairs{}, Page::widen(key[1][chunk], key_exponents[1]));
+      for (int i = 0; i < kSpan / 16; ++i) {
+        const Pairs own = load_pairs(query + first + i / 2 * 32 + 8 * t);
+        mma<T>(qk[i % 2], own, Pairs{}, Stream::widen(span[i], page.key_exponents[i % 2]));
       }
     }
     Floats<4> scores{qk[0][0], qk[0][1], qk[1][0], qk[1][1]};
     scale.cap(scores);
-    for_elements(scores, [&](float& score, int i) { score = seen(my_token(i)) ? scale.exponent * score : kLowest; });
+    for_elements(scores,
+                 [&](float& score, int i) { score = page.sees(value_token(i)) ? scale.exponent * score : kLowest; });
     const float new_max =
         fmaxf(row_max, warp_reduce<4>(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])), Max()));
     const float rescale = fast_exp2(row_max - new_max);
@@ -164,11 +116,11 @@ struct WarpAttention {
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) {
       const int in_span = i % (kSpan / 16);
-      if (i > 0 && in_span == 0) read_values(16 * i);
+      if (in_span == 0) span = stream.take((kDim + 16 * i) / kSpan);
       for_elements(acc[i], [&](float& sum, int j) { sum *= rescales[j % 2]; });
       // Each word has two dimensions of one token; the MMA wants two tokens of one dimension.
       const auto word = [&](int token) {
-        return Page::widen(value[token][in_span / 4], value_exponents[token])[i % 4];
+        return Stream::widen(span[in_span / 4 * 4 + token], page.value_exponents[token])[i % 4];
       };
       const auto pair = [&](int first, int pick) { return __byte_perm(word(first), word(first + 1), pick); };
       mma<T>(acc[i], pair(0, 0x5410), pair(0, 0x7632), pair(2, 0x5410), pair(2, 0x7632), early, late);
@@ -207,7 +159,6 @@ __device__ __forceinline__ void prepare(const Decode<T>& op, const HeadSlice& sl
       [&](int index, int col, const Pairs& x) { store_pairs(queries[index] + col, x); }, slot,
       // The prefixes' kernel lets this one start only once its own inputs are there, so the two run side by side.
       op.shared == nullptr);
-  __syncthreads();
 }
 
 /// Merges the warps' partial results, and in the last block of a row those of the other splits and of the prefix.
@@ -261,10 +212,11 @@ __device__ __forceinline__ void merge(const Decode<T>& op, const HeadSlice& slic
 }
 
 template <class T, int kDim, bool kIsFp8>
-__device__ __forceinline__ void attend(const Decode<T>& op, int idle_splits, int cluster) {
+__device__ __forceinline__ void attend(const Decode<T>& op, int idle_splits, int cluster, int partials_offset) {
   __shared__ Mbarrier has_partials;
   __shared__ alignas(16) Queries<T, kDim> queries;
-  extern __shared__ __align__(16) float of_warps[];
+  extern __shared__ __align__(16) std::byte rings[];
+  using Stream = PageStream<T, kDim, kIsFp8>;
   if (op.shared == nullptr) pdl_launch_dependents();
   const Heads& heads = op.heads;
   const HeadSlice slice = op.head_slice(blockIdx.x / cluster);
@@ -292,8 +244,10 @@ __device__ __forceinline__ void attend(const Decode<T>& op, int idle_splits, int
   if (index >= splits) return;
   const int from = first_page + page_count * index / splits, to = first_page + page_count * (index + 1) / splits;
   op.prefetch(pages + from, to - from, slice.kv_head, gridDim.x / cluster * splits);
-  int page = from + warp;
-  int next = page < to ? pages[page] : 0;
+  // The first warps rotate the queries, so they get the fewest pages.
+  const int own_first = from + warps - 1 - warp;
+  Stream stream(op.cache, slice.kv_head, {pages, own_first, to, warps, begin, end},
+                reinterpret_cast<typename Stream::Ring*>(rings)[warp]);
   const int slot = op.slots != nullptr && index == splits - 1 ? op.slots[slice.row] : -1;
   for (int i = threadIdx.x; i < sizeof(queries) / sizeof(Pairs); i += blockDim.x)
     reinterpret_cast<Pairs*>(queries)[i] = {};
@@ -303,12 +257,14 @@ __device__ __forceinline__ void attend(const Decode<T>& op, int idle_splits, int
   if (split.members() > 1) cluster_wait();
 #endif
   prepare<T, kDim>(op, slice, slot, queries);
+  const bool starts_with_new_token = slot >= 0 && own_first == to - 1;
+  if (!starts_with_new_token) stream.start();
+  __syncthreads();
+  if (starts_with_new_token) stream.start();
   WarpAttention<T, kDim> mine{queries[lane_row()], heads.dim};
-  for (; page < to; page += warps) {
-    const HeadPage<T, kIsFp8> keys(op.cache, next, slice.kv_head), values(op.cache, next, heads.kv + slice.kv_head);
-    if (page + warps < to) next = pages[page + warps];
-    mine.add(keys, values, begin - page * kPageTokens, end - page * kPageTokens, op.scale);
-  }
+  while (stream.advance()) mine.add(stream, op.scale);
+  __syncthreads();
+  auto* of_warps = reinterpret_cast<float*>(rings + partials_offset);
   mine.write(of_warps + warp * op.tiles.slice_heads * partial_floats(heads.dim), slice.heads);
   __syncthreads();
   if (op.shared != nullptr) pdl_wait();
@@ -317,8 +273,8 @@ __device__ __forceinline__ void attend(const Decode<T>& op, int idle_splits, int
 
 template <class T, int kDim, bool kIsFp8>
 __global__ void __launch_bounds__(256, kDim > 128 ? 1 : 2)
-    flash_decode(const __grid_constant__ Decode<T> op, int idle_splits, int cluster) {
-  if constexpr (kIsCompiled<T>) attend<T, kDim, kIsFp8>(op, idle_splits, cluster);
+    flash_decode(const __grid_constant__ Decode<T> op, int idle_splits, int cluster, int partials_offset) {
+  if constexpr (kIsCompiled<T>) attend<T, kDim, kIsFp8>(op, idle_splits, cluster, partials_offset);
 }
 
 template <class T, int kDim>
@@ -329,23 +285,29 @@ void launch_decode(const Context& context, const PagedAttention& op) {
   const int64_t room =
       shared_memory_limit(context.build.capability) - int64_t{sizeof(Queries<T, kDim>) + sizeof(Pairs)};
   const bool has_pdl = has_sm90(context.target, context.build);
+  // The warps' partial results take the place of their rings. Those that other blocks send lie behind them.
+  const int64_t ring_bytes = decode.cache.is_fp8 ? sizeof(typename PageStream<T, kDim, true>::Ring)
+                                                 : sizeof(typename PageStream<T, kDim, false>::Ring);
+  const int64_t own_bytes = std::max(ring_bytes, warp_bytes);
   // Where clusters make up for them, small blocks fit beside the linear modules before and after this kernel.
   const bool is_few = has_pdl && 4 * blocks <= context.target.processors;
-  const int64_t warps = std::min<int64_t>(is_few || blocks > 2 * context.target.processors ? 4 : 8, room / warp_bytes);
+  const int wide_per_sm = 2 * 8 * own_bytes <= room ? 2 : 1;
+  const bool is_narrow = is_few || blocks > wide_per_sm * context.target.processors;
+  const int64_t warps = std::min<int64_t>(is_narrow ? 4 : 8, room / own_bytes);
+  const auto shared_bytes = [&](int cluster) { return warps * own_bytes + (cluster - 1) * warp_bytes; };
   const int idle_splits = narrow(context.target.processors / blocks);
   const int pages = narrow(ceil_div(op.max_length, kPageTokens));
   const int most = std::min(decode.tiles.splits, splits_for(pages, narrow(warps), idle_splits, 1));
   int cluster = has_pdl ? kMostCluster : 1;
-  while (cluster > 1 && (cluster > std::min(most, idle_splits) || (warps + cluster - 1) * warp_bytes > room))
-    cluster /= 2;
+  while (cluster > 1 && (cluster > std::min(most, idle_splits) || shared_bytes(cluster) > room)) cluster /= 2;
   const auto kernel = decode.cache.is_fp8 ? flash_decode<T, kDim, true> : flash_decode<T, kDim, false>;
   if (has_pdl) leave_room_for_dependents(kernel);
   launch(context, kernel,
          {{blocks_for(blocks * cluster, 1), blocks_for(most, cluster)},
           blocks_for(warps * kWarp, 1),
-          static_cast<size_t>((warps + cluster - 1) * warp_bytes),
+          static_cast<size_t>(shared_bytes(cluster)),
           static_cast<unsigned>(cluster)},
-         decode, idle_splits, cluster);
+         decode, idle_splits, cluster, warps * (own_bytes - warp_bytes));
 }
 
 }  // namespace
