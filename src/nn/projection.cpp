@@ -205,7 +205,7 @@ void run_fused(Device& device, const Module& module, FusedLinear op) {
 
 void project(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
              const LoraRows& rows) {
-  if (!module.lora && module.weight.is_dense() && x.rows <= kFusedRows) {
+  if (!module.lora && module.weight.is_dense() && out.dtype == x.dtype && (x.rows <= kFusedRows || rows.generating)) {
     const FusedLinear fused = as_fused(module, out, x, addend, {});
     if (can_fuse(device.target(), fused)) return run_fused(device, module, fused);
   }

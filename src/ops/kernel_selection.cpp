@@ -154,9 +154,10 @@ DenseLinearKernel select_dense_kernel(const FusedLinear& op, const Target& targe
 
 DecodeTiling select_tiling(const FusedLinear& op, const Target& target) {
   const auto tiles_of = [&op](int groups) { return ceil_div(op.weight.rows, int64_t{64} * groups); };
+  const bool adds = op.addend || op.unrounded;
   // Blocks should leave some room on the card for those of the next kernel, and have two steps each.
   const auto splits_of = [&](int groups) {
-    int splits = op.addend || op.unrounded ? 2 : 1;
+    int splits = adds ? 2 : 1;
     while (splits < kMaxDecodeSplits && 4 * splits * tiles_of(groups) <= 3 * target.processors &&
            4 * splits * kDecodeTileK <= op.in.cols) {
       splits *= 2;
@@ -165,7 +166,18 @@ DecodeTiling select_tiling(const FusedLinear& op, const Target& target) {
   };
   // A tall tile reads the inputs half as often.
   const int groups = 3 * tiles_of(2) * splits_of(2) >= 2 * target.processors ? 2 : 1;
-  return {std::max(8, static_cast<int>(std::bit_ceil(static_cast<uint64_t>(op.in.rows)))), groups, splits_of(groups)};
+  const int tokens = std::max(8, static_cast<int>(std::bit_ceil(static_cast<uint64_t>(op.in.rows))));
+  const int splits = splits_of(groups);
+  // The block scheduler may fill half of the SMs twice and leave the others idle. So few SMs cannot sustain the
+  // bandwidth, and long blocks are therefore halved along K.
+  constexpr int64_t kLongK = 32 * kDecodeTileK;
+  if (splits < kMaxDecodeSplits && splits * tiles_of(groups) <= target.processors && op.in.cols > splits * kLongK)
+    return {tokens, groups, 2 * splits};
+  // With a short K, short tiles do the same with no exchange of sums, which costs most for a full batch.
+  const bool short_tiles_fill = tiles_of(1) > target.processors && tiles_of(1) <= 2 * target.processors;
+  if (short_tiles_fill && !adds && op.in.cols <= kLongK && (splits == 1 || tokens == kMaxDecodeRows))
+    return {tokens, 1, 1};
+  return {tokens, groups, splits};
 }
 
 QuantizedKernel select_quantized_kernel(int64_t rows, DType dtype, const Target& target, KernelBuild build) {

@@ -97,7 +97,8 @@ TEST_P(OpTest, FusedLinearOfABatch) {
                                                      {13, 9008, 320, 0},
                                                      {24, 96, 2560, 0},
                                                      {40, 8272, 192, 24},
-                                                     {64, 80, 448, 64}}) {
+                                                     {64, 80, 448, 64},
+                                                     {50, 8576, 448, 32}}) {
     for (const Kind kind : {kNormed, kGated, kAdded, kUnrounded}) {
       const Arena::Scope scope(device().arena());
       const double small = 1 / std::sqrt(size_k);

@@ -144,6 +144,12 @@ TEST(KernelSelection, HopperFusesBatchesOfDecodingRows) {
   wide.addend = wide.out;
   EXPECT_EQ(select_tiling(wide, kH100).splits, 2) << "only a cluster's epilogue adds";
   EXPECT_EQ(select_tiling(linear(40, 1024, 3072), kH100).splits, kMaxDecodeSplits);
+  for (const auto& [n, k] : {std::pair{4096, 14336}, {3584, 18944}, {8192, 8192}, {16384, 3072}, {16384, 2048}}) {
+    const DecodeTiling tiling = select_tiling(linear(16, n, k), kH100);
+    const int blocks = n / (64 * tiling.groups) * tiling.splits;
+    EXPECT_GT(blocks, kH100.processors) << "long blocks leave no SM idle";
+    EXPECT_LE(blocks, 2 * kH100.processors) << "and run in one wave";
+  }
 }
 
 TEST(KernelSelection, Attention) {

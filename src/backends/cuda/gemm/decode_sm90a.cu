@@ -43,12 +43,10 @@ __device__ __forceinline__ Panel& as_panel(std::byte* rows) { return *reinterpre
 /// `Panel::tma_load` for what is read once, and so is the first to leave the L2 cache.
 __device__ __forceinline__ void stream_box(std::byte* to, const CUtensorMap& matrix, int row, int col,
                                            Mbarrier& barrier) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, "
       "%3}], [%4], %5;" ::"r"(shared_address(to)),
-      "l"(&matrix), "r"(col), "r"(row), "r"(barrier.address()), "l"(policy)
+      "l"(&matrix), "r"(col), "r"(row), "r"(barrier.address()), "l"(evict_first())
       : "memory");
 }
 
@@ -77,8 +75,9 @@ struct Linear {
   bool adds_one;  // to the gain
   Activation function;
   int groups, stages, stage_bytes;
-  int sums_offset;  // from the first stage. Zero means that the sums take the place of the stages.
-  bool is_direct;   // The weights need no gain, and their rows are in the order of the output.
+  int sums_offset;   // from the first stage. Zero means that the sums take the place of the stages.
+  bool is_direct;    // The weights need no gain, and their rows are in the order of the output.
+  bool is_resident;  // All of a block's weights fit its stages, so the next kernel takes nothing from it by starting.
 
   __device__ bool gated() const { return weight_rows > cols; }
   __device__ int box_rows() const { return 32 * groups; }
@@ -95,6 +94,7 @@ class Block {
         steps_(op.size_k / kPanelCols * (blockIdx.x + 1) / gridDim.x - first_step_) {}
 
   __device__ __forceinline__ void run() {
+    if (op_.is_resident) pdl_launch_dependents();
     const int consumers = blockDim.x / kWarp - kProducers;
     if (threadIdx.x < op_.stages) {
       header_.is_full[threadIdx.x].init(kProducers);
@@ -501,7 +501,8 @@ void launch_tiles(const Context& context, const FusedLinear& op, const DecodeTil
                       .stages = stages,
                       .stage_bytes = stage_bytes,
                       .sums_offset = sums_offset,
-                      .is_direct = !op.norm_weight && !op.gated()};
+                      .is_direct = !op.norm_weight && !op.gated(),
+                      .is_resident = stages == steps};
   const unsigned groups = tiling.groups + (ranks > 0 ? 1 : 0);
   const Grid grid{blocks, groups * kWarpgroupThreads + kProducers * kWarp,
                   sizeof(Header<kTokens>) + std::max(ring_bytes, sums_offset + sums_bytes), blocks.x};
