@@ -15,6 +15,8 @@ seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P 4 -I @ env GTEST_SHARD_INDEX=@ "$op_test
 python3 -m pytest -q -n "$workers" --dist worksteal -m 'not downloads and not alone' \
   "$tests"/backends/test_{sweep,gpu}.py "$tests"/{model/test_{parity,lfm2,qwen3_5},nn/test_{dora,new_tokens},weights/test_{quantized,fp8}}.py \
   "$tests"/model/test_experts.py::{TestOnTheHost,test_mxfp4_trains_as_it_is_shipped_and_merges} \
+  "$tests"/nn/test_biases.py::test_{gradients,bfloat16_errs_at_most_twice_as_much_as_peft} \
+  "$tests"/train/test_label_smoothing.py::test_losses_and_gradients \
   "$tests"/images/test_image_sweep.py \
   "$tests"/generate/test_speculative.py::test_{a_seed_gives_the_same_tokens,in_16_bits_drafts_add_no_error,the_mtp_head_keeps_the_tokens} \
   "$tests"/train/test_staleness.py::test_with_no_learning_each_step_has_its_on_policy_rollouts \
