@@ -23,6 +23,9 @@ struct Value {
   /// The backward pass of the activation function that made it, for its last reader to take as an epilogue.
   std::optional<ActivateBackward> pending_backward{};
   Tensor rounded{};  ///< Optional, where `data` is wider than the compute dtype: a copy in that.
+  /// Optional: its norm by the module `normed_by`, which the op that made it has computed too.
+  Value* normed = nullptr;
+  const void* normed_by = nullptr;
 };
 
 /// Where an op puts its part of a value's gradient.

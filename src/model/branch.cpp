@@ -13,7 +13,7 @@ Value& Branch::output(ModuleId out, Value& x) const {
 
 Value& Branch::add_normed(Value& x) const {
   return onefit::add_normed(context, stream, model[sublayer.out_norm.value()], x,
-                            sublayer.factor ? model[*sublayer.factor].weight.matrix() : Tensor{});
+                            sublayer.factor ? model[*sublayer.factor].weight.matrix() : Tensor{}, next_norm);
 }
 
 }  // namespace onefit

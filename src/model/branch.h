@@ -30,7 +30,8 @@ struct Branch {
   const SharedActivations& shared;
   const Sublayer& sublayer;
   Value& stream;
-  bool ends_block;  ///< Whether it is the last of those that are recomputed together.
+  bool ends_block;                    ///< Whether it is the last of those that are recomputed together.
+  const Module* next_norm = nullptr;  ///< The norm that reads the stream after it, if that is known.
 
   NormedInput input() const {
     return {stream, sublayer.norm && sublayer.norm_first ? &model[*sublayer.norm] : nullptr};

@@ -1,5 +1,8 @@
 #include "model/forward.h"
 
+#include <algorithm>
+#include <ranges>
+
 #include "model/vision/features.h"
 #include "nn/norm.h"
 #include "ops/ops.h"
@@ -35,6 +38,19 @@ bool can_widen(const Model& model) {
     }
   }
   return model.spec().final_norm.has_value();
+}
+
+bool has_out_norms(const ModelSpec& spec) {
+  return std::ranges::any_of(spec.layers | std::views::join,
+                             [](const Sublayer& each) { return each.out_norm.has_value(); });
+}
+
+/// The norm with which the next branch starts, if it does.
+const Module* norm_after(const Model& model, const Layer& layer, size_t sublayer) {
+  const bool is_last = sublayer + 1 == layer.size();
+  if (is_last && &layer == &model.spec().layers.back()) return nullptr;
+  const Sublayer& next = is_last ? std::next(&layer)->front() : layer[sublayer + 1];
+  return next.norm && next.norm_first ? &model[*next.norm] : nullptr;
 }
 
 }  // namespace
@@ -105,7 +121,23 @@ Value& ForwardPass::embed() {
   if (spec.project_in) h = &linear(all_, model_[*spec.project_in], {*h});
   if (spec.positions) add_positions(all_, model_[*spec.positions], spec.position_offset, batch_.positions, *h);
   if (spec.per_layer) shared_.per_layer_inputs = &spec.per_layer->forward(all_, model_, batch_.tokens, *h);
-  return batch_.cache && h->data.dtype != DType::f32 && can_widen(model_) ? widened(*h) : *h;
+  if (!batch_.cache) return *h;
+  if (h->data.dtype != DType::f32 && can_widen(model_)) return widened(*h);
+  if (has_out_norms(spec)) take_normed_stream(h->data);
+  return *h;
+}
+
+bool ForwardPass::decodes_a_batch() const {
+  const int64_t rows = batch_.tokens.rows;
+  return !batch_.wanted && rows == batch_.cache->decoding_rows() && rows > kFusedRows;
+}
+
+/// Where the stream stays in 16 bits, a batch can at least round as training does. A norm that ends a branch has the
+/// whole sum at hand, so the next branch's norm costs it little.
+void ForwardPass::take_normed_stream(const Tensor& stream) {
+  const Tensor normed = model_.device().arena().take(
+      Purpose::activations, stream.dtype, batch_.sequences.limits.sequences, stream.cols, model_.spare_cols());
+  if (decodes_a_batch()) all_.normed_stream = wanted_.normed_stream = normed;
 }
 
 /// The residual stream in fp32, for a step that only decodes more than a few rows. Half of bf16's error is the stream's
@@ -118,7 +150,7 @@ Value& ForwardPass::widened(Value& stream) {
       device.arena().take(Purpose::activations, DType::f32, batch_.sequences.limits.sequences, stream.data.cols);
   const Tensor rounded = device.arena().take(Purpose::activations, stream.data.dtype, wide.rows, wide.cols);
   const int64_t rows = stream.data.rows;
-  if (batch_.wanted || rows != batch_.cache->decoding_rows() || rows <= kFusedRows) return stream;
+  if (!decodes_a_batch()) return stream;
   all_.rounded_stream = wanted_.rounded_stream = rounded;
   device.run(Copy{wide.head(rows), stream.data});
   return tape_.make(wide.head(rows), false);
@@ -138,7 +170,7 @@ Value& ForwardPass::keep_wanted_rows(Value& stream) {
   };
   if (Value*& inputs = shared_.per_layer_inputs) inputs = &tape_.make(gather(inputs->data, 0), false);
   Value& kept = tape_.make(gather(stream.data, model_.spare_cols()), false);
-  if (!batch_.wanted_starts) return kept;
+  if (!batch_.wanted_starts) return stream;
   wanted_batch_ = batch_;
   wanted_batch_->positions = batch_.wanted_positions;
   for (int64_t first = 0; KvAccess & table : wanted_batch_->cache->tables) {
@@ -156,9 +188,14 @@ Value& ForwardPass::run_layer(const Layer& layer, Value& stream, int64_t tile, b
       Value* h = &in;
       for (size_t i = first; i < end; ++i) {
         h = &tape_.block(*h, [&](Value& x) -> Value& {
-          const Branch branch{
-              wanted_batch_ ? wanted_ : all_, model_, wanted_batch_ ? *wanted_batch_ : batch_, shared_, layer[i], x,
-              ends_block && i + 1 == end};
+          const Branch branch{wanted_batch_ ? wanted_ : all_,
+                              model_,
+                              wanted_batch_ ? *wanted_batch_ : batch_,
+                              shared_,
+                              layer[i],
+                              x,
+                              ends_block && i + 1 == end,
+                              norm_after(model_, layer, i)};
           return std::visit([&branch](const auto& kind) -> Value& { return kind.forward(branch); }, layer[i].kind);
         });
       }

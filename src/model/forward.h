@@ -38,6 +38,8 @@ class ForwardPass {
  private:
   void take_exports();
   Value& embed();
+  bool decodes_a_batch() const;
+  void take_normed_stream(const Tensor& stream);
   Value& widened(Value& stream);
   Value& keep_wanted_rows(Value& stream);
   Value& run_layer(const Layer& layer, Value& stream, int64_t tile, bool recomputes_mixer);

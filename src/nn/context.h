@@ -23,6 +23,7 @@ struct NnContext {
   Tape& tape;
   LoraRows rows;
   Tensor rounded_stream{};  ///< Room for `Value::rounded` of the residual stream, while that is in fp32.
+  Tensor normed_stream{};   ///< Or else for its `Value::normed`. With this, no GEMM takes over a norm.
 
   /// For a value of all those rows, or of the tape's present tile.
   LoraRows rows_of(const Value& x) const { return rows.part(tape.first_row(), x.data.rows, tape.capacity()); }

@@ -43,7 +43,7 @@ class Call {
       : context_(context),
         module_(module),
         norm_(in.norm),
-        fuses_norm_(norm_ != nullptr && !norm_->spec->norm.layer_norm &&
+        fuses_norm_(norm_ != nullptr && !norm_->spec->norm.layer_norm && !context.normed_stream &&
                     fuses(context, module, in_compute_dtype(in.x))),
         x_(norm_ == nullptr || fuses_norm_ ? in.x : norm(context, *norm_, in.x)),
         is_fused_(fuses(context, module, in_compute_dtype(x_))) {}

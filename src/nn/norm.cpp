@@ -7,7 +7,8 @@ namespace {
 
 /// Returns its backward pass, a function of where the input's gradient goes and of the output's.
 auto normalise(const NnContext& context, const Module& module, const Tensor& out, const Tensor& in,
-               const Tensor& addend = {}, const Tensor& factor = {}) {
+               const Tensor& addend = {}, const Tensor& factor = {}, const Tensor& next_out = {},
+               const Tensor& next_weight = {}) {
   Device& device = context.device;
   const NormSpec& spec = module.spec->norm;
   const Tensor& weight = module.weight.matrix();
@@ -17,7 +18,7 @@ auto normalise(const NnContext& context, const Module& module, const Tensor& out
     stats = device.arena().take(Purpose::activations, DType::f32, context.tape.capacity(), cols).head(in.rows);
   }
   device.run(Norm{out, in, weight, module.bias.value, stats, spec.scaled_epsilon(), spec.layer_norm, spec.gain_offset,
-                  spec.output_scale, addend, factor});
+                  spec.output_scale, addend, factor, next_out, next_weight});
   return [=, &device, &module](const GradientOut& d_in, const Tensor& d_out) {
     const Arena::Scope scope(device.arena());
     const Tensor d_weight = module.weight_grad_beside_bias(device.arena());
@@ -60,9 +61,16 @@ std::function<void(const Tensor&)> normalise_shards(const NnContext& context, co
   };
 }
 
+/// See `Norm::next`.
+bool can_follow(const NormSpec& next, const NormSpec& first) {
+  return !next.layer_norm && next.output_scale == 1 && next.scaled_epsilon() == first.scaled_epsilon() &&
+         next.gain_offset == first.gain_offset;
+}
+
 }  // namespace
 
 Value& norm(const NnContext& context, const Module& module, Value& x, bool is_last_use) {
+  if (x.normed_by == &module) return *x.normed;
   Tape& tape = context.tape;
   const bool in_place = is_last_use && !tape.is_recording() && x.data.dtype == module.weight.matrix().dtype;
   Value& out = tape.make(in_place ? x.data : tape.take(x.data.rows, x.data.cols), x.wants_grad || module.is_trained());
@@ -72,11 +80,18 @@ Value& norm(const NnContext& context, const Module& module, Value& x, bool is_la
   return out;
 }
 
-Value& add_normed(const NnContext& context, Value& residual, const Module& module, Value& x, const Tensor& factor) {
+Value& add_normed(const NnContext& context, Value& residual, const Module& module, Value& x, const Tensor& factor,
+                  const Module* next) {
   Tape& tape = context.tape;
   Value& out = tape.make(tape.is_recording() ? tape.take(x.data.rows, x.data.cols) : residual.data,
                          x.wants_grad || residual.wants_grad || module.is_trained());
-  const auto backward = normalise(context, module, out.data, x.data, residual.data, factor);
+  if (next != nullptr && context.normed_stream && can_follow(next->spec->norm, module.spec->norm)) {
+    out.normed = &tape.make(context.normed_stream.head(x.data.rows), false);
+    out.normed_by = next;
+  }
+  const auto backward = out.normed != nullptr ? normalise(context, module, out.data, x.data, residual.data, factor,
+                                                          out.normed->data, next->weight.matrix())
+                                              : normalise(context, module, out.data, x.data, residual.data, factor);
   tape.record(out, {&residual, &x}, [backward, factor, &context, &residual, &x, &out] {
     if (factor) context.device.run(Multiply{out.grad, out.grad, {factor.data, DType::f32, out.grad.rows, 1, 0}});
     backward({Tape::gradient_over(x)}, out.grad);

@@ -22,8 +22,10 @@ OpInfo op_info(const Norm& op, const Target& /*target*/) {
                      valid_groups(narrow, op.weight, op.stats) &&
                      (!op.bias || (alike(op.bias, op.weight) && op.scale == 1 && !op.addend)) &&
                      (!op.addend || alike(op.addend, op.out)) &&
-                     (!op.factor || (op.addend && is(op.factor, DType::f32, 1, 1)));
-  return {valid, kNoWorkspace, {2 * op.in.bytes() + op.addend.bytes()}};
+                     (!op.factor || (op.addend && is(op.factor, DType::f32, 1, 1))) &&
+                     (!op.next_out || (op.addend && op.weight.cols == op.in.cols && alike(op.out, op.in) &&
+                                       alike(op.next_out, op.in) && alike(op.next_weight, op.weight)));
+  return {valid, kNoWorkspace, {2 * op.in.bytes() + op.addend.bytes() + op.next_out.bytes()}};
 }
 
 OpInfo op_info(const NormBackward& op, const Target& /*target*/) {

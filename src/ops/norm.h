@@ -20,6 +20,11 @@ struct Norm {
   /// [rows, groups x width], optional: added to the output, and may be `out`. Both may then be fp32, if `in` is not.
   Tensor addend{};
   Tensor factor{};  ///< fp32 [1, 1], optional, with `addend`: multiplies the sum.
+  /// Optional, with `addend`, one group and one dtype: the output and the weight of `next()`.
+  Tensor next_out{}, next_weight{};
+
+  /// A second RMSNorm, of the rounded sum.
+  Norm next() const { return {next_out, out, next_weight, {}, {}, epsilon, false, gain_offset}; }
 };
 
 /// d_in = the gradient, or += with `add`; `d_in` may be `d_out` or `in`. `d_weight` and `d_bias` accumulate.

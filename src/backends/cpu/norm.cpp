@@ -82,6 +82,7 @@ VECTORISED void input_gradient(const NormBackward& op, int64_t row, int64_t grou
 void run(const Context& context, const Norm& op) {
   context.for_rows(op.in, [&op](int64_t row) {
     for (int64_t group = 0; group < op.in.cols / op.weight.cols; ++group) normalise(op, row, group);
+    if (op.next_out) normalise(op.next(), row, 0);
   });
 }
 

@@ -109,7 +109,7 @@ TEST_P(OpTest, FusedLinearOfABatch) {
                      .function = rows > 16 ? Activation::gelu_tanh : Activation::silu};
       if (GetParam().gpu ? !fits_sm90a_decoding(device().target(), op) : rows > kFusedRows) continue;
       Table x = get(op.in);
-      if (kind == kNormed || kind == kGated) {
+      if (kind == kNormed || (kind == kGated && ranks != 32)) {
         op.norm_weight = random(1, size_k);
         op.gain_offset = ranks > 24 ? 1 : 0;
         Table gain = get(op.norm_weight);

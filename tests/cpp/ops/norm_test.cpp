@@ -71,6 +71,26 @@ TEST_P(OpTest, NormAddsToTheStreamAndScalesTheSum) {
   }
 }
 
+TEST_P(OpTest, NormAlsoNormalisesItsSum) {
+  for (const auto& [rows, width] : {std::array{9, 6}, {9, 2568}, {300, 64}}) {
+    const Tensor stream = random(rows, width);
+    const Norm op{.out = stream,
+                  .in = random(rows, width),
+                  .weight = random(1, width),
+                  .bias = {},
+                  .stats = {},
+                  .epsilon = 1e-3F,
+                  .addend = stream,
+                  .next_out = blank(rows, width),
+                  .next_weight = random(1, width)};
+    Table sum = normalised(get(op.in), get(op.weight), false);
+    add(sum, get(stream));
+    run(op);
+    EXPECT_TRUE(matches(stream, sum));
+    EXPECT_TRUE(matches(op.next_out, normalised(get(stream), get(op.next_weight), false)));
+  }
+}
+
 TEST_P(OpTest, NormOfManyRowsInPlace) {
   const Tensor x = random(600, 896);
   const Tensor weight = random(1, 896);

@@ -54,6 +54,15 @@ def test_prefill_that_leaves_rows_out_of_the_sharing_layers_samples_the_same(tin
             assert_close(oracle.drawn_logprobs(completion), expected[-6:])
 
 
+@pytest.mark.parametrize("family", ["gemma2", "gemma4", "gemma4_moe"])
+def test_a_batch_whose_norms_also_compute_the_next(tiny_model, device, tmp_path, family):
+    folder = tiny_model(family)
+    adapter = oracle.make_adapter(folder, tmp_path / "adapter", ["q_proj", "o_proj"])
+    with oracle.engine(oracle.our_model(folder, adapter), device) as llm:
+        outputs = oracle.generate(llm, oracle.random_ids(range(3, 15)), max_tokens=5, ignore_eos=True, logprobs=0)
+    oracle.assert_decoded_as_by(oracle.torch_model(folder, adapter), outputs)
+
+
 def test_the_scales_that_keep_fp16_in_range_change_no_result(tiny_model, tmp_path):
     folder = tiny_model("gemma4", dtype=torch.float16)
     rows = oracle.random_rows([40, 9])

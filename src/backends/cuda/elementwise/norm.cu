@@ -79,8 +79,9 @@ __global__ void normalise(Groups groups, Matrix<Out> out, Matrix<In> in, const T
 template <class In, class Out, class T>
 __global__ void __launch_bounds__(kMostThreads)
     normalise_few(int width, Matrix<Out> out, Matrix<In> in, const T* weight, float epsilon, float gain_offset,
-                  float scale, Matrix<Out> addend, const float* factor) {
+                  float scale, Matrix<Out> addend, const float* factor, Matrix<T> next_out, const T* next_weight) {
   if (!kIsCompiled<T>) return;
+  if (blockIdx.x == 0 && threadIdx.x == 0 && next_out) prefetch_l2(next_weight, width * sizeof(T));
   if (blockIdx.x == 0 && threadIdx.x == 0) prefetch_l2(weight, width * sizeof(T));
   if (factor != nullptr && threadIdx.x == 0) prefetch_l2(factor, 16);
   // The GEMM that follows may start at once, and prefetch its weights: it still waits for this kernel's end.
@@ -91,11 +92,20 @@ __global__ void __launch_bounds__(kMostThreads)
   const Floats<8> x = load<8>(in[row] + col), gain = load_gain<8>(weight + col, gain_offset);
   Floats<8> result = addend ? load<8>(addend[row] + col) : Floats<8>{};
   const float of_sum = factor != nullptr ? *factor : 1;
-  float squares = 0;
-  for (int i = 0; i < 8; ++i) squares += x[i] * x[i];
-  const float rstd = rsqrtf(block_reduce(is_real ? squares : 0) / width + epsilon);
+  Floats<8> next = next_out ? load_gain<8>(next_weight + col, gain_offset) : Floats<8>{};
+  const auto inverse_rms = [&](const Floats<8>& values) {
+    float squares = 0;
+    for (int i = 0; i < 8; ++i) squares += values[i] * values[i];
+    return rsqrtf(block_reduce(is_real ? squares : 0) / width + epsilon);
+  };
+  const float rstd = inverse_rms(x);
   for (int i = 0; i < 8; ++i) result[i] = (result[i] + x[i] * (rstd * scale) * gain[i]) * of_sum;
   if (is_real) store(out[row] + col, result);
+  if (!next_out) return;
+  const Floats<8> sum = unpair<T>(paired<T>(result));
+  const float next_rstd = inverse_rms(sum);
+  for (int i = 0; i < 8; ++i) next[i] *= sum[i] * next_rstd;
+  if (is_real) store(next_out[row] + col, next);
 }
 
 template <class In, class Out, class T, int N, bool kAdds>
@@ -107,12 +117,13 @@ void launch_norm(const Context& context, const Norm& op) {
     if (is_plain && groups.count <= context.target.processors && threads <= kMostThreads) {
       return launch(context, normalise_few<In, Out, T>, {static_cast<unsigned>(groups.count), threads}, groups.width,
                     op.out, op.in, op.weight.row<T>(), op.epsilon, op.gain_offset, op.scale, op.addend,
-                    op.factor.row<float>());
+                    op.factor.row<float>(), op.next_out, op.next_weight.row<T>());
     }
   }
   launch(context, normalise<In, Out, T, N, kAdds>, groups.grid(N), groups, op.out, op.in, op.weight.row<T>(),
          op.bias.row<T>(), op.stats.row<NormStats>(), op.epsilon, op.layer_norm, op.gain_offset, op.scale, op.addend,
          op.factor.row<float>());
+  if (op.next_out) run(context, op.next());
 }
 
 template <class T>
@@ -209,7 +220,8 @@ void normalise_backward(const Context& context, const NormBackward& op) {
 }  // namespace
 
 void run(const Context& context, const Norm& op) {
-  const bool aligned = in_packs(op.weight.cols, op.out, op.in, op.weight, op.bias, op.addend);
+  const bool aligned =
+      in_packs(op.weight.cols, op.out, op.in, op.weight, op.bias, op.addend, op.next_out, op.next_weight);
   const bool is_wide = (op.addend ? op.out : op.in).dtype == DType::f32;
   with_packs(op.weight.dtype, aligned, [&]<class T, int N>() {
     if (op.addend) return (is_wide ? launch_norm<T, float, T, N, true> : launch_norm<T, T, T, N, true>)(context, op);

@@ -380,10 +380,13 @@ class Block {
     }
   }
 
+  /// An input that is normed already is the one that training has. Rounding where training does then keeps the two
+  /// alike.
   __device__ __forceinline__ void write_gated(int octet, const Floats<4>& y, Activation function) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const Bf16 value = activated(y[i], function) * y[i + 2];
+      const auto taken = [this](float sum) { return op_.gain == nullptr ? static_cast<float>(Bf16(sum)) : sum; };
+      const Bf16 value = activated(taken(y[i]), function) * taken(y[i + 2]);
       if (const int token = lane_col() + 8 * octet + i; token < op_.rows) *place(op_.out, token) = value;
     }
   }

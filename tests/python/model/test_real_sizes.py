@@ -1,0 +1,88 @@
+"""Rounding and races in 16 bits, which only real sizes show.
+
+In a tiny model transformers' two passes mostly round alike, and a layer's kernels neither fill the card nor overlap.
+"""
+
+import oracle
+import pytest
+import tiny
+import torch
+import transformers
+from oracle import generate
+from paths import MODELS
+
+from onefit import LoraConfig
+
+ROWS = (1, 4, 8, 16, 40)
+SCORED = {"ignore_eos": True, "logprobs": 0}
+
+
+@pytest.fixture(autouse=True)
+def needs_a_gpu(device):
+    if device == "cpu":
+        pytest.skip("the CPU computes in fp32")
+
+
+def real_config(name, layers=None, **changes):
+    """But for its vocabulary."""
+    config = transformers.AutoConfig.from_pretrained(MODELS / name).get_text_config()
+    config.update({"vocab_size": 4096, "bos_token_id": 1, "eos_token_id": 2, **changes})
+    if layers:
+        config.update({"num_hidden_layers": layers, "layer_types": config.layer_types[:layers]})
+    return config
+
+
+def random_model(config, folder, device, dtype):
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
+    tiny.randomise(model, 0)
+    model.save_pretrained(folder)
+    return model
+
+
+def sampling_gaps(config, folder, device, dtype):
+    """The mean difference of a token's log-probability between decoding and training: ours, and transformers'."""
+    model = random_model(config, folder, device, dtype)
+    prompts = oracle.random_ids([70] * 4)
+    options = {"max_completion_length": 64, "generation_kwargs": {"ignore_eos": True}, "max_steps": 1}
+    options |= {"dtype": dtype, "lora": LoraConfig(target_modules="all-linear"), "memory_budget": "6GiB"}
+    with oracle.grpo_trainer(
+        folder, oracle.id_sum, prompts, folder / "out", device, per_device_train_batch_size=16, **options
+    ) as trainer:
+        trainer.train()
+    (ours,) = oracle.logged(trainer, "sampling/sampling_logp_difference/mean")
+
+    torch.manual_seed(0)
+    sampling = {"do_sample": True, "min_new_tokens": 64, "max_new_tokens": 64, "top_k": 0, "num_return_sequences": 4}
+    sampled = model.generate(
+        torch.tensor(prompts, device=device), **sampling, output_logits=True, return_dict_in_generate=True
+    )
+    with torch.no_grad():
+        both = torch.stack([torch.stack(sampled.logits, 1), model(sampled.sequences).logits[:, 69:-1].float()])
+    decoded, scored = both.log_softmax(-1).take_along_dim(sampled.sequences[None, :, 70:, None], -1)
+    return ours, float((decoded - scored).abs().mean())
+
+
+def test_sampler_and_trainer_of_gemma_4_differ_no_more_than_in_transformers(device, tmp_path):
+    config = real_config("gemma-4-e4b", 12, num_kv_shared_layers=6, vocab_size_per_layer_input=4096)
+    ours, theirs = sampling_gaps(config, tmp_path, device, "bfloat16")
+    assert 0 < ours <= theirs
+
+
+def test_those_of_qwen3_5_differ_at_most_a_quarter_more(device, tmp_path):
+    """Without flash-linear-attention, transformers runs the delta rule in fp32, and so alike in both passes."""
+    ours, theirs = sampling_gaps(real_config("qwen3.5-9b", 8), tmp_path, device, "bfloat16")
+    assert 0 < ours <= 1.25 * theirs
+
+
+def test_decoding_is_within_twice_the_error_of_transformers(device, tmp_path):
+    model = random_model(real_config("qwen3.5-0.8b"), tmp_path, device, "bfloat16")
+    with oracle.engine(tmp_path, device, dtype="bfloat16", max_model_len=256, memory_budget="6GiB") as llm:
+        batches = [generate(llm, oracle.random_ids([70] * rows, rows), max_tokens=64, **SCORED) for rows in ROWS]
+    outputs = [output for batch in batches for output in batch]
+    ids = torch.tensor([each.prompt_token_ids + each.outputs[0].token_ids for each in outputs], device=device)
+    with torch.no_grad():
+        logits = torch.stack([model.to(dtype)(ids).logits[:, 69:-1].float() for dtype in (model.dtype, torch.float32)])
+    theirs, exact = logits.log_softmax(-1).take_along_dim(ids[None, :, 70:, None], -1)[..., 0].cpu()
+    ours = torch.stack([oracle.drawn_logprobs(each.outputs[0]) for each in outputs])
+    assert (ours - exact).abs().mean(1).max() <= 2 * (theirs - exact).abs().mean()
