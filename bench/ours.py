@@ -52,12 +52,19 @@ def memory(holder: Any) -> Figures:
     return {"GiB": (usage["arena"] + usage["overhead"]) / 2**30}
 
 
+def adapter(work: Workload) -> onefit.LoraConfig | None:
+    return onefit.LoraConfig(**work.lora, lora_dropout=work.lora_dropout) if work.adapter else None
+
+
+def adapted_model(work: Workload) -> Any:
+    return onefit.get_peft_model(base_model(work), lora) if (lora := adapter(work)) else base_model(work)
+
+
 def train(make: Any, config: Any, work: Sft | Grpo | LongTail, **arguments: Any) -> tuple[Clock, Figures]:
     clock = Clock()
-    adapter = onefit.LoraConfig(**work.lora, lora_dropout=work.lora_dropout) if work.adapter else None
     with tempfile.TemporaryDirectory() as folder:
         args = config(folder, max_steps=work.steps, save_strategy="no", logging_steps=1, **placement(work))
-        with make(base_model(work), args=args, peft_config=adapter, callbacks=[clock], **arguments) as trainer:
+        with make(base_model(work), args=args, peft_config=adapter(work), callbacks=[clock], **arguments) as trainer:
             trainer.train()
             first = trainer.state.log_history[0]
             shown = ("loss", "grad_norm", "experts/max_load", "experts/idle")
@@ -75,15 +82,19 @@ def with_image(work: ImageSft, ids: list[int]) -> dict[str, Any]:
     return {"input_ids": ids, "image": image.resize((work.side, work.side))}
 
 
-def sft(work: Sft) -> Figures:
+def sft_options(work: Sft) -> dict[str, Any]:
     each_ids = work.token_rows(work.lengths())
     rows = [with_image(work, ids) if isinstance(work, ImageSft) else {"input_ids": ids} for ids in each_ids]
-    options = {
+    return {
+        "train_dataset": rows,
         "per_device_train_batch_size": work.rows,
         "max_length": work.length,
         "train_sampling_strategy": "sequential",
     }
-    clock, figures = train(onefit.SFTTrainer, onefit.SFTConfig, work, train_dataset=rows, **options)
+
+
+def sft(work: Sft) -> Figures:
+    clock, figures = train(onefit.SFTTrainer, onefit.SFTConfig, work, **sft_options(work))
     return {"result": clock.median_tokens_per_second(work), "step_s": clock.median_seconds(), **figures}
 
 
@@ -93,19 +104,18 @@ def portable_grad_norm(work: Sft) -> float:
     return sft(dataclasses.replace(work, steps=1))["grad_norm"]
 
 
+def online_options(work: Grpo | LongTail) -> dict[str, Any]:
+    return {
+        "train_dataset": [{"prompt": row} for row in work.token_rows([work.prompt] * work.prompts * work.steps)],
+        "per_device_train_batch_size": work.prompts * work.group,
+        "num_generations": work.group,
+        "max_completion_length": work.length,
+    }
+
+
 def train_online(work: Grpo | LongTail, reward: Any, sampling: dict[str, Any], **options: Any) -> tuple[Clock, Figures]:
-    return train(
-        onefit.GRPOTrainer,
-        onefit.GRPOConfig,
-        work,
-        reward_funcs=reward,
-        train_dataset=[{"prompt": row} for row in work.token_rows([work.prompt] * work.prompts * work.steps)],
-        per_device_train_batch_size=work.prompts * work.group,
-        num_generations=work.group,
-        max_completion_length=work.length,
-        generation_kwargs={"ignore_eos": True, **sampling},
-        **options,
-    )
+    options |= online_options(work) | {"reward_funcs": reward, "generation_kwargs": {"ignore_eos": True, **sampling}}
+    return train(onefit.GRPOTrainer, onefit.GRPOConfig, work, **options)
 
 
 def grpo(work: Grpo) -> Figures:
@@ -147,12 +157,9 @@ def spread(llm: Any, work: Generate) -> Figures:
 
 
 def generate(work: Generate) -> Figures:
-    model = base_model(work)
-    if work.adapter:
-        model = onefit.get_peft_model(model, onefit.LoraConfig(**work.lora))
     sampling = {"temperature": work.temperature, "presence_penalty": work.presence_penalty}
     params = [onefit.SamplingParams(**sampling, max_tokens=new, ignore_eos=True) for _, new in work.lengths()]
-    with onefit.LLM(model, device=work.device, memory_budget=work.budget, load_format="dummy") as llm:
+    with onefit.LLM(adapted_model(work), device=work.device, memory_budget=work.budget, load_format="dummy") as llm:
 
         def call(prompts: list[list[int]]) -> int:
             return sum(len(each.outputs[0].token_ids) for each in llm.generate(prompts, params, use_tqdm=False))
