@@ -11,6 +11,8 @@ namespace onefit {
 namespace {
 
 constexpr const char* kControlFile = "entropy_control.json";
+/// Completions that start alike have equal entropies there, but for fp32's rounding, which must not part them.
+constexpr double kTieTolerance = 4e-6;
 
 /// Between the two nearest values, as torch.quantile has it.
 double entropy_quantile(std::span<const std::vector<TokenScore>> scores, double share) {
@@ -48,7 +50,8 @@ EntropyControl::EntropyControl(const EntropyOptions& options) : options_(options
 void EntropyControl::weigh(std::span<RolloutSample* const> batch, std::span<const std::vector<TokenScore>> scores,
                            int64_t step_batches) const {
   if (batch.empty()) return;
-  const double threshold = selects() ? entropy_quantile(scores, 1 - options_.top_entropy_quantile) : 0;
+  const double threshold =
+      selects() ? entropy_quantile(scores, 1 - options_.top_entropy_quantile) * (1 - kTieTolerance) : 0;
   int64_t kept = 0;
   for (size_t i = 0; i < batch.size(); ++i) {
     std::vector<uint8_t>& mask = batch[i]->kept;
