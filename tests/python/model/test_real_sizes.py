@@ -70,7 +70,7 @@ def sampling_gaps(config, folder, device, dtype):
 def test_sampler_and_trainer_differ_at_most_a_quarter_more_than_in_transformers(
     device, tmp_path, name, layers, changes
 ):
-    """With more layers they differ more, since our prefill and training sum in different orders."""
+    """With more layers ours grows faster than transformers': docs/performance.md has the figures."""
     ours, theirs = sampling_gaps(real_config(name, layers, **changes), tmp_path, device, "bfloat16")
     assert 0 < ours <= 1.25 * theirs
 
