@@ -2,13 +2,24 @@
 
 #include <algorithm>
 #include <deque>
+#include <set>
 #include <utility>
 
 #include "generate/speculative/draft_model.h"
 #include "generate/speculative/mtp.h"
 #include "generate/speculative/ngram.h"
+#include "ops/gemm.h"
 
 namespace onefit {
+namespace {
+
+/// The rows at which a kind of step may need most memory. Ops take another path for few rows than for many, and a fused
+/// linear module's workspace grows with them.
+std::set<int64_t> peak_sizes(int64_t least, int64_t most) {
+  return {std::min(least, most), std::min(kFusedQuantizedRows, most), most};
+}
+
+}  // namespace
 
 Generator::Generator(Device& device, const Model& model, const GenerationSettings& settings,
                      const Vocabulary& vocabulary, const Model* draft, Generator* owner)
@@ -162,13 +173,12 @@ void Generator::run_dummy_decoding(int64_t rows, bool has_drafts) {
 }
 
 void Generator::run_dummy() {
-  // Ops may take another path for few rows than for many.
-  for (const int64_t tokens : {std::min<int64_t>(2, settings_.tokens), settings_.tokens}) run_dummy_prompts(tokens);
-  for (const int64_t rows : {int64_t{1}, settings_.sequences}) run_dummy_decoding(rows);
+  for (const int64_t tokens : peak_sizes(2, settings_.tokens)) run_dummy_prompts(tokens);
+  for (const int64_t rows : peak_sizes(1, settings_.sequences)) run_dummy_decoding(rows);
   run_dummy_mixed();
   if (ImageEncoder* images = runner_.images()) images->run_dummy(1);
   if (!drafter_) return;
-  for (const int64_t rows : {int64_t{2}, settings_.speculation.rows}) run_dummy_decoding(rows, true);
+  for (const int64_t rows : peak_sizes(2, settings_.speculation.rows)) run_dummy_decoding(rows, true);
   run_dummy_drafts(settings_.most_drafting());
   if (draft_generator_) draft_generator_->run_dummy();
 }

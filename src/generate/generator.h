@@ -29,7 +29,7 @@ class Generator {
 
   // These run made-up sequences that ask for all that a request can. They overwrite the first page.
 
-  /// The smallest and the largest steps of each kind, which between them reach the peak.
+  /// The smallest, the largest fused and the largest steps of each kind, which between them reach the peak.
   void run_dummy();
 
   /// Prompts of every order of size, alone and beside decoding rows, and each step that becomes a CUDA graph.

@@ -190,6 +190,32 @@ TEST(Generator, PaddedAndMixedStepsStayWithinTheDryRun) {
   }
 }
 
+TEST(Generator, StepsOfEverySizeStayWithinTheDryRun) {
+  const Vocabulary vocabulary{256, 256};
+  const GenerationSettings settings{.length = 64, .sequences = 160, .tokens = 256, .cache_offset = kGiB};
+  for (const char* family : {"llama", "gemma2"}) {
+    Json fields = Json::parse(R"({"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 256})");
+    fields["model_type"] = family;
+    const ModelConfig dense{describe_family(JsonFile("config", fields), Task::language, 0), {}, DType::f16, DType::f16};
+    for (const Formats& formats :
+         {Formats(), select_quantized(dense, Fp8Format(), {}), select_quantized(dense, Bnb4Format(), {})}) {
+      ModelConfig config = dense;
+      config.quantized = formats;
+      for (const char* card : {"t4", "a100-80gb", "rtx4090", "h100", "rtx5090"}) {
+        const Target target = named_target(card);
+        Device device(std::make_unique<DryBackend>(target), target, DryBackend::kUnbounded);
+        const Model model(device, config);
+        Generator generator(device, model, settings, vocabulary);
+        generator.run_dummy();
+        const int64_t planned = device.arena().peak();
+        generator.warm_up();
+        EXPECT_EQ(device.arena().peak(), planned) << family << " on " << card;
+      }
+    }
+  }
+}
+
 TEST(Batcher, TheNextForwardPassIsQueuedBeforeTheHostReadsATokenOrMakesAMask) {
   const JsonFile fields("config", Json::parse(R"({"model_type": "llama", "hidden_size": 128, "num_hidden_layers": 1,
       "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 256})"));
