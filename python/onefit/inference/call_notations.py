@@ -16,6 +16,9 @@ PARAMETER_END = "</parameter>"
 
 _PARAMETER = r"<parameter=(?P<key>[^>\n]+)>"
 _LAST_PARAMETER_END = rf"{PARAMETER_END}(?=\s*(?:<parameter=|</function>))"  # Any other is part of the value.
+_BARE_KEY = (
+    r"""[^:{}]+(?::[^\s:{}\[(,<"']*+(?=:))*"""  # Gemma quotes no key, though it may have colons, as in og:title.
+)
 _CONSTANTS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}
 _JSON_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
 _JSON_TYPES |= {list: "array", dict: "object"}
@@ -78,6 +81,8 @@ class _Scanner:
         if (string := self._string()) is not None:
             return string
         word = self.expect(r"([\w.+-]+)")[1]
+        if re.fullmatch(r"-?(?:\d+\.|\.\d+)", word):  # Python's, but not JSON's.
+            return float(word)
         return _CONSTANTS[word] if word in _CONSTANTS else json.loads(word)
 
     def object(self) -> Json:
@@ -87,7 +92,7 @@ class _Scanner:
 
     def _key(self) -> str:
         key = self._string()
-        key = self.expect(r"([^:{}]+)")[1].rstrip() if key is None else key
+        key = self.expect(f"({_BARE_KEY})")[1].rstrip() if key is None else key
         self.expect(":")
         return key
 
@@ -95,6 +100,10 @@ class _Scanner:
         quote = re.escape(GEMMA_QUOTE)
         if found := self.take(f"{quote}(.*?){quote}"):
             return found[1]
+        if found := self.take(r"""("{3}|'{3})((?:[^\\]|\\.)*?)\1(?=\s*(?:[,:)\]}]|\Z))"""):
+            return _unescaped(found[2])
+        if self.take('"{3}'):
+            raise Unfinished
         if found := self.take(r'("(?:[^"\\]|\\.)*+")'):
             with suppress(ValueError):
                 return str(json.loads(found[1], strict=False))

@@ -1,7 +1,9 @@
 """A request's tools, and the constraints that hold calls to their schemas."""
 
+import json
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from onefit.config.options import unsupported
@@ -94,6 +96,8 @@ def cut_call(text: str, names: list[str], notation: CallNotation | None) -> Json
         name, arguments = found[1] if found else "", ""
     else:
         name, arguments = found.groups("") if (found := _CUT_CALL.match(text)) else ("", "")
+        with suppress(ValueError, RecursionError):  # They may be whole, and yet unread, if a number overflows.
+            arguments = arguments[: json.JSONDecoder().raw_decode(arguments)[1]]
     return {"name": names[0] if len(names) == 1 else name, "arguments": arguments}
 
 

@@ -150,6 +150,17 @@ def in_xml(*parameters):
             '<|tool_call_start|>[fs.edit-file(code="a\\x41", lines=(1, None))]<|tool_call_end|>',
             {"code": "aA", "lines": [1, None]},
         ),
+        (
+            "gemma4",
+            '<|tool_call>call:fs.edit-file{og:title:<|"|>a:b<|"|>,slots:{10:30:1,http://a/b:[2],c::null}}<tool_call|>',
+            {"og:title": "a:b", "slots": {"10:30": 1, "http://a/b": [2], "c:": None}},
+        ),
+        ("olmo3", "<function_calls>fs.edit-file(a=.5, b=-1.)</function_calls>", {"a": 0.5, "b": -1.0}),
+        (
+            "olmo3",
+            """<function_calls>fs.edit-file(a=\"\"\"x\n"y" </function_calls>\"\"\", b='''it's''', c="")</function_calls>""",
+            {"a": 'x\n"y" </function_calls>', "b": "it's", "c": ""},
+        ),
     ],
 )
 def test_other_ways_to_write_a_call(name, text, arguments):
@@ -165,6 +176,7 @@ def test_other_ways_to_write_a_call(name, text, arguments):
         ("qwen3_8", "<tool_call>\nnow\n</tool_call>"),
         ("qwen3_8", "<tool_call>\n<function=now>\n<parameter=a>\n1\n</function>\n</tool_call> So."),
         ("gemma4", "<|tool_call>call:now{a:b c}<tool_call|>"),
+        ("gemma4", "<|tool_call>call:now{a:1 b:2}<tool_call|>"),
         ("gemma4", "<|tool_call>call:now" + "{a:" * 2000 + "<tool_call|>"),
         ("olmo3", "<function_calls>now(1)</function_calls>"),
         ("olmo3", "<function_calls>now(a=open('f'))</function_calls>"),

@@ -15,6 +15,7 @@ from onefit import SamplingParams
 from onefit.data.chat import Template
 from onefit.inference.output_parser import OutputFormat, OutputParser
 from onefit.inference.response_template import ReplyFormat
+from onefit.server.tool_calls import cut_call
 from onefit.trainers.async_runner import AsyncRunner
 from onefit.trainers.tools import ToolExecutor, describe_tools
 
@@ -248,6 +249,11 @@ def test_a_forced_call_that_is_cut_short_is_a_cut_call(make_llm, serve, tmp_path
         stream = client.post(CHAT, **ask, stream=True).text
         assert streamed_calls(stream) == [call["function"]]
         assert events(stream)[-1]["choices"][0]["finish_reason"] == reason
+
+
+def test_a_forced_call_whose_number_overflows_has_its_arguments_as_written():
+    call = cut_call('{"name": "add", "arguments": {"a": 1e999}}', ["add"], None)
+    assert call == {"name": "add", "arguments": '{"a": 1e999}'}
 
 
 TIDE = {"type": "object", "properties": {"tide": {"enum": ["high", "low"]}}, "required": ["tide"]}
