@@ -249,8 +249,7 @@ LoraOptions read_adapter_config(const fs::path& folder) {
                   "that start changes the base weights; convert the adapter to plain LoRA with PEFT");
   }
   for (const auto& [key, value] : config.object().items()) {
-    if (!kUnderstoodFields.contains(key) && config.is_on(key))
-      config.refuse(key, "only LoRA, rsLoRA and DoRA are built");
+    if (!kUnderstoodFields.contains(key) && config.is_on(key)) config.refuse(key, "this option of PEFT is not built");
   }
 
   LoraOptions options;

@@ -112,6 +112,7 @@ class Job:
             "qwen3_5_text": {"layer_types": None, "full_attention_interval": 2},
             "qwen3_5_moe_text": {"layer_types": None, "full_attention_interval": 2},
             "gpt_oss": {"layer_types": kinds[: self.layers]},
+            "granitemoehybrid": {"layer_types": ["attention"] * self.layers},
             "lfm2": {"full_attn_idxs": [1]},
         }.get(fields["model_type"], {})
         fields |= {"num_hidden_layers": self.layers, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -130,7 +131,11 @@ class Job:
             widths |= {"n_embd": 128, "n_head": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
             widths |= {"sliding_window": 16, "vocab_size": 300, "block_ff_dim": 192, "global_head_dim": 64}
             widths |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32}
-            widths |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+            widths |= {
+                "moe_intermediate_size": 64,
+                "shared_expert_intermediate_size": 64,
+                "shared_intermediate_size": 192,
+            }
             fields |= {name: width for name, width in widths.items() if name in fields}
         config = transformers.AutoConfig.for_model(**fields)
         config.vocab_size = min(config.vocab_size, int(_MOST_EMBEDDING[self.weights] / config.hidden_size) // 8 * 8)

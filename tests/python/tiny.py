@@ -48,6 +48,7 @@ _LARGE_GEMMA4 = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "nu
 _OLMO3_ROPE = {"full_attention": _YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
 _MINISTRAL3_ROPE = _YARN | {"original_max_position_embeddings": 16, "factor": 32.0, "llama_4_scaling_beta": 0.3}
 _GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 1.5}
+_GRANITE4 = {"num_local_experts": 0, "shared_intermediate_size": 128, "position_embedding_type": "rope"}
 _DELTA_NET = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
@@ -83,6 +84,7 @@ _CONFIGS = {
     "gemma4": ("gemma4_text", _GEMMA4 | _SMALL_GEMMA4),
     "gemma4_large": ("gemma4_text", _GEMMA4 | _LARGE_GEMMA4),
     "granite": ("granite", _GATED | _GRANITE | {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
+    "granite4": ("granitemoehybrid", _GATED | _GRANITE | _GRANITE4),
     "ministral3": ("ministral3", _GATED | {"head_dim": 32, "rope_parameters": _MINISTRAL3_ROPE}),
     "olmo2": ("olmo2", _GATED),
     "olmo3": ("olmo3", _GATED | {"sliding_window": 8, "rope_parameters": _OLMO3_ROPE}),
@@ -168,6 +170,8 @@ def _layers_of(family, layers, vocab):
     if family == "gemma4":  # As many layers again share their keys and values.
         sharing = {"num_hidden_layers": 2 * layers, "num_kv_shared_layers": layers if layers > 1 else 0}
         return sharing | {"layer_types": alternating, "vocab_size_per_layer_input": vocab}
+    if family == "granite4":
+        return {"layer_types": ["attention"] * layers}
     return {"layer_types": alternating[-layers:]} if family in ("gemma4_large", "gemma4_moe", "olmo3") else {}
 
 

@@ -34,6 +34,7 @@ _GELU = ("hidden_activation", "gelu_pytorch_tanh")
 _LLAMA = Architecture(_ARCH.LLAMA, (*_SCALED, "llama3"), optional_biases=True, interleaved_rope=True)
 _GEMMA4 = Architecture(_ARCH.GEMMA4, ("proportional",), _GELU)
 _GEMMA3 = Architecture(_ARCH.GEMMA3, ("default", "linear"), _GELU, gain_offset=1)
+_GRANITE = Architecture(_ARCH.GRANITE, optional_biases=True, interleaved_rope=True)
 _QWEN3 = Architecture(_ARCH.QWEN3, _SCALED)
 _QWEN3_5 = Architecture(_ARCH.QWEN35, _SCALED, gain_offset=1)
 _QWEN3_5_MOE = Architecture(_ARCH.QWEN35MOE, _SCALED, gain_offset=1)
@@ -48,7 +49,8 @@ _FAMILIES = {
     "gpt2": Architecture(_ARCH.GPT2, (), ("activation_function", "gelu_new"), transposed=True),
     "gpt_oss": Architecture(_ARCH.GPT_OSS, ("yarn",), optional_biases=True),
     "granitemoe": Architecture(_ARCH.GRANITE_MOE, optional_biases=True, interleaved_rope=True),
-    "granite": Architecture(_ARCH.GRANITE, optional_biases=True, interleaved_rope=True),
+    "granite": _GRANITE,
+    "granitemoehybrid": _GRANITE,
     "idefics3": _LLAMA,
     "lfm2": Architecture(_ARCH.LFM2),
     "llama": _LLAMA,

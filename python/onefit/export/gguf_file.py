@@ -80,7 +80,7 @@ class GgufFile:
             GgufTensor(name, table.shape, [table.astype(np.float32)])
             for name, table in self._positions.divisors.items()
         ]
-        sources = _text_tensors(merged)
+        sources = dict(_with_gate_and_up_apart(_text_tensors(merged)))
         tensors += take_experts(sources, architecture.id, self._config)
         for source, stored in sources.items():
             name = names.get_name(source.replace(".dt_bias", ".dt_proj.bias"), try_suffixes=(".weight", ".bias"))
@@ -129,6 +129,16 @@ def _text_tensors(merged: Path) -> dict[str, StoredTensor]:
     if any(map(_TOWERS.search, renamed)):
         log.warning("A GGUF file holds the text model alone, without the towers for images and sound.")
     return {name: stored for name, stored in renamed.items() if not (_TOWERS.search(name) or "mtp" in name.split("."))}
+
+
+def _with_gate_and_up_apart(sources: dict[str, StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:
+    """Granite 4's MLP as that of Granite 3."""
+    for name, stored in sources.items():
+        if name.endswith("shared_mlp.input_linear.weight"):
+            for projection, half in zip(("gate", "up"), stored.halves(), strict=True):
+                yield name.replace("shared_mlp.input_linear", f"mlp.{projection}_proj"), half
+        else:
+            yield name.replace("shared_mlp.output_linear", "mlp.down_proj"), stored
 
 
 def _transposed(stored: StoredTensor) -> Iterator[Rows]:

@@ -19,12 +19,19 @@ class StoredTensor(NamedTuple):
     type: gguf.GGMLQuantizationType
     shape: tuple[int, ...]
 
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * gguf.GGML_QUANT_SIZES[self.type][1]
+
+    def halves(self) -> tuple["StoredTensor", "StoredTensor"]:
+        first = self._replace(shape=(self.shape[0] // 2, *self.shape[1:]))
+        return first, first._replace(offset=self.offset + first.shape[0] * self.row_bytes)
+
     def read(self, first: int, count: int) -> Rows:
         """[at most `count`, the other dimensions flattened]. A mapping would keep its pages resident."""
         count = min(count, self.shape[0] - first)
-        row_bytes = math.prod(self.shape[1:]) * gguf.GGML_QUANT_SIZES[self.type][1]
-        data = np.fromfile(self.path, np.uint8, count * row_bytes, offset=self.offset + first * row_bytes)
-        return gguf.dequantize(data.reshape(count, row_bytes), self.type)
+        data = np.fromfile(self.path, np.uint8, count * self.row_bytes, offset=self.offset + first * self.row_bytes)
+        return gguf.dequantize(data.reshape(count, self.row_bytes), self.type)
 
 
 class GgufTensor(NamedTuple):

@@ -110,9 +110,14 @@ void SpecBuilder::add_rope_of(const char* layer_type, double theta, const Json::
     if (!value.is_object() && !value.is_null())
       config.refuse("rope_parameters", "in this family its fields must be under full_attention or sliding_attention");
   }
+  if (scaling.contains("type") && !scaling.contains("rope_type"))
+    config.refuse("rope_scaling", "in this family transformers ignores its type, so rename that to rope_type");
   Json rope{{"rope_theta", theta}};
+  if (const char* key = "partial_rotary_factor"; config.has(key)) rope[key] = config.object()[key];
   rope.update(by_type.get<Json::object_t>(layer_type, {}));
   rope.update(scaling);
+  if (rope.value("truncate", Json(true)) != true)
+    fail(config.origin(), ": YaRN's truncate must be true in this family, since transformers ignores it.");
   if (rope.value("partial_rotary_factor", Json(1)) != 1 && rope.value("rope_type", Json()) != "proportional")
     fail(config.origin(), ": partial_rotary_factor must be 1 in this family, unless RoPE is proportional.");
   add_rope(rope_parameters({config.origin(), {{"rope_parameters", rope}}}), head_dim);

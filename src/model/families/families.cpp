@@ -12,20 +12,20 @@
 
 namespace onefit {
 
-extern const Family kGemma2, kGemma3Text, kGemma4Text, kGemma4UnifiedText, kGpt2, kGranite, kLfm2, kLlama, kMinistral3,
-    kMistral, kOlmo2, kOlmo3, kOpt, kPhi3, kQwen2, kQwen3, kQwen35Text, kSmolLm3;
+extern const Family kGemma2, kGemma3Text, kGemma4Text, kGemma4UnifiedText, kGpt2, kGranite, kGranite4, kLfm2, kLlama,
+    kMinistral3, kMistral, kOlmo2, kOlmo3, kOpt, kPhi3, kQwen2, kQwen3, kQwen35Text, kSmolLm3;
 extern const Family kGptOss, kGraniteMoe, kQwen3Moe, kQwen35MoeText;
 extern const Wrapper kGemma3, kGemma4, kGemma4Unified, kMistral3, kQwen35, kQwen35Moe;
 extern const Wrapper kIdefics3, kQwen3Vl, kSmolVlm;
 
 namespace {
 
-constexpr const Family* kFamilies[] = {&kGemma2,     &kGemma3Text,   &kGemma4Text, &kGemma4UnifiedText,
-                                       &kGpt2,       &kGranite,      &kLfm2,       &kLlama,
-                                       &kMinistral3, &kMistral,      &kOlmo2,      &kOlmo3,
-                                       &kOpt,        &kPhi3,         &kQwen2,      &kQwen3,
-                                       &kQwen35Text, &kSmolLm3,      &kGptOss,     &kGraniteMoe,
-                                       &kQwen3Moe,   &kQwen35MoeText};
+constexpr const Family* kFamilies[] = {&kGemma2,     &kGemma3Text,    &kGemma4Text, &kGemma4UnifiedText,
+                                       &kGpt2,       &kGranite,       &kLfm2,       &kLlama,
+                                       &kMinistral3, &kMistral,       &kOlmo2,      &kOlmo3,
+                                       &kOpt,        &kPhi3,          &kQwen2,      &kQwen3,
+                                       &kQwen35Text, &kSmolLm3,       &kGptOss,     &kGraniteMoe,
+                                       &kQwen3Moe,   &kQwen35MoeText, &kGranite4};
 constexpr const Wrapper* kWrappers[] = {&kGemma3,    &kGemma4,   &kGemma4Unified, &kMistral3, &kQwen35,
                                         &kQwen35Moe, &kIdefics3, &kQwen3Vl,       &kSmolVlm};
 
@@ -111,6 +111,8 @@ ModelSpec describe_text_model(const Family& family, const JsonFile& config, Task
   const Json defaults = Json::parse(family.defaults);
   Json fields = defaults;
   fields.update(given);
+  // Null turns other fields off, but asks for the family's own RoPE.
+  if (const char* key = "rope_parameters"; defaults.contains(key) && fields[key].is_null()) fields[key] = defaults[key];
   const JsonFile completed(config.origin(), fields);
   for (const char* field : kForeignFields) {
     if (completed.is_on(field) && !defaults.contains(field))

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "model/families/llama.h"
 
 namespace onefit {
@@ -26,6 +28,24 @@ void granite(SpecBuilder& builder) {
   granite_with(builder, variant);
 }
 
+/// The dense models of Granite 4.0 are stored as hybrids with no Mamba layers and no experts.
+void granite4(SpecBuilder& builder) {
+  const JsonFile& config = builder.config;
+  const auto types = config.get<std::vector<std::string>>("layer_types", {});
+  const auto attends = [](const std::string& type) { return type == "attention" || type == "full_attention"; };
+  if (std::ssize(types) < size_field(config, "num_hidden_layers", kMaxLayers) || !std::ranges::all_of(types, attends))
+    config.refuse("layer_types", "each layer must be attention, since Mamba is not built");
+  if (config.is_on("num_local_experts"))
+    config.refuse("num_local_experts", "only this family's dense models are built");
+  if (config.get<std::string>("position_embedding_type", "") != "rope")
+    config.refuse("position_embedding_type", "it must be rope");
+  LlamaVariant variant = LlamaVariant::with_biases(config);
+  variant.width_key = "shared_intermediate_size";
+  variant.mlp_in = {"shared_mlp.input_linear"};
+  variant.mlp_out = "shared_mlp.output_linear";
+  granite_with(builder, variant);
+}
+
 void granite_moe(SpecBuilder& builder) {
   const JsonFile& config = builder.config;
   builder.read_mixture("num_local_experts", "num_experts_per_tok");
@@ -47,6 +67,15 @@ extern const Family kGranite{
     .describe = granite,
     .defaults = R"({"hidden_act": "silu", "max_position_embeddings": 2048, "embedding_multiplier": 1,
         "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1})",
+    .reward_class = nullptr};
+
+extern const Family kGranite4{
+    .model_type = "granitemoehybrid",
+    .class_prefix = "GraniteMoeHybrid",
+    .describe = granite4,
+    .defaults = R"({"hidden_act": "silu", "max_position_embeddings": 2048, "embedding_multiplier": 1,
+        "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1, "num_local_experts": 8,
+        "shared_intermediate_size": 1024})",
     .reward_class = nullptr};
 
 extern const Family kGraniteMoe{

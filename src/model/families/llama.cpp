@@ -6,15 +6,12 @@ namespace {
 void add_layer(SpecBuilder& builder, const LlamaVariant& variant, const Heads& heads) {
   const JsonFile& config = builder.config;
   SelfAttention::Options attention_options{.qkv_bias = variant.qkv_bias, .out_bias = variant.out_bias};
-  Mlp::Options mlp_options{.in = {"mlp.gate_proj", "mlp.up_proj"},
-                           .out = "mlp.down_proj",
-                           .width = size_field(config, "intermediate_size"),
-                           .activation = activation_field(config, variant.activation_key),
-                           .bias = variant.mlp_bias};
-  if (variant.joined) {
-    attention_options.qkv = {"self_attn.qkv_proj"};
-    mlp_options.in = {"mlp.gate_up_proj"};
-  }
+  if (variant.joined_qkv) attention_options.qkv = {"self_attn.qkv_proj"};
+  const Mlp::Options mlp_options{.in = variant.mlp_in,
+                                 .out = variant.mlp_out,
+                                 .width = size_field(config, variant.width_key),
+                                 .activation = activation_field(config, variant.activation_key),
+                                 .bias = variant.mlp_bias};
 
   const TableWriter writer = builder.layer_writer(builder.prefix + "layers.");
   const auto input_norm = [&](const char* name) {
@@ -57,7 +54,10 @@ bool LlamaVariant::is_sliding(const JsonFile& config, int64_t layer) const {
   const auto types = config.get<std::vector<std::string>>("layer_types");
   if (layer >= std::ssize(types) || (types[layer] != "full_attention" && types[layer] != "sliding_attention"))
     config.refuse("layer_types", "each layer must be full_attention or sliding_attention");
-  return types[layer] == "sliding_attention";
+  const bool slides = types[layer] == "sliding_attention";
+  if (!reads_layer_types && slides != windowed(layer) && config.is_on("sliding_window"))
+    config.refuse("layer_types", "in this family every layer has the sliding window");
+  return slides;
 }
 
 int llama_like(SpecBuilder& builder, const LlamaVariant& variant) {

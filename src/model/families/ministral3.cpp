@@ -11,7 +11,7 @@ void ministral3(SpecBuilder& builder) {
   const QueryTemperature temperature{
       rope.get<float>("llama_4_scaling_beta"),
       static_cast<int32_t>(size_field(rope, "original_max_position_embeddings", kMaxTokens))};
-  LlamaVariant variant{.windowed = every_layer};
+  LlamaVariant variant{.windowed = every_layer, .reads_layer_types = false};
   variant.adjust = [&](int64_t /*layer*/, SelfAttention& attention) { attention.temperature = temperature; };
   builder.add_rope(llama_like(builder, variant));
 }

@@ -4,7 +4,9 @@ namespace onefit {
 namespace {
 
 void phi3(SpecBuilder& builder) {
-  const int head_dim = llama_like(builder, {.joined = true, .windowed = every_layer});
+  const int head_dim = llama_like(
+      builder,
+      {.joined_qkv = true, .mlp_in = {"mlp.gate_up_proj"}, .windowed = every_layer, .reads_layer_types = false});
   Json rope = rope_parameters(builder.config);
   if (rope["rope_type"] == "su" || rope["rope_type"] == "yarn") rope["rope_type"] = "longrope";  // its earlier names
   builder.add_rope(rope, head_dim);

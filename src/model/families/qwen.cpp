@@ -33,6 +33,7 @@ void qwen3_moe(SpecBuilder& builder) {
   LlamaVariant variant = LlamaVariant::with_biases(config);
   variant.qk_norm = true;
   if (config.is_on("use_sliding_window")) variant.windowed = every_layer;
+  variant.reads_layer_types = false;
   variant.experts = [&](const TableWriter& writer) -> std::optional<ExpertBlock> {
     if (std::ranges::count(dense_layers, writer.layer) > 0) return {};
     if ((writer.layer + 1) % size_field(config, "decoder_sparse_step") != 0) return {};

@@ -68,6 +68,7 @@ MODELS = {
     "gemma4-large": ("gemma4_large", {"layers": 4}),
     "gemma4-unified": ("gemma4_large", {"model_type": "gemma4_unified_text", "tie_word_embeddings": False}),
     "granite": ("granite", {}),
+    "granite4": ("granite4", {}),
     "ministral3": ("ministral3", {}),
     "ministral3-published": ("ministral3", {"rope_parameters": MINISTRAL3}),
     "olmo2": ("olmo2", {}),

@@ -33,6 +33,7 @@ def test_longrope_takes_its_long_factors_for_a_long_max_model_len(tiny_model, de
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 OLMO_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "attention_factor": 1.2}
+PROPORTIONAL = dict.fromkeys(("full_attention", "sliding_attention"), {"rope_type": "proportional", "rope_theta": 1e4})
 BEFORE_VERSION_5 = {"rope_parameters": ..., "layer_types": ...}
 
 
@@ -82,6 +83,10 @@ def test_rope_for_no_layer_type_is_refused_where_each_type_has_its_own(tiny_mode
         ),
         ("olmo3", {"rope_parameters": ..., "rope_scaling": OLMO_YARN, "rope_theta": 500.0}),
         ("ministral3", {"rope_parameters": ...}),
+        ("ministral3", {"rope_parameters": None}),
+        ("gemma4", {"rope_parameters": None}),
+        ("gemma4", {"rope_parameters": PROPORTIONAL, "partial_rotary_factor": 0.5}),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
         ("granite", {"attention_multiplier": ..., "residual_multiplier": ...}),
         ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu"}),
     ],
@@ -111,7 +116,12 @@ def test_other_spellings_and_defaults_mean_what_they_mean_to_transformers(
         ("gemma4", "num_kv_shared_layers", 3),
         ("gemma4", "vocab_size_per_layer_input", 100),
         ("granite", "residual_multiplier", 0),
+        ("granite4", "layer_types", ["mamba", "attention"]),
+        ("granite4", "layer_types", ...),
+        ("granite4", "num_local_experts", 4),
+        ("granite4", "position_embedding_type", "nope"),
         ("olmo2", "clip_qkv", 8),
+        ("olmo3", "partial_rotary_factor", 0.5),
         ("gpt2", "add_cross_attention", True),
     ],
 )
@@ -120,11 +130,27 @@ def test_what_would_change_the_arithmetic_is_refused_by_name(tiny_model, make_ll
         make_llm(edited(tiny_model(family), tmp_path / "edited", **{field: value}))
 
 
+MIXED = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 5, "use_sliding_window": True}
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "named"),
+    [
+        *((family, MIXED, "layer_types") for family in ("ministral3", "phi3", "qwen3_moe")),
+        *((family, {"rope_parameters": ..., "rope_scaling": YARN}, "rope_type") for family in ("gemma3", "olmo3")),
+        ("olmo3", {"rope_scaling": OLMO_YARN | {"truncate": False}}, "truncate"),
+    ],
+)
+def test_what_transformers_would_ignore_is_refused_by_name(tiny_model, make_llm, tmp_path, family, fields, named):
+    """A model that was trained with it would compute something else there."""
+    with pytest.raises(OnefitError, match=named):
+        make_llm(edited(tiny_model(family), tmp_path / "edited", **fields))
+
+
 @pytest.mark.long
-def test_the_real_gpt2_writes_what_transformers_writes(device):
-    folder = snapshot_download(
-        "openai-community/gpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"
-    )
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "ibm-granite/granite-4.0-350m"])
+def test_a_real_model_writes_what_transformers_writes(device, name):
+    folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
     with oracle.engine(folder, device, max_model_len=64) as llm:
         ids = llm.get_tokenizer().encode("The three longest rivers of Europe are")
         assert oracle.greedy(llm, [ids], 20) == [oracle.torch_greedy(oracle.torch_model(folder), ids, 20)]

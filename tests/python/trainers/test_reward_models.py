@@ -27,7 +27,16 @@ def make_classifier(source, folder, labels=1):
     return model.eval()
 
 
-WITHOUT_CLASSIFIER = ("lfm2", "gemma4", "gemma4_large", "granite", "granitemoe", "qwen3_5_moe", "gemma4_moe")
+WITHOUT_CLASSIFIER = (
+    "lfm2",
+    "gemma4",
+    "gemma4_large",
+    "granite",
+    "granite4",
+    "granitemoe",
+    "qwen3_5_moe",
+    "gemma4_moe",
+)
 
 
 @pytest.mark.parametrize("family", [each for each in tiny.FAMILIES if each not in WITHOUT_CLASSIFIER])
