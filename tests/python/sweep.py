@@ -30,6 +30,7 @@ SHAPES = (
     *("gemma-4-e4b", "gemma-4-31b", "granite-3.3-2b", "ministral-3-3b", "olmo-2-1b", "olmo-3-7b"),
     *("qwen3.5-0.8b", "qwen3.5-27b"),
     *("qwen3-30b-a3b", "gpt-oss-20b", "granite-3.1-1b-a400m", "qwen3.5-35b-a3b", "gemma-4-26b-a4b"),
+    "granite-4.0-350m",
 )
 WEIGHTS = ("lora", "qlora", "full", "grouped", "fp8")
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -47,7 +48,7 @@ _MOST_BUDGET = 6 * GIB
 _MOST_EXPERTS = 12
 _GROUP = 4  # GRPO's completions for a prompt
 _COPIES = {"grpo": _GROUP, "rloo": _GROUP, "dpo": 2, "kto": 2, "orpo": 2, "reward": 2}  # of a row
-_NO_CLASSIFIER = ("gemma4_text", "granite", "granitemoe", "lfm2", "qwen3_5_moe_text")
+_NO_CLASSIFIER = ("gemma4_text", "granite", "granitemoe", "granitemoehybrid", "lfm2", "qwen3_5_moe_text")
 
 
 @dataclass(frozen=True)

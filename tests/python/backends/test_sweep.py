@@ -27,8 +27,6 @@ FIXED_JOBS = [
     Job(-2, "qwen3-0.6b", 2, "sft", "lora", 16, (2, 1024, 37, 511, 130, 800, 9, 260)),
     Job(-11, "llama-3.2-1b", 2, "sft", "fp8", 16, (2000, 700, 1300)),
     Job(-12, "qwen2-0.5b", 2, "generate", "fp8", 8, (9, 40, 300) * 4),
-    Job(-17, "granite-4.0-350m", 2, "sft", "lora", 16, (700, 33)),
-    Job(-18, "granite-4.0-350m", 2, "generate", "qlora", 8, (9, 40, 300) * 4),
     # These two seeds have FP8 in files, with blocks.
     Job(-13, "qwen3-0.6b", 2, "sft", "fp8", 16, (900, 70, 1300)),
     Job(-16, "qwen3-0.6b", 2, "generate", "fp8", 8, (9, 40, 300) * 4),
