@@ -15,7 +15,8 @@ seq 0 3 | GTEST_TOTAL_SHARDS=4 xargs -P 4 -I @ env GTEST_SHARD_INDEX=@ "$op_test
 python3 -m pytest -q -n "$workers" --dist worksteal -m 'not downloads and not alone' \
   "$tests"/backends/test_{sweep,gpu}.py "$tests"/{model/test_{parity,lfm2,qwen3_5,real_sizes},nn/test_{dora,new_tokens},weights/test_{quantized,fp8}}.py \
   "$tests"/model/test_experts.py::{TestOnTheHost,test_mxfp4_trains_as_it_is_shipped_and_merges} \
-  "$tests"/model/test_gemma4.py::test_a_batch_whose_norms_also_compute_the_next \
+  "$tests"/model/test_gemma4.py::test_{a_batch_whose_norms_also_compute_the_next,prefill_that_leaves_rows_out_of_the_sharing_layers_samples_the_same} \
+  "$tests"/generate/test_sampling.py::test_one_sequence_at_a_time_scores_its_prompt_many_rows_at_once \
   "$tests"/nn/test_biases.py::test_{gradients,bfloat16_errs_at_most_twice_as_much_as_peft} \
   "$tests"/train/test_label_smoothing.py::test_losses_and_gradients \
   "$tests"/images/test_image_sweep.py \

@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 
 import onefit
 
+NO_BF16 = "has no bfloat16"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 torch.compiler.set_stance("force_eager")  # bitsandbytes would compile a kernel for each shape.
@@ -60,6 +61,17 @@ def device():
     return os.environ.get("ONEFIT_TEST_DEVICE", "cpu")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A GPU that runs as a T4 skips the tests that ask for bf16."""
+    try:
+        return (yield)
+    except onefit.OnefitError as error:
+        if "ONEFIT_TEST_DEVICE" in os.environ and NO_BF16 in str(error):
+            pytest.skip("needs bf16")
+        raise
+
+
 @pytest.fixture(scope="session")
 def has_bf16(tiny_model, device, tmp_path_factory):
     """False on a GPU that runs as a T4."""
@@ -67,7 +79,7 @@ def has_bf16(tiny_model, device, tmp_path_factory):
     try:
         onefit.SFTTrainer(tiny_model(), train_dataset=[{"input_ids": [1, 2]}], **options).close()
     except onefit.OnefitError as error:
-        if "has no bfloat16" not in str(error):
+        if NO_BF16 not in str(error):
             raise
         return False
     return True
