@@ -84,7 +84,7 @@ _CONFIGS = {
     "gemma4": ("gemma4_text", _GEMMA4 | _SMALL_GEMMA4),
     "gemma4_large": ("gemma4_text", _GEMMA4 | _LARGE_GEMMA4),
     "granite": ("granite", _GATED | _GRANITE | {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
-    "granite4": ("granitemoehybrid", _GATED | _GRANITE | _GRANITE4),
+    "granite4": ("granitemoehybrid", _UNBALANCED | _GRANITE | _GRANITE4),
     "ministral3": ("ministral3", _GATED | {"head_dim": 32, "rope_parameters": _MINISTRAL3_ROPE}),
     "olmo2": ("olmo2", _GATED),
     "olmo3": ("olmo3", _GATED | {"sliding_window": 8, "rope_parameters": _OLMO3_ROPE}),

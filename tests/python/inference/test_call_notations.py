@@ -158,7 +158,8 @@ def in_xml(*parameters):
         ("olmo3", "<function_calls>fs.edit-file(a=.5, b=-1.)</function_calls>", {"a": 0.5, "b": -1.0}),
         (
             "olmo3",
-            """<function_calls>fs.edit-file(a=\"\"\"x\n"y" </function_calls>\"\"\", b='''it's''', c="")</function_calls>""",
+            """<function_calls>fs.edit-file(a=\"\"\"x\n"y" </function_calls>\"\"\", b='''it's''', c="")"""
+            "</function_calls>",
             {"a": 'x\n"y" </function_calls>', "b": "it's", "c": ""},
         ),
     ],

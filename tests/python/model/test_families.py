@@ -33,7 +33,8 @@ def test_longrope_takes_its_long_factors_for_a_long_max_model_len(tiny_model, de
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 OLMO_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "attention_factor": 1.2}
-PROPORTIONAL = dict.fromkeys(("full_attention", "sliding_attention"), {"rope_type": "proportional", "rope_theta": 1e4})
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+PROPORTIONAL = {kind: {"rope_type": "proportional", "rope_theta": 1e4} for kind in _LAYER_TYPES}
 BEFORE_VERSION_5 = {"rope_parameters": ..., "layer_types": ...}
 
 
