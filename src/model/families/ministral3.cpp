@@ -16,6 +16,13 @@ void ministral3(SpecBuilder& builder) {
   builder.add_rope(llama_like(builder, variant));
 }
 
+/// transformers reads a Mistral's layer_types only if it is the whole model.
+void wrapped_mistral(SpecBuilder& builder) {
+  builder.add_rope(llama_like(builder, {.windowed = every_layer, .reads_layer_types = false}));
+}
+
+const Family kWrappedMistral{kMistral.model_type, kMistral.class_prefix, wrapped_mistral, kMistral.defaults};
+
 }  // namespace
 
 extern const Family kMinistral3{
@@ -27,7 +34,7 @@ extern const Family kMinistral3{
 
 extern const Wrapper kMistral3{.model_type = "mistral3",
                                .class_prefix = "Mistral3",
-                               .text_families = {&kMistral, &kMinistral3},
+                               .text_families = {&kWrappedMistral, &kMinistral3},
                                .ties_by_default = true};
 
 }  // namespace onefit

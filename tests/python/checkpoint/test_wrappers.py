@@ -80,6 +80,19 @@ def test_an_adapter_and_its_merge_open_as_the_wrapper_did(model_type, wrapper, m
     assert (merged / "preprocessor_config.json").read_text() == '{"do_resize": true}'
 
 
+def test_a_wrapped_mistral_has_its_window_in_every_layer(tiny_model, make_llm, tmp_path):
+    folder = tiny.make_wrapper(tmp_path / "whole", tiny_model("mistral", sliding_window=5), "mistral3")
+    theirs = torch_logprobs(opened(folder), IDS)
+    assert_close(our_logprobs(make_llm(folder), IDS), theirs)
+
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["layer_types"] = ["full_attention", "sliding_attention"]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_close(torch_logprobs(opened(folder), IDS), theirs, 0)
+    with pytest.raises(onefit.OnefitError, match="layer_types"):
+        make_llm(folder)
+
+
 def test_a_processor_gets_the_template_of_the_training(wrapper, make_sft, tmp_path):
     folder, tokenizer = wrapper(), tiny.make_tokenizer()
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": tokenizer.chat_template}))
