@@ -174,7 +174,7 @@ def test_a_fine_tune_of_a_real_model_says_the_same(real_model, make_sft, tmp_pat
     lora = onefit.LoraConfig(target_modules="all-linear", lora_alpha=32)
     trainer = make_sft(rows, real_model, peft_config=lora, max_steps=12, learning_rate=1e-3, max_model_len=128)
     trainer.train()
-    for quantization in ("bf16", "f16", "q8_0", "q4_0"):
+    for quantization in ("f32", "bf16", "f16", "q8_0", "q4_0"):
         trainer.export(tmp_path / f"{quantization}.gguf", "gguf", quantization)
     subprocess.run(["llama-quantize", tmp_path / "bf16.gguf", tmp_path / "q4_k_m.gguf", "Q4_K_M", "1"], check=True)
 
@@ -186,7 +186,7 @@ def test_a_fine_tune_of_a_real_model_says_the_same(real_model, make_sft, tmp_pat
     def reply(post, chat):
         return post("v1/chat/completions", messages=chat, temperature=0, max_tokens=24)["choices"][0]
 
-    with serving(tmp_path / "bf16.gguf") as post:
+    with serving(tmp_path / "f32.gguf") as post:  # Free text has near-ties, which bf16's rounding may turn.
         for text in vocabularies.texts(300, seed=1, extra=[tiny.END]):
             assert post("tokenize", content=text, add_special=True)["tokens"] == trainer.processing_class.encode(text)
         for chat, ours in zip(chats, outputs, strict=True):
@@ -195,6 +195,6 @@ def test_a_fine_tune_of_a_real_model_says_the_same(real_model, make_sft, tmp_pat
             theirs = reply(post, chat)
             assert theirs["message"]["content"] == ours.outputs[0].text
             assert theirs["finish_reason"] == ours.outputs[0].finish_reason
-    for quantization in ("f16", "q8_0", "q4_0", "q4_k_m"):
+    for quantization in ("bf16", "f16", "q8_0", "q4_0", "q4_k_m"):
         with serving(tmp_path / f"{quantization}.gguf") as post:
             assert reply(post, question)["message"]["content"] == answer, quantization
