@@ -98,6 +98,7 @@ Trainer Trainer::set_up(const ModelOptions& model, const EngineOptions& engine, 
            job.notes);
   require(model.scalar_head == method->trains_values(), "Only a reward model is trained with a scalar head.");
   job.workload = method->workload();
+  job.model_config.batch_invariant = !job.workload.generation.incidental;
   plan_for_images(job);
   if (train.sync_ref_model) check_syncing(job);
   job.workload.training.value().global_batch = global.per_device_train_batch_size * train.gradient_accumulation_steps;

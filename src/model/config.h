@@ -37,6 +37,9 @@ struct ModelConfig {
   bool scales_for_fp16 = false;
   std::optional<DType> saved_dtype{};   ///< Of frozen matrices in a saved model, if it is not the weight dtype.
   std::vector<StateSpec> mtp_states{};  ///< Of an MTP head that drafts. They follow the model's own in its pages.
+  /// Whether prefill and training should round a prompt alike, however many rows each has. A prompt's rounding reaches
+  /// every token of a rollout, so it makes much of the gap between sampler and trainer.
+  bool batch_invariant = false;
 
   DType dtype_of(const ModuleSpec& module) const {
     if (module.kind == ModuleKind::parameter) return DType::f32;

@@ -10,10 +10,23 @@
 namespace onefit {
 namespace {
 
-LoraRows lora_rows(const Model& model, const Batch& batch, const Tensor& dropout_keys, const Tensor& adapters) {
+LoraRows all_rows_of(const Model& model, const Batch& batch) {
   const std::optional<AdapterSpec>& adapter = model.config().adapter;
-  return {dropout_keys, adapter ? static_cast<float>(adapter->options.lora_dropout) : 0, adapters, batch.capacity,
-          batch.cache.has_value()};
+  const bool only_decodes = batch.cache && batch.cache->decoding_rows() == batch.tokens.rows;
+  return {.dropout_keys = batch.dropout_keys,
+          .dropout = adapter ? static_cast<float>(adapter->options.lora_dropout) : 0,
+          .adapters = batch.adapters,
+          .capacity = batch.capacity,
+          .generating = batch.cache.has_value(),
+          .batch_invariant = model.config().batch_invariant && !only_decodes};
+}
+
+LoraRows wanted_rows_of(const Batch& batch, LoraRows rows) {
+  if (!batch.wanted) return rows;
+  rows.dropout_keys = batch.wanted_dropout_keys;
+  rows.adapters = batch.wanted_adapters;
+  rows.batch_invariant = false;  // No other row reads them.
+  return rows;
 }
 
 bool is_row_wise(const SublayerKind& kind) {
@@ -65,9 +78,8 @@ ForwardPass::ForwardPass(const Model& model, const Batch& batch, bool recording,
     : model_(model),
       batch_(batch),
       tape_(model.device(), {model.config().compute_dtype, batch.capacity, model.spare_cols()}, recording),
-      all_{model.device(), tape_, lora_rows(model, batch, batch.dropout_keys, batch.adapters)},
-      wanted_{model.device(), tape_,
-              batch.wanted ? lora_rows(model, batch, batch.wanted_dropout_keys, batch.wanted_adapters) : all_.rows} {
+      all_{model.device(), tape_, all_rows_of(model, batch)},
+      wanted_{model.device(), tape_, wanted_rows_of(batch, all_.rows)} {
   const ModelSpec& spec = model.spec();
   shared_.expert_stream = &expert_stream_;
   if (!batch.cache) take_exports();

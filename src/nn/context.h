@@ -8,12 +8,17 @@ namespace onefit {
 struct LoraRows {
   Tensor dropout_keys{};  ///< i32 [rows, 1]. Absent turns dropout off.
   float dropout = 0;
-  Tensor adapters{};        ///< i32 [rows, 1]: each row's slot, if the model has `AdapterSlots`.
-  int64_t capacity = 0;     ///< The rows of scratch matrices.
-  bool generating = false;  ///< No backward pass will follow, so kernels may be fused.
+  Tensor adapters{};             ///< i32 [rows, 1]: each row's slot, if the model has `AdapterSlots`.
+  int64_t capacity = 0;          ///< The rows of scratch matrices.
+  bool generating = false;       ///< No backward pass will follow, so kernels may be fused.
+  bool batch_invariant = false;  ///< For the forward pass. See `MatMul`.
 
   LoraRows part(int64_t first, int64_t rows, int64_t new_capacity) const {
-    return {dropout_keys.row_range(first, rows), dropout, adapters.row_range(first, rows), new_capacity, generating};
+    LoraRows own = *this;
+    own.dropout_keys = dropout_keys.row_range(first, rows);
+    own.adapters = adapters.row_range(first, rows);
+    own.capacity = new_capacity;
+    return own;
   }
 };
 

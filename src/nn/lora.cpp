@@ -124,7 +124,11 @@ void compute_ranks(Device& device, const Module& module, const Tensor& x, const 
   if (!module.lora) return;
   const Lora& lora = *module.lora;
   if (!rows.dropout_keys) {
-    device.run(MatMul{.out = ranks_beside(x, lora), .a = x, .b = lora.a, .b_is_ready = true});
+    device.run(MatMul{.out = ranks_beside(x, lora),
+                      .a = x,
+                      .b = lora.a,
+                      .b_is_ready = true,
+                      .batch_invariant = rows.batch_invariant});
     if (rows.adapters) device.run(KeepRanks{ranks_beside(x, lora), {rows.adapters, lora.slot_ranks}});
     return;
   }

@@ -22,10 +22,11 @@ void all_reduced(Device& device, bool is_sharded, const Tensor& out, const Body&
 /// Fuses the epilogue into the GEMM that finishes all of its input, if there is one.
 class EpilogueFuser {
  public:
-  EpilogueFuser(Device& device, const Epilogue& epilogue, int64_t capacity)
-      : device_(device), epilogue_(epilogue), capacity_(capacity) {}
+  EpilogueFuser(Device& device, const Epilogue& epilogue, const LoraRows& rows)
+      : device_(device), epilogue_(epilogue), rows_(rows) {}
 
-  void run(const MatMul& gemm, bool finishes = true) {
+  void run(MatMul gemm, bool finishes = true) {
+    gemm.batch_invariant = rows_.batch_invariant && gemm.form == Form::nt;
     if (!epilogue_.op || !finishes) return device_.run(gemm);
     std::visit(
         [&]<class Next>(const Next& next) {
@@ -43,7 +44,7 @@ class EpilogueFuser {
     gemm.keeps_output = epilogue_.keeps_output;
     // Its workspace grows with the rows, but a plan is measured with any number of them, and must hold for the most.
     Fp8MatMul largest = gemm;
-    largest.gemm.a.rows = std::max(capacity_, gemm.gemm.a.rows);
+    largest.gemm.a.rows = std::max(rows_.capacity, gemm.gemm.a.rows);
     const Target& target = device_.target();
     const Arena::Scope scope(device_.arena());
     device_.arena().take(Purpose::workspace, DType::u8, 1,
@@ -57,7 +58,7 @@ class EpilogueFuser {
  private:
   Device& device_;
   Epilogue epilogue_;
-  int64_t capacity_;  // of rows
+  const LoraRows& rows_;
 };
 
 /// The GEMM with the module's first slices, as many as the device multiplies in FP8. Its `b` may have no rows.
@@ -117,7 +118,7 @@ void input_gradient_quantized(EpilogueFuser& fuser, Device& device, const Module
 void multiply(Device& device, const Module& module, const Tensor& out, const Tensor& x, const LoraRows& rows,
               const Tensor& addend = {}, const Tensor& bias = {}, const Epilogue& epilogue = {}) {
   const std::optional<Lora>& lora = module.lora;
-  EpilogueFuser fuser(device, epilogue, rows.capacity);
+  EpilogueFuser fuser(device, epilogue, rows);
   if (!module.weight.is_dense()) {
     multiply_quantized(fuser, device, module, {out, x, module.weight.matrix(), Form::nt, addend, bias});
   } else if (lora && lora->wide) {
@@ -167,7 +168,7 @@ void input_gradient(Device& device, const Module& module, const Tensor& dx, bool
   const bool rides = lora && !rows.dropout_keys && (lora->tall || !module.weight.is_dense());
   if (lora && !rides) lora_input_gradient(device, module, {dx, std::exchange(add, true)}, dy, rows);
   const Tensor addend = add ? dx : Tensor{};
-  EpilogueFuser fuser(device, epilogue, rows.capacity);
+  EpilogueFuser fuser(device, epilogue, rows);
   if (!module.weight.is_dense()) {
     input_gradient_quantized(fuser, device, module, {dx, dy, module.weight.matrix(), Form::nn, addend}, rides);
   } else {

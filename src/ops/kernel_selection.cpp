@@ -81,8 +81,8 @@ bool is_decodable(const Int4Matrix& slice, const QuantizedMatrix& first) {
 }  // namespace
 
 GemmKernel select_kernel(const MatMul& op, const Target& target, KernelBuild build) {
-  if (has_sm90(target, build) && op.b_is_ready && is_plain(op, Form::nt) && op.out.rows <= 128 && op.out.cols <= 64 &&
-      op.out.cols % 8 == 0 && op.k() % kDecodeTileK == 0 && in_packs(8, op.a, op.b)) {
+  if (has_sm90(target, build) && op.b_is_ready && !op.batch_invariant && is_plain(op, Form::nt) && op.out.rows <= 128 &&
+      op.out.cols <= 64 && op.out.cols % 8 == 0 && op.k() % kDecodeTileK == 0 && in_packs(8, op.a, op.b)) {
     return GemmKernel::skinny;
   }
   const bool wide = rounded_rows(op) >= kSm90aBand * kSm90aClusterRows && op.out.cols >= 32 * op.k();

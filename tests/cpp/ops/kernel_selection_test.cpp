@@ -74,6 +74,8 @@ TEST(KernelSelection, OnlyHopperHasGemmsOfItsOwn) {
   EXPECT_EQ(select_kernel(lora_a, kH100, {.sm90a = false}), GemmKernel::skinny);
   EXPECT_EQ(select_kernel(lora_a, kH100, kPortable), GemmKernel::cublaslt);
   EXPECT_EQ(select_kernel(lora_a, kA100), GemmKernel::cublaslt);
+  lora_a.batch_invariant = true;
+  EXPECT_EQ(select_kernel(lora_a, kH100), GemmKernel::cublaslt) << "it splits K";
 }
 
 TEST(KernelSelection, BlackwellHasClustersButNoWgmma) {

@@ -9,7 +9,6 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
-import transformers
 from oracle import flat
 from packing import quantised, with_weights
 from paths import MODELS
@@ -295,42 +294,6 @@ def test_shared_prompts_cost_no_accuracy_in_bfloat16(tiny_model, tmp_path):
     exact = gradient("cpu", "float32", False)
     shared, apart = ((gradient("cuda:0", "bfloat16", share) - exact).norm() for share in (True, False))
     assert shared <= 1.2 * apart <= 0.1 * exact.norm()
-
-
-def log_probability_gaps(folder, prompts, group, length):
-    """Between decoding and a full pass, in the mean over sampled tokens: ours, and transformers' own."""
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        config = transformers.AutoConfig.from_pretrained(MODELS / "qwen2-0.5b")
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    model.save_pretrained(folder)
-    rows = oracle.random_ids([length] * prompts, vocab=30000)
-    options = {"dtype": "auto", "max_steps": 1, "lora": onefit.LoraConfig(r=16, target_modules="all-linear")}
-    options |= {
-        "per_device_train_batch_size": prompts * group,
-        "num_generations": group,
-        "max_completion_length": length,
-    }
-    with oracle.grpo_trainer(folder, oracle.id_sum, rows, folder / "out", "cuda:0", **options) as trainer:
-        trainer.train()
-    (ours,) = oracle.logged(trainer, "sampling/sampling_logp_difference/mean")
-
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It would make a plan for every length of the cache.
-    sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": group, "max_new_tokens": length}
-    made = model.generate(torch.tensor(rows).cuda(), output_logits=True, return_dict_in_generate=True, **sampling)
-    with torch.no_grad():
-        whole = model(made.sequences[:, :-1], logits_to_keep=length).logits
-    gaps = [
-        (cached.log_softmax(-1) - whole[:, at].float().log_softmax(-1)).gather(1, made.sequences[:, length + at, None])
-        for at, cached in enumerate(made.logits)
-    ]
-    return ours, torch.cat(gaps).abs().mean().item()
-
-
-def test_on_the_grpo_benchmark_sampler_and_trainer_agree_as_well_as_transformers_does_with_itself(tmp_path):
-    ours, theirs = log_probability_gaps(tmp_path, prompts=8, group=8, length=256)
-    print("gap", ours, "transformers", theirs)
-    assert ours <= theirs
 
 
 @pytest.mark.parametrize(

@@ -40,27 +40,40 @@ def random_model(config, folder, device, dtype):
     return model
 
 
-def sampling_gaps(config, folder, device, dtype):
+def sampling_gaps(model, folder, prompts, group, length, **options):
     """The mean difference of a token's log-probability between decoding and training: ours, and transformers'."""
-    model = random_model(config, folder, device, dtype)
-    prompts = oracle.random_ids([70] * 4)
-    options = {"max_completion_length": 64, "generation_kwargs": {"ignore_eos": True}, "max_steps": 1}
-    options |= {"dtype": dtype, "lora": LoraConfig(target_modules="all-linear"), "memory_budget": "6GiB"}
-    with oracle.grpo_trainer(
-        folder, oracle.id_sum, prompts, folder / "out", device, per_device_train_batch_size=16, **options
-    ) as trainer:
+    options |= {"per_device_train_batch_size": len(prompts) * group, "num_generations": group, "max_steps": 1}
+    options |= {"max_completion_length": length, "generation_kwargs": {"ignore_eos": True}, "dtype": "bfloat16"}
+    lora = LoraConfig(r=16, target_modules="all-linear")
+    device = str(model.device)
+    with oracle.grpo_trainer(folder, oracle.id_sum, prompts, folder / "out", device, lora=lora, **options) as trainer:
         trainer.train()
     (ours,) = oracle.logged(trainer, "sampling/sampling_logp_difference/mean")
 
     torch.manual_seed(0)
-    sampling = {"do_sample": True, "min_new_tokens": 64, "max_new_tokens": 64, "top_k": 0, "num_return_sequences": 4}
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would make a plan for every length of the cache.
+    sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": group, "output_logits": True}
+    sampling |= {"min_new_tokens": length, "max_new_tokens": length, "return_dict_in_generate": True}
     ids = torch.tensor(prompts, device=device)
     mask = torch.ones_like(ids)  # Or else it would take a prompt's random token for padding.
-    sampled = model.generate(ids, attention_mask=mask, **sampling, output_logits=True, return_dict_in_generate=True)
+    made = model.generate(ids, attention_mask=mask, **sampling)
     with torch.no_grad():
-        both = torch.stack([torch.stack(sampled.logits, 1), model(sampled.sequences).logits[:, 69:-1].float()])
-    decoded, scored = both.log_softmax(-1).take_along_dim(sampled.sequences[None, :, 70:, None], -1)
-    return ours, float((decoded - scored).abs().mean())
+        whole = model(made.sequences[:, :-1], logits_to_keep=length).logits
+    gaps = [
+        (cached.log_softmax(-1) - whole[:, at].float().log_softmax(-1)).gather(1, made.sequences[:, at - length, None])
+        for at, cached in enumerate(made.logits)
+    ]
+    return ours, torch.cat(gaps).abs().mean().item()
+
+
+def test_sampler_and_trainer_of_the_grpo_benchmark_differ_no_more_than_in_transformers(device, tmp_path):
+    torch.manual_seed(0)
+    with torch.device(device):
+        config = transformers.AutoConfig.from_pretrained(MODELS / "qwen2-0.5b")
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.save_pretrained(tmp_path)
+    ours, theirs = sampling_gaps(model, tmp_path, oracle.random_ids([256] * 8, vocab=30000), 8, 256)
+    assert 0 < ours <= theirs
 
 
 @pytest.mark.parametrize(
@@ -71,7 +84,8 @@ def test_sampler_and_trainer_differ_at_most_a_quarter_more_than_in_transformers(
     device, tmp_path, name, layers, changes
 ):
     """With more layers ours grows faster than transformers': docs/performance.md has the figures."""
-    ours, theirs = sampling_gaps(real_config(name, layers, **changes), tmp_path, device, "bfloat16")
+    model = random_model(real_config(name, layers, **changes), tmp_path, device, "bfloat16")
+    ours, theirs = sampling_gaps(model, tmp_path, oracle.random_ids([70] * 4), 4, 64, memory_budget="6GiB")
     assert 0 < ours <= 1.25 * theirs
 
 

@@ -88,12 +88,14 @@ struct OnlineSoftmax {
   __device__ __forceinline__ void update(Scores& scores, Out& out, float exponent) {
     float highs[2] = {element(scores, 0), element(scores, 2)};
     for_elements(scores, [&](float score, int i) { highs[half_of(i)] = fmaxf(highs[half_of(i)], score); });
-    if (__any_sync(kFullMask, highs[0] * exponent - row_max[0] > kRescaleThreshold ||
-                                  highs[1] * exponent - row_max[1] > kRescaleThreshold)) {
+    const auto is_far_above = [&](float high, int half) { return high * exponent - row_max[half] > kRescaleThreshold; };
+    if (__any_sync(kFullMask, is_far_above(highs[0], 0) || is_far_above(highs[1], 1))) {
       float rescale[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float new_max = fmaxf(row_max[half], warp_reduce<4>(highs[half], Max()) * exponent);
+        // Each row decides for itself, so that its rounding does not depend on its neighbours.
+        const float high = warp_reduce<4>(highs[half], Max());
+        const float new_max = is_far_above(high, half) ? high * exponent : row_max[half];
         rescale[half] = fast_exp2(row_max[half] - new_max);
         row_sum[half] *= rescale[half];
         row_max[half] = new_max;

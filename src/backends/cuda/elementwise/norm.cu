@@ -5,7 +5,8 @@
 namespace onefit::cuda {
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMostThreads = 512;
+constexpr int kThreadPacks = 2;  // They keep the memory busy.
 
 struct Groups {
   int64_t count;
@@ -15,10 +16,10 @@ struct Groups {
   Groups(const Tensor& in, const Tensor& weight)
       : count(in.count() / weight.cols), per_row(in.cols / weight.cols), width(weight.cols) {}
 
-  /// Two packs a thread keep the memory busy. With few groups only the time of one matters, and each thread takes one.
+  /// A group's threads, and so the order of its sums, do not depend on how many groups there are.
   Grid grid(int pack) const {
-    const int per_thread = count > 512 ? 2 * pack : pack;
-    const auto threads = static_cast<unsigned>(std::min<int64_t>(round_up(ceil_div(width, per_thread), kWarp), 512));
+    const auto threads =
+        static_cast<unsigned>(std::min<int64_t>(round_up(ceil_div(width, kThreadPacks * pack), kWarp), kMostThreads));
     const unsigned per_block = threads == kWarp ? 4 : 1;
     return {blocks_for(count, per_block), {threads, per_block}};
   }
@@ -74,8 +75,8 @@ __global__ void normalise(Groups groups, Matrix<Out> out, Matrix<In> in, const T
   }
 }
 
-/// RMSNorm in decoding, where only latency counts: a block takes a row and a thread one pack, and all that it reads is
-/// in flight at once.
+/// RMSNorm in decoding, where only latency counts: a block takes a row, and all that a thread reads is in flight at
+/// once. Its sums go in the order of those of `normalise`.
 template <class In, class Out, class T>
 __global__ void __launch_bounds__(kMostThreads)
     normalise_few(int width, Matrix<Out> out, Matrix<In> in, const T* weight, float epsilon, float gain_offset,
@@ -87,34 +88,50 @@ __global__ void __launch_bounds__(kMostThreads)
   // The GEMM that follows may start at once, and prefetch its weights: it still waits for this kernel's end.
   if (gridDim.x <= kFusedRows) pdl_launch_dependents();
   pdl_wait();
-  const bool is_real = threadIdx.x * 8 < width;
-  const int row = blockIdx.x, col = is_real ? threadIdx.x * 8 : 0;
-  const Floats<8> x = load<8>(in[row] + col), gain = load_gain<8>(weight + col, gain_offset);
-  Floats<8> result = addend ? load<8>(addend[row] + col) : Floats<8>{};
-  const float of_sum = factor != nullptr ? *factor : 1;
-  Floats<8> next = next_out ? load_gain<8>(next_weight + col, gain_offset) : Floats<8>{};
-  const auto inverse_rms = [&](const Floats<8>& values) {
-    float squares = 0;
-    for (int i = 0; i < 8; ++i) squares += values[i] * values[i];
-    return rsqrtf(block_reduce(is_real ? squares : 0) / width + epsilon);
+  const int row = blockIdx.x;
+  const auto for_packs = [&](const auto& body) {
+#pragma unroll
+    for (int pack = 0; pack < kThreadPacks; ++pack) {
+      const int col = (pack * blockDim.x + threadIdx.x) * 8;
+      body(pack, col < width ? col : 0, col < width);
+    }
   };
-  const float rstd = inverse_rms(x);
-  for (int i = 0; i < 8; ++i) result[i] = (result[i] + x[i] * (rstd * scale) * gain[i]) * of_sum;
-  if (is_real) store(out[row] + col, result);
+  Floats<8> x[kThreadPacks], gain[kThreadPacks], result[kThreadPacks], next[kThreadPacks];
+  for_packs([&](int pack, int col, bool) {
+    x[pack] = load<8>(in[row] + col), gain[pack] = load_gain<8>(weight + col, gain_offset);
+    result[pack] = addend ? load<8>(addend[row] + col) : Floats<8>{};
+    next[pack] = next_out ? load_gain<8>(next_weight + col, gain_offset) : Floats<8>{};
+  });
+  const float of_sum = factor != nullptr ? *factor : 1;
+  const auto inverse_rms_of_x = [&] {
+    float squares = 0;
+    for_packs([&](int pack, int, bool is_real) {
+      for (int i = 0; i < 8 && is_real; ++i) squares += x[pack][i] * x[pack][i];
+    });
+    return rsqrtf(block_reduce(squares) / width + epsilon);
+  };
+  const float rstd = inverse_rms_of_x();
+  for_packs([&](int pack, int col, bool is_real) {
+    Floats<8>& sum = result[pack];
+    for (int i = 0; i < 8; ++i) sum[i] = (sum[i] + x[pack][i] * (rstd * scale) * gain[pack][i]) * of_sum;
+    if (is_real) store(out[row] + col, sum);
+    x[pack] = unpair<T>(paired<T>(sum));
+  });
   if (!next_out) return;
-  const Floats<8> sum = unpair<T>(paired<T>(result));
-  const float next_rstd = inverse_rms(sum);
-  for (int i = 0; i < 8; ++i) next[i] *= sum[i] * next_rstd;
-  if (is_real) store(next_out[row] + col, next);
+  const float next_rstd = inverse_rms_of_x();
+  for_packs([&](int pack, int col, bool is_real) {
+    for (int i = 0; i < 8; ++i) next[pack][i] *= x[pack][i] * next_rstd;
+    if (is_real) store(next_out[row] + col, next[pack]);
+  });
 }
 
 template <class In, class Out, class T, int N, bool kAdds>
 void launch_norm(const Context& context, const Norm& op) {
   const Groups groups(op.in, op.weight);
   if constexpr (N == 8) {
-    const auto threads = static_cast<unsigned>(round_up(groups.width / 8, kWarp));
+    const auto threads = groups.grid(N).threads.x;
     const bool is_plain = !op.layer_norm && !op.bias && !op.stats && groups.per_row == 1;
-    if (is_plain && groups.count <= context.target.processors && threads <= kMostThreads) {
+    if (is_plain && groups.count <= context.target.processors && groups.width <= kMostThreads * kThreadPacks * N) {
       return launch(context, normalise_few<In, Out, T>, {static_cast<unsigned>(groups.count), threads}, groups.width,
                     op.out, op.in, op.weight.row<T>(), op.epsilon, op.gain_offset, op.scale, op.addend,
                     op.factor.row<float>(), op.next_out, op.next_weight.row<T>());

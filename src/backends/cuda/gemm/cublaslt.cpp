@@ -62,7 +62,9 @@ class Description {
       check_lt(cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof(value)));
     };
     set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, context_.workspace.size());
-    set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);  // partial sums in fp32
+    // If K is split, the partial sums are in fp32.
+    set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+        op_.batch_invariant ? CUBLASLT_REDUCTION_SCHEME_NONE : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     for (const auto name : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
                             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
       set(name, alignment_of(op_));
@@ -113,7 +115,7 @@ CublasLt::CublasLt() {
 
 void CublasLt::run(const Context& context, const MatMul& op) {
   const MatMul rounded = rounded_up(op);
-  const std::array<int64_t, 13> key{rounded.out.rows,
+  const std::array<int64_t, 14> key{rounded.out.rows,
                                     op.out.cols,
                                     rounded.k(),
                                     op.out.stride,
@@ -124,6 +126,7 @@ void CublasLt::run(const Context& context, const MatMul& op) {
                                     static_cast<int>(op.out.dtype),
                                     static_cast<int>(op.a.dtype),
                                     op.bias ? 1 : 0,
+                                    op.batch_invariant ? 1 : 0,
                                     op.addend.data == op.out.data ? 1 : 0,
                                     alignment_of(op)};
   auto known = algorithms_.find(key);

@@ -21,7 +21,7 @@ class CublasLt {
 
  private:
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
-  std::map<std::array<int64_t, 13>, cublasLtMatmulAlgo_t> algorithms_;
+  std::map<std::array<int64_t, 14>, cublasLtMatmulAlgo_t> algorithms_;
 };
 
 }  // namespace onefit::cuda
