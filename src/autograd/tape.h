@@ -26,6 +26,7 @@ struct Value {
   /// Optional: its norm by the module `normed_by`, which the op that made it has computed too.
   Value* normed = nullptr;
   const void* normed_by = nullptr;
+  bool is_normed_apart = false;  ///< No GEMM takes over its norm, which would round differently.
 };
 
 /// Where an op puts its part of a value's gradient.

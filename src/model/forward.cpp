@@ -13,18 +13,20 @@ namespace {
 LoraRows all_rows_of(const Model& model, const Batch& batch) {
   const std::optional<AdapterSpec>& adapter = model.config().adapter;
   const bool only_decodes = batch.cache && batch.cache->decoding_rows() == batch.tokens.rows;
+  const bool batch_invariant = model.config().batch_invariant && !only_decodes;
   return {.dropout_keys = batch.dropout_keys,
           .dropout = adapter ? static_cast<float>(adapter->options.lora_dropout) : 0,
           .adapters = batch.adapters,
           .capacity = batch.capacity,
-          .generating = batch.cache.has_value(),
-          .batch_invariant = model.config().batch_invariant && !only_decodes};
+          .may_fuse = batch.cache && !batch_invariant,
+          .batch_invariant = batch_invariant};
 }
 
 LoraRows wanted_rows_of(const Batch& batch, LoraRows rows) {
   if (!batch.wanted) return rows;
   rows.dropout_keys = batch.wanted_dropout_keys;
   rows.adapters = batch.wanted_adapters;
+  rows.may_fuse = batch.cache.has_value();
   rows.batch_invariant = false;  // No other row reads them.
   return rows;
 }
@@ -134,6 +136,8 @@ Value& ForwardPass::embed() {
   if (spec.positions) add_positions(all_, model_[*spec.positions], spec.position_offset, batch_.positions, *h);
   if (spec.per_layer) shared_.per_layer_inputs = &spec.per_layer->forward(all_, model_, batch_.tokens, *h);
   if (!batch_.cache) return *h;
+  // Training has the same embeddings, and the first layer's rounding is the one that the others magnify most.
+  h->is_normed_apart = model_.config().batch_invariant;
   if (h->data.dtype != DType::f32 && can_widen(model_)) return widened(*h);
   if (has_out_norms(spec)) take_normed_stream(h->data);
   return *h;

@@ -10,7 +10,7 @@ struct LoraRows {
   float dropout = 0;
   Tensor adapters{};             ///< i32 [rows, 1]: each row's slot, if the model has `AdapterSlots`.
   int64_t capacity = 0;          ///< The rows of scratch matrices.
-  bool generating = false;       ///< No backward pass will follow, so kernels may be fused.
+  bool may_fuse = false;         ///< Into decoding kernels, which have no backward pass and round in their own way.
   bool batch_invariant = false;  ///< For the forward pass. See `MatMul`.
 
   LoraRows part(int64_t first, int64_t rows, int64_t new_capacity) const {

@@ -12,7 +12,7 @@ namespace {
 bool fuses(const NnContext& context, const Module& module, const Tensor& x, const Tensor& unrounded = {}) {
   FusedLinear op = as_fused(module, {}, x, {}, {});
   op.unrounded = unrounded;
-  return context.rows.generating && !module.gains() && !(unrounded && module.spec->is_row_parallel()) &&
+  return context.rows.may_fuse && !module.gains() && !(unrounded && module.spec->is_row_parallel()) &&
          can_fuse(context.device.target(), op);
 }
 
@@ -44,7 +44,7 @@ class Call {
         module_(module),
         norm_(in.norm),
         fuses_norm_(norm_ != nullptr && !norm_->spec->norm.layer_norm && !context.normed_stream &&
-                    fuses(context, module, in_compute_dtype(in.x))),
+                    !in.x.is_normed_apart && fuses(context, module, in_compute_dtype(in.x))),
         x_(norm_ == nullptr || fuses_norm_ ? in.x : norm(context, *norm_, in.x)),
         is_fused_(fuses(context, module, in_compute_dtype(x_))) {}
 

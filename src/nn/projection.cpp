@@ -134,17 +134,25 @@ Tensor take_like(Device& device, const Tensor& t, const LoraRows& rows) {
   return device.arena().take(Purpose::activations, t.dtype, rows.capacity, t.cols, t.stride - t.cols).head(t.rows);
 }
 
+/// cuBLASLt rounds differently when it adds in place, which a pass that records never does.
+Tensor addend_as_in_training(Device& device, const Tensor& addend, const Tensor& out, const LoraRows& rows) {
+  if (!rows.batch_invariant || addend.data != out.data || !is_half_precision(out.dtype)) return addend;
+  const Tensor copy = take_like(device, addend, rows);
+  device.run(Copy{copy, addend});
+  return copy;
+}
+
 /// One shard's part.
 void project_own(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
                  const Tensor& bias, const LoraRows& rows) {
+  const Arena::Scope scope(device.arena());
   if (!module.gains()) {
     compute_ranks(device, module, x, rows);
-    return multiply(device, module, out, x, rows, addend, bias);
+    return multiply(device, module, out, x, rows, addend_as_in_training(device, addend, out, rows), bias);
   }
-  const Arena::Scope scope(device.arena());
   FusedLinear plain = as_fused(module, addend.data == out.data ? take_like(device, out, rows) : out, x, {}, {});
   plain.bias = {};
-  if (rows.generating && can_fuse(device.target(), plain)) {
+  if (rows.may_fuse && can_fuse(device.target(), plain)) {
     device.run(plain);
   } else {
     compute_ranks(device, module, x, rows);
@@ -206,7 +214,7 @@ void run_fused(Device& device, const Module& module, FusedLinear op) {
 
 void project(Device& device, const Module& module, const Tensor& out, const Tensor& x, const Tensor& addend,
              const LoraRows& rows) {
-  if (!module.lora && module.weight.is_dense() && out.dtype == x.dtype && (x.rows <= kFusedRows || rows.generating)) {
+  if (!module.lora && module.weight.is_dense() && out.dtype == x.dtype && (x.rows <= kFusedRows || rows.may_fuse)) {
     const FusedLinear fused = as_fused(module, out, x, addend, {});
     if (can_fuse(device.target(), fused)) return run_fused(device, module, fused);
   }

@@ -40,7 +40,7 @@ Route route_of(const ExpertBlock& block, const Branch& branch) {
 }
 
 bool fuses_router(const NnContext& context, const Module& router, const Module& norm, int64_t rows) {
-  return context.rows.generating && rows <= FusedRouter::kMaxTokens && router.weight.is_dense() && !router.lora &&
+  return context.rows.may_fuse && rows <= FusedRouter::kMaxTokens && router.weight.is_dense() && !router.lora &&
          router.weight.matrix().dtype == norm.weight.matrix().dtype && norm.spec->norm.output_scale == 1;
 }
 

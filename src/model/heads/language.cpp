@@ -62,7 +62,7 @@ void compute_logits(const ForwardPass& pass, const Tensor& logits, int64_t first
 
 void compute_logits(const Model& model, const Tensor& logits, const Tensor& hidden, const Tensor& adapters) {
   Device& device = model.device();
-  const LoraRows rows{.adapters = adapters, .generating = true};
+  const LoraRows rows{.adapters = adapters, .may_fuse = true};
   const int shards = model.spec().shards;
   if (shards == 1) return compute_own_logits(model, logits, hidden, rows);
   const Arena::Scope scope(device.arena());

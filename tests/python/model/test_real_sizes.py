@@ -3,6 +3,8 @@
 In a tiny model transformers' two passes mostly round alike, and a layer's kernels neither fill the card nor overlap.
 """
 
+import shutil
+
 import oracle
 import pytest
 import tiny
@@ -18,9 +20,12 @@ SCORED = {"ignore_eos": True, "logprobs": 0}
 
 
 @pytest.fixture(autouse=True)
-def needs_a_gpu(device):
+def needs_a_gpu(device, tmp_path):
     if device == "cpu":
         pytest.skip("the CPU computes in fp32")
+    yield
+    torch.cuda.empty_cache()
+    shutil.rmtree(tmp_path)
 
 
 def real_config(name, layers=None, **changes):
@@ -77,16 +82,19 @@ def test_sampler_and_trainer_of_the_grpo_benchmark_differ_no_more_than_in_transf
 
 
 @pytest.mark.parametrize(
-    ("name", "layers", "changes"),
-    [("gemma-4-e4b", 12, {"num_kv_shared_layers": 6, "vocab_size_per_layer_input": 4096}), ("qwen3.5-9b", 8, {})],
+    ("name", "layers", "changes", "gib", "most"),
+    [("gemma-4-e4b", None, {"vocab_size_per_layer_input": 4096}, 14, 1), ("qwen3.5-9b", 8, {}, 6, 1.1)],
 )
-def test_sampler_and_trainer_differ_at_most_a_quarter_more_than_in_transformers(
-    device, tmp_path, name, layers, changes
-):
-    """With more layers ours grows faster than transformers': docs/performance.md has the figures."""
+def test_the_gap_between_sampler_and_trainer_beside_transformers(device, tmp_path, name, layers, changes, gib, most):
+    """These models magnify any difference in how prefill and the update round a prompt.
+
+    transformers runs the delta rule in fp32 here, which our chunked kernels do not.
+    """
+    if torch.cuda.get_device_properties(device).total_memory < 3 * gib * 2**30:
+        pytest.skip("the card has no room for the model on both sides")
     model = random_model(real_config(name, layers, **changes), tmp_path, device, "bfloat16")
-    ours, theirs = sampling_gaps(model, tmp_path, oracle.random_ids([70] * 4), 4, 64, memory_budget="6GiB")
-    assert 0 < ours <= 1.25 * theirs
+    ours, theirs = sampling_gaps(model, tmp_path, oracle.random_ids([70] * 4), 4, 64, memory_budget=f"{gib}GiB")
+    assert 0 < ours <= most * theirs
 
 
 def test_decoding_is_within_twice_the_error_of_transformers(device, tmp_path):
