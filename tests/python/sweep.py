@@ -6,6 +6,7 @@ A new family joins through `SHAPES`, a new weight format through `WEIGHTS`, and 
 import json
 import math
 import random
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -174,13 +175,7 @@ class Trial:
             model = transformers.AutoModelForCausalLM.from_config(self.config, dtype=torch.bfloat16)
         tiny.randomise(model, self.job.seed, calm=True)
         for name, weight in model.named_parameters():
-            # Sharp attention would magnify FP8's rounding until the tolerance meant nothing. So would DeltaNet with
-            # routers, unless their branches are as small as the embedding.
-            if self.job.weights == "fp8" and name.endswith("q_proj.weight"):
-                weight.data *= 0.5
-            ends_branch = name.removesuffix(".weight").endswith(("o_proj", "out_proj", "down_proj"))
-            if self.job.weights == "fp8" and ends_branch and self.config.model_type == "qwen3_5_moe_text":
-                weight.data *= 0.04
+            weight.data *= self._calming(name)
         if "gemma" in self.config.model_type:  # Its scaled, tied embedding would predict each token again.
             model.get_input_embeddings().weight.data *= 0.3
         model.save_pretrained(self.folder / "model")
@@ -196,8 +191,20 @@ class Trial:
             model = peft.get_peft_model(model, lora)
             for name, weight in model.named_parameters():
                 if "lora_B" in name:
-                    torch.nn.init.normal_(weight, std=0.02 * self.job.rank**0.5)
+                    torch.nn.init.normal_(weight, std=0.02 * self.job.rank**0.5 * self._calming(name))
             model.save_pretrained(self.adapter, save_embedding_layers=False)
+
+    def _calming(self, name):
+        """A factor for a weight or its adapter, lest FP8's rounding grow until the tolerance means nothing.
+
+        Sharp attention magnifies it. So does DeltaNet with routers, unless the branches are as small as the embedding.
+        """
+        if self.job.weights != "fp8":
+            return 1
+        ends_branch = re.search(r"\.(o_proj|out_proj|down_proj|experts\.lora_B)\b", name)
+        if ends_branch and self.config.model_type == "qwen3_5_moe_text":
+            return 0.04
+        return 0.5 if name.endswith("q_proj.weight") else 1
 
     def _pack_in_groups(self):
         """The model's folder gets the values that the packed one stands for."""
