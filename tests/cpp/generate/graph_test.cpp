@@ -161,11 +161,13 @@ TEST(Generator, PaddedAndMixedStepsStayWithinTheDryRun) {
   const JsonFile fields("config", Json::parse(R"({"model_type": "gemma4_text", "hidden_size": 128, "vocab_size": 256,
       "vocab_size_per_layer_input": 256, "num_hidden_layers": 12, "num_kv_shared_layers": 6, "intermediate_size": 128,
       "num_attention_heads": 8, "num_key_value_heads": 2})"));
-  const ModelConfig config{describe_family(fields, Task::language, 0), {}, DType::bf16, DType::bf16};
+  ModelConfig config{describe_family(fields, Task::language, 0), {}, DType::bf16, DType::bf16};
   const Target target = named_target("h100");
   const Vocabulary vocabulary{256, 256};
-  for (const auto& [most_sequences, most_tokens] : {std::pair{2, 16}, {4, 16}, {8, 128}, {24, 2048}}) {
+  for (const auto& [most_sequences, most_tokens, batch_invariant] :
+       {std::tuple{2, 16, false}, {4, 16, false}, {8, 128, false}, {24, 2048, false}, {5, 16, true}, {40, 64, true}}) {
     SCOPED_TRACE(most_sequences);
+    config.batch_invariant = batch_invariant;
     GenerationSettings settings{
         .length = 100, .sequences = most_sequences, .tokens = most_tokens, .cache_offset = kGiB};
     Device dry(std::make_unique<DryBackend>(target), target, DryBackend::kUnbounded);
@@ -204,13 +206,16 @@ TEST(Generator, StepsOfEverySizeStayWithinTheDryRun) {
       config.quantized = formats;
       for (const char* card : {"t4", "a100-80gb", "rtx4090", "h100", "rtx5090"}) {
         const Target target = named_target(card);
-        Device device(std::make_unique<DryBackend>(target), target, DryBackend::kUnbounded);
-        const Model model(device, config);
-        Generator generator(device, model, settings, vocabulary);
-        generator.run_dummy();
-        const int64_t planned = device.arena().peak();
-        generator.warm_up();
-        EXPECT_EQ(device.arena().peak(), planned) << family << " on " << card;
+        for (const bool batch_invariant : {false, true}) {
+          config.batch_invariant = batch_invariant;
+          Device device(std::make_unique<DryBackend>(target), target, DryBackend::kUnbounded);
+          const Model model(device, config);
+          Generator generator(device, model, settings, vocabulary);
+          generator.run_dummy();
+          const int64_t planned = device.arena().peak();
+          generator.warm_up();
+          EXPECT_EQ(device.arena().peak(), planned) << family << " on " << card << ", invariant: " << batch_invariant;
+        }
       }
     }
   }
