@@ -123,7 +123,9 @@ class Job:
         if "router_aux_loss_coef" in fields or fields["model_type"] == "qwen3_5_moe_text":
             fields["router_aux_loss_coef"] = 0.0
         # Among millions of ReLUs a few are on in one rounding and off in another, which moves a gradient by over 1e-4.
-        if fields.get("activation_function") == "relu" and self.dtype == "float32" and not self.narrow:
+        # A reward model's comes from so few tokens that in 16 bits such flips are most of its error, and mere luck.
+        shows_flips = self.dtype == "float32" or self.method == "reward"
+        if fields.get("activation_function") == "relu" and shows_flips and not self.narrow:
             fields["activation_function"] = "gelu"
         if fields.get("num_kv_shared_layers"):
             fields |= {"num_hidden_layers": self.layers + 1, "num_kv_shared_layers": self.layers - 1}

@@ -86,4 +86,7 @@ def test_a_random_job_equals_transformers_and_peft(job, device, has_bf16, tmp_pa
     assert found.norm() <= allowed.norm(), repr(job)
     # One small tensor could hide in the sum. Its own error varies more, and its gradient may be zero.
     wrong = found > 2 * allowed + 0.01 * allowed.norm()
+    if job.rank == 1 and dtype != torch.float32:
+        # A token gives A's gradient a single factor. If one token dominates, two errors compare as two random numbers.
+        wrong &= torch.tensor(["lora_A" not in name for name in names])
     assert not wrong.any(), ([name for name, each in zip(names, wrong, strict=True) if each], repr(job))
