@@ -26,7 +26,7 @@ struct Value {
   /// Optional: its norm by the module `normed_by`, which the op that made it has computed too.
   Value* normed = nullptr;
   const void* normed_by = nullptr;
-  bool is_normed_apart = false;  ///< No GEMM takes over its norm, which would round differently.
+  bool has_unfused_norm = false;  ///< Its norm is not fused into a GEMM, which would round it differently.
 };
 
 /// Where an op puts its part of a value's gradient.

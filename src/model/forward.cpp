@@ -137,7 +137,7 @@ Value& ForwardPass::embed() {
   if (spec.per_layer) shared_.per_layer_inputs = &spec.per_layer->forward(all_, model_, batch_.tokens, *h);
   if (!batch_.cache) return *h;
   // Training has the same embeddings, and the first layer's rounding is the one that the others magnify most.
-  h->is_normed_apart = model_.config().batch_invariant;
+  h->has_unfused_norm = model_.config().batch_invariant;
   if (h->data.dtype != DType::f32 && can_widen(model_)) return widened(*h);
   if (has_out_norms(spec)) take_normed_stream(h->data);
   return *h;

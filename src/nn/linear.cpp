@@ -44,7 +44,7 @@ class Call {
         module_(module),
         norm_(in.norm),
         fuses_norm_(norm_ != nullptr && !norm_->spec->norm.layer_norm && !context.normed_stream &&
-                    !in.x.is_normed_apart && fuses(context, module, in_compute_dtype(in.x))),
+                    !in.x.has_unfused_norm && fuses(context, module, in_compute_dtype(in.x))),
         x_(norm_ == nullptr || fuses_norm_ ? in.x : norm(context, *norm_, in.x)),
         is_fused_(fuses(context, module, in_compute_dtype(x_))) {}
 

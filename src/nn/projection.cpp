@@ -26,7 +26,7 @@ class EpilogueFuser {
       : device_(device), epilogue_(epilogue), rows_(rows) {}
 
   void run(MatMul gemm, bool finishes = true) {
-    gemm.batch_invariant = rows_.batch_invariant && gemm.form == Form::nt;
+    gemm.batch_invariant = rows_.batch_invariant && gemm.form == Form::nt;  // The backward pass may use split-K.
     if (!epilogue_.op || !finishes) return device_.run(gemm);
     std::visit(
         [&]<class Next>(const Next& next) {

@@ -26,7 +26,7 @@ struct MatMul {
   Tensor bias{};    ///< [1, N], optional
   float scale = 1;
   bool b_is_ready = false;  ///< The op before this one does not write `b`, which may then be read while that one runs.
-  bool batch_invariant = false;  ///< A GPU does not split K, so a row's result is the same whatever M is.
+  bool batch_invariant = false;  ///< No split-K, so a row's result is the same whatever M is.
 
   int64_t k() const { return form == Form::tn ? a.rows : a.cols; }
 };
